@@ -1,0 +1,26 @@
+"""densor: compute, fit and sample log-densities on JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from densor.errors import DensorError, DensorWarning, ProgramError
+
+if TYPE_CHECKING:
+    from densor.compiler.kernel import Kernel, define
+
+__version__ = "0.1.0"
+__all__ = ["DensorError", "DensorWarning", "Kernel", "ProgramError", "define"]
+
+# Loaded on first use, so that `import densor` is cheap.
+_LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'densor' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

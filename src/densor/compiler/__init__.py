@@ -1,0 +1,1 @@
+"""The kernel compiler: index notation to fused, differentiable native code."""

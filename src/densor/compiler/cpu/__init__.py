@@ -1,0 +1,1 @@
+"""The `cpu` back end: explicit vector code through LLVM, called by XLA."""

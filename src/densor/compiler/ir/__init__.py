@@ -1,0 +1,1 @@
+"""The one intermediate form: comprehensions over boxes of indices, with concrete sizes."""

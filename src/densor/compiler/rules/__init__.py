@@ -1,0 +1,1 @@
+"""Differentiation, transposition and batching, each from comprehensions to comprehensions."""

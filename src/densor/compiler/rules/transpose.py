@@ -1,0 +1,110 @@
+"""Transposition of a sum that is linear in some operands: each read becomes a sum into its subscripts."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from densor.compiler.graph import postorder
+from densor.compiler.ir import expr
+from densor.compiler.ir.affine import Index
+from densor.compiler.ir.comprehension import Comprehension
+from densor.compiler.ir.densify import densify
+from densor.compiler.ir.expr import Node
+from densor.compiler.ir.rewrite import next_id, renamed, substitute, walk
+from densor.errors import ProgramError
+
+
+class _Adjoint(NamedTuple):
+    """A cotangent that counts only where `guard` holds.
+
+    The guard is applied last, after every factor, so a branch that is not taken cannot give 0 * NaN.
+    """
+
+    guard: Node
+    value: Node
+
+    def masked(self) -> Node:
+        return expr.select(self.guard, self.value, 0)
+
+    def plus(self, other: "_Adjoint") -> "_Adjoint":
+        if self.guard is other.guard:
+            return _Adjoint(self.guard, self.value + other.value)
+        return _Adjoint(self.guard | other.guard, self.masked() + other.masked())
+
+
+def _not_linear() -> ProgramError:
+    return ProgramError(
+        "This kernel is not linear in the argument being transposed. Use jax.vjp to transpose its derivative."
+    )
+
+
+def _pull_back(node: Node, adjoint: _Adjoint, linear: list[bool]) -> list[_Adjoint]:
+    """The adjoint of each argument of `node`; those of arguments that are not `linear` go unused."""
+    guard, value = adjoint
+    first, last = node.args[0], node.args[-1]
+    match node.op, linear:
+        case "select", [False, _, _]:
+            return [adjoint, _Adjoint(guard & first, value), _Adjoint(guard & ~first, value)]
+        case "add", _:
+            values = [value, value]
+        case "sub", _:
+            values = [value, -value]
+        case "neg", _:
+            values = [-value]
+        case "cast", _ if first.dtype.kind == node.dtype.kind:
+            values = [expr.cast(value, first.dtype)]
+        case "mul", [True, False] | [False, True]:
+            values = [value * last, value * first]
+        case "div", [True, False]:
+            values = [value / last, value]
+        case _:
+            raise _not_linear()
+    return [_Adjoint(guard, value) for value in values]
+
+
+def _linear_reads(
+    term: Node, adjoint: _Adjoint, box: tuple[Index, ...], slots: Collection[int]
+) -> Iterator[tuple[Node, _Adjoint, tuple[Index, ...]]]:
+    """Each read of `slots` with its adjoint, and its box, which takes in the nested sums around it."""
+    linear: set[Node] = set()
+    for node in walk(term):
+        if (node.op == "read" and node.attr[0] in slots) or not linear.isdisjoint(node.args):
+            linear.add(node)
+    adjoints = {term: adjoint}
+    order = postorder(linear & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in linear])
+    for node in reversed(order):
+        adjoint = adjoints[node]
+        if node.op == "read" and linear.isdisjoint(node.args):
+            yield node, adjoint, box
+        elif node.op == "reduce" and node.attr[0] == "sum":
+            inner, values = renamed(node.attr[1], next_id([node, *adjoint], box))
+            yield from _linear_reads(substitute(node.args[0], values), adjoint, (*box, *inner), slots)
+        else:
+            parts = _pull_back(node, adjoint, [arg in linear for arg in node.args])
+            for arg, part in zip(node.args, parts, strict=True):
+                if arg in linear:
+                    adjoints[arg] = adjoints[arg].plus(part) if arg in adjoints else part
+
+
+def transpose(comp: Comprehension, slots: Collection[int], cotangent: int) -> dict[int, list[Comprehension]]:
+    """For each of `slots`, comprehensions that add up to its cotangent. The output's is in slot `cotangent`."""
+    if comp.op != "sum":
+        raise _not_linear()
+    seed = _Adjoint(expr.in_range(comp.subscripts, comp.shape), comp.read_back(cotangent, comp.dtype))
+    scatters: dict[int, list[Comprehension]] = {slot: [] for slot in slots}
+    for read, adjoint, box in _linear_reads(comp.term, seed, comp.indices, slots):
+        slot, shape = read.attr
+        scatters[slot].append(Comprehension("sum", shape, read.args, box, adjoint.masked()))
+    return {slot: _merge(parts) for slot, parts in scatters.items()}
+
+
+def _merge(parts: list[Comprehension]) -> list[Comprehension]:
+    """One kernel for all the parts that run over the same box, as those of a stencil do."""
+    first_id = max((part.next_id for part in parts), default=0)
+    merged: dict[tuple, Comprehension] = {}
+    for part in parts:
+        part = densify(part, first_id)
+        twin = merged.get(key := (part.shape if part.is_dense else part.subscripts, part.reduced))
+        if twin and twin.is_dense:
+            part = part.substitute(dict(zip(part.axes, twin.subscripts, strict=True)), twin.indices)
+        merged[key] = twin.with_term("sum", twin.term + part.term) if twin else part
+    return list(merged.values())

@@ -1,0 +1,1 @@
+"""The `xla` back end: comprehensions as tiled `lax` operations, for any device."""
