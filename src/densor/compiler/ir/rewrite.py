@@ -18,7 +18,9 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     if all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
     if node.op == "select":
-        return expr.select(*args)
+        # Back ends fuse a product into the sum around it, so exposing one would change the rounding.
+        folded = expr.select(*args)
+        return expr.intern("select", tuple(args), node.dtype) if folded.op == "mul" else folded
     if node.op == "cast":
         return expr.cast(args[0], node.dtype)
     if node.attr is None:

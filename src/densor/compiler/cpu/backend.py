@@ -1,0 +1,5 @@
+class Native: ...
+
+
+def is_available():
+    return False

@@ -1,0 +1,107 @@
+"""The text of `Kernel.explain`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from densor.compiler import backends, jax_compat
+from densor.compiler.arguments import Signature
+from densor.compiler.cpu.backend import Native
+from densor.compiler.ir.text import format_comprehension
+from densor.compiler.language.fusion import Fused
+from densor.compiler.language.plan import Plan, Summary
+from densor.compiler.language.ranges import describe
+from densor.compiler.language.scope import Tensor
+from densor.compiler.language.syntax import Definition
+
+
+def platform_of(values: Sequence[Any]) -> str:
+    arrays = [value for value in values if isinstance(value, jax.Array) and not jax_compat.is_traced(value)]
+    platforms = {device.platform for array in arrays for device in array.devices()}
+    return max(platforms, key=lambda platform: platform != "cpu", default=jax.default_backend())
+
+
+def _bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _typed(tensor: Tensor) -> str:
+    return f"{tensor.name}: {tensor.dtype}{tensor.shape}"
+
+
+@dataclass
+class Report:
+    plan: Plan
+    fused: Fused
+    backend: str
+    platform: str
+    ir: bool = False
+    assembly: bool = False
+
+    def __post_init__(self) -> None:
+        steps = self.fused.steps.items()
+        self.routes = {slot: backends.choose(comp, self.backend, self.platform) for slot, comp in steps}
+        self.results = {tensor.slot for tensor in self.plan.results}
+        self.checks = {slot for check in self.plan.checks for slot in (check.least, check.greatest)}
+
+    def text(self, definition: Definition, signature: Signature) -> str:
+        parameters = self.plan.tensors[: len(signature.dtypes)]
+        lines = [
+            f"{definition.name}, for the {self.platform} platform",
+            f"  parameters  {', '.join(map(_typed, parameters)) or 'none'}",
+            f"  sizes       {', '.join(f'{name} = {size}' for name, size in signature.sizes) or 'none'}",
+            f"  results     {', '.join(map(_typed, self.plan.results)) or 'none'}",
+        ]
+        if signature.half is not None:
+            lines.append(
+                f"  precision   {signature.half} is computed in float32, and returned as {signature.half}"
+            )
+        for summary in self.plan.summaries:
+            lines += ["", *self._statement(summary)]
+        stored = sum(_nbytes(self.plan.tensors[slot]) for slot in self.routes if slot not in self.results)
+        scratch = max((route.scratch_bytes for route in self.routes.values()), default=0)
+        total = f"scratch memory: {_bytes(stored)} of stored temporaries, and at most {_bytes(scratch)} for one step"
+        return "\n".join([*lines, "", total])
+
+    def _statement(self, summary: Summary) -> Iterator[str]:
+        statement, result = summary.statement, summary.result
+        yield f"line {statement.target.span.line}: {result.name} {statement.operator.text} ..."
+        yield f"  ranges      {describe(summary.ranges) or 'none'}"
+        yield f"  shape       {result.dtype}{result.shape}, {_bytes(_nbytes(result))}"
+        yield f"  storage     {self._storage(result.slot)}"
+        for gather in (check.gather for check in self.plan.checks if check.least in summary.slots):
+            yield f"  gather      axis {gather.axis} of {gather.access.text}, checked on concrete inputs"
+        for slot in summary.slots:
+            if slot in self.routes and slot not in self.checks:
+                yield from self._step(slot)
+
+    def _storage(self, slot: int) -> str:
+        if slot in self.fused.inlined:
+            fused = "fused: its readers recompute it"
+            return f"a result, and {fused}" if slot in self.results else fused
+        return "a result" if slot in self.results else "stored" if slot in self.routes else "unused"
+
+    def _step(self, slot: int) -> Iterator[str]:
+        route = self.routes[slot]
+        backend, *schedule = route.describe()
+        yield f"  back end    {backend}"
+        for n, line in enumerate(schedule):
+            yield f"  {'' if n else 'schedule':12}{line}"
+        yield f"  scratch     {_bytes(route.scratch_bytes)}"
+        names = [tensor.name for tensor in self.plan.tensors]
+        listings = (
+            ["\n".join(format_comprehension(self.fused.steps[slot], names[slot], names))] if self.ir else []
+        )
+        if isinstance(route, Native):
+            listings += [route.llvm_ir()] if self.ir else []
+            listings += [route.assembly()] if self.assembly else []
+        for listing in listings:
+            yield from ("", *(f"    {line}" for line in listing.splitlines()))

@@ -1,0 +1,109 @@
+"""Which steps are stored, and which are recomputed inside their readers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from densor.compiler.ir import expr
+from densor.compiler.ir.affine import Index, volume
+from densor.compiler.ir.composite import Folded, by_parts
+from densor.compiler.ir.comprehension import Comprehension
+from densor.compiler.ir.expr import Node
+from densor.compiler.ir.rewrite import substitute, walk
+from densor.compiler.language.plan import Plan
+
+LARGE = 4  # a tensor this many times the inputs and results is recomputed
+# Recomputing multiplies work and code. Past these limits a tensor is stored, however large it is.
+MAX_DEPTH, MAX_NODES, MAX_SCATTERED_TERMS = 6, 4000, 256
+_CHEAP_NODES = 200  # the limit for an expression that is fused only to save a pass over memory
+
+
+class Fused(NamedTuple):
+    """The steps to run, and the slots whose readers recompute them. A result may be both."""
+
+    steps: dict[int, Comprehension]
+    inlined: set[int]
+
+
+class _Formula(NamedTuple):
+    """An element of a tensor, as an expression of the indices along its axes."""
+
+    axes: Sequence[Index]
+    value: Node
+
+
+def _formula(comp: Comprehension) -> _Formula:
+    pairs = enumerate(zip(comp.plain_axes, comp.shape, strict=True))
+    axes = [plain or Index(axis, extent, f"o{axis}") for axis, (plain, extent) in pairs]
+    lands = expr.all_of(
+        expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True)
+    )
+
+    def fold(op: str, term: Node) -> Folded:
+        term = term if comp.is_dense else expr.select(lands, term, expr.identity(op, term.dtype))
+        value = expr.reduce(op, comp.reduced, term)
+        return Folded(value, value)
+
+    position = expr.affine(comp.reduced[0]) if comp.reduced else None
+    return _Formula(axes, by_parts(comp.op, comp.term, position, fold))
+
+
+def _within_limits(value: Node, max_nodes: int) -> bool:
+    depth: dict[Node, int] = {}
+    for node in walk(value):
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "reduce")
+    return len(depth) <= max_nodes and depth[value] <= MAX_DEPTH
+
+
+def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int, Comprehension]:
+    needed = set(outputs)
+    for slot in reversed(steps):
+        if slot in needed:
+            needed.update(read.attr[0] for read in steps[slot].reads)
+    return {slot: comp for slot, comp in steps.items() if slot in needed}
+
+
+def _allowances(plan: Plan) -> dict[int, int]:
+    """For each slot that a result depends on, the most nodes that its formula may have to be inlined."""
+    inputs = sum(math.prod(tensor.shape) for tensor in plan.tensors if tensor.slot not in plan.steps)
+    results = {tensor.slot for tensor in plan.results}
+    steps = _live(plan.steps, results)
+    # Measuring against the smallest result lets `jit` drop a large one that the caller ignores.
+    smallest: dict[int, float] = defaultdict(lambda: math.inf)
+    visits: dict[int, list[int]] = defaultdict(list)  # how many times each read of a slot is made
+    allowed = {}
+    for slot, comp in reversed(steps.items()):
+        large = comp.size > LARGE * (inputs + smallest[slot])
+        if large and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
+            allowed[slot] = MAX_NODES
+        elif comp.is_pointwise and slot not in results and sum(visits[slot]) <= comp.size:
+            allowed[slot] = _CHEAP_NODES
+        for read in comp.reads:
+            source = read.attr[0]
+            smallest[source] = min(
+                smallest[source], smallest[slot], comp.size if slot in results else math.inf
+            )
+            visits[source].append(max(comp.num_terms, sum(visits[slot]) if slot in allowed else 0))
+    return allowed
+
+
+def fuse(plan: Plan) -> Fused:
+    """The plan's steps with large and with cheap tensors inlined, and unused ones dropped."""
+    allowed = _allowances(plan)
+    formulas: dict[int, _Formula] = {}
+
+    def inline(read: Node) -> Node:
+        if read.attr[0] not in formulas:
+            return read
+        axes, value = formulas[read.attr[0]]
+        return expr.cast(substitute(value, dict(zip(axes, read.args, strict=True))), read.dtype)
+
+    outputs = {tensor.slot for tensor in plan.results}
+    outputs.update(slot for check in plan.checks for slot in (check.least, check.greatest))
+    steps = {}
+    for slot, comp in _live(plan.steps, outputs).items():
+        steps[slot] = comp = comp.map_reads(inline)
+        if slot in allowed and _within_limits((formula := _formula(comp)).value, allowed[slot]):
+            formulas[slot] = formula
+    return Fused(_live(steps, outputs), set(formulas))

@@ -1,0 +1,194 @@
+"""From text to a syntax tree, with readable syntax errors."""
+
+import functools
+import unicodedata
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+import lark
+from lark import Token
+
+from densor.compiler.language.syntax import Clause, Declaration, Definition, Expr, Span, Statement
+from densor.errors import ProgramError
+
+MAX_BYTES = 1 << 20
+MAX_NESTING = 200
+
+_LOOK_ALIKES = {
+    **dict.fromkeys("−–—‐‑‒", "-"), **dict.fromkeys("×·⋅∗∙", "*"), **dict.fromkeys("÷∕⁄", "/"),
+    "≤": "<=", "≥": ">=", "≠": "!=", "→": "->", "∞": "inf", "¬": "!", "∧": "&&", "∨": "||", "∈": "in",
+}  # fmt: skip
+# What people bring from other languages, by the text at the error.
+_HABITS = {
+    "[": "Subscripts go in round parentheses: `a(i, j)`.",
+    "^": "Write a power as `pow(a, b)`.",
+    "**": "Write a power as `pow(a, b)`.",
+    "//": "`/` on integers already rounds down, and a comment starts with `#`.",
+    "-=": "Write `+= -(...)`.",
+    "/=": "Write `*= 1 / (...)`.",
+    "=<": "Write `<=`.",
+    "..": "Write a range as `k in 0:N`.",
+    "&": "Write `&&`.",
+    "|": "Write `||`.",
+    "and ": "Write `&&`.",
+    "or ": "Write `||`.",
+}
+_EXPECTED = {
+    "NAME": "a name", "NUMBER": "a number", "REDUCE": "a reduction such as `+=!`", "$END": "the end",
+    **dict.fromkeys(("COMPARE", "SCALE", "PLUS", "OR", "AND", "QUESTION"), "an operator"),
+}  # fmt: skip
+_REDUCTIONS = {"+": "sum", "*": "prod"}
+
+
+@functools.cache
+def _grammar() -> lark.Lark:
+    text = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
+    return lark.Lark(text, parser="lalr", lexer="basic")
+
+
+def _span(source: str, token: Token) -> Span:
+    return Span(source, token.start_pos or 0, token.end_pos or 0)
+
+
+def _too_deep(span: Span) -> ProgramError:
+    return span.error(f"this is nested over {MAX_NESTING} deep.", "Name its parts with `where t = ...`.")
+
+
+class _Builder(lark.visitors.Transformer_NonRecursive):
+    """One method for each rule of the grammar."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.source = source
+
+    def _node(self, kind: str, token: Token, *args: Expr) -> Expr:
+        # A long sum is deep as a tree, but nobody would call it nested.
+        depth = max((arg.depth + (kind != "binary") for arg in args), default=0)
+        if depth > MAX_NESTING:
+            raise _too_deep(_span(self.source, token))
+        return Expr(kind, unicodedata.normalize("NFC", token), _span(self.source, token), args, depth)
+
+    def _leaf(self, token: Token) -> Expr:
+        return self._node(token.type.lower(), token)
+
+    start = parameters = results = statements = clauses = hint = staticmethod(tuple)
+
+    def definition(self, parts: list[Any]) -> Definition:
+        name = self._leaf(parts[0])
+        return Definition(name.text, parts[1], parts[2], parts[3], name.span)
+
+    def typed(self, parts: list[Any]) -> Declaration:
+        name = self._leaf(parts[2])
+        return Declaration(name.text, str(parts[0]), parts[1], name.span._replace(start=parts[0].start_pos))
+
+    def untyped(self, parts: list[Token]) -> Declaration:
+        name = self._leaf(parts[0])
+        return Declaration(name.text, None, None, name.span)
+
+    def dimensions(self, parts: list[Token]) -> tuple[Expr, ...]:
+        return tuple(map(self._leaf, parts))
+
+    def statement(self, parts: list[Any]) -> Statement:
+        target, operator, value, _hint, clauses = parts
+        op = operator.rstrip("=!")
+        resets = not op or operator.endswith("!")
+        return Statement(
+            target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses
+        )
+
+    def range(self, parts: list[Any]) -> Clause:
+        return Clause("range", self._leaf(parts[0]), tuple(parts[1:]))
+
+    def let(self, parts: list[Any]) -> Clause:
+        return Clause("let", self._leaf(parts[0]), (parts[2],))
+
+    def exists(self, parts: list[Expr]) -> Clause:
+        return Clause("exists", None, tuple(parts))
+
+    def ternary(self, parts: list[Any]) -> Expr:
+        return self._node("ternary", parts[1], parts[0], *parts[2:])
+
+    def binary(self, parts: list[Any]) -> Expr:
+        return self._node("binary", parts[1], parts[0], parts[2])
+
+    def unary(self, parts: list[Any]) -> Expr:
+        return self._node("unary", *parts)
+
+    def call(self, parts: list[Any]) -> Expr:
+        return self._node("call", *parts)
+
+    def name(self, parts: list[Token]) -> Expr:
+        return self._leaf(parts[0])
+
+    number = name
+
+
+def _tokens(source: str) -> Iterator[Token]:
+    """The tokens, less trailing commas."""
+    tokens = list(_grammar().lex(source))
+    depth = 0
+    for n, token in enumerate(tokens):
+        depth += (token == "(") - (token == ")")
+        if depth > MAX_NESTING:
+            raise _too_deep(_span(source, token))
+        if token == "," and n and tokens[n - 1] != "(":
+            ahead = [other.type for other in tokens[n + 1 : n + 3]] + ["$END"]
+            next_statement = depth == 0 and ahead[:2] in (["NAME", "LPAR"], ["NAME", "REDUCE"])
+            if next_statement or ahead[0] in ("RPAR", "RBRACE", "SEMICOLON"):
+                continue
+        yield token
+
+
+def _habit(source: str, position: int) -> str:
+    around = (position, max(position - 1, 0))
+    return next((fix for at in around for text, fix in _HABITS.items() if source.startswith(text, at)), "")
+
+
+def _bad_character(source: str, position: int) -> ProgramError:
+    char, span = source[position], Span(source, position, position + 1)
+    if char.isascii() and char.isprintable():
+        return span.error(f"`{char}` is not part of the language.", _habit(source, position) or "Remove it.")
+    plain = _LOOK_ALIKES.get(char) or unicodedata.normalize("NFKC", char)
+    shown = f"`{char}`" if char.isprintable() else "this invisible character"
+    return span.error(
+        f"{shown} (U+{ord(char):04X} {unicodedata.name(char, 'unnamed')}) is not part of the language.",
+        f"It looks like `{plain}`: type that instead." if plain != char else "Remove it.",
+    )
+
+
+def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
+    token, span = error.token, _span(source, error.token)
+    found = "the text ends here" if token.type == "$END" else f"`{token[:40]}` is unexpected here"
+    spelling = {terminal.name: f"`{terminal.pattern.value}`" for terminal in _grammar().terminals} | _EXPECTED
+    expected = sorted({spelling[name] for name in error.expected})
+    if "NUMBER" in error.expected and "MINUS" in error.expected:
+        expected = ["an expression"]
+    before = source[: span.start].rstrip()
+    word = next(
+        (len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start
+    )
+    fix = _habit(source, span.start) or _habit(source, word) or f"Expected {' or '.join(expected)}."
+    return span.error(f"syntax error: {found}.", fix)
+
+
+def parse(source: str) -> tuple[Definition, ...]:
+    """The definitions in `source`."""
+    size = len(source.encode(errors="replace"))
+    if size > MAX_BYTES:
+        raise Span(source, 0, 1).error(
+            f"the text is {size:,} bytes long, over the limit of 1 MB.", "Split it into several kernels."
+        )
+    source = source.replace("\r\n", "\n").replace("\r", "\n")
+    parser = _grammar().parse_interactive("")
+    try:
+        last = None
+        for last in _tokens(source):
+            parser.feed_token(last)
+        return _Builder(source).transform(parser.feed_eof(last))
+    except lark.UnexpectedCharacters as error:
+        raise _bad_character(source, error.pos_in_stream or 0) from None
+    except lark.UnexpectedToken as error:
+        raise _bad_token(source, error) from None
+    except lark.exceptions.VisitError as error:
+        raise error.orig_exc from None

@@ -1,0 +1,187 @@
+"""One statement: its refusals, its ranges, and the steps that compute its target."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from densor.compiler.ir import expr
+from densor.compiler.ir.affine import Affine, Index, volume
+from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
+from densor.compiler.ir.expr import Node
+from densor.compiler.language import writes
+from densor.compiler.language.bounds import Gather, check_accesses
+from densor.compiler.language.elaborate import Elaboration
+from densor.compiler.language.plan import Check, Plan, Summary
+from densor.compiler.language.ranges import Inference, Range, describe
+from densor.compiler.language.scope import MAX_INDICES, Names, Scope
+from densor.compiler.language.syntax import Statement, count
+from densor.compiler.language.types import Value, convert, kind
+from densor.errors import DensorWarning
+
+_MAX_POINTS = 1 << 62  # offsets and counters are 64-bit
+
+
+class Declared(NamedTuple):
+    """What a result's type says. A size that no parameter gives is None."""
+
+    dtype: np.dtype
+    dims: tuple[int | None, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        known = tuple(extent for extent in self.dims if extent is not None)
+        return known if len(known) == len(self.dims) else None
+
+
+class _Lowering:
+    def __init__(self, statement: Statement, scope: Scope, plan: Plan, declared: Declared | None) -> None:
+        self.statement, self.scope, self.plan, self.declared = statement, scope, plan, declared
+        self.target, self.name = statement.target, statement.target.text
+        self.names = Names(statement, scope)
+        self.left = self.names.left
+        self.reduced = [name for name in self.names.used if name not in self.left]
+        self.is_scatter = None in self.left or len(set(self.left)) < len(self.left)
+        self.old = scope.tensors.get(self.name)
+
+    def run(self) -> None:
+        inference = Inference(self.statement, self.names)
+        self._check_operator()
+        self._check_target()
+        ranges, shape = self._ranges_and_shape(inference)
+        indices = {name: self._index(name, span.extent) for name, span in ranges.items()}
+        values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
+        box, first = tuple(indices.values()), len(self.plan.tensors)
+        done = Elaboration(self.names, self.names.roots, values)
+        if self.scope.sized and volume(box):
+            self._check_size(ranges, box)
+            gathers, safe = check_accesses(done, self.target, shape, ranges)
+            self.plan.checks += [self._check(gather) for gather in gathers]
+            done = Elaboration(self.names, self.names.roots, values, safe) if safe else done
+        subscripts = tuple(done.subscript(arg) for arg in self.target.args)
+        term = self._term(done.values[self.statement.value])
+        comp = Comprehension(self.statement.op or "sum", shape, subscripts, box, term)
+        position = expr.affine(values[self.reduced[0]]) if comp.op in ARG_OPS else None
+        write = writes.Write(self.plan, self.name, comp, position, self.old, self.statement.resets)
+        result = write.scatter() if self.is_scatter else write.block()
+        if self.declared:
+            result = writes.retyped(self.plan, result, self.declared.dtype)
+        self.scope.tensors[self.name] = result
+        self.plan.summaries.append(Summary(self.statement, ranges, result, range(first, result.slot + 1)))
+
+    def _index(self, name: str, extent: int) -> Index:
+        return (
+            Index(self.left.index(name), extent, name) if name in self.left else self.plan.index(extent, name)
+        )
+
+    def _check_operator(self) -> None:
+        statement, operator = self.statement, self.statement.operator
+        if statement.op is None and self.is_scatter:
+            raise self.target.span.error(
+                "with `=`, the subscripts on the left must be distinct indices.",
+                "To scatter, use a reduction such as `+=!`. To write a part, narrow the index with `where`.",
+            )
+        if statement.op is None and self.reduced:
+            raise self.names.used[self.reduced[0]].span.error(
+                f"index `{self.reduced[0]}` is on the right of `=` but not on the left.",
+                "To reduce over it, write `+=!`, `max=!` or another reduction in place of `=`.",
+            )
+        if statement.op in ARG_OPS and (len(self.reduced) != 1 or not statement.resets):
+            raise operator.span.error(
+                f"`{statement.op}` needs a `!` and exactly one reduced index; this has {len(self.reduced)}.",
+                f"Write it like `n(i) {statement.op}=! d(i, j)`.",
+            )
+        if not statement.resets and self.old is None:
+            raise operator.span.error(
+                f"`{operator.text}` folds into `{self.name}`, which has no value yet.",
+                f"Write `{operator.text}!` to start from the identity, or fill `{self.name}` first.",
+            )
+
+    def _check_target(self) -> None:
+        dims = self.old.shape if self.old else self.declared.dims if self.declared else None
+        if dims is not None and len(dims) != len(self.left):
+            raise self.target.span.error(
+                f"`{self.name}` has rank {len(dims)}, but is written with {count(len(self.left), 'subscript')}.",
+                "Give it one subscript for each axis.",
+            )
+        if len(self.left) > MAX_INDICES:
+            raise self.target.span.error(f"`{self.name}` has over {MAX_INDICES} axes.", "Merge some of them.")
+        if self.is_scatter and (dims is None or None in dims):
+            raise self.target.span.error(
+                f"the shape of `{self.name}` is unknown, and a scatter cannot infer it.",
+                f"Declare the result with sizes that parameters give, as in `(size B) -> (float(B) {self.name})`, "
+                "or fill the tensor in an earlier statement.",
+            )
+
+    def _ranges_and_shape(self, inference: Inference) -> tuple[dict[str, Range], tuple[int, ...]]:
+        known = self.old.shape if self.old else self.declared.shape if self.declared else None
+        if self.is_scatter or not self.statement.resets:
+            assert known is not None
+            return inference.solve(known, clip=True), known
+        ranges = inference.solve(known, clip=False)
+        box = [ranges[name] for name in self.left if name]
+        shape = tuple(span.extent for span in box)
+        if self.old is None:
+            if self.scope.sized:
+                self._check_first_definition(ranges, shape)
+            return ranges, shape
+        outgrows = any(new > old for new, old in zip(shape, self.old.shape, strict=True))
+        if outgrows and not self.declared and not any(span.start for span in box):
+            self.old = None  # a transpose in place, say: the name gets a new value with a new shape
+            return ranges, shape
+        return inference.solve(known, clip=True), self.old.shape
+
+    def _check_first_definition(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
+        for arg in self.target.args:
+            if (span := ranges[arg.text]).start and span.extent:
+                raise arg.span.error(
+                    f"index `{arg.text}` of the new tensor `{self.name}` runs over {span}, but axes start at 0.",
+                    f"Shift the index, writing `{Affine.of(Index(0, 1, arg.text)) + span.start}` on the right, "
+                    f"or fill `{self.name}` first and then update a part of it.",
+                )
+        if self.declared and any(d not in (None, s) for d, s in zip(self.declared.dims, shape, strict=True)):
+            message = (
+                f"`{self.name}` is declared with shape {self.declared.dims}, but its ranges give it {shape}."
+            )
+            fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
+            warnings.warn(self.target.span.show(message, fix), DensorWarning, stacklevel=1)
+
+    def _check_size(self, ranges: dict[str, Range], box: tuple[Index, ...]) -> None:
+        if max([volume(box), *(abs(end) for span in ranges.values() for end in span)]) > _MAX_POINTS:
+            raise self.target.span.error(
+                f"these ranges are too large to count in 64 bits: {describe(ranges)}.",
+                "Narrow them with `where`.",
+            )
+
+    def _check(self, gather: Gather) -> Check:
+        subscript = gather.subscript
+        if (dtype := self.scope.types.storable(subscript.dtype)) != subscript.dtype:
+            low, high = (expr.const(limit, subscript.dtype) for limit in expr.limits(dtype))
+            subscript = expr.cast(expr.apply("min", expr.apply("max", subscript, low), high), dtype)
+        slots = []
+        for op in ("min", "max"):
+            term = expr.select(gather.condition, subscript, expr.identity(op, dtype))
+            extreme = Comprehension.over((), term, op, sorted(term.free))
+            slots.append(self.plan.add(f"{op} subscript of {gather.access.text}", extreme).slot)
+        return Check(gather, *slots)
+
+    def _term(self, value: Value) -> Node:
+        op, types = self.statement.op, self.scope.types
+        if op in ARG_OPS:
+            return types.numbers([value])[0]
+        present: list[Value] = [self.old.read(())] if self.old else []
+        dtype = types.storable(types.common([value, *present], floating=op == "logsumexp"))
+        if self.declared:
+            wanted = self.declared.dtype
+            if (dtype.kind == "f" and wanted.kind != "f") or (wanted == expr.BOOL and kind(value) != "bool"):
+                raise self.target.span.error(
+                    f"`{self.name}` is declared {wanted}, but this statement gives it {dtype} values.",
+                    f"Declare it with a type that holds them, or cast with `{wanted}(...)`.",
+                )
+            dtype = wanted
+        return convert(value, expr.I32 if dtype == expr.BOOL and op in ("sum", "prod") else dtype)
+
+
+def lower_statement(statement: Statement, scope: Scope, plan: Plan, declared: Declared | None) -> None:
+    """Add the steps of `statement` to `plan`, and its result to `scope`."""
+    _Lowering(statement, scope, plan, declared).run()

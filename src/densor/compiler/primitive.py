@@ -1,0 +1,118 @@
+"""The one JAX primitive. Its rules bind it again, so every derivative is another fused kernel."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from densor.compiler import backends, jax_compat
+from densor.compiler.ir.comprehension import Comprehension
+from densor.compiler.rules.batch import batch
+from densor.compiler.rules.tangent import tangent, term_tangent
+from densor.compiler.rules.transpose import transpose
+
+comprehension_p = Primitive("comprehension")
+comprehension_p.multiple_results = True
+
+
+def bind(comp: Comprehension, slots: Any, backend: str, remainder: bool = False) -> list[Array]:
+    """Compute `comp`, whose reads name the arrays in `slots`.
+
+    With `remainder`, a logsumexp also gives what rounding dropped from its result. Weights computed with
+    both add up to 1 however large the terms are.
+    """
+    comp, used = comp.compact()
+    operands = jax_compat.alike([slots[slot] for slot in used])
+    return comprehension_p.bind(*operands, comp=comp, backend=backend, remainder=remainder)
+
+
+def _abstract_eval(*operands: Any, comp: Comprehension, backend: str, remainder: bool) -> list[Any]:
+    return [jax_compat.result_type(operands, comp.shape, comp.dtype)] * (1 + remainder)
+
+
+@functools.partial(jax.jit, static_argnames=("comp", "backend", "remainder"))
+def _compiled(*operands: Array, comp: Comprehension, backend: str, remainder: bool) -> list[Array]:
+    return comprehension_p.bind(*operands, comp=comp, backend=backend, remainder=remainder)
+
+
+def _impl(*operands: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, **params)
+
+
+def _zero(array: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, comp: Comprehension, backend: str, remainder: bool
+) -> tuple[list[Array], list[Any]]:
+    slots = list(primals)
+
+    def keep(array: Array) -> int:
+        slots.append(array)
+        return len(slots) - 1
+
+    moving = {n: keep(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    t = term_tangent(comp, moving) if comp.dtype.kind == "f" else None
+    results = bind(comp, slots, backend, remainder or (t is not None and comp.op == "logsumexp"))
+    wanted = results[: 1 + remainder]
+    if t is None:
+        return wanted, [_zero(result) for result in wanted]
+    derivative = tangent(
+        comp, t, [keep(r) for r in results], lambda part: keep(bind(part, slots, backend)[0])
+    )
+    return wanted, bind(derivative, slots, backend) + [_zero(result) for result in wanted[1:]]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, comp: Comprehension, backend: str, remainder: bool
+) -> list[Any]:
+    linear = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear, len(operands))
+    slots = [*operands, cotangents[0]]
+    sums = [[bind(part, slots, backend)[0] for part in parts.get(n, ())] for n in range(len(operands))]
+    return [
+        jax_compat.as_cotangent(functools.reduce(operator.add, terms), operand.aval) if terms else None
+        for terms, operand in zip(sums, operands, strict=True)
+    ]
+
+
+def _batch(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    comp: Comprehension,
+    backend: str,
+    remainder: bool,
+) -> tuple[list[Array], list[int]]:
+    size = next(
+        jnp.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None
+    )
+    results = bind(batch(comp, size, axes), operands, backend, remainder)
+    return results, [0] * len(results)
+
+
+def _lower(
+    platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, remainder: bool
+) -> Any:
+    route = backends.choose(comp, backend, platform)
+    # Offsets and accumulators are 64-bit whatever JAX's mode is, where the device has such types.
+    with jax.enable_x64(platform != "tpu"):
+        return jax_compat.lower_locally(functools.partial(route.run, remainder), ctx, operands)
+
+
+comprehension_p.def_impl(_impl)
+comprehension_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[comprehension_p] = _jvp
+ad.primitive_transposes[comprehension_p] = _transpose
+batching.primitive_batchers[comprehension_p] = _batch
+mlir.register_lowering(comprehension_p, functools.partial(_lower, "gpu"))
+for _platform in ("cpu", "tpu"):
+    mlir.register_lowering(comprehension_p, functools.partial(_lower, _platform), platform=_platform)

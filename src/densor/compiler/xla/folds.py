@@ -1,0 +1,97 @@
+"""Each reduction as a state that tiles of terms are folded into."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor.compiler.ir import expr
+from densor.compiler.ir.comprehension import Comprehension
+from densor.compiler.xla.evaluate import accumulator_type
+from densor.compiler.xla.ops import OPS
+
+State = tuple[Array, ...]
+_OVER_AXES: dict[str, Callable[..., Array]] = {
+    "sum": lambda x, axes: jnp.sum(x, axes, dtype=x.dtype),
+    "prod": lambda x, axes: jnp.prod(x, axes, dtype=x.dtype),
+    "max": jnp.max,
+    "min": jnp.min,
+}
+_NEVER = np.iinfo(np.int32).max
+
+
+def filled(op: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return jnp.full(shape, np.array(expr.identity(op, dtype).attr, dtype))
+
+
+def _extreme(op: str, terms: Array, axes: tuple[int, ...]) -> Array:
+    """XLA's own max and min over an axis can drop a NaN on the CPU."""
+    found = _OVER_AXES[op](terms, axes)
+    return jnp.where(jnp.isnan(terms).any(axes), jnp.nan, found) if terms.dtype.kind == "f" else found
+
+
+class Simple:
+    """A sum, product, max or min. The terms of a tile run over its last axes, `axes`."""
+
+    def __init__(self, comp: Comprehension) -> None:
+        self.op, self.dtype = comp.op, comp.term.dtype
+        self.wide = accumulator_type(comp.op, self.dtype, comp.num_terms // comp.size)
+        self.axes = tuple(range(len(comp.shape), len(comp.indices)))
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return (filled(self.op, shape, self.wide),)
+
+    def fold(self, state: State, terms: Array, positions: Any) -> State:
+        if self.op in ("max", "min"):
+            return (OPS[self.op](state[0], _extreme(self.op, terms, self.axes)),)
+        return (
+            OPS[expr.COMBINE[self.op]](state[0], _OVER_AXES[self.op](terms.astype(self.wide), self.axes)),
+        )
+
+    def finish(self, state: State) -> list[Array]:
+        return [state[0].astype(self.dtype)]
+
+
+class LogSumExp(Simple):
+    """The state is the greatest term, and the sum of exp(term - greatest)."""
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return filled("max", shape, self.dtype), jnp.zeros(shape, self.wide)
+
+    def fold(self, state: State, terms: Array, positions: Any) -> State:
+        def weight(x: Array, top: Array) -> Array:
+            return jnp.exp(jnp.where(x == top, 0, x - top))  # equal infinities would give NaN
+
+        top = jnp.maximum(state[0], jnp.max(terms, self.axes))
+        added = jnp.sum(weight(terms, jnp.expand_dims(top, self.axes)).astype(self.wide), self.axes)
+        return top, state[1] * weight(state[0].astype(self.wide), top.astype(self.wide)) + added
+
+    def finish(self, state: State) -> list[Array]:
+        top, log_sum = state[0], jnp.log(state[1]).astype(self.dtype)
+        out = top + log_sum
+        return [out, jnp.where(out == -jnp.inf, 0, (top - out) + log_sum)]
+
+
+class Position(Simple):
+    """argmin or argmax. The state is the extreme, and the first position that has it."""
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return filled(self.op, shape, self.dtype), jnp.full(shape, _NEVER, jnp.int32)
+
+    def fold(self, state: State, terms: Array, positions: Any) -> State:
+        def where_attained(x: Array, at: Array, best: Array) -> Array:
+            return jnp.where((x == best) | (x != x), at.astype(jnp.int32), _NEVER)
+
+        op = self.op.removeprefix("arg")
+        best = OPS[op](state[0], _extreme(op, terms, self.axes))
+        first = where_attained(terms, positions, jnp.expand_dims(best, self.axes)).min(self.axes)
+        return best, jnp.minimum(first, where_attained(*state, best))
+
+    def finish(self, state: State) -> list[Array]:
+        return [state[1]]
+
+
+def fold_for(comp: Comprehension) -> Simple:
+    return {"logsumexp": LogSumExp, "argmin": Position, "argmax": Position}.get(comp.op, Simple)(comp)

@@ -1,0 +1,37 @@
+"""Each elementwise operation of the IR as a JAX function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _total(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: jnp.where(b == 0, 0, divide(a, b))
+
+
+def _share(term: Array, out: Array, remainder: Array) -> Array:
+    return jnp.exp((term - jnp.maximum(out, jnp.finfo(out.dtype).min)) - remainder)
+
+
+def rounded(x: Array) -> Array:
+    """`x`, in a form that XLA cannot fuse with the addition that follows.
+
+    XLA fuses multiplications and additions differently in different kernels, and the derivative of a max
+    or of a logsumexp must see the very terms that the reduction saw.
+    """
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    "add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide, "neg": jnp.negative,
+    "floordiv": _total(jnp.floor_divide), "mod": _total(jnp.mod), "min": jnp.minimum, "max": jnp.maximum,
+    "lt": jnp.less, "le": jnp.less_equal, "eq": jnp.equal, "ne": jnp.not_equal,
+    "and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not, "select": jnp.where,
+    "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": jnp.exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
+    "tanh": jnp.tanh, "sin": jnp.sin, "cos": jnp.cos, "erf": jax.lax.erf, "pow": jnp.power,
+    "sigmoid": jax.nn.sigmoid, "logaddexp": jnp.logaddexp,
+    "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "share": _share,
+}  # fmt: skip
