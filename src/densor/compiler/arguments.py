@@ -34,9 +34,7 @@ def in_order(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, A
     usage = f"Call it as `{definition.name}({', '.join(names)})`."
     for name in kwargs:
         if name not in names:
-            raise definition.span.error(
-                f"`{definition.name}` has no parameter `{name}`.", nearest(name, names) + usage
-            )
+            raise definition.span.error(f"`{definition.name}` has no parameter `{name}`.", nearest(name, names) + usage)
         if name in names[: len(args)]:
             raise definition.span.error(f"`{name}` is given both by position and by name.", usage)
     if len(args) + len(kwargs) != len(names):
@@ -71,20 +69,20 @@ def prepared(parameter: Declaration, value: Any) -> Any:
         return _size(parameter, value)
     if isinstance(value, jax.Array):
         return value
-    if not isinstance(value, _ARRAYS) and not (
-        hasattr(value, "__array__") or isinstance(value, list | tuple)
-    ):
+    if not isinstance(value, _ARRAYS) and not (hasattr(value, "__array__") or isinstance(value, list | tuple)):
         raise _wrong_type(parameter, type(value).__name__)
     if not isinstance(value, _ARRAYS):
         value = _as_array(parameter, value)
     if isinstance(value, int) and not isinstance(value, bool) and _kind(parameter) == "f":
         return float(value)
-    if isinstance(value, np.ndarray | np.generic) and not jnp.isdtype(
-        value.dtype.newbyteorder("="), "numeric"
-    ):
+    if isinstance(value, np.ndarray | np.generic) and not jnp.isdtype(value.dtype.newbyteorder("="), "numeric"):
         if value.dtype != bool:
             raise _wrong_type(parameter, f"an array of {value.dtype}")
     return _narrowed(parameter, value)
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return dtype.itemsize <= 8 and (dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating))
 
 
 def _as_array(parameter: Declaration, value: Any) -> Any:
@@ -140,17 +138,13 @@ def _sizes(pairs: Sequence[tuple[Declaration, Any]]) -> dict[str, int]:
         for axis, (node, extent) in enumerate(zip(dims, shape, strict=True)):
             here, wanted = f"axis {axis} of `{parameter.name}`", dimension(node, sizes)
             if not isinstance(extent, int):
-                raise node.span.error(
-                    f"{here} has the symbolic size {extent}.", "Kernels need concrete shapes."
-                )
+                raise node.span.error(f"{here} has the symbolic size {extent}.", "Kernels need concrete shapes.")
             if wanted is None:
                 sizes[node.text], origins[node.text] = extent, here
             elif wanted != extent:
                 said = f"`{node.text}` is {wanted} in {origins[node.text]}" if node.text in origins else ""
                 raise node.span.error(
-                    f"{said}, but {extent} in {here}."
-                    if said
-                    else f"{here} must have size {wanted}, not {extent}.",
+                    f"{said}, but {extent} in {here}." if said else f"{here} must have size {wanted}, not {extent}.",
                     f"`{parameter.name}` has shape {shape}. If that is right, give this axis a size name of its own.",
                 )
     return sizes
@@ -180,22 +174,16 @@ def signature(definition: Definition, values: Sequence[Any]) -> Signature:
     sizes = _sizes(pairs)
     tensors = [(parameter, value) for parameter, value in pairs if parameter.type != "size"]
     given = _float_type(tensors)
-    types = Types(
-        given if given.itemsize >= 4 else expr.F32, jax.dtypes.canonicalize_dtype(expr.F64) == expr.F64
-    )
+    types = Types(given if given.itemsize >= 4 else expr.F32, jax.dtypes.canonicalize_dtype(expr.F64) == expr.F64)
     dtypes = tuple(_element_type(parameter, value, types) for parameter, value in tensors)
     pinned = any(parameter.type == "float32" for parameter, _ in tensors)
-    return Signature(
-        tuple(sizes.items()), dtypes, types, given if given != types.float and not pinned else None
-    )
+    return Signature(tuple(sizes.items()), dtypes, types, given if given != types.float and not pinned else None)
 
 
 def python_signature(definition: Definition) -> inspect.Signature | None:
     """What `help` and `jit`'s `static_argnames` see, unless a parameter's name is a keyword of Python."""
     try:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature(
-            [inspect.Parameter(parameter.name, kind) for parameter in definition.parameters]
-        )
+        return inspect.Signature([inspect.Parameter(parameter.name, kind) for parameter in definition.parameters])
     except ValueError:
         return None

@@ -60,6 +60,4 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return Tiled(comp, platform)
     if rare := sorted({node.attr[0] for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
-    return (
-        cpu.Native(comp) if cpu.is_available() else Tiled(comp, platform, "native code cannot be called here")
-    )
+    return cpu.Native(comp) if cpu.is_available() else Tiled(comp, platform, "native code cannot be called here")

@@ -61,9 +61,7 @@ class Report:
             f"  results     {', '.join(map(_typed, self.plan.results)) or 'none'}",
         ]
         if signature.half is not None:
-            lines.append(
-                f"  precision   {signature.half} is computed in float32, and returned as {signature.half}"
-            )
+            lines.append(f"  precision   {signature.half} is computed in float32, and returned as {signature.half}")
         for summary in self.plan.summaries:
             lines += ["", *self._statement(summary)]
         stored = sum(_nbytes(self.plan.tensors[slot]) for slot in self.routes if slot not in self.results)
@@ -97,9 +95,7 @@ class Report:
             yield f"  {'' if n else 'schedule':12}{line}"
         yield f"  scratch     {_bytes(route.scratch_bytes)}"
         names = [tensor.name for tensor in self.plan.tensors]
-        listings = (
-            ["\n".join(format_comprehension(self.fused.steps[slot], names[slot], names))] if self.ir else []
-        )
+        listings = ["\n".join(format_comprehension(self.fused.steps[slot], names[slot], names))] if self.ir else []
         if isinstance(route, Native):
             listings += [route.llvm_ir()] if self.ir else []
             listings += [route.assembly()] if self.assembly else []

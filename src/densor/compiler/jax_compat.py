@@ -35,9 +35,7 @@ def _vary(array: Array, axes: frozenset) -> Array:
 
 def _whole(array: Array) -> Array:
     aval = jax.typeof(array)
-    return (
-        jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
-    )
+    return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
 
 
 def alike(operands: Sequence[Array]) -> list[Array]:
@@ -52,9 +50,7 @@ def as_cotangent(array: Array, aval: Any) -> Array:
 
 def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> ShapedArray:
     """The type of a result of operands that are `alike`."""
-    on_mesh = next(
-        (aval for aval in operands if hasattr(aval, "sharding") and not aval.sharding.mesh.empty), None
-    )
+    on_mesh = next((aval for aval in operands if hasattr(aval, "sharding") and not aval.sharding.mesh.empty), None)
     if on_mesh is None:
         return ShapedArray(shape, dtype)
     sharding = on_mesh.sharding.update(spec=PartitionSpec(*[None] * len(shape)))

@@ -25,9 +25,7 @@ class _Planned(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _plan(definition: Definition, signature: arguments.Signature) -> _Planned:
-    plan = program.lower(
-        definition, Scope(signature.types, dict(signature.sizes), sized=True), signature.dtypes
-    )
+    plan = program.lower(definition, Scope(signature.types, dict(signature.sizes), sized=True), signature.dtypes)
     return _Planned(plan, fuse(plan))
 
 
@@ -67,9 +65,9 @@ def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
     for gather, (least, greatest) in zip(gathers, extremes, strict=True):
         if jax_compat.is_traced(least):
             return
-        if (value := int(least)) < 0 or (value := int(greatest)) >= gather.extent:
-            if int(least) <= int(greatest):  # otherwise no branch reached the access
-                raise gather.error(value)
+        low, high = int(least), int(greatest)  # reversed if no branch reached the access
+        if low <= high and (low < 0 or high >= gather.extent):
+            raise gather.error(low if low < 0 else high)
 
 
 class Kernel:
@@ -85,9 +83,7 @@ class Kernel:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a str or None, not {type(name).__name__}.")
         if backend not in backends.NAMES:
-            note = (
-                ' This version has no CUDA code generator; "auto" runs on a GPU.' if backend == "cuda" else ""
-            )
+            note = ' This version has no CUDA code generator; "auto" runs on a GPU.' if backend == "cuda" else ""
             raise ValueError(f"backend must be one of {backends.NAMES}, not {backend!r}.{note}")
         self._definition = definition = _pick(source, name)
         program.check(definition)
@@ -99,9 +95,7 @@ class Kernel:
     def _jit(self, checked: bool) -> Any:
         run = functools.partial(_run, self._definition, self.backend, checked)
         run.__name__ = self.name  # type: ignore[attr-defined]
-        return jax.jit(
-            run, static_argnums=[n for n, p in enumerate(self._definition.parameters) if p.type == "size"]
-        )
+        return jax.jit(run, static_argnums=[n for n, p in enumerate(self._definition.parameters) if p.type == "size"])
 
     def _values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         parameters = self._definition.parameters
@@ -136,9 +130,7 @@ class Kernel:
 
     def __repr__(self) -> str:
         parameters = ", ".join(parameter.name for parameter in self._definition.parameters)
-        return (
-            f"<Kernel {self.name}({parameters}) -> ({', '.join(r.name for r in self._definition.results)})>"
-        )
+        return f"<Kernel {self.name}({parameters}) -> ({', '.join(r.name for r in self._definition.results)})>"
 
 
 def _pick(source: str, name: str | None) -> Definition:
@@ -147,15 +139,11 @@ def _pick(source: str, name: str | None) -> Definition:
         if definitions.setdefault(definition.name, definition) is not definition:
             raise definition.span.error(f"`{definition.name}` is defined twice.", "Rename one of them.")
     if not definitions:
-        raise Span(source, 0, 1).error(
-            "the text holds no `def`.", "Write `def f(float(N) x) -> (y) { y(i) = x(i) }`."
-        )
+        raise Span(source, 0, 1).error("the text holds no `def`.", "Write `def f(float(N) x) -> (y) { y(i) = x(i) }`.")
     if name is None and len(definitions) == 1:
         (name,) = definitions
     if name not in definitions:
-        problem = (
-            "the text holds several definitions." if name is None else f"no definition is named `{name}`."
-        )
+        problem = "the text holds several definitions." if name is None else f"no definition is named `{name}`."
         fix = f"{nearest(name or '', definitions)}Pick one with `name=`: {', '.join(definitions):.200}."
         raise next(iter(definitions.values())).span.error(problem, fix)
     return definitions[name]

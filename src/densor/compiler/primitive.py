@@ -65,9 +65,7 @@ def _jvp(
     wanted = results[: 1 + remainder]
     if t is None:
         return wanted, [_zero(result) for result in wanted]
-    derivative = tangent(
-        comp, t, [keep(r) for r in results], lambda part: keep(bind(part, slots, backend)[0])
-    )
+    derivative = tangent(comp, t, [keep(r) for r in results], lambda part: keep(bind(part, slots, backend)[0]))
     return wanted, bind(derivative, slots, backend) + [_zero(result) for result in wanted[1:]]
 
 
@@ -92,16 +90,12 @@ def _batch(
     backend: str,
     remainder: bool,
 ) -> tuple[list[Array], list[int]]:
-    size = next(
-        jnp.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None
-    )
+    size = next(jnp.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
     results = bind(batch(comp, size, axes), operands, backend, remainder)
     return results, [0] * len(results)
 
 
-def _lower(
-    platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, remainder: bool
-) -> Any:
+def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, remainder: bool) -> Any:
     route = backends.choose(comp, backend, platform)
     # Offsets and accumulators are 64-bit whatever JAX's mode is, where the device has such types.
     with jax.enable_x64(platform != "tpu"):

@@ -37,9 +37,7 @@ def by_parts(op: str, term: Node, position: Node | None, fold: Fold) -> Node:
     if op == "logsumexp":
         top = fold("max", term)
         total = fold("sum", expr.apply("exp", term - _shift(top.inside))).outside
-        return expr.select(
-            ~top.outside.eq(-math.inf), _shift(top.outside) + expr.apply("log", total), -math.inf
-        )
+        return expr.select(~top.outside.eq(-math.inf), _shift(top.outside) + expr.apply("log", total), -math.inf)
     assert position is not None
     never = expr.identity("min", expr.I32)
     hit = is_extreme(term, fold(op.removeprefix("arg"), term).inside)

@@ -34,9 +34,7 @@ class Comprehension:
     term: Node
 
     @staticmethod
-    def over(
-        axes: Sequence[Index], term: Node, op: str = "sum", reduced: Sequence[Index] = ()
-    ) -> Comprehension:
+    def over(axes: Sequence[Index], term: Node, op: str = "sum", reduced: Sequence[Index] = ()) -> Comprehension:
         """The dense comprehension with the given output axes."""
         shape = tuple(axis.extent for axis in axes)
         subscripts = tuple(expr.affine(axis) for axis in axes)
@@ -94,9 +92,7 @@ class Comprehension:
 
     def with_term(self, op: str, term: Node) -> Comprehension:
         """Another reduction over the same box into the same subscripts."""
-        return Comprehension(
-            "sum" if self.is_pointwise else op, self.shape, self.subscripts, self.indices, term
-        )
+        return Comprehension("sum" if self.is_pointwise else op, self.shape, self.subscripts, self.indices, term)
 
     def read_back(self, slot: int, dtype: np.dtype) -> Node:
         """The element of an array shaped like the output that each term goes to."""

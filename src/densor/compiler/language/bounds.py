@@ -29,9 +29,7 @@ class Gather(NamedTuple):
         )
 
 
-def _refusal(
-    access: Expr, axis: int, extent: int, subscript: Node, ranges: Mapping[str, Range]
-) -> ProgramError:
+def _refusal(access: Expr, axis: int, extent: int, subscript: Node, ranges: Mapping[str, Range]) -> ProgramError:
     involved = {index.name: ranges[index.name] for index in sorted(subscript.free)}
     assert subscript.affine is not None
     low, high = subscript.affine.bounds()

@@ -33,9 +33,7 @@ def number(node: Expr) -> Affine | float:
 def _missing(read: Node) -> Node:
     """What a read out of range gives under tracing."""
     dtype = read.dtype
-    return expr.const(
-        math.nan if dtype.kind == "f" else 0 if dtype.kind == "b" else expr.limits(dtype)[0], dtype
-    )
+    return expr.const(math.nan if dtype.kind == "f" else 0 if dtype.kind == "b" else expr.limits(dtype)[0], dtype)
 
 
 class Elaboration:
@@ -104,9 +102,7 @@ class Elaboration:
         if arity is None:
             raise self._unknown(node)
         if len(args) != arity:
-            fix = (
-                f"To reduce over an index, write a statement with `{name}=!`." if name in expr.COMBINE else ""
-            )
+            fix = f"To reduce over an index, write a statement with `{name}=!`." if name in expr.COMBINE else ""
             raise node.span.error(
                 f"`{name}` takes {count(arity, 'argument')}, not {len(args)}.",
                 fix or f"Write `{name}({', '.join('abcd'[:arity])})`.",

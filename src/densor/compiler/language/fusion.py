@@ -36,9 +36,7 @@ class _Formula(NamedTuple):
 def _formula(comp: Comprehension) -> _Formula:
     pairs = enumerate(zip(comp.plain_axes, comp.shape, strict=True))
     axes = [plain or Index(axis, extent, f"o{axis}") for axis, (plain, extent) in pairs]
-    lands = expr.all_of(
-        expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True)
-    )
+    lands = expr.all_of(expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True))
 
     def fold(op: str, term: Node) -> Folded:
         term = term if comp.is_dense else expr.select(lands, term, expr.identity(op, term.dtype))
@@ -81,9 +79,7 @@ def _allowances(plan: Plan) -> dict[int, int]:
             allowed[slot] = _CHEAP_NODES
         for read in comp.reads:
             source = read.attr[0]
-            smallest[source] = min(
-                smallest[source], smallest[slot], comp.size if slot in results else math.inf
-            )
+            smallest[source] = min(smallest[source], smallest[slot], comp.size if slot in results else math.inf)
             visits[source].append(max(comp.num_terms, sum(visits[slot]) if slot in allowed else 0))
     return allowed
 

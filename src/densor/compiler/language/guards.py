@@ -63,8 +63,6 @@ def guards(done: Elaboration, roots: Sequence[Expr]) -> dict[Expr, Guard]:
     """The guard of each expression under `roots`."""
     found = dict.fromkeys(roots, Guard())
     for node in reversed(postorder(roots, done.names.children)):
-        for child, guard in zip(
-            done.names.children(node), _of_children(node, found[node], done), strict=True
-        ):
+        for child, guard in zip(done.names.children(node), _of_children(node, found[node], done), strict=True):
             found[child] = found[child].union(guard) if child in found else guard
     return found

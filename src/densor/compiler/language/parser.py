@@ -93,9 +93,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         target, operator, value, _hint, clauses = parts
         op = operator.rstrip("=!")
         resets = not op or operator.endswith("!")
-        return Statement(
-            target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses
-        )
+        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses)
 
     def range(self, parts: list[Any]) -> Clause:
         return Clause("range", self._leaf(parts[0]), tuple(parts[1:]))
@@ -165,9 +163,7 @@ def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
     if "NUMBER" in error.expected and "MINUS" in error.expected:
         expected = ["an expression"]
     before = source[: span.start].rstrip()
-    word = next(
-        (len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start
-    )
+    word = next((len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start)
     fix = _habit(source, span.start) or _habit(source, word) or f"Expected {' or '.join(expected)}."
     return span.error(f"syntax error: {found}.", fix)
 

@@ -19,9 +19,7 @@ def dimension(node: Expr, sizes: Mapping[str, int]) -> int | None:
         return sizes.get(node.text)
     value = number(node)
     if not isinstance(value, Affine):
-        raise node.span.error(
-            "a dimension must be a whole number or a name.", "Remove the fraction or exponent."
-        )
+        raise node.span.error("a dimension must be a whole number or a name.", "Remove the fraction or exponent.")
     return value.const
 
 
@@ -65,9 +63,7 @@ def _check_declarations(definition: Definition, sizes: Mapping[str, int]) -> Non
                 "Each parameter, size and result needs a name of its own.",
             )
         if item.type == "size" and item.dims:
-            raise item.span.error(
-                "a `size` is one number, and has no dimensions.", f"Write `size {item.name}`."
-            )
+            raise item.span.error("a `size` is one number, and has no dimensions.", f"Write `size {item.name}`.")
         seen.add(item.name)
 
 

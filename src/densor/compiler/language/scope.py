@@ -1,7 +1,7 @@
 """What each name means: tensors and sizes in a definition, lets and indices in a statement."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -97,7 +97,7 @@ class Names:
                 self.indices.setdefault(node.text, node)
 
     def _claim(self, name: Expr, indices: dict[str, Expr]) -> None:
-        meanings = {
+        meanings: dict[str, Container[str]] = {
             "a tensor": self.scope.tensors, "a size": self.scope.sizes, "a literal": LITERALS,
             "defined in this `where`": self.lets, "given a range": self.ranges, "used as an index": indices,
         }  # fmt: skip

@@ -70,9 +70,7 @@ class _Lowering:
         self.plan.summaries.append(Summary(self.statement, ranges, result, range(first, result.slot + 1)))
 
     def _index(self, name: str, extent: int) -> Index:
-        return (
-            Index(self.left.index(name), extent, name) if name in self.left else self.plan.index(extent, name)
-        )
+        return Index(self.left.index(name), extent, name) if name in self.left else self.plan.index(extent, name)
 
     def _check_operator(self) -> None:
         statement, operator = self.statement, self.statement.operator
@@ -140,9 +138,7 @@ class _Lowering:
                     f"or fill `{self.name}` first and then update a part of it.",
                 )
         if self.declared and any(d not in (None, s) for d, s in zip(self.declared.dims, shape, strict=True)):
-            message = (
-                f"`{self.name}` is declared with shape {self.declared.dims}, but its ranges give it {shape}."
-            )
+            message = f"`{self.name}` is declared with shape {self.declared.dims}, but its ranges give it {shape}."
             fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
             warnings.warn(self.target.span.show(message, fix), DensorWarning, stacklevel=1)
 

@@ -15,7 +15,7 @@ from densor.compiler.language.syntax import Span, nearest
 Value = Node | Affine | float
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-FIXED = {name: np.dtype(name) for name in ("bool", "float32", "float64", *_INTEGERS)} | {
+FIXED: dict[str, np.dtype] = {name: np.dtype(name) for name in ("bool", "float32", "float64", *_INTEGERS)} | {
     "int": I32,
     "double": F64,
 }
@@ -51,7 +51,7 @@ class Types(NamedTuple):
     def common(self, values: Sequence[Value], floating: bool = False) -> np.dtype:
         """The type in which `values` meet; a floating one if asked."""
         strong = [value.dtype for value in values if isinstance(value, Node)]
-        dtype = functools.reduce(promote, strong, BOOL)
+        dtype: np.dtype = functools.reduce(promote, strong, BOOL)
         if dtype.kind == "f":
             return dtype
         if floating or any(isinstance(value, float) for value in values):

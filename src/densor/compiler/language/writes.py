@@ -85,9 +85,7 @@ class Write:
         dense = densify(comp, comp.next_id)
         spanning = dict(zip(dense.plain_axes, range(len(dense.shape)), strict=True))
         fresh = [
-            index._replace(id=spanning[index])
-            if index in spanning
-            else self.plan.index(index.extent, index.name)
+            index._replace(id=spanning[index]) if index in spanning else self.plan.index(index.extent, index.name)
             for index in dense.indices
         ]
         return dense.substitute(dict(zip(dense.indices, at(fresh), strict=True)), fresh)
@@ -98,9 +96,7 @@ class Write:
         exact = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
         subscripts = tuple(comp.subscripts[n] for n in exact)
         indices = tuple(sorted({index for subscript in subscripts for index in subscript.free}))
-        marks = Comprehension(
-            "max", tuple(comp.shape[n] for n in exact), subscripts, indices, expr.const(1, _BYTE)
-        )
+        marks = Comprehension("max", tuple(comp.shape[n] for n in exact), subscripts, indices, expr.const(1, _BYTE))
         if marks.is_dense:
             return expr.TRUE
         return self._add(self._densified(marks)).read([expr.affine(axes[n]) for n in exact]) > 0

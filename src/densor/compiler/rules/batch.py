@@ -22,6 +22,4 @@ def batch(comp: Comprehension, size: int, axes: Sequence[int | None]) -> Compreh
         return expr.read(slot, (*shape[:axis], size, *shape[axis:]), node.dtype, subscripts)
 
     comp = comp.map_reads(widen)
-    return Comprehension(
-        comp.op, (size, *comp.shape), (position, *comp.subscripts), (index, *comp.indices), comp.term
-    )
+    return Comprehension(comp.op, (size, *comp.shape), (position, *comp.subscripts), (index, *comp.indices), comp.term)

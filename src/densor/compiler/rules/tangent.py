@@ -55,9 +55,7 @@ def _product(r: _Reduction, t: Node) -> Node:
     zeros = r.fold("sum", select(zero, r.term, 0))  # 0, but with the derivative of the zero factors
     # With three zeros or more, the other zeros' product is flat to first order. So is this power, whose
     # infinite curvature makes a third derivative come out non-finite instead of wrong.
-    flat = r.fold(
-        "sum", select(zero, r.term, 0), lambda total: expr.apply("pow", total, expr.const(1.5, t.dtype))
-    )
+    flat = r.fold("sum", select(zero, r.term, 0), lambda total: expr.apply("pow", total, expr.const(1.5, t.dtype)))
     other_zeros = select(count > 1, select(count > 2, flat, zeros - r.term), 1)
     nonzero = r.fold("prod", select(~zero, r.term, 1))
     return t * select(zero, nonzero * other_zeros, r.result / r.term)

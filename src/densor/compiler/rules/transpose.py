@@ -70,9 +70,7 @@ def _linear_reads(
         if (node.op == "read" and node.attr[0] in slots) or not linear.isdisjoint(node.args):
             linear.add(node)
     adjoints = {term: adjoint}
-    order = postorder(
-        linear & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in linear]
-    )
+    order = postorder(linear & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in linear])
     for node in reversed(order):
         adjoint = adjoints[node]
         if node.op == "read" and linear.isdisjoint(node.args):

@@ -85,9 +85,7 @@ class Tile:
         if node.op == "call":
             return rare.evaluate(*node.attr, *jnp.broadcast_arrays(*args))
         result = OPS[node.op](*args)
-        return (
-            rounded(result) if self.exact and node.op in ("mul", "div") and node.dtype.kind == "f" else result
-        )
+        return rounded(result) if self.exact and node.op in ("mul", "div") and node.dtype.kind == "f" else result
 
     def _moving(self, subscript: Affine) -> list[tuple[Index, int]]:
         return [(index, c) for index, c in subscript.terms if self.windows[index].size > 1]
@@ -105,34 +103,22 @@ class Tile:
     def _slice(self, node: Node) -> Array:
         starts, spans, steps, indices = [], [], [], []
         for subscript in (arg.affine or Affine() for arg in node.args):
-            starts.append(
-                subscript.const + sum(c * self.windows[index].start for index, c in subscript.terms)
-            )
+            starts.append(subscript.const + sum(c * self.windows[index].start for index, c in subscript.terms))
             index, step = next(iter(self._moving(subscript)), (None, 1))
             spans.append((self.windows[index].size - 1) * step + 1 if index else 1)
             steps.append(step)
             indices += [index] if index else []
         block = lax.dynamic_slice(self.operands[node.attr[0]], starts, spans, allow_negative_indices=False)
-        block = lax.slice(block, [0] * len(spans), spans, steps).reshape(
-            [self.windows[i].size for i in indices]
-        )
-        return block.transpose(np.argsort([self.windows[i].axis or 0 for i in indices])).reshape(
-            self.shape(indices)
-        )
+        block = lax.slice(block, [0] * len(spans), spans, steps).reshape([self.windows[i].size for i in indices])
+        return block.transpose(np.argsort([self.windows[i].axis or 0 for i in indices])).reshape(self.shape(indices))
 
     def _gather(self, node: Node) -> Array:
         slot, shape = node.attr
         if 0 in shape:
             return jnp.zeros((), node.dtype)
-        found = (
-            self.operands[slot]
-            .at[self.positions(node.args, shape)]
-            .get(mode="clip", wrap_negative_indices=False)
-        )
+        found = self.operands[slot].at[self.positions(node.args, shape)].get(mode="clip", wrap_negative_indices=False)
         inside = expr.in_range(node.args, shape)
-        return (
-            found if inside is expr.TRUE else jnp.where(self.value(inside), found, jnp.zeros((), node.dtype))
-        )
+        return found if inside is expr.TRUE else jnp.where(self.value(inside), found, jnp.zeros((), node.dtype))
 
     def positions(self, subscripts: Sequence[Node], shape: Sequence[int]) -> tuple[Array, ...]:
         """The subscripts in one integer type. One that is out of range may come out as any other."""
@@ -150,9 +136,7 @@ class Tile:
                 **{index: Window(at) for index, at in zip(indices, point, strict=True)},
             }
             inner = Tile(self.operands, windows, self.rank, self.exact)
-            inner.values = {
-                known: value for known, value in self.values.items() if known.free.isdisjoint(indices)
-            }
+            inner.values = {known: value for known, value in self.values.items() if known.free.isdisjoint(indices)}
             return OPS[expr.COMBINE[op]](total, inner.value(term).astype(wide))
 
         total = jnp.full(self.shape(node.free), _constant(expr.identity(op, wide)))
@@ -160,9 +144,7 @@ class Tile:
             for point in itertools.product(*map(range, extents)):
                 total = fold(total, point)
         else:
-            total = lax.fori_loop(
-                0, volume(indices), lambda n, total: fold(total, unravel(n, extents)), total
-            )
+            total = lax.fori_loop(0, volume(indices), lambda n, total: fold(total, unravel(n, extents)), total)
         return total.astype(node.dtype)
 
 

@@ -46,9 +46,7 @@ class Simple:
     def fold(self, state: State, terms: Array, positions: Any) -> State:
         if self.op in ("max", "min"):
             return (OPS[self.op](state[0], _extreme(self.op, terms, self.axes)),)
-        return (
-            OPS[expr.COMBINE[self.op]](state[0], _OVER_AXES[self.op](terms.astype(self.wide), self.axes)),
-        )
+        return (OPS[expr.COMBINE[self.op]](state[0], _OVER_AXES[self.op](terms.astype(self.wide), self.axes)),)
 
     def finish(self, state: State) -> list[Array]:
         return [state[0].astype(self.dtype)]
@@ -87,7 +85,7 @@ class Position(Simple):
         op = self.op.removeprefix("arg")
         best = OPS[op](state[0], _extreme(op, terms, self.axes))
         first = where_attained(terms, positions, jnp.expand_dims(best, self.axes)).min(self.axes)
-        return best, jnp.minimum(first, where_attained(*state, best))
+        return best, jnp.minimum(first, where_attained(state[0], state[1], best))
 
     def finish(self, state: State) -> list[Array]:
         return [state[1]]

@@ -41,9 +41,7 @@ class Product:
 
     def run(self, remainder: bool, *operands: Array) -> list[Array]:
         a, b = (operands[read.attr[0]] for read in self.comp.term.args)
-        left, right, out = (
-            [self.comp.indices.index(i) for i in side] for side in (*self.sides, self.comp.axes)
-        )
+        left, right, out = ([self.comp.indices.index(i) for i in side] for side in (*self.sides, self.comp.axes))
         return [jnp.einsum(a, left, b, right, out, precision=_PRECISION)]
 
     def describe(self) -> list[str]:
@@ -92,21 +90,15 @@ class Convolution:
         for slide in self.slides:
             low, high = self.image.args[slide.axis].bounds
             image = lax.slice_in_dim(image, low, high + 1, axis=slide.axis)
-            weights = (
-                jnp.flip(weights, self.weight_indices.index(slide.tap)) if slide.dilation < 0 else weights
-            )
+            weights = jnp.flip(weights, self.weight_indices.index(slide.tap)) if slide.dilation < 0 else weights
         order = [self.plain[index] for index in (*self.batch, *self.channels)] + [s.axis for s in self.slides]
         image = _merged(image.transpose(order), self.batch, self.channels)
         order = [self.weight_indices.index(index) for index in (*self.filters, *self.channels, *self.taps)]
         weights = _merged(weights.transpose(order), self.filters, self.channels)
         strides, dilations = [s.stride for s in self.slides], [abs(s.dilation) for s in self.slides]
-        out = lax.conv_general_dilated(
-            image, weights, strides, "VALID", None, dilations, precision=_PRECISION
-        )
+        out = lax.conv_general_dilated(image, weights, strides, "VALID", None, dilations, precision=_PRECISION)
         made = [*self.batch, *self.filters, *self.outputs]
-        return [
-            out.reshape([index.extent for index in made]).transpose([made.index(i) for i in self.comp.axes])
-        ]
+        return [out.reshape([index.extent for index in made]).transpose([made.index(i) for i in self.comp.axes])]
 
     def describe(self) -> list[str]:
         return ["xla, by its own convolution"]
@@ -124,9 +116,7 @@ def _convolution(comp: Comprehension, image: Node, weights: Node) -> Convolution
             continue
         if (value := subscript.affine) is None or expr.within(subscript, extent) is not expr.TRUE:
             return None
-        outputs, taps = (
-            [term for term in value.terms if term[0] in part] for part in (comp.axes, comp.reduced)
-        )
+        outputs, taps = ([term for term in value.terms if term[0] in part] for part in (comp.axes, comp.reduced))
         if len(outputs) != 1 or len(taps) != 1 or outputs[0][1] < 0:
             return None
         slides.append(_Slide(axis, outputs[0][0], taps[0][0], outputs[0][1], taps[0][1]))

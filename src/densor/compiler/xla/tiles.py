@@ -61,9 +61,7 @@ class Tiled:
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
-        return self._loop(
-            self.comp.axes, write, [jnp.zeros(self.comp.shape, self.comp.dtype)] * (1 + remainder)
-        )
+        return self._loop(self.comp.axes, write, [jnp.zeros(self.comp.shape, self.comp.dtype)] * (1 + remainder))
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
         counts = [self.counts[index] for index in indices]
@@ -102,9 +100,7 @@ class Tiled:
             tile = self._tile(operands, outer | steps)
             return fold.fold(state, self._terms(tile, steps), tile.affine(Affine.of(comp.reduced[0])))
 
-        return fold.finish(
-            self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes)))
-        )
+        return fold.finish(self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes))))
 
     def _scatter(self, operands: Sequence[Array]) -> Array:
         comp = self.comp
@@ -112,12 +108,8 @@ class Tiled:
         def add(out: Array, steps: dict[Index, Any]) -> Array:
             tile = self._tile(operands, steps)
             inside = tile.value(expr.in_range(comp.subscripts, comp.shape))
-            terms = jnp.where(
-                inside, self._terms(tile, steps).astype(self.wide), filled(comp.op, (), self.wide)
-            )
-            at = out.at[
-                tuple(jnp.broadcast_to(p, terms.shape) for p in tile.positions(comp.subscripts, comp.shape))
-            ]
+            terms = jnp.where(inside, self._terms(tile, steps).astype(self.wide), filled(comp.op, (), self.wide))
+            at = out.at[tuple(jnp.broadcast_to(p, terms.shape) for p in tile.positions(comp.subscripts, comp.shape))]
             return getattr(at, _SCATTERS[comp.op])(terms, mode="clip", wrap_negative_indices=False)
 
         out = filled(comp.op, comp.shape, self.wide)
