@@ -5,7 +5,8 @@ from typing import Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from densor.compiler.cpu import backend as cpu
+from densor.compiler.cpu import jit
+from densor.compiler.cpu.backend import native
 from densor.compiler.ir import expr
 from densor.compiler.ir.composite import NO_POSITION
 from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
@@ -50,14 +51,14 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
             f'backend="cpu" cannot be compiled for a {platform}. Use backend="auto", '
             'or move the arguments with jax.device_put(x, jax.devices("cpu")[0]).'
         )
-    if comp.num_terms == 0:
+    if comp.num_terms == 0 or comp.size == 0:
         return Empty(comp)
-    native = platform == "cpu" and backend != "xla"
+    on_cpu = platform == "cpu" and backend != "xla"
     routine = library.match(comp) if backend != "cpu" else None
-    if routine and (routine.beats_native_code or not native):
+    if routine and (routine.beats_native_code or not on_cpu):
         return routine
-    if not native:
+    if not on_cpu:
         return Tiled(comp, platform)
     if rare := sorted({node.attr[0] for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
-    return cpu.Native(comp) if cpu.is_available() else Tiled(comp, platform, "native code cannot be called here")
+    return native(comp) if jit.is_available() else Tiled(comp, platform, "native code cannot be called here")

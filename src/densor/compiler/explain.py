@@ -48,7 +48,7 @@ class Report:
 
     def __post_init__(self) -> None:
         steps = self.fused.steps.items()
-        self.routes = {slot: backends.choose(comp, self.backend, self.platform) for slot, comp in steps}
+        self.routes = {slot: backends.choose(comp.compact()[0], self.backend, self.platform) for slot, comp in steps}
         self.results = {tensor.slot for tensor in self.plan.results}
         self.checks = {slot for check in self.plan.checks for slot in (check.least, check.greatest)}
 

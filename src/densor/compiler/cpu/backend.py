@@ -1,5 +1,92 @@
-class Native: ...
+"""A comprehension as a call of native code."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from densor.compiler.cpu import jit, target
+from densor.compiler.cpu.dense import Dense
+from densor.compiler.cpu.nest import nest_of
+from densor.compiler.cpu.scatter import Scatter
+from densor.compiler.cpu.schedule import schedule
+from densor.compiler.cpu.stage import Stage
+from densor.compiler.ir import expr
+from densor.compiler.ir.comprehension import Comprehension
+from densor.compiler.xla.folds import filled
+from densor.compiler.xla.ops import OPS
 
 
-def is_available():
-    return False
+class Native:
+    """`comp` must have terms and an output, and its slots must be numbered 0, 1, ..."""
+
+    def __init__(self, comp: Comprehension) -> None:
+        self.comp, self.target, self.nest = comp, target.host(), nest_of(comp)
+        self.num_operands = len({read.attr[0] for read in comp.reads})
+
+    def stages(self, remainder: bool) -> list[Stage]:
+        raise NotImplementedError
+
+    def llvm_ir(self, remainder: bool = False) -> str:
+        return jit.module_text(self.stages(remainder))
+
+    def assembly(self) -> str:
+        return jit.assembly(self.llvm_ir(), self.target)
+
+    def _call(self, remainder: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: dict) -> list:
+        name = jit.register(self.llvm_ir(remainder), self.target)
+        return list(jax.ffi.ffi_call(name, results, **options)(*buffers))  # type: ignore[arg-type]
+
+
+class NativeDense(Native):
+    def __init__(self, comp: Comprehension) -> None:
+        super().__init__(comp)
+        self.plan = schedule(self.nest, self.target)
+
+    def _code(self, remainder: bool) -> Dense:
+        return Dense(self.nest, self.plan, self.target, self.num_operands, 1 + remainder)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._code(False).scratch_bytes
+
+    def describe(self) -> list[str]:
+        return [f"cpu ({self.target.name})", *self.plan.describe()]
+
+    def stages(self, remainder: bool) -> list[Stage]:
+        merging = [self._code(remainder).merge_stage()] if self.plan.splits > 1 else []
+        return [self._code(remainder).main_stage(), *merging]
+
+    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + remainder)
+        scratch = [jax.ShapeDtypeStruct((self.scratch_bytes,), jnp.uint8)] if self.plan.splits > 1 else []
+        return self._call(remainder, outputs + scratch, *operands)[: len(outputs)]
+
+
+class NativeScatter(Native):
+    def __init__(self, comp: Comprehension) -> None:
+        super().__init__(comp)
+        self.plan = Scatter(self.nest, self.target)
+
+    @property
+    def scratch_bytes(self) -> int:
+        in_place = self.plan.copies == 1 and self.plan.wide == self.comp.dtype
+        return 0 if in_place else self.plan.copies * self.comp.size * self.plan.wide.itemsize
+
+    def describe(self) -> list[str]:
+        return [f"cpu ({self.target.name})", *self.plan.describe()]
+
+    def stages(self, remainder: bool) -> list[Stage]:
+        return [self.plan.stage(self.num_operands)]
+
+    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+        comp = self.comp
+        start = filled(comp.op, (self.plan.copies, *comp.shape), self.plan.wide)
+        result = jax.ShapeDtypeStruct(start.shape, start.dtype)
+        (copies,) = self._call(False, [result], *operands, start, input_output_aliases={len(operands): 0})
+        return [functools.reduce(OPS[expr.COMBINE[comp.op]], copies).astype(comp.dtype)]
+
+
+def native(comp: Comprehension) -> NativeDense | NativeScatter:
+    return NativeDense(comp) if comp.is_dense else NativeScatter(comp)

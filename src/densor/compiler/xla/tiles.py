@@ -113,4 +113,4 @@ class Tiled:
             return getattr(at, _SCATTERS[comp.op])(terms, mode="clip", wrap_negative_indices=False)
 
         out = filled(comp.op, comp.shape, self.wide)
-        return (self._loop(self.order, add, out) if comp.size else out).astype(comp.dtype)
+        return self._loop(self.order, add, out).astype(comp.dtype)

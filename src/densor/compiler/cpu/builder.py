@@ -1,0 +1,157 @@
+"""The text of one LLVM function: structured control flow, memory, and reuse of equal instructions.
+
+Text is several times quicker to build than `llvmlite.ir` objects, and a kernel's first call pays for that.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from densor.compiler.cpu.target import Target
+from densor.compiler.cpu.values import POINTER, Value, literal, type_name
+from densor.compiler.ir.expr import BOOL, I64
+
+BYTE = np.dtype("uint8")
+
+
+def stored_type(dtype: np.dtype) -> np.dtype:
+    return BYTE if dtype == BOOL else dtype
+
+
+class Variable(NamedTuple):
+    """A value that changes. It lives on the stack until LLVM moves it to a register."""
+
+    builder: "Builder"
+    address: Value
+    dtype: np.dtype
+    lanes: int
+
+    def get(self) -> Value:
+        return self.builder.load(self.address, self.dtype, self.lanes)
+
+    def set(self, value: Value) -> None:
+        self.builder.store(self.address, value.spread(self.lanes))
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, None] = {}
+        self.known: dict[Hashable, Value] = {}  # values that dominate this point, oldest first
+        self._stack: list[str] = []
+        self._lines: list[str] = []
+        self._names = itertools.count()
+
+    def body(self) -> str:
+        return "\n  ".join(["entry:", *self._stack, *self._lines])
+
+    def const(self, number: float, dtype: np.dtype = I64) -> Value:
+        return Value(self, literal(number, dtype), dtype)
+
+    def vector(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
+        if len(numbers) == 1:
+            return self.const(numbers[0], dtype)
+        scalar = type_name(dtype)
+        return Value(self, f"<{', '.join(f'{scalar} {literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
+
+    def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        value = Value(self, f"%v{next(self._names)}", dtype, lanes)
+        self._lines.append(f"{value.ref} = {instruction}")
+        return value
+
+    def pure(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        """An instruction whose result depends on nothing but its text."""
+        if instruction not in self.known:
+            self.known[instruction] = self.emit(instruction, dtype, lanes)
+        return self.known[instruction]
+
+    def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
+        # LLVM completes the name of an intrinsic from its types; ours need only differ.
+        name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
+        self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)
+        return f"call {result} @{name}({', '.join(passed)})"
+
+    def intrinsic(self, name: str, args: Sequence[Value], dtype: np.dtype, lanes: int) -> Value:
+        return self.pure(self._call(name, type_name(dtype, lanes), args), dtype, lanes)
+
+    def array(self, size: int) -> Value:
+        """`size` bytes of stack."""
+        address = Value(self, f"%s{len(self._stack)}", POINTER)
+        self._stack.append(f"{address.ref} = alloca [{size} x i8], align 64")
+        return address
+
+    def variable(self, start: Value) -> Variable:
+        address = Value(self, f"%s{len(self._stack)}", POINTER)
+        self._stack.append(f"{address.ref} = alloca {start.type}")
+        variable = Variable(self, address, start.dtype, start.lanes)
+        variable.set(start)
+        return variable
+
+    def element(self, base: Value, offset: Value | int, dtype: np.dtype = BYTE) -> Value:
+        """The address `offset` elements past `base`; one for each lane if `offset` is a vector."""
+        if offset == 0:
+            return base
+        offset = offset if isinstance(offset, Value) else self.const(offset)
+        return self.pure(f"getelementptr {type_name(stored_type(dtype))}, {base}, {offset}", POINTER, offset.lanes)
+
+    def load(self, address: Value, dtype: np.dtype, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Adjacent elements, or a gather if `address` is a vector. Lanes outside `mask` give 0."""
+        stored = stored_type(dtype)
+        kind = type_name(stored, lanes)
+        if mask is None and address.lanes == 1:
+            return self.emit(f"load {kind}, {address}, align {stored.itemsize}", stored, lanes).to(dtype)
+        mask = (mask or self.const(True, BOOL)).spread(lanes)
+        name = "masked.gather" if address.lanes > 1 else "masked.load"
+        call = self._call(name, kind, [address, mask, self.const(0, stored).spread(lanes)])
+        return self.emit(call, stored, lanes).to(dtype)
+
+    def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
+        value = value.to(stored_type(value.dtype))
+        if mask is None:
+            self._lines.append(f"store {value}, {address}, align {value.dtype.itemsize}")
+        else:
+            self._lines.append(self._call("masked.store", "void", [value, address, mask.spread(value.lanes)]))
+
+    @contextmanager
+    def _block(self, label: str, then: str) -> Iterator[None]:
+        count = len(self.known)
+        self._lines.append(f"{label}:")
+        yield
+        self._lines.append(f"br label %{then}")
+        while len(self.known) > count:
+            self.known.popitem()
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        name = f"if{next(self._names)}"
+        self._lines.append(f"br {condition}, label %{name}, label %{name}.end")
+        with self._block(name, f"{name}.end"):
+            yield
+        self._lines.append(f"{name}.end:")
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
+        """A counter that runs from `start` up to `stop`."""
+        first, end = (self.const(bound) if isinstance(bound, int) else bound for bound in (start, stop))
+        if isinstance(start, int) and stop == start + 1:
+            yield first
+            return
+        counter, name = self.variable(first), f"for{next(self._names)}"
+        self._lines.append(f"br {first < end}, label %{name}, label %{name}.end")
+        with self._block(name, f"{name}.next"):
+            yield counter.get()
+        self._lines.append(f"{name}.next:")
+        counter.set(following := self.emit(f"add nsw {counter.get()}, 1", I64))
+        again = self.emit(f"icmp slt {following}, {end.ref}", BOOL)
+        self._lines += [f"br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+
+    def unless_rarely(self, rare: Value, usual: Value, instead: Callable[[], Value]) -> Value:
+        """`usual`, but `instead()` in the lanes where `rare` holds; computed only if there are any."""
+        result = self.variable(usual)
+        with self.when(rare.any().intrinsic("expect", False)):
+            result.set(rare.select(instead(), usual))
+        return result.get()

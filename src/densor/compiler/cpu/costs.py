@@ -1,0 +1,103 @@
+"""A rough model of what a loop nest costs, in simple vector instructions. Only its comparisons matter."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from densor.compiler.cpu.emit import operands
+from densor.compiler.cpu.memory import MAX_SHUFFLED_STRIDE
+from densor.compiler.cpu.nest import Nest, offset_of
+from densor.compiler.cpu.ops import OPS
+from densor.compiler.graph import postorder
+from densor.compiler.ir import expr
+from densor.compiler.ir.affine import Index, volume
+from densor.compiler.ir.expr import Node
+
+LINE_BYTES = 64
+CACHED_BYTES = 32 << 10  # an array this small stays in the nearest cache however it is read
+LOAD = 0.7
+MISS = 5  # a cache line that the prefetchers do not see coming
+
+
+class Reduction(NamedTuple):
+    per_term: float
+    per_chunk: float
+    per_output: float
+    registers: int  # for each point of a block
+
+
+REDUCTIONS = {
+    "sum": Reduction(1, 6, 2, 1),
+    "prod": Reduction(1, 2, 1, 1),
+    "max": Reduction(3, 4, 1, 1),
+    "min": Reduction(3, 4, 1, 1),
+    "logsumexp": Reduction(14, 30, 40, 2),
+    "argmin": Reduction(5, 4, 1, 2),
+    "argmax": Reduction(5, 4, 1, 2),
+}
+
+Work = dict[frozenset[Index], float]  # costs, by the indices that they vary with
+
+
+def stride_bytes(access: Node, index: Index) -> float:
+    if index in access.args[1].free:
+        return math.inf
+    return abs(offset_of(access).coefficient(index)) * access.dtype.itemsize
+
+
+def is_large(access: Node) -> bool:
+    low, high = offset_of(access).bounds()
+    reach = high - low + 1 if access.args[1].equals(0) else access.attr[1]
+    return reach * access.dtype.itemsize > CACHED_BYTES
+
+
+def is_far(access: Node, index: Index) -> bool:
+    """Whether each step along `index` lands on a new cache line of a large array."""
+    return stride_bytes(access, index) > LINE_BYTES and is_large(access)
+
+
+def access_cost(access: Node, vector: Index, lanes: int) -> float:
+    if vector not in access.free:
+        return LOAD
+    stride = stride_bytes(access, vector) / access.dtype.itemsize
+    masked = access.args[2] is not expr.TRUE or vector.extent < lanes
+    if stride == 1:
+        return LOAD + masked
+    return 2.5 * stride if 0 < stride <= MAX_SHUFFLED_STRIDE and not masked else 2 * lanes
+
+
+def miss_cost(access: Node, vector: Index, lanes: int, loops: Sequence[Index]) -> float:
+    """What an access loses to the caches under `loops`, innermost first."""
+    lines = lanes if is_far(access, vector) else 1
+    moving = [index for index in loops if index in access.free]
+    if not moving or not is_far(access, moving[0]):
+        return 0
+    # Rows that the next loop walks along are a few streams, which prefetchers can follow.
+    streams = len(moving) > 1 and not is_far(access, moving[1])
+    return lines * (1 if streams else MISS)
+
+
+def node_cost(node: Node, vector: Index, lanes: int, loops: Sequence[Index]) -> float:
+    if node.op == "load":
+        return access_cost(node, vector, lanes) + miss_cost(node, vector, lanes, loops)
+    if node.op == "reduce":
+        return volume(node.attr[1]) * (OPS[expr.COMBINE[node.attr[0]]].cost + 0.5)
+    return OPS[node.op].cost if node.op in OPS else node.op != "const"
+
+
+def work(
+    nest: Nest, roots: Iterable[Node], vector: Index, lanes: int, loops: Sequence[Index], given: set[Node]
+) -> Work:
+    """The cost of computing `roots` at one point, when the nodes `given` need only be loaded."""
+    found: Work = defaultdict(float)
+    outer = frozenset(nest.indices)
+    for node in postorder(roots, lambda node: () if node in given else operands(node)):
+        cost = LOAD if node in given else node_cost(node, vector, lanes, loops)
+        found[node.free & outer] += cost * volume(node.free - outer)
+    return found
+
+
+def copies(indices: Iterable[Index], blocks: Mapping[Index, int]) -> int:
+    """How many values a register block holds of something that varies with `indices`."""
+    return math.prod(blocks.get(index, 1) for index in indices)

@@ -1,0 +1,155 @@
+"""The code of a dense nest, in the loops that `schedule.py` lays out."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from densor.compiler.cpu import memory
+from densor.compiler.cpu.builder import Builder
+from densor.compiler.cpu.chunks import Chunks
+from densor.compiler.cpu.emit import Emitter, Point
+from densor.compiler.cpu.nest import SHORT_SUM, Nest, offset_of, wide_type
+from densor.compiler.cpu.reducers import REDUCERS, Simple, State, combine, combine_lanes
+from densor.compiler.cpu.schedule import Schedule, interleaved_loop, tasks_for
+from densor.compiler.cpu.stage import Stage, digits, share, spread, task_number
+from densor.compiler.cpu.target import Target
+from densor.compiler.cpu.values import Value
+
+
+class Dense:
+    """The buffers are `num_operands` operands, `num_outputs` outputs, and scratch if the reduction is split."""
+
+    def __init__(self, nest: Nest, plan: Schedule, target: Target, num_operands: int, num_outputs: int) -> None:
+        self.nest, self.plan, self.builder = nest, plan, Builder(target)
+        self.emitter = Emitter(self.builder, plan.vector, plan.lanes)
+        self.buffers = [self.emitter.buffer(slot) for slot in range(num_operands + num_outputs + (plan.splits > 1))]
+        self.outputs = self.buffers[num_operands : num_operands + num_outputs]
+        self.chunks = Chunks(self.emitter, nest, plan)
+        dtype = nest.term.dtype
+        wide = wide_type(nest.op, dtype, SHORT_SUM * plan.rounds)  # wide only if chunks are added up
+        self.reducer = REDUCERS.get(nest.op, Simple)(self.builder, nest.op, dtype, wide, plan.lanes, plan.chunk_steps)
+        self.count = math.prod(plan.blocks.values())
+        self.part_bytes = 8 * plan.lanes
+        self.block_bytes = self.count * len(self.reducer.start()) * self.part_bytes
+        self.unit_bytes = plan.sweep * self.block_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.plan.splits * self.plan.units * self.unit_bytes if self.plan.splits > 1 else 0
+
+    def main_stage(self) -> Stage:
+        builder, plan = self.builder, self.plan
+        self.emitter.hoist(self.nest.term, [{}])
+        with builder.loop(*share(task_number(builder), plan.tasks, plan.splits * plan.units)) as number:
+            split, unit = digits(number, [plan.splits, plan.units])
+            if plan.rounds == 1:
+                self._single_round(unit)
+            elif plan.splits > 1:
+                self._rounds(unit, split, builder.element(self.buffers[-1], number * self.unit_bytes))
+            else:
+                self._rounds(unit, split, states := builder.array(self.unit_bytes))
+                with self._sweep(unit) as (points, block):
+                    self._finish(points, self._load(states, block))
+        return Stage(builder, plan.tasks)
+
+    def merge_stage(self) -> Stage:
+        """Merge the parts of a split reduction, in order."""
+        builder, plan = self.builder, self.plan
+        tasks = min(tasks_for(self.scratch_bytes / 4), plan.units)
+        with (
+            builder.loop(*share(task_number(builder), tasks, plan.units)) as unit,
+            self._sweep(unit) as (points, block),
+        ):
+            first = builder.element(self.buffers[-1], unit * self.unit_bytes)
+            with builder.loop(1, plan.splits) as split:
+                other = builder.element(first, split * (plan.units * self.unit_bytes))
+                pairs = zip(self._load(first, block), self._load(other, block), strict=True)
+                self._store(first, block, [self.reducer.merge(pair, combine) for pair in pairs])
+            self._finish(points, self._load(first, block))
+        return Stage(builder, tasks)
+
+    def _unit_points(self, unit: Value) -> tuple[list[Point], Value]:
+        """A unit's block of the free indices other than the swept one, and its first step along that."""
+        *loops, _ = self.plan.free
+        *steps, sweep = digits(unit, [*(loop.steps for loop in loops), self.plan.sweeps])
+        points: list[Point] = [{}]
+        for loop, step in zip(loops, steps, strict=True):
+            points = spread(points, loop, step)
+        return points, sweep * self.plan.sweep
+
+    @contextmanager
+    def _sweep(self, unit: Value, points: list[Point] | None = None) -> Iterator[tuple[list[Point], Value]]:
+        """Each block of a unit's sweep: its points and its number."""
+        own, first = self._unit_points(unit)
+        swept = self.plan.free[-1]
+        count = (swept.steps - first).intrinsic("smin", self.plan.sweep) if swept.steps % self.plan.sweep else None
+        with self.builder.loop(0, count or self.plan.sweep) as block:
+            yield spread(points or own, swept, first + block), block
+
+    def _round(self, unit: Value, number: Value) -> tuple[list[Point], Value]:
+        """Start a round: the points that all its blocks share, and its chunk."""
+        points, _ = self._unit_points(unit)
+        *steps, chunk = digits(number, [*(loop.steps for loop in self.plan.outer), self.plan.chunks])
+        for loop, step in zip(self.plan.outer, steps, strict=True):
+            points = spread(points, loop, step)
+        self.emitter.hoist(self.nest.term, points)
+        if self.plan.panel:
+            self.chunks.fill_panel(points, chunk)
+        return points, chunk
+
+    def _single_round(self, unit: Value) -> None:
+        shared, chunk = self._round(unit, self.builder.const(0))
+        with self._sweep(unit, shared) as (points, _):
+            if self.plan.inner:
+                terms = functools.partial(self.chunks.terms, points, chunk)
+                self._finish(points, self.reducer.fold(self._starts, self.count, terms))
+            else:
+                self.emitter.share_loops(self.nest.term, points)
+                self._write(points, [[self.emitter.value(self.nest.term, point)] for point in points])
+
+    def _rounds(self, unit: Value, split: Value, states: Value) -> None:
+        with self.builder.loop(0, self.plan.sweep) as block:
+            self._store(states, block, self._starts())
+        with self.builder.loop(*share(split, self.plan.splits, self.plan.rounds)) as number:
+            shared, chunk = self._round(unit, number)
+            with self._sweep(unit, shared) as (points, block):
+                terms = functools.partial(self.chunks.terms, points, chunk)
+                self._store(states, block, self.reducer.fold(lambda: self._load(states, block), self.count, terms))
+
+    def _starts(self) -> list[State]:
+        return [self.reducer.start()] * self.count
+
+    def _places(self, states: Value, block: Value) -> Iterator[Value]:
+        start = self.builder.element(states, block * self.block_bytes)
+        return (self.builder.element(start, offset) for offset in range(0, self.block_bytes, self.part_bytes))
+
+    def _load(self, states: Value, block: Value) -> list[State]:
+        places = self._places(states, block)
+        return [[self.builder.load(next(places), part.dtype, part.lanes) for part in start] for start in self._starts()]
+
+    def _store(self, states: Value, block: Value, values: Sequence[State]) -> None:
+        for place, part in zip(self._places(states, block), (p for state in values for p in state), strict=True):
+            self.builder.store(place, part)
+
+    def _finish(self, points: Sequence[Point], states: list[State]) -> None:
+        if self.plan.vector in self.nest.reduced:
+            each = self.count // len(points)
+            states = [self.reducer.merge(states[n : n + each], combine_lanes) for n in range(0, self.count, each)]
+        self._write(points, [self.reducer.finish(state) for state in states])
+
+    def _write(self, points: Sequence[Point], results: Sequence[Sequence[Value]]) -> None:
+        plan, output = self.plan, self.nest.output
+        stride = offset_of(output).coefficient(plan.vector)
+        lanes, active = (plan.lanes, self.emitter.active) if stride else (1, 1)
+        short = interleaved_loop(self.nest, plan)
+        for n, base in enumerate(self.outputs):
+            rows: dict[int, tuple[Value, list[Value]]] = {}
+            for point, result in zip(points, results, strict=True):
+                address, value = self.emitter.address(output, point, base), result[n].spread(lanes)
+                if short:
+                    rows.setdefault(point[plan.vector].shift, (address, []))[1].append(value)
+                else:
+                    memory.store_strided(self.builder, address, value, stride, active)
+            for address, values in rows.values():
+                memory.store_interleaved(self.builder, address, values)

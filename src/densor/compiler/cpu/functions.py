@@ -1,0 +1,201 @@
+"""Vector math functions for float32 and float64, without branches or tables.
+
+Each reduces its argument to a short interval (Cody and Waite) and evaluates a polynomial there.
+"""
+
+import math
+
+import numpy as np
+
+from densor.compiler.cpu.polynomials import ERF_CENTRE, HALF_PI, LN2, coefficients, split
+from densor.compiler.cpu.values import Value
+from densor.compiler.ir.expr import F32, F64
+
+_LOG2E = 1 / math.log(2)
+_MAX_ANGLE = 1e6  # beyond this, three parts of pi / 2 are too few
+
+
+def _format(x: Value) -> tuple[int, int]:
+    """The bits in the fraction, and the exponent's bias."""
+    return (23, 127) if x.dtype == F32 else (52, 1023)
+
+
+def _polynomial(name: str, x: Value) -> Value:
+    first, *rest = coefficients(name, x.dtype.itemsize)
+    total = x.like(first)
+    for coefficient in rest:
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _nearest(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
+    """The whole number n nearest to `x * scale`, and an integer whose low bits are n + offset."""
+    magic = 1.5 * 2.0 ** _format(x)[0] + offset  # floats of this size are whole
+    shifted = x.fma(scale, magic)
+    return shifted - magic, shifted.bits("u")
+
+
+def _power_of_two(biased: Value, like: Value) -> Value:
+    return (biased << _format(like)[0]).bits("f")
+
+
+def _ln2_parts(x: Value) -> list[float]:
+    return split(LN2, 12 if x.dtype == F32 else 32)
+
+
+def _reduced_expm1(x: Value, n: Value, tail: Value | None = None) -> Value:
+    """exp(x + tail - n log 2) - 1."""
+    high, low = _ln2_parts(x)
+    r = n.fma(-low, n.fma(-high, x))
+    r = r + tail if tail else r
+    return (r * r).fma(_polynomial("exp", r), r)
+
+
+def exp(x: Value, tail: Value | None = None) -> Value:
+    fraction, bias = _format(x)
+    x = x.at_least(-(bias + fraction + 2) / _LOG2E).at_most((bias + 2) / _LOG2E)
+    n, twice_biased = _nearest(x, _LOG2E, 2 * bias)
+    # 2^n is applied in halves, since it alone may be out of range when the result is not.
+    half = twice_biased >> 1
+    first, second = _power_of_two(half, x), _power_of_two(twice_biased - half, x)
+    return _reduced_expm1(x, n, tail).fma(first, first) * second
+
+
+def weight_factors(x: Value) -> tuple[Value, Value]:
+    """Two factors of exp(x) for x up to about 1: a term's weight in a logsumexp.
+
+    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already. Weights
+    under the least normal number are 0.
+    """
+    bias = _format(x)[1]
+    x = x.at_least(-bias / _LOG2E)
+    n, biased = _nearest(x, _LOG2E, bias)
+    f = x.fma(_LOG2E, -n)
+    return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
+
+
+def weight(x: Value) -> Value:
+    fraction, power = weight_factors(x)
+    return fraction * power
+
+
+def expm1(x: Value) -> Value:
+    bias = _format(x)[1]
+    clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
+    n, biased = _nearest(clamped, _LOG2E, bias - 1)
+    half, small = _power_of_two(biased, x), _reduced_expm1(clamped, n)
+    large = (n > bias + 1).select(x.like(math.inf), small.fma(half, half - 0.5) * 2)
+    return n.eq(0).select(small, large)
+
+
+def _near_one(x: Value) -> tuple[Value, Value]:
+    """f and e with x = (1 + f) 2^e, and 1 + f within a factor of the root of 2 from 1."""
+    fraction, _ = _format(x)
+    subnormal = x < float(np.finfo(x.dtype).tiny)
+    bits = subnormal.select(x * 2.0**fraction, x).bits("i")
+    exponent = (bits - x.like(math.sqrt(0.5)).bits("i")) >> fraction
+    e = exponent.to(np.dtype("int32")).to(x.dtype) - subnormal.select(x.like(fraction), 0)
+    return (bits - (exponent << fraction)).bits("f") - 1, e
+
+
+def _with_ends(x: Value, logarithm: Value) -> Value:
+    """`logarithm`, mended where x is not a positive number."""
+    special = x.eq(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
+    return ((x > 0) & (x < math.inf)).select(logarithm, special)
+
+
+def log(x: Value) -> Value:
+    f, e = _near_one(x)
+    s = f / (f + 2)
+    z = s * s
+    high, low = _ln2_parts(x)
+    return _with_ends(x, e.fma(high, s.fma(z.fma(_polynomial("log", z), -f), e * low) + f))
+
+
+def log1p(x: Value) -> Value:
+    u = x + 1
+    lost = (x - (u - 1)) / u  # what rounding 1 + x cost, to first order
+    return log(u) + lost.is_nan().select(x.like(0), lost)
+
+
+def tanh(x: Value) -> Value:
+    t = expm1((abs(x) * 2).at_most(40))
+    return (t / (t + 2)).intrinsic("copysign", x)
+
+
+def sigmoid(x: Value) -> Value:
+    e = exp(-abs(x))
+    return (x >= 0).select(x.like(1), e) / (e + 1)
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = a.eq(b).select(a.like(0), abs(a - b))  # equal infinities would give NaN
+    return a.at_least(b) + log1p(exp(-gap))
+
+
+def erf(x: Value) -> Value:
+    a = abs(x).at_most(6)
+    far = 1 - exp(-(a * a)) * _polynomial("erfcx", (a - ERF_CENTRE) / (a + ERF_CENTRE))
+    return (a < 1).select(x * _polynomial("erf", x * x), far.intrinsic("copysign", x))
+
+
+def _sine(name: str, x: Value, quarter_turns: int) -> Value:
+    wide = x.to(F64)
+    n, quadrant = _nearest(wide, 2 / math.pi, quarter_turns)
+    r = wide
+    for part in split(HALF_PI, *[33] * (1 if x.dtype == F32 else 2)):
+        r = n.fma(-part, r)
+    r, quadrant = r.to(x.dtype), quadrant.to(np.dtype(f"u{x.dtype.itemsize}"))
+    z = r * r
+    value = (quadrant & 1).eq(0).select((r * z).fma(_polynomial("sin", z), r), z.fma(_polynomial("cos", z), 1))
+    value = (quadrant & 2).eq(0).select(value, -value)
+    return x.builder.unless_rarely(abs(x) > _MAX_ANGLE, value, lambda: x.intrinsic(name))
+
+
+def sin(x: Value) -> Value:
+    return _sine("sin", x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine("cos", x, 1)
+
+
+def _head(x: Value) -> Value:
+    """The leading 26 bits of a float64. A product of two such is exact."""
+    return (x.bits("i") & -(1 << 27)).bits("f")
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """log(x) of a float64 as a head and a tail, good to some 60 bits together."""
+    f, e = _near_one(x)
+    denominator = f + 2
+    s = f / denominator
+    s_head, d_head = _head(s), _head(denominator)
+    s_tail = ((f - s_head * d_head) - s_head * (f - (d_head - 2))) / denominator
+    high, low = _ln2_parts(x)
+    z = s * s
+    small = (s * z).fma(_polynomial("log", z), s_tail.fma(2, e * low))
+    head = _head(e.fma(high, s_head * 2) + small)
+    return head, ((e * high - head) + s_head * 2) + small
+
+
+def _positive_power(base: Value, exponent: Value) -> Value:
+    if base.dtype == F32:
+        return exp(exponent.to(F64) * log(base.to(F64))).to(F32)
+    head, tail = _long_log(base)
+    exact = _head(exponent) * head
+    rest = (exponent - _head(exponent)).fma(head, exponent * tail)
+    product = exact + rest
+    ordinary = (base > 0) & (base < math.inf) & (abs(product) < 800)
+    rough = exponent * _with_ends(base, head)
+    return exp(ordinary.select(product, rough), ordinary.select((exact - product) + rest, 0))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """`pow` with the special cases of C."""
+    size = (abs(base).eq(1) & abs(exponent).eq(math.inf)).select(base.like(1), _positive_power(abs(base), exponent))
+    whole = exponent.intrinsic("floor").eq(exponent)
+    odd = whole & (exponent * 0.5).intrinsic("floor").compare("ne", exponent * 0.5)
+    signed = odd.select(size.intrinsic("copysign", base), size)
+    signed = ((base < 0) & (base > -math.inf) & ~whole).select(base.like(math.nan), signed)
+    return (exponent.eq(0) | base.eq(1)).select(base.like(1), signed)

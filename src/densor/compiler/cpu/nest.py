@@ -1,0 +1,160 @@
+"""A comprehension in the form that loops are made from: flat addresses, and as few indices as possible.
+
+This adds four operations to the IR. `load(affine offset, dynamic offset, mask)` reads the operand whose
+`(slot, size)` it holds, `fma` and `at_least` are the processor's, and `weight` is a quick `exp`.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from densor.compiler.ir import expr
+from densor.compiler.ir.affine import Affine, Index, volume
+from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
+from densor.compiler.ir.expr import Node
+from densor.compiler.ir.rewrite import conjuncts, rewrite, substitute, walk
+
+SHORT_SUM = 64  # a float32 sum of more terms than this is accumulated in float64
+_UNROLLED_TERMS, _UNROLLED_NODES = 16, 400  # limits for writing a reduction out term by term
+OUTPUT = -1  # the slot in the output's address
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`free` indices span output axes, and `output` is a `load` of the element that a term goes to."""
+
+    op: str
+    free: tuple[Index, ...]
+    reduced: tuple[Index, ...]
+    term: Node
+    output: Node
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (*self.free, *self.reduced)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.term, *self.output.args)
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "load"]
+
+    @cached_property
+    def guards(self) -> list[Affine]:
+        """Values that are at least 0 wherever the term is not the identity."""
+        found, term = [], self.term
+        while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
+            found += [part.attr for part in conjuncts(term.args[0]) if part.op == "nonneg"]
+            term = term.args[1]
+        return found
+
+    def lanes(self, vector_bytes: int) -> int:
+        sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
+        return vector_bytes // max(4, self.term.dtype.itemsize, *sizes)
+
+
+def offset_of(load: Node) -> Affine:
+    return load.args[0].affine or Affine()
+
+
+def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
+    return expr.F64 if op in ("sum", "logsumexp") and dtype == expr.F32 and num_terms > SHORT_SUM else dtype
+
+
+def is_product(node: Node) -> bool:
+    return node.op == "mul" and node.dtype.kind == "f"
+
+
+def _contract(node: Node) -> Node:
+    """Fuse by structure alone, so that a derivative kernel rounds a term as its function did.
+
+    A difference is left alone: `term - max` must be exactly 0 for the greatest term.
+    """
+    for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
+        if is_product(product):
+            return expr.apply("fma", *product.args, addend)
+    if node.op == "share":
+        term, out, remainder = node.args
+        finite = expr.apply("at_least", out, expr.const(np.finfo(out.dtype).min, out.dtype))
+        return expr.apply("weight", (term - finite) - remainder)
+    return node
+
+
+def _unroll(node: Node) -> Node:
+    """A short nested reduction, term by term, with the roundings that its loop would have."""
+    if node.op != "reduce":
+        return node
+    (op, indices), term = node.attr, node.args[0]
+    if volume(indices) > _UNROLLED_TERMS or volume(indices) * len(walk(term)) > _UNROLLED_NODES:
+        return node
+    total = None
+    for point in itertools.product(*(range(index.extent) for index in indices)):
+        values = {index: expr.affine(at) for index, at in zip(indices, point, strict=True)}
+        each = expr.cast(substitute(term, values), term.dtype)
+        if total and op == "sum" and is_product(term):
+            total = expr.apply("fma", *each.args, total)
+        else:
+            total = expr.apply(expr.COMBINE[op], total, each) if total else each
+    assert total is not None
+    return total
+
+
+def _load(slot: int, shape: Sequence[int], dtype: np.dtype, subscripts: Sequence[Node]) -> Node:
+    size = math.prod(shape)
+    counter = expr.I32 if size < 1 << 31 else expr.I64  # an offset may wrap, but only where it is masked
+    offset, dynamic = Affine(), None
+    for axis, subscript in enumerate(subscripts):
+        stride = math.prod(shape[axis + 1 :])
+        if subscript.affine is not None:
+            offset += subscript.affine * stride
+        else:
+            part = expr.cast(subscript, counter) * stride
+            dynamic = dynamic + part if dynamic else part
+    args = (expr.affine(offset), dynamic or expr.const(0, counter), expr.in_range(subscripts, shape))
+    return expr.intern("load", args, dtype, (slot, size))
+
+
+def _flatten(node: Node) -> Node:
+    if node.op != "read":
+        return node
+    load = _load(*node.attr, node.dtype, node.args)
+    return load if load.attr[1] and load.args[2] is not expr.FALSE else expr.const(0, node.dtype)
+
+
+def _substituted(nest: Nest, values: dict[Index, Node], free: Sequence[Index], reduced: Sequence[Index]) -> Nest:
+    term = expr.cast(substitute(nest.term, values), nest.term.dtype)
+    return replace(nest, free=tuple(free), reduced=tuple(reduced), term=term, output=substitute(nest.output, values))
+
+
+def _merge_pair(nest: Nest) -> Nest | None:
+    """Make one index of two that always appear as `outer * extent + inner`."""
+    leaves = [node.attr for node in nest.nodes if node.op in ("affine", "nonneg")]
+    for outer, inner in itertools.chain(*(itertools.permutations(kind, 2) for kind in (nest.free, nest.reduced))):
+        if all(leaf.coefficient(outer) == leaf.coefficient(inner) * inner.extent for leaf in leaves):
+            both = Index(inner.id, outer.extent * inner.extent, f"{outer.name}*{inner.name}")
+            kinds = [[both if i == inner else i for i in kind if i != outer] for kind in (nest.free, nest.reduced)]
+            return _substituted(nest, {outer: expr.affine(0), inner: expr.affine(both)}, *kinds)
+    return None
+
+
+def nest_of(comp: Comprehension) -> Nest:
+    term, reduced = comp.term, comp.reduced
+    if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
+        term, reduced = expr.reduce(comp.op, reduced, term), ()
+    roots = [term, *comp.subscripts]
+    for rule in (_contract, _unroll, _flatten):
+        roots = rewrite(roots, rule)
+    nest = Nest(comp.op, comp.axes, reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
+    # A reduction keeps one index, so that it stays one.
+    single = {index for index in nest.indices if index.extent == 1}.difference(reduced[:1] * (volume(reduced) == 1))
+    kinds = [[index for index in kind if index not in single] for kind in (nest.free, nest.reduced)]
+    nest = _substituted(nest, dict.fromkeys(single, expr.affine(0)), *kinds)
+    while merged := _merge_pair(nest):
+        nest = merged
+    return nest

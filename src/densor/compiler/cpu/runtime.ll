@@ -1,0 +1,203 @@
+; Shares a kernel's tasks among XLA's threads. abi.py fills in the names that start with a dollar sign.
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i32 @sched_yield()
+
+; The next task, the tasks done, the threads that hold the job, the tasks in all, their code and its buffers.
+%job = type { i64, i64, i64, i64, ptr, ptr }
+
+define private ptr @pointer(ptr %base, i64 %offset) {
+  %field = getelementptr i8, ptr %base, i64 %offset
+  %value = load ptr, ptr %field
+  ret ptr %value
+}
+
+; Call a function of XLA's with `size` bytes of arguments, and say whether it succeeded.
+define private i1 @ask(ptr %frame, i64 %function, i64 %size, ptr %first, ptr %second) {
+  %arguments = alloca { i64, ptr, ptr, ptr, ptr }
+  %api = call ptr @pointer(ptr %frame, i64 $CallFrame_api)
+  %context = call ptr @pointer(ptr %frame, i64 $CallFrame_ctx)
+  %a0 = insertvalue { i64, ptr, ptr, ptr, ptr } zeroinitializer, i64 %size, 0
+  %a1 = insertvalue { i64, ptr, ptr, ptr, ptr } %a0, ptr %context, 2
+  %a2 = insertvalue { i64, ptr, ptr, ptr, ptr } %a1, ptr %first, 3
+  %a3 = insertvalue { i64, ptr, ptr, ptr, ptr } %a2, ptr %second, 4
+  store { i64, ptr, ptr, ptr, ptr } %a3, ptr %arguments
+  %callee = call ptr @pointer(ptr %api, i64 %function)
+  %error = call ptr %callee(ptr %arguments)
+  %ok = icmp eq ptr %error, null
+  br i1 %ok, label %end, label %failed
+failed:
+  %drop = insertvalue { i64, ptr, ptr } { i64 24, ptr null, ptr null }, ptr %error, 2
+  store { i64, ptr, ptr } %drop, ptr %arguments
+  %destroy = call ptr @pointer(ptr %api, i64 $Api_XLA_FFI_Error_Destroy)
+  call void %destroy(ptr %arguments)
+  br label %end
+end:
+  ret i1 %ok
+}
+
+define private void @work(ptr %job) {
+entry:
+  %fields = getelementptr %job, ptr %job, i32 0, i32 3
+  %done = getelementptr %job, ptr %job, i32 0, i32 1
+  %tasks = load i64, ptr %fields
+  %code = call ptr @pointer(ptr %fields, i64 8)
+  %buffers = call ptr @pointer(ptr %fields, i64 16)
+  br label %claim
+claim:
+  %task = atomicrmw add ptr %job, i64 1 monotonic
+  %left = icmp slt i64 %task, %tasks
+  br i1 %left, label %run, label %end
+run:
+  call void %code(ptr %buffers, i64 %task)
+  %before = atomicrmw add ptr %done, i64 1 release
+  br label %claim
+end:
+  ret void
+}
+
+; A helper may start after the call has returned, so the last thread to let go frees the job.
+define private void @release(ptr %job) {
+  %holders = getelementptr %job, ptr %job, i32 0, i32 2
+  %before = atomicrmw sub ptr %holders, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %free, label %end
+free:
+  call void @free(ptr %job)
+  br label %end
+end:
+  ret void
+}
+
+define private void @help(ptr %job) {
+  call void @work(ptr %job)
+  call void @release(ptr %job)
+  ret void
+}
+
+; The caller works too, and waits only for tasks that are running, so a busy pool cannot block it.
+define private void @stage(ptr %frame, ptr %code, ptr %buffers, i64 %tasks) {
+entry:
+  %threads = alloca i64
+  %many = icmp sgt i64 %tasks, 1
+  br i1 %many, label %count, label %alone
+count:
+  %has_pool = call i1 @ask(ptr %frame, i64 $Api_XLA_FFI_ThreadPool_NumThreads, i64 32, ptr %threads, ptr null)
+  br i1 %has_pool, label %allocate, label %alone
+allocate:
+  %job = call ptr @malloc(i64 48)
+  %no_memory = icmp eq ptr %job, null
+  br i1 %no_memory, label %alone, label %fill
+alone:
+  %task = phi i64 [0, %entry], [0, %count], [0, %allocate], [%following, %alone]
+  call void %code(ptr %buffers, i64 %task)
+  %following = add i64 %task, 1
+  %more = icmp slt i64 %following, %tasks
+  br i1 %more, label %alone, label %end
+fill:
+  %j0 = insertvalue %job { i64 0, i64 0, i64 1, i64 0, ptr null, ptr null }, i64 %tasks, 3
+  %j1 = insertvalue %job %j0, ptr %code, 4
+  %j2 = insertvalue %job %j1, ptr %buffers, 5
+  store %job %j2, ptr %job
+  %done = getelementptr %job, ptr %job, i32 0, i32 1
+  %holders = getelementptr %job, ptr %job, i32 0, i32 2
+  %available = load i64, ptr %threads
+  %wanted = call i64 @llvm.smin.i64(i64 %available, i64 %tasks)
+  br label %recruit
+recruit:
+  %working = phi i64 [1, %fill], [%one_more, %invite]
+  %short = icmp slt i64 %working, %wanted
+  br i1 %short, label %invite, label %join
+invite:
+  %held = atomicrmw add ptr %holders, i64 1 monotonic
+  %one_more = add i64 %working, 1
+  %accepted = call i1 @ask(ptr %frame, i64 $Api_XLA_FFI_ThreadPool_Schedule, i64 40, ptr @help, ptr %job)
+  br i1 %accepted, label %recruit, label %refused
+refused:
+  call void @release(ptr %job)
+  br label %join
+join:
+  call void @work(ptr %job)
+  br label %wait
+wait:
+  %finished = load atomic i64, ptr %done acquire, align 8
+  %all = icmp eq i64 %finished, %tasks
+  br i1 %all, label %leave, label %yield
+yield:
+  %ignored = call i32 @sched_yield()
+  br label %wait
+leave:
+  call void @release(ptr %job)
+  br label %end
+end:
+  ret void
+}
+
+; Copy the data pointers of `count` buffers to `table`.
+define private void @collect(ptr %buffers, i64 %count, ptr %table) {
+entry:
+  br label %test
+test:
+  %n = phi i64 [0, %entry], [%following, %copy]
+  %more = icmp slt i64 %n, %count
+  br i1 %more, label %copy, label %end
+copy:
+  %offset = mul i64 %n, 8
+  %buffer = call ptr @pointer(ptr %buffers, i64 %offset)
+  %data = call ptr @pointer(ptr %buffer, i64 $Buffer_data)
+  %place = getelementptr i8, ptr %table, i64 %offset
+  store ptr %data, ptr %place
+  %following = add i64 %n, 1
+  br label %test
+end:
+  ret void
+}
+
+; Answer XLA's question about versions, or run `stages`: pairs of code and tasks, up to a null.
+define ptr @densor_run(ptr %frame, ptr %stages) {
+entry:
+  %extension = call ptr @pointer(ptr %frame, i64 $CallFrame_extension_start)
+  %plain = icmp eq ptr %extension, null
+  br i1 %plain, label %execute, label %inspect
+inspect:
+  %type_field = getelementptr i8, ptr %extension, i64 $Extension_Base_type
+  %type = load i32, ptr %type_field
+  %asks = icmp eq i32 %type, $metadata_extension
+  br i1 %asks, label %answer, label %execute
+answer:
+  %metadata = call ptr @pointer(ptr %extension, i64 $Metadata_Extension_metadata)
+  %version = getelementptr i8, ptr %metadata, i64 $Metadata_api_version
+  store { i64, ptr, i32, i32 } { i64 24, ptr null, i32 $major, i32 $minor }, ptr %version
+  %traits = getelementptr i8, ptr %metadata, i64 $Metadata_traits
+  store i32 0, ptr %traits
+  ret ptr null
+execute:
+  %args = getelementptr i8, ptr %frame, i64 $CallFrame_args
+  %rets = getelementptr i8, ptr %frame, i64 $CallFrame_rets
+  %args_size = getelementptr i8, ptr %args, i64 $Args_size
+  %rets_size = getelementptr i8, ptr %rets, i64 $Rets_size
+  %num_args = load i64, ptr %args_size
+  %num_rets = load i64, ptr %rets_size
+  %total = add i64 %num_args, %num_rets
+  %table = alloca ptr, i64 %total
+  %results = getelementptr ptr, ptr %table, i64 %num_args
+  %arg_list = call ptr @pointer(ptr %args, i64 $Args_args)
+  %ret_list = call ptr @pointer(ptr %rets, i64 $Rets_rets)
+  call void @collect(ptr %arg_list, i64 %num_args, ptr %table)
+  call void @collect(ptr %ret_list, i64 %num_rets, ptr %results)
+  br label %test
+test:
+  %pair = phi ptr [%stages, %execute], [%following, %run]
+  %code = load ptr, ptr %pair
+  %over = icmp eq ptr %code, null
+  br i1 %over, label %end, label %run
+run:
+  %tasks_field = getelementptr i8, ptr %pair, i64 8
+  %tasks = load i64, ptr %tasks_field
+  call void @stage(ptr %frame, ptr %code, ptr %table, i64 %tasks)
+  %following = getelementptr i8, ptr %pair, i64 16
+  br label %test
+end:
+  ret ptr null
+}

@@ -1,0 +1,56 @@
+"""What the loop emitters share: the tasks of a stage, and the points of a register block."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from densor.compiler.cpu.builder import Builder
+from densor.compiler.cpu.emit import Emitter, Point, Position
+from densor.compiler.cpu.schedule import Loop
+from densor.compiler.cpu.values import Value
+from densor.compiler.ir.expr import BOOL, I64
+
+
+class Stage(NamedTuple):
+    """The body of a function `(ptr %buffers, i64 %task)`. All its tasks end before the next stage starts."""
+
+    builder: Builder
+    tasks: int
+
+
+def task_number(builder: Builder) -> Value:
+    return Value(builder, "%task", I64)
+
+
+def share(number: Value, parts: int, total: int) -> tuple[Value | int, Value | int]:
+    """The bounds of part `number`, when `total` things are cut into nearly equal `parts`."""
+    if parts == 1:
+        return 0, total
+    size, extra = divmod(total, parts)
+    start, stop = (n * size + n * extra / parts for n in (number, number + 1))
+    return start, stop
+
+
+def digits(number: Value, counts: Sequence[int]) -> list[Value]:
+    """`number` in the mixed radix `counts`, most significant first."""
+    found = []
+    for count in reversed(counts):
+        found.append(number.binary("urem", count))
+        number = number.binary("udiv", count)
+    return found[::-1]
+
+
+def spread(points: Sequence[Point], loop: Loop, step: Value, clamp: bool = True) -> list[Point]:
+    """Each of `points`, with each register of one step of `loop`."""
+    base = step * loop.span
+    base = base.intrinsic("smin", loop.index.extent - loop.span) if loop.overlaps and clamp else base
+    return [{**point, loop.index: Position(base, n * loop.lanes)} for point in points for n in range(loop.block)]
+
+
+def fresh_lanes(emitter: Emitter, loop: Loop, point: Point) -> Value | None:
+    """In the last step of a vector loop, the lanes of `point` that no earlier step has covered."""
+    if not loop.overlaps:
+        return emitter.active_mask
+    repeated = loop.steps * loop.span - loop.index.extent - point[loop.index].shift
+    if repeated <= 0:
+        return None
+    return emitter.builder.vector([lane >= repeated for lane in range(loop.lanes)], BOOL)
