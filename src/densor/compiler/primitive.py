@@ -16,6 +16,7 @@ from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.rules.batch import batch
 from densor.compiler.rules.tangent import tangent, term_tangent
 from densor.compiler.rules.transpose import transpose
+from densor.compiler.xla.tiles import has_wide_types
 
 comprehension_p = Primitive("comprehension")
 comprehension_p.multiple_results = True
@@ -98,7 +99,7 @@ def _batch(
 def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, remainder: bool) -> Any:
     route = backends.choose(comp, backend, platform)
     # Offsets and accumulators are 64-bit whatever JAX's mode is, where the device has such types.
-    with jax.enable_x64(platform != "tpu"):
+    with jax.enable_x64(has_wide_types(platform)):
         return jax_compat.lower_locally(functools.partial(route.run, remainder), ctx, operands)
 
 

@@ -1,6 +1,7 @@
 """A comprehension as a call of native code."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,9 @@ class Native:
     def assembly(self) -> str:
         return jit.assembly(self.llvm_ir(), self.target)
 
-    def _call(self, remainder: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: dict) -> list:
+    def _call(self, remainder: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: Any) -> list:
         name = jit.register(self.llvm_ir(remainder), self.target)
-        return list(jax.ffi.ffi_call(name, results, **options)(*buffers))  # type: ignore[arg-type]
+        return list(jax.ffi.ffi_call(name, results, **options)(*buffers))
 
 
 class NativeDense(Native):

@@ -46,7 +46,7 @@ class Builder:
         self._names = itertools.count()
 
     def body(self) -> str:
-        return "\n  ".join(["entry:", *self._stack, *self._lines])
+        return "\n  ".join(["entry:", *self._stack, *self._lines, "ret void"])
 
     def const(self, number: float, dtype: np.dtype = I64) -> Value:
         return Value(self, literal(number, dtype), dtype)

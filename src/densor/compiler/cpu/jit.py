@@ -28,7 +28,7 @@ def module_text(stages: Sequence[Stage]) -> str:
     # Without the width, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
     attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
     functions = [
-        f"define internal void @stage{n}(ptr %buffers, i64 %task) {attributes} {{\n{stage.builder.body()}\n  ret void\n}}"
+        f"define internal void @stage{n}(ptr %buffers, i64 %task) {attributes} {{\n{stage.builder.body()}\n}}"
         for n, stage in enumerate(stages)
     ]
     declarations = {line: None for stage in stages for line in stage.builder.declarations}

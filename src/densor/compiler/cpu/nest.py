@@ -123,7 +123,7 @@ def _load(slot: int, shape: Sequence[int], dtype: np.dtype, subscripts: Sequence
 def _flatten(node: Node) -> Node:
     if node.op != "read":
         return node
-    load = _load(*node.attr, node.dtype, node.args)
+    load = _load(node.attr[0], node.attr[1], node.dtype, node.args)
     return load if load.attr[1] and load.args[2] is not expr.FALSE else expr.const(0, node.dtype)
 
 

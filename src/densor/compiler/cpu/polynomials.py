@@ -65,7 +65,7 @@ def coefficients(name: str, itemsize: int) -> list[float]:
                 differences[k] = (differences[k] - differences[k - 1]) / (nodes[k] - nodes[k - order])
         powers: list[Decimal] = []
         for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
-            powers = [a - node * b for a, b in zip([*powers, difference], [0, *powers], strict=True)]
+            powers = [a - node * b for a, b in zip([*powers, difference], [Decimal(0), *powers], strict=True)]
     return [float(power) for power in powers]
 
 

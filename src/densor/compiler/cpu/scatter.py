@@ -53,8 +53,8 @@ class Scatter:
         if loop.index not in self.nest.free:
             return loop, max(min(most, _MAX_COPIES, volume(self.nest.indices) // (_TERMS_PER_COPY * self.size)), 1)
         # Parts of one row are kept long, or threads would pass its cache lines back and forth.
-        row = costs.stride_bytes(self.nest.output, loop.index) * loop.index.extent
-        return loop, max(min(most, int(row // (2 * costs.LINE_BYTES))), 1)
+        row = offset_of(self.nest.output).coefficient(loop.index) * loop.index.extent * self.wide.itemsize
+        return loop, max(min(most, row // (4 * costs.LINE_BYTES)), 1)
 
     def describe(self) -> list[str]:
         how = "a vector" if self._is_adjacent(self.vector) else "a lane"

@@ -15,7 +15,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from densor.compiler.cpu import costs
 from densor.compiler.cpu.emit import operands
@@ -38,7 +37,8 @@ _SEARCHED_NODES = 1500  # a larger term is not searched for panels, so that sche
 _NO_INDEX = Index(-1, 1, "nothing")
 
 
-class Loop(NamedTuple):
+@dataclass(frozen=True)
+class Loop:
     """An index taken `block` registers of `lanes` values at a time. The last step overlaps the one before."""
 
     index: Index
@@ -197,7 +197,7 @@ class _Layout:
 
     def _chunk_limit(self, blocks: Mapping[Index, int]) -> int:
         nest, size = self.nest, self.target.vector_bytes
-        limits = [32 if self.streams or volume(nest.reduced) >= _LONG_SUM and nest.op == "sum" else 128]
+        limits = [32 if self.streams or (volume(nest.reduced) >= _LONG_SUM and nest.op == "sum") else 128]
         if self.panel:
             limits.append(_BUFFER_BYTES // (size * sum(costs.copies(node.free, blocks) for node in self.panel)))
         if nest.op == "logsumexp":

@@ -28,6 +28,15 @@ def _plain_indices(read: Node) -> list[Index] | None:
     return indices if len(set(indices)) == len(read.args) else None
 
 
+def _grouped(array: Array, indices: list[Index], groups: Sequence[Sequence[Index]]) -> Array:
+    """`array`, whose axes are `indices`, with one axis for each group of them."""
+    return array.transpose([indices.index(index) for group in groups for index in group]).reshape(*map(volume, groups))
+
+
+def _in_order(array: Array, made: list[Index], wanted: Sequence[Index]) -> Array:
+    return array.reshape([index.extent for index in made]).transpose([made.index(index) for index in wanted])
+
+
 @dataclass
 class Product:
     comp: Comprehension
@@ -35,14 +44,29 @@ class Product:
     scratch_bytes = 0
 
     @property
+    def _groups(self) -> list[list[Sequence[Index]]]:
+        """The indices of each side as a stack of matrices."""
+        left, right = self.sides
+        batch = [index for index in self.comp.axes if index in left and index in right]
+        rows, columns = ([index for index in self.comp.axes if index not in other] for other in (right, left))
+        depth = [index for index in left if index in self.comp.reduced]
+        return [[batch, rows, depth], [batch, depth, columns]]
+
+    @property
     def beats_native_code(self) -> bool:
-        own = [set(self.comp.axes).difference(side) for side in self.sides]
-        return min(*map(volume, own), volume(self.comp.reduced)) >= 64
+        (_, rows, depth), (_, _, columns) = self._groups
+        return min(map(volume, (rows, depth, columns))) >= 64
 
     def run(self, remainder: bool, *operands: Array) -> list[Array]:
-        a, b = (operands[read.attr[0]] for read in self.comp.term.args)
-        left, right, out = ([self.comp.indices.index(i) for i in side] for side in (*self.sides, self.comp.axes))
-        return [jnp.einsum(a, left, b, right, out, precision=_PRECISION)]
+        # The barrier keeps XLA from folding a transpose back in: on the CPU it would then pick a routine
+        # whose rounding depends on the number of threads.
+        matrices = [
+            _grouped(operands[read.attr[0]], side, groups)
+            for read, side, groups in zip(self.comp.term.args, self.sides, self._groups, strict=True)
+        ]
+        out = jnp.matmul(*lax.optimization_barrier(matrices), precision=_PRECISION)
+        (batch, rows, _), (_, _, columns) = self._groups
+        return [_in_order(lax.optimization_barrier(out), [*batch, *rows, *columns], self.comp.axes)]
 
     def describe(self) -> list[str]:
         return ["xla, by its own matrix product"]
@@ -92,20 +116,15 @@ class Convolution:
             image = lax.slice_in_dim(image, low, high + 1, axis=slide.axis)
             weights = jnp.flip(weights, self.weight_indices.index(slide.tap)) if slide.dilation < 0 else weights
         order = [self.plain[index] for index in (*self.batch, *self.channels)] + [s.axis for s in self.slides]
-        image = _merged(image.transpose(order), self.batch, self.channels)
-        order = [self.weight_indices.index(index) for index in (*self.filters, *self.channels, *self.taps)]
-        weights = _merged(weights.transpose(order), self.filters, self.channels)
+        image = image.transpose(order)
+        image = image.reshape(volume(self.batch), volume(self.channels), *image.shape[len(self.plain) :])
+        weights = _grouped(weights, self.weight_indices, [self.filters, self.channels, *([tap] for tap in self.taps)])
         strides, dilations = [s.stride for s in self.slides], [abs(s.dilation) for s in self.slides]
         out = lax.conv_general_dilated(image, weights, strides, "VALID", None, dilations, precision=_PRECISION)
-        made = [*self.batch, *self.filters, *self.outputs]
-        return [out.reshape([index.extent for index in made]).transpose([made.index(i) for i in self.comp.axes])]
+        return [_in_order(out, [*self.batch, *self.filters, *self.outputs], self.comp.axes)]
 
     def describe(self) -> list[str]:
         return ["xla, by its own convolution"]
-
-
-def _merged(array: Array, first: Sequence[Index], second: Sequence[Index]) -> Array:
-    return array.reshape(volume(first), volume(second), *array.shape[len(first) + len(second) :])
 
 
 def _convolution(comp: Comprehension, image: Node, weights: Node) -> Convolution | None:

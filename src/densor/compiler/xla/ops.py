@@ -1,5 +1,6 @@
 """Each elementwise operation of the IR as a JAX function."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,13 @@ def _share(term: Array, out: Array, remainder: Array) -> Array:
     return jnp.exp((term - jnp.maximum(out, jnp.finfo(out.dtype).min)) - remainder)
 
 
+def _exp(x: Array) -> Array:
+    """XLA's float32 exp is 5 ulp off just below overflow, so that stretch is taken from further down."""
+    if x.dtype != jnp.float32:
+        return jnp.exp(x)
+    return jnp.exp(jnp.where(x > 80, x - 16, x)) * jnp.where(x > 80, math.exp(16), 1).astype(x.dtype)
+
+
 def rounded(x: Array) -> Array:
     """`x`, in a form that XLA cannot fuse with the addition that follows.
 
@@ -30,7 +38,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "floordiv": _total(jnp.floor_divide), "mod": _total(jnp.mod), "min": jnp.minimum, "max": jnp.maximum,
     "lt": jnp.less, "le": jnp.less_equal, "eq": jnp.equal, "ne": jnp.not_equal,
     "and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not, "select": jnp.where,
-    "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": jnp.exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
+    "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": _exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
     "tanh": jnp.tanh, "sin": jnp.sin, "cos": jnp.cos, "erf": jax.lax.erf, "pow": jnp.power,
     "sigmoid": jax.nn.sigmoid, "logaddexp": jnp.logaddexp,
     "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "share": _share,

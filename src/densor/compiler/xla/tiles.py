@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from densor.compiler.ir import expr
-from densor.compiler.ir.affine import Affine, Index
+from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.xla.evaluate import Tile, Window, accumulator_type, unravel
 from densor.compiler.xla.folds import State, filled, fold_for
@@ -16,6 +17,10 @@ from densor.compiler.xla.folds import State, filled, fold_for
 Carry = TypeVar("Carry")
 TILE_POINTS = {"cpu": 1 << 18, "gpu": 1 << 24, "tpu": 1 << 22}
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
+
+
+def has_wide_types(platform: str) -> bool:
+    return platform != "tpu"
 
 
 def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
@@ -38,7 +43,8 @@ class Tiled:
         # Where terms are compared with a stored result, or that result is made, rounding must be repeatable.
         compares = any(node.op in ("share", "eq", "reduce") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
-        self.wide = accumulator_type(comp.op, comp.dtype, math.prod(index.extent for index in comp.reduced))
+        with jax.enable_x64(has_wide_types(platform)):
+            self.wide = accumulator_type(comp.op, comp.dtype, volume(comp.reduced))
 
     @property
     def scratch_bytes(self) -> int:

@@ -1,0 +1,1 @@
+"""densor beside its peers. Run `python -m benchmarks [section ...]` on an idle machine."""

@@ -1,0 +1,25 @@
+import argparse
+import os
+
+import jax
+
+from benchmarks.kernels import assorted, costs, log_sums
+from densor.compiler.cpu.target import host
+
+SECTIONS = {
+    "logsumexp": log_sums.against_peers,
+    "axes": log_sums.along_each_axis,
+    "memory": costs.memory,
+    "assorted": assorted.against_numpy_style,
+    "latency": costs.latency,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+chosen = parser.parse_args().sections or list(SECTIONS)
+if unknown := set(chosen) - set(SECTIONS):
+    parser.error(f"no such section: {', '.join(sorted(unknown))}")
+print(f"jax {jax.__version__} on {jax.default_backend()}; {os.cpu_count()} cores of {host().cpu} with {host().name}")
+for section in chosen:
+    print(f"\n## {section}\n")
+    SECTIONS[section]()

@@ -1,0 +1,52 @@
+"""The log-convolution and the point-cloud logsumexp as an expert writes them without densor."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def tiled_conv(a: Array, k: Array) -> Array:
+    size = a.shape[1]
+    table = k[size - 1 + jnp.arange(size)[:, None] - jnp.arange(size)]
+    rows = jax.checkpoint(lambda tile: jax.nn.logsumexp(tile[:, None, :] + table, axis=-1))
+    return jax.lax.map(rows, a.reshape(-1, 16, size)).reshape(a.shape)
+
+
+def tiled_cloud(x: Array, y: Array, g: Array) -> Array:
+    shifted = g - 100 * jnp.sum(y * y, axis=1)
+
+    @jax.checkpoint
+    def points(tile: Array) -> Array:
+        return jax.nn.logsumexp(shifted + (200 * tile) @ y.T, axis=1) - 100 * jnp.sum(tile * tile, axis=1)
+
+    return jax.lax.map(points, x.reshape(-1, 64, x.shape[1])).reshape(-1)
+
+
+def halide_convs(a: np.ndarray, k: np.ndarray) -> list[Callable[[], np.ndarray]]:
+    """Schedules of the convolution: rows on threads, and several vectors of outputs in registers."""
+    import halide as hl
+
+    size, lanes = a.shape[1], hl.get_host_target().natural_vector_size(hl.Float(32))
+
+    def scheduled(vectors: int) -> Callable[[], np.ndarray]:
+        x, r, tile = hl.Var("x"), hl.Var("r"), hl.Var("tile")
+        p, top, total, out = hl.RDom([(0, size)]), hl.Func("top"), hl.Func("total"), hl.Func("out")
+        term = hl.Buffer(a)[p.x, r] + hl.Buffer(k)[size - 1 + x - p.x]
+        top[x, r] = hl.Float(32).min()
+        top[x, r] = hl.max(top[x, r], term)
+        total[x, r] = hl.f32(0)
+        total[x, r] += hl.fast_exp(hl.max(term - top[x, r], -87))
+        out[x, r] = top[x, r] + hl.log(total[x, r])
+        out.bound(x, 0, size).split(x, tile, x, vectors * lanes).vectorize(x).parallel(r, 32)
+        for stage in (top, total):
+            stage.compute_at(out, tile).vectorize(x)
+            stage.update().reorder(x, p.x).vectorize(x)
+        result = np.empty_like(a)
+        buffer = hl.Buffer(result)
+        target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts)
+        return lambda: (out.realize(buffer, target), result)[1]
+
+    return [scheduled(vectors) for vectors in (2, 4, 8)]

@@ -1,0 +1,48 @@
+"""Timing, agreement and tables."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def best_times(calls: Sequence[Callable[[], Any]], rounds: int = 5, seconds: float = 0.15) -> list[float]:
+    """The best time of each call after a warm-up. They take turns, so that a noisy spell hits them alike."""
+    best = [float("inf")] * len(calls)
+    for call in calls:
+        jax.block_until_ready(call())
+    for _ in range(rounds):
+        for n, call in enumerate(calls):
+            deadline = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < deadline:
+                jax.block_until_ready(call())
+                best[n] = min(best[n], time.perf_counter() - start)
+    return best
+
+
+def error(found: Any, exact: Any) -> float:
+    """The greatest difference, relative to the greatest exact value."""
+    found, exact = np.asarray(found, np.float64), np.asarray(exact, np.float64)
+    return float(np.max(np.abs(found - exact)) / np.max(np.abs(exact)))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:
+    if at_least is not None:
+        return f"at least {at_least:g}" + ("" if value >= at_least else ": MISSED")
+    return f"at most {at_most:g}" + ("" if at_most is None or value <= at_most else ": MISSED")
+
+
+def header(*names: str) -> None:
+    row(*names)
+    print("|" + "---|" * len(names))
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)

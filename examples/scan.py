@@ -1,0 +1,120 @@
+"""Smooth a brain scan in the log domain, and show where the plain way underflows.
+
+The scan is the MNI152 template (ICBM 2009a, McConnell Brain Imaging Centre), which ships inside nilearn.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import densor as dn
+
+log_blur = dn.define(
+    """
+    def log_blur(float(X, Y, Z) log_A, float(KX) kx, float(KY) ky, float(KZ) kz) -> (log_B) {
+        along_x(x, y, z) logsumexp=! log_A(p, y, z) + kx(X - 1 + x - p)
+        along_y(x, y, z) logsumexp=! along_x(x, p, z) + ky(Y - 1 + y - p)
+        log_B(x, y, z)   logsumexp=! along_y(x, y, p) + kz(Z - 1 + z - p)
+    }""",
+    backend="cpu",
+)
+
+
+def log_gaussian(size: int, sigma: float) -> Array:
+    """A normalised filter that reaches from any voxel to any other."""
+    return jax.nn.log_softmax(-0.5 * (jnp.arange(1 - size, size) / sigma) ** 2)
+
+
+def as_matrix(taps: Array) -> Array:
+    size = (len(taps) + 1) // 2
+    return taps[size - 1 + jnp.arange(size)[:, None] - jnp.arange(size)]
+
+
+def tiled_log_blur(volume: Array, *filters: Array) -> Array:
+    """The same in plain JAX, 16 rows at a time."""
+    for taps in filters:
+        rows, table = jnp.moveaxis(volume, 0, -1), as_matrix(taps)
+        one_row = functools.partial(lambda table, row: jax.nn.logsumexp(row + table, axis=1), table)
+        volume = jax.lax.map(one_row, rows.reshape(-1, len(table)), batch_size=16).reshape(rows.shape)
+    return volume
+
+
+@jax.jit
+def log_of_plain_blur(volume: Array, *filters: Array) -> Array:
+    volume = jnp.exp(volume)
+    for taps in filters:
+        volume = jnp.tensordot(volume, jnp.exp(as_matrix(taps)), (0, 1))
+    return jnp.log(volume)
+
+
+def measured(name: str, function: Callable[..., Array], *args: Array) -> tuple[np.ndarray, float]:
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*args).compile()
+    ready = time.perf_counter()
+    result = np.asarray(compiled(*args))
+    seconds, plan = time.perf_counter() - ready, compiled.memory_analysis()
+    megabytes = (plan.temp_size_in_bytes + plan.output_size_in_bytes) / 1e6
+    print(f"{name:10} {ready - start:9.2f} s {seconds:7.2f} s {megabytes:8.0f} MB")
+    return result, seconds
+
+
+def draw(scan: np.ndarray, plain: np.ndarray, exact: np.ndarray, path: Path) -> None:
+    from matplotlib import colormaps
+    from matplotlib.colors import SymLogNorm
+    from matplotlib.figure import Figure
+
+    level = scan.shape[2] * 2 // 3
+    scan, plain, exact = (volume[:, :, level].T for volume in (scan, plain, exact))
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    axes = figure.subplots(1, 3)
+    axes[0].imshow(scan, origin="lower", cmap="gray")
+    colours, scale = colormaps["viridis"].with_extremes(bad="crimson"), SymLogNorm(1, vmin=exact.min(), vmax=0)
+    for ax, values in zip(axes[1:], (plain, exact), strict=True):
+        image = ax.imshow(values, origin="lower", cmap=colours, norm=scale)
+    titles = "the scan", f"convolve, then log: {np.isinf(plain).mean():.0%} is -inf (red)", "densor's log-convolution"
+    for ax, title in zip(axes, titles, strict=True):
+        ax.set(title=title, xticks=[], yticks=[])
+    figure.colorbar(image, ax=axes[1:], label="log of the smoothed intensity", shrink=0.9)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def compare(scan: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    """Print densor beside tiled JAX, and give the plain result and densor's."""
+    args = [jnp.log(scan), *(log_gaussian(size, sigma) for size in scan.shape)]
+    print(f"{' x '.join(map(str, scan.shape))} voxels, {scan.size * sum(scan.shape) / 1e9:.1f} billion terms\n")
+    print(f"{'':10} {'compile':>11} {'run':>9} {'memory':>11}")
+    ours, seconds = measured("densor", log_blur, *args)
+    theirs, their_seconds = measured("tiled JAX", tiled_log_blur, *args)
+    plain = np.asarray(log_of_plain_blur(*args))
+    gap = np.max(np.abs(ours - theirs) / (1 + np.abs(theirs)))
+    print(f"\ndensor is {their_seconds / seconds:.1f} times as fast, and the two agree to {gap:.0e}.")
+    print(f"Convolving and then taking the log gives -inf in {np.isinf(plain).mean():.0%} of the voxels.")
+    print(f"densor's result is finite in {np.isfinite(ours).mean():.0%}, down to {ours.min():.0f}.")
+    return plain, ours
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sigma", type=float, default=2.0, help="the Gaussian's width, in voxels of 1 mm")
+    parser.add_argument("--picture", type=Path, default=Path("build/scan.png"))
+    options = parser.parse_args()
+    if not options.sigma > 0:
+        parser.error("--sigma must be above 0")
+    from nilearn.datasets import load_mni152_template
+
+    scan = load_mni152_template(resolution=1).get_fdata(dtype=np.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        draw(scan, *compare(scan, options.sigma), options.picture)
+    print(f"Saved {options.picture}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Runs native code outside XLA, on arrays that end or begin at a page which the process may not touch."""
+
+import contextlib
+import ctypes
+import mmap
+import random
+
+import jax
+import numpy as np
+
+from densor.compiler import backends, primitive
+from densor.compiler.cpu import abi, jit
+from densor.compiler.cpu.backend import Native
+
+_libc = ctypes.CDLL(None)
+_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_no_pool = _FUNCTION(lambda _: 1)  # any error will do
+
+
+def fenced(array, at_end):
+    page = mmap.PAGESIZE
+    pages = -(-array.nbytes // page) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * page), np.uint8)
+    for fence in (0, pages - 1):
+        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + fence * page), page, 0) == 0
+    start = (pages - 1) * page - array.nbytes if at_end else page
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _call_handler(address, operands, results):
+    """A call frame such as XLA makes, from a runtime that has no threads to lend."""
+    alive = []
+
+    def words(fields):
+        alive.append(np.zeros(64 + len(fields), np.uint64))
+        for offset, value in fields.items():
+            alive[-1][offset // 8] = value
+        return alive[-1].ctypes.data
+
+    def listed(kind, arrays):
+        at = abi.OFFSETS["CallFrame", kind.lower()]
+        table = words({8 * n: words({abi.OFFSETS["Buffer", "data"]: a.ctypes.data}) for n, a in enumerate(arrays)})
+        return {at + abi.OFFSETS[kind, "size"]: len(arrays), at + abi.OFFSETS[kind, kind.lower()]: table}
+
+    refuse = ctypes.cast(_no_pool, ctypes.c_void_p).value
+    api = words({offset: refuse for (struct, _), offset in abi.OFFSETS.items() if struct == "Api"})
+    frame = words({abi.OFFSETS["CallFrame", "api"]: api} | listed("Args", operands) | listed("Rets", results))
+    assert _FUNCTION(address)(frame) is None
+
+
+@contextlib.contextmanager
+def fenced_kernels(monkeypatch, seed):
+    """Inside, each kernel runs at once and between fences, so that a stray access ends the process."""
+    rng = random.Random(seed)
+
+    def call(self, remainder, results, *buffers, input_output_aliases=()):
+        name = jit.register(self.llvm_ir(remainder), self.target)
+        for at_end in rng.sample([False, True], 2):
+            operands = [fenced(np.asarray(buffer), at_end) for buffer in buffers]
+            outputs = [fenced(np.full(result.shape, 77, result.dtype), at_end) for result in results]
+            outputs = operands[-1:] if input_output_aliases else outputs
+            _call_handler(jit._engine().get_function_address(name), operands, outputs)
+        return [np.array(output) for output in outputs]
+
+    def run(*operands, comp, backend, remainder):
+        with jax.enable_x64(True):
+            return [jax.numpy.asarray(x) for x in backends.choose(comp, backend, "cpu").run(remainder, *operands)]
+
+    monkeypatch.setattr(Native, "_call", call)
+    monkeypatch.setattr(primitive.comprehension_p, "impl", run)
+    with jax.disable_jit():
+        yield
