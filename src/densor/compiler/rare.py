@@ -43,6 +43,21 @@ def _nextafter(x: Array, y: Array) -> Array:
     return jnp.nextafter(fixed, jax.lax.stop_gradient(y)) + slope
 
 
+def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
+    """JAX's log2(8192) is just under 13, which a `floor` or a cast turns into 12."""
+    whole = jnp.round(log)
+    is_power = jnp.isfinite(log) & (jnp.power(base, whole) == x)
+    return log + jax.lax.stop_gradient(jnp.where(is_power, whole - log, 0))
+
+
+def _bessel_i(order: int, x: Array) -> Array:
+    """JAX's forms go through |x| and have wrong derivatives at 0, so use the series there (DLMF 10.25.2)."""
+    near = jnp.abs(x) < 1
+    half = jnp.where(near, x, 0) / 2
+    series = sum(half ** (2 * k + order) / float(math.factorial(k) * math.factorial(k + order)) for k in range(10))
+    return jnp.where(near, series, (special.i1 if order else special.i0)(jnp.where(near, 1, x)))
+
+
 def _bessel_j(order: int, x: Array) -> Array:
     """Bessel's integral by the midpoint rule, and Hankel's expansion far out (DLMF 10.9.2, 10.17.3)."""
     near = jnp.abs(x) < 25
@@ -67,23 +82,9 @@ def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x)  # hides optional parameters, since arity is read from the signature
 
 
-_SAME_NAME = (
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "cbrt",
-    "cosh",
-    "exp2",
-    "log10",
-    "log2",
-    "sinh",
-    "tan",
-)
+_SAME_NAME = ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cosh", "sinh", "tan")
 _SPECIAL = {
-    "cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1", "erfc": "erfc", "erfcx": "erfcx", "erfinv": "erfinv",
+    "erfc": "erfc", "erfcx": "erfcx", "erfinv": "erfinv",
     "lgamma": "gammaln", "tgamma": "gamma", "normcdf": "ndtr", "normcdfinv": "ndtri",
 }  # fmt: skip
 
@@ -94,6 +95,11 @@ RARE: dict[str, Callable[..., Array]] = {
     "sinpi": _sinpi,
     "logb": _logb,
     "erfcinv": lambda x: special.ndtri(x / 2) / -math.sqrt(2),
+    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is off by tens of ulp, even at whole numbers
+    "log2": lambda x: _exact_at_powers(2, x, jnp.log2(x)),
+    "log10": lambda x: _exact_at_powers(10, x, jnp.log10(x)),
+    "cyl_bessel_i0": lambda x: _bessel_i(0, x),
+    "cyl_bessel_i1": lambda x: _bessel_i(1, x),
     "exp10": lambda x: jnp.power(10, x),
     "j0": lambda x: _bessel_j(0, x),
     "j1": lambda x: _bessel_j(1, x),
