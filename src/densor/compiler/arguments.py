@@ -1,7 +1,9 @@
 """The arguments of a call: checked against the parameters, and turned into sizes and element types."""
 
 import inspect
+import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from densor.compiler import jax_compat
 from densor.compiler.ir import expr
+from densor.compiler.language.parser import normalized
 from densor.compiler.language.program import dimension
 from densor.compiler.language.syntax import Declaration, Definition, count, nearest
 from densor.compiler.language.types import FIXED, Types
@@ -32,6 +35,7 @@ def in_order(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, A
     """One argument for each parameter."""
     names = [parameter.name for parameter in definition.parameters]
     usage = f"Call it as `{definition.name}({', '.join(names)})`."
+    kwargs = {normalized(name): value for name, value in kwargs.items()}
     for name in kwargs:
         if name not in names:
             raise definition.span.error(f"`{definition.name}` has no parameter `{name}`.", nearest(name, names) + usage)
@@ -69,28 +73,30 @@ def prepared(parameter: Declaration, value: Any) -> Any:
         return _size(parameter, value)
     if isinstance(value, jax.Array):
         return value
-    if not isinstance(value, _ARRAYS) and not (hasattr(value, "__array__") or isinstance(value, list | tuple)):
+    if not isinstance(value, _ARRAYS) and not (hasattr(value, "__array__") or isinstance(value, list | tuple | range)):
         raise _wrong_type(parameter, type(value).__name__)
     if not isinstance(value, _ARRAYS):
         value = _as_array(parameter, value)
     if isinstance(value, int) and not isinstance(value, bool) and _kind(parameter) == "f":
-        return float(value)
-    if isinstance(value, np.ndarray | np.generic) and not jnp.isdtype(value.dtype.newbyteorder("="), "numeric"):
-        if value.dtype != bool:
-            raise _wrong_type(parameter, f"an array of {value.dtype}")
+        return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
+    if isinstance(value, np.ma.MaskedArray):
+        raise _wrong_type(parameter, "a masked array")
+    if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
+        raise _wrong_type(parameter, f"an array of {value.dtype}")
     return _narrowed(parameter, value)
 
 
 def _is_real(dtype: np.dtype) -> bool:
-    return dtype.itemsize <= 8 and (dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating))
+    return dtype.itemsize <= 8 and (dtype.kind in "biuf" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number)))
 
 
 def _as_array(parameter: Declaration, value: Any) -> Any:
     traced = any(map(jax_compat.is_traced, jax.tree.leaves(value)))
     try:
-        return jnp.asarray(value) if traced else np.asarray(value)
+        array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError):
         raise _wrong_type(parameter, f"a ragged {type(value).__name__}") from None
+    return array if array.size or hasattr(value, "dtype") else array.astype(bool)  # `[]` suits every type
 
 
 def _narrowed(parameter: Declaration, value: Any) -> Any:

@@ -47,21 +47,7 @@ def _native(op: str) -> Callable[[Node], Node]:
     return lambda a: apply(op, a)
 
 
-_NATIVE = (
-    "exp",
-    "log",
-    "log1p",
-    "expm1",
-    "sqrt",
-    "tanh",
-    "sin",
-    "cos",
-    "erf",
-    "sigmoid",
-    "floor",
-    "ceil",
-    "trunc",
-)
+_NATIVE = ("exp", "log", "log1p", "expm1", "sqrt", "tanh", "sin", "cos", "erf", "sigmoid", "floor", "ceil", "trunc")
 _FLOATING: dict[str, Callable[..., Node]] = {
     **{op: _native(op) for op in _NATIVE},
     "fabs": _native("abs"),
@@ -80,7 +66,7 @@ _FLOATING: dict[str, Callable[..., Node]] = {
     "fdivide": lambda a, b: a / b,
 }
 # Of literals, these stay literals, so that `sqrt(2.0)` is as precise as what it meets.
-_ON_LITERALS = {"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "pow": np.power}
+_ON_LITERALS = {"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "pow": np.power, "floor": np.floor, "ceil": np.ceil}
 
 ARITY = {"min": 2, "max": 2, "abs": 1} | {
     name: len(inspect.signature(function).parameters) for name, function in (_FLOATING | RARE).items()

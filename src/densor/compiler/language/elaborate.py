@@ -22,6 +22,11 @@ _FIXES = {
 def number(node: Expr) -> Affine | float:
     text = node.text.lower()
     hexadecimal = text.startswith("0x")
+    if hexadecimal and ("." in text or "p" in text):
+        try:
+            return float.fromhex(text)
+        except OverflowError:
+            return math.inf
     if not hexadecimal and not text.isdigit():
         return float(text)
     digits = text.removeprefix("0x").lstrip("0") or "0"
@@ -49,6 +54,8 @@ class Elaboration:
         self.scope, self.types = names.scope, names.scope.types
         self.values: dict[Expr, Value] = {}
         self.reads: dict[Expr, Tensor] = {}
+        self._checked: dict[Node, Node] = {}  # long programs repeat a few reads and subscripts many times
+        self._subscripts: dict[Value, Node] = {}
         for node in postorder(roots, names.children):
             self.values[node] = getattr(self, f"_{node.kind}")(node)
 
@@ -56,9 +63,12 @@ class Elaboration:
         return self._as(node, "bool", "a condition")
 
     def subscript(self, node: Expr) -> Node:
-        if kind(self.values[node]) == "bool":
-            return convert(self.values[node], expr.I32)
-        return self._as(node, "integer", "a subscript")
+        value = self.values[node]
+        if kind(value) == "bool":
+            return convert(value, expr.I32)
+        if value not in self._subscripts:
+            self._subscripts[value] = self._as(node, "integer", "a subscript")
+        return self._subscripts[value]
 
     def _as(self, node: Expr, wanted: str, role: str) -> Node:
         value = self.values[node]
@@ -82,8 +92,11 @@ class Elaboration:
         return LITERALS[node.text] if node.text in LITERALS else self.indices[node.text]
 
     def _unary(self, node: Expr) -> Value:
-        if node.text == "!":
-            self.condition(node.args[0])
+        if node.text == "!" and kind(self.values[node.args[0]]) != "bool":
+            raise node.span.error(
+                f"`!` negates a bool, not a value of {kind(self.values[node.args[0]])} type.",
+                f"{_FIXES['bool']} A reduction is written with no space inside, as `+=!` or `max=!`.",
+            )
         return operators.unary(self.types, node.text, *self._args(node))
 
     def _binary(self, node: Expr) -> Value:
@@ -109,10 +122,7 @@ class Elaboration:
             )
         if name not in TYPE_NAMES:
             return builtins.call(self.types, name, args)
-        dtype = self.types.named(name, node.span)
-        if isinstance(args[0], Affine) and dtype.kind == "i" and expr.fits(args[0].bounds(), dtype):
-            return args[0] if dtype == expr.I32 else convert(args[0], dtype)
-        return convert(args[0], dtype)
+        return operators.cast(args[0], self.types.named(name, node.span))
 
     def _read(self, node: Expr) -> Node:
         tensor = self.reads[node] = self.scope.tensors[node.text]
@@ -122,11 +132,12 @@ class Elaboration:
                 f"`{node.text}` has rank {len(tensor.shape)}, but is read with {count(len(node.args), 'subscript')}.",
                 f"Give it one subscript for each axis.{hidden}",
             )
-        subscripts = [self.subscript(arg) for arg in node.args]
-        read = tensor.read(subscripts)
+        read = tensor.read([self.subscript(arg) for arg in node.args])
         if node in self.safe:
             return read
-        return expr.select(expr.in_range(subscripts, tensor.shape), read, _missing(read))
+        if read not in self._checked:
+            self._checked[read] = expr.select(expr.in_range(read.args, tensor.shape), read, _missing(read))
+        return self._checked[read]
 
     def _unknown(self, node: Expr) -> ProgramError:
         name = node.text

@@ -47,11 +47,27 @@ def _formula(comp: Comprehension) -> _Formula:
     return _Formula(axes, by_parts(comp.op, comp.term, position, fold))
 
 
-def _within_limits(value: Node, max_nodes: int) -> bool:
+class _Cost(NamedTuple):
+    """The size of a formula, and how deep its reductions nest."""
+
+    nodes: int
+    depth: int
+
+    def within(self, max_nodes: int) -> bool:
+        return self.nodes <= max_nodes and self.depth <= MAX_DEPTH
+
+
+def _cost(value: Node) -> _Cost:
     depth: dict[Node, int] = {}
     for node in walk(value):
         depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "reduce")
-    return len(depth) <= max_nodes and depth[value] <= MAX_DEPTH
+    return _Cost(len(depth), depth[value])
+
+
+def _estimate(comp: Comprehension, costs: dict[int, _Cost]) -> _Cost:
+    """The cost of `comp` with the slots in `costs` inlined, if they shared nothing."""
+    own, parts = _cost(_formula(comp).value), [costs[read.attr[0]] for read in comp.reads if read.attr[0] in costs]
+    return _Cost(own.nodes + sum(p.nodes for p in parts), own.depth + max((p.depth for p in parts), default=0))
 
 
 def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int, Comprehension]:
@@ -69,18 +85,19 @@ def _allowances(plan: Plan) -> dict[int, int]:
     steps = _live(plan.steps, results)
     # Measuring against the smallest result lets `jit` drop a large one that the caller ignores.
     smallest: dict[int, float] = defaultdict(lambda: math.inf)
-    visits: dict[int, list[int]] = defaultdict(list)  # how many times each read of a slot is made
+    visits: dict[int, int] = defaultdict(int)  # how many times an element of a slot is read, in all
     allowed = {}
     for slot, comp in reversed(steps.items()):
         large = comp.size > LARGE * (inputs + smallest[slot])
         if large and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
             allowed[slot] = MAX_NODES
-        elif comp.is_pointwise and slot not in results and sum(visits[slot]) <= comp.size:
+        elif comp.is_pointwise and slot not in results and visits[slot] <= comp.size:
             allowed[slot] = _CHEAP_NODES
+        repeats = max(comp.num_terms, visits[slot] if slot in allowed else 0)
         for read in comp.reads:
             source = read.attr[0]
             smallest[source] = min(smallest[source], smallest[slot], comp.size if slot in results else math.inf)
-            visits[source].append(max(comp.num_terms, sum(visits[slot]) if slot in allowed else 0))
+            visits[source] += repeats
     return allowed
 
 
@@ -88,6 +105,7 @@ def fuse(plan: Plan) -> Fused:
     """The plan's steps with large and with cheap tensors inlined, and unused ones dropped."""
     allowed = _allowances(plan)
     formulas: dict[int, _Formula] = {}
+    costs: dict[int, _Cost] = {}
 
     def inline(read: Node) -> Node:
         if read.attr[0] not in formulas:
@@ -99,7 +117,12 @@ def fuse(plan: Plan) -> Fused:
     outputs.update(slot for check in plan.checks for slot in (check.least, check.greatest))
     steps = {}
     for slot, comp in _live(plan.steps, outputs).items():
-        steps[slot] = comp = comp.map_reads(inline)
-        if slot in allowed and _within_limits((formula := _formula(comp)).value, allowed[slot]):
-            formulas[slot] = formula
+        steps[slot] = comp.map_reads(inline)
+        if slot not in allowed:
+            continue
+        formula, cost = _formula(steps[slot]), _estimate(comp, costs)
+        if not cost.within(allowed[slot]):  # measuring every link of a long chain would take quadratic time
+            cost = _cost(formula.value)
+        if cost.within(allowed[slot]):
+            formulas[slot], costs[slot] = formula, cost
     return Fused(_live(steps, outputs), set(formulas))

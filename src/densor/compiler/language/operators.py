@@ -1,5 +1,6 @@
 """The meaning of the language's operators. Integers made of indices and sizes stay exact while they can."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ import numpy as np
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine
 from densor.compiler.ir.expr import Node, apply
-from densor.compiler.language.types import Types, Value, constant, kind
+from densor.compiler.language.types import Types, Value, constant, convert, kind
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
 _ON_FLOATS = {
@@ -74,6 +75,14 @@ def unary(types: Types, symbol: str, a: Value) -> Value:
     if symbol == "!":
         return ~types.unify([a])[0]
     return -types.numbers([a])[0] if isinstance(a, Node) else -a
+
+
+def cast(value: Value, dtype: np.dtype) -> Value:
+    """`int(...)` of literals, sizes and indices stays exact, so that it can be a bound or an affine subscript."""
+    exact = Affine.of(int(value)) if isinstance(value, float) and math.isfinite(value) else value
+    if isinstance(exact, Affine) and dtype == expr.I32 and expr.fits(exact.bounds(), dtype):
+        return exact
+    return convert(value, dtype)
 
 
 def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:

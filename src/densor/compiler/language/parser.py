@@ -22,8 +22,7 @@ _LOOK_ALIKES = {
 # What people bring from other languages, by the text at the error.
 _HABITS = {
     "[": "Subscripts go in round parentheses: `a(i, j)`.",
-    "^": "Write a power as `pow(a, b)`.",
-    "**": "Write a power as `pow(a, b)`.",
+    **dict.fromkeys(("^", "**", "²", "³"), "Write a power as `pow(a, b)`."),
     "//": "`/` on integers already rounds down, and a comment starts with `#`.",
     "-=": "Write `+= -(...)`.",
     "/=": "Write `*= 1 / (...)`.",
@@ -38,6 +37,11 @@ _EXPECTED = {
     "NAME": "a name", "NUMBER": "a number", "REDUCE": "a reduction such as `+=!`", "$END": "the end",
     **dict.fromkeys(("COMPARE", "SCALE", "PLUS", "OR", "AND", "QUESTION"), "an operator"),
 }  # fmt: skip
+_NO_ASSIGNMENT = (
+    "Expected `=` or a reduction such as `+=!` or `max=!`, with no space inside. "
+    "If no new statement starts here, an operator is missing earlier."
+)
+_SUBSCRIPT_DIGITS = "₀₁₂₃₄₅₆₇₈₉"
 _REDUCTIONS = {"+": "sum", "*": "prod"}
 
 
@@ -45,6 +49,11 @@ _REDUCTIONS = {"+": "sum", "*": "prod"}
 def _grammar() -> lark.Lark:
     text = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
     return lark.Lark(text, parser="lalr", lexer="basic")
+
+
+def normalized(name: str) -> str:
+    """`name` as Python would read it, so that keyword arguments and attributes match."""
+    return unicodedata.normalize("NFKC", name)
 
 
 def _span(source: str, token: Token) -> Span:
@@ -67,7 +76,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         depth = max((arg.depth + (kind != "binary") for arg in args), default=0)
         if depth > MAX_NESTING:
             raise _too_deep(_span(self.source, token))
-        return Expr(kind, unicodedata.normalize("NFC", token), _span(self.source, token), args, depth)
+        return Expr(kind, normalized(str(token)), _span(self.source, token), args, depth)
 
     def _leaf(self, token: Token) -> Expr:
         return self._node(token.type.lower(), token)
@@ -122,6 +131,18 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     number = name
 
 
+def _check_name(source: str, token: Token, before: Token) -> None:
+    start = token.start_pos or 0
+    for n, char in enumerate("" if token.isascii() and token.isidentifier() else token):
+        allowed = ("a" + char).isidentifier() or char in _SUBSCRIPT_DIGITS if n else char.isidentifier()
+        if not allowed or char in _LOOK_ALIKES or not char.isprintable():
+            raise _bad_character(source, start + n)
+    if before.type == "NUMBER" and before.end_pos == start:
+        raise _span(source, token).error(
+            f"syntax error: `{token[:40]}` is joined to a number.", "Numbers take no suffix. To multiply, write `*`."
+        )
+
+
 def _tokens(source: str) -> Iterator[Token]:
     """The tokens, less trailing commas."""
     tokens = list(_grammar().lex(source))
@@ -130,6 +151,8 @@ def _tokens(source: str) -> Iterator[Token]:
         depth += (token == "(") - (token == ")")
         if depth > MAX_NESTING:
             raise _too_deep(_span(source, token))
+        if token.type == "NAME":
+            _check_name(source, token, tokens[n - 1])
         if token == "," and n and tokens[n - 1] != "(":
             ahead = [other.type for other in tokens[n + 1 : n + 3]] + ["$END"]
             next_statement = depth == 0 and ahead[:2] in (["NAME", "LPAR"], ["NAME", "REDUCE"])
@@ -148,10 +171,11 @@ def _bad_character(source: str, position: int) -> ProgramError:
     if char.isascii() and char.isprintable():
         return span.error(f"`{char}` is not part of the language.", _habit(source, position) or "Remove it.")
     plain = _LOOK_ALIKES.get(char) or unicodedata.normalize("NFKC", char)
+    fix = f"It looks like `{plain}`: type that instead." if plain != char else "Remove it."
     shown = f"`{char}`" if char.isprintable() else "this invisible character"
     return span.error(
         f"{shown} (U+{ord(char):04X} {unicodedata.name(char, 'unnamed')}) is not part of the language.",
-        f"It looks like `{plain}`: type that instead." if plain != char else "Remove it.",
+        _habit(source, position) or fix,
     )
 
 
@@ -164,7 +188,8 @@ def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
         expected = ["an expression"]
     before = source[: span.start].rstrip()
     word = next((len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start)
-    fix = _habit(source, span.start) or _habit(source, word) or f"Expected {' or '.join(expected)}."
+    advice = _NO_ASSIGNMENT if "REDUCE" in error.expected else f"Expected {' or '.join(expected)}."
+    fix = _habit(source, span.start) or _habit(source, word) or advice
     return span.error(f"syntax error: {found}.", fix)
 
 

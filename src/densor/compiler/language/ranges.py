@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from densor.compiler.ir.affine import UNKNOWN, Affine, Index
-from densor.compiler.ir.expr import Node
+from densor.compiler.ir.expr import I32, I64, Node
 from densor.compiler.language.elaborate import Elaboration
 from densor.compiler.language.guards import guards
 from densor.compiler.language.scope import Names
-from densor.compiler.language.syntax import Expr, Statement, nearest
-from densor.compiler.language.types import constant
+from densor.compiler.language.syntax import Expr, Statement
 
 _UNBOUNDED = 1 << 80  # the extent of a left index that is known only to start at 0
+_MAX_DEPTH = 6  # of a subscript with a division in it; a deeper one bounds no index
 
 
 class Range(tuple[int, int]):
@@ -35,13 +35,29 @@ def describe(ranges: Mapping[str, Range]) -> str:
     return ", ".join(f"{name} in {span}" for name, span in ranges.items())
 
 
+def _quotient(node: Node, depth: int = _MAX_DEPTH) -> tuple[Affine, int] | None:
+    """`node` as `a / d` rounded down, with `a` affine and `d` positive, if it is one: `i/2 + 1` is `(i + 2)/2`."""
+    if node.affine is not None:
+        return node.affine, 1
+    if not depth or node.op not in ("add", "sub", "floordiv", "cast") or node.dtype not in (I32, I64):
+        return None
+    left = _quotient(node.args[0], depth - 1)
+    if left is None or node.op == "cast":
+        return left
+    if (right := _quotient(node.args[1], depth - 1)) is None:
+        return None
+    (a, d), (b, e) = left, right
+    if node.op == "floordiv":
+        return (a, d * b.const) if e == 1 and not b.terms and b.const > 0 else None
+    b = b if node.op == "add" else -b + (e - 1)
+    return (a * e + b * d, d * e) if 1 in (d, e) else None
+
+
 def _inequalities(subscript: Node, extent: int) -> Iterator[Affine]:
     """Values that are at least 0 where the subscript is in range; none for a gather."""
-    value = subscript.affine
-    if subscript.op == "floordiv" and subscript.args[1].op == "const" and subscript.args[1].attr > 0:
-        value, extent = subscript.args[0].affine, extent * subscript.args[1].attr
-    if value is not None:
-        yield from (value, -value + (extent - 1))
+    if quotient := _quotient(subscript):
+        value, divisor = quotient
+        yield from (value, -value + (extent * divisor - 1))
 
 
 def _round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) -> dict[str, Range]:
@@ -83,14 +99,15 @@ class Inference:
         return Affine.of(Index(number, _UNBOUNDED if from_zero else UNKNOWN, name))
 
     def _bound(self, node: Expr) -> int:
-        value = constant(self.done.values[node])
-        if not isinstance(value, int):
+        value = self.done.values[node]
+        exact = value.affine if isinstance(value, Node) else value
+        if not isinstance(exact, Affine) or exact.terms:
             raise node.span.error(
                 "a bound must be an integer made of literals and sizes.",
                 "Declare a varying bound as `size B`. For one that depends on an index or on data, "
                 "take the whole range and mask with `?:`.",
             )
-        return value
+        return exact.const
 
     def _within(self, node: Expr, shape: Sequence[int]) -> list[Affine]:
         pairs = zip(node.args, shape, strict=True)
@@ -109,11 +126,9 @@ class Inference:
         return {name: solved[name] for name in self.names.used}
 
     def _stuck(self, missing: list[str]) -> Exception:
-        scope = self.names.scope
         subscripts = {index.name for each in self.binding + self.guarded for index in each.indices}
         name = next((name for name in missing if name not in subscripts), missing[0])
-        scalars = [tensor.name for tensor in scope.tensors.values() if not tensor.shape]
-        close = "" if name in subscripts else nearest(name, [*scope.sizes, *scalars, *self.names.lets])
+        close = "" if name in subscripts else self.names.misspelling(name)
         return self.names.needed[name].span.error(
             f"the range of index `{name}` cannot be inferred.",
             f"{close}An index gets its range from a subscript in which it is the only unknown. "

@@ -10,7 +10,7 @@ import numpy as np
 from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
 from densor.compiler.ir.expr import Node
-from densor.compiler.language.syntax import Expr, Statement
+from densor.compiler.language.syntax import Expr, Statement, nearest
 from densor.compiler.language.types import Types
 
 MAX_INDICES = 32
@@ -65,20 +65,25 @@ class Names:
                 self.indices.setdefault(name.text, name)
         self.roots = [*statement.target.args, statement.value]
         self._link(self.roots)
+        if len(self.indices) > MAX_INDICES:
+            raise statement.target.span.error(
+                f"this statement has {len(self.indices)} indices, over the limit of {MAX_INDICES}.",
+                "Split it, or reshape the arguments to merge axes.",
+            )
         self.left = [arg.text if self.is_index(arg) else None for arg in statement.target.args]
         self.used = self.indices_in(self.roots)
         self.needed = self.used | self.indices_in(self.exists)
-        if len(self.needed) > MAX_INDICES:
-            raise statement.target.span.error(
-                f"this statement has {len(self.needed)} indices, over the limit of {MAX_INDICES}.",
-                "Split it, or reshape the arguments to merge axes.",
-            )
 
     def children(self, node: Expr) -> Sequence[Expr]:
         return (self.links[node],) if node in self.links else node.args
 
     def is_index(self, node: Expr) -> bool:
         return node.kind == "name" and node.text in self.indices
+
+    def misspelling(self, index: str) -> str:
+        """Any unknown name becomes an index. This suggests the scalar, size or let that was meant, if any."""
+        scalars = [tensor.name for tensor in self.scope.tensors.values() if not tensor.shape]
+        return nearest(index, [*self.scope.sizes, *scalars, *self.lets])
 
     def indices_in(self, roots: Sequence[Expr]) -> dict[str, Expr]:
         """The indices under `roots`, in order of appearance."""

@@ -1,5 +1,6 @@
 """One statement: its refusals, its ranges, and the steps that compute its target."""
 
+import math
 import warnings
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
 from densor.compiler.ir.expr import Node
 from densor.compiler.language import writes
-from densor.compiler.language.bounds import Gather, check_accesses
+from densor.compiler.language.bounds import check_accesses
+from densor.compiler.language.checks import add_checks
 from densor.compiler.language.elaborate import Elaboration
-from densor.compiler.language.plan import Check, Plan, Summary
+from densor.compiler.language.plan import Plan, Summary
 from densor.compiler.language.ranges import Inference, Range, describe
 from densor.compiler.language.scope import MAX_INDICES, Names, Scope
 from densor.compiler.language.syntax import Statement, count
@@ -20,6 +22,7 @@ from densor.compiler.language.types import Value, convert, kind
 from densor.errors import DensorWarning
 
 _MAX_POINTS = 1 << 62  # offsets and counters are 64-bit
+_MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows
 
 
 class Declared(NamedTuple):
@@ -53,10 +56,11 @@ class _Lowering:
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
         box, first = tuple(indices.values()), len(self.plan.tensors)
         done = Elaboration(self.names, self.names.roots, values)
+        if self.scope.sized:
+            self._check_size(ranges, shape)
         if self.scope.sized and volume(box):
-            self._check_size(ranges, box)
             gathers, safe = check_accesses(done, self.target, shape, ranges)
-            self.plan.checks += [self._check(gather) for gather in gathers]
+            add_checks(self.plan, gathers, self.scope.types)
             done = Elaboration(self.names, self.names.roots, values, safe) if safe else done
         subscripts = tuple(done.subscript(arg) for arg in self.target.args)
         term = self._term(done.values[self.statement.value])
@@ -82,7 +86,8 @@ class _Lowering:
         if statement.op is None and self.reduced:
             raise self.names.used[self.reduced[0]].span.error(
                 f"index `{self.reduced[0]}` is on the right of `=` but not on the left.",
-                "To reduce over it, write `+=!`, `max=!` or another reduction in place of `=`.",
+                self.names.misspelling(self.reduced[0])
+                + "To reduce over it, write `+=!`, `max=!` or another reduction in place of `=`.",
             )
         if statement.op in ARG_OPS and (len(self.reduced) != 1 or not statement.resets):
             raise operator.span.error(
@@ -142,24 +147,25 @@ class _Lowering:
             fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
             warnings.warn(self.target.span.show(message, fix), DensorWarning, stacklevel=1)
 
-    def _check_size(self, ranges: dict[str, Range], box: tuple[Index, ...]) -> None:
-        if max([volume(box), *(abs(end) for span in ranges.values() for end in span)]) > _MAX_POINTS:
+    def _check_size(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
+        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise self.target.span.error(
+                f"`{self.name}` would have shape {shape}, which is too large for any array.",
+                "Check the sizes, or narrow the ranges with `where`.",
+            )
+        points = math.prod(span.extent or 1 for span in ranges.values())
+        if max([points, *(abs(end) for span in ranges.values() for end in span)]) > _MAX_POINTS:
             raise self.target.span.error(
                 f"these ranges are too large to count in 64 bits: {describe(ranges)}.",
                 "Narrow them with `where`.",
             )
 
-    def _check(self, gather: Gather) -> Check:
-        subscript = gather.subscript
-        if (dtype := self.scope.types.storable(subscript.dtype)) != subscript.dtype:
-            low, high = (expr.const(limit, subscript.dtype) for limit in expr.limits(dtype))
-            subscript = expr.cast(expr.apply("min", expr.apply("max", subscript, low), high), dtype)
-        slots = []
-        for op in ("min", "max"):
-            term = expr.select(gather.condition, subscript, expr.identity(op, dtype))
-            extreme = Comprehension.over((), term, op, sorted(term.free))
-            slots.append(self.plan.add(f"{op} subscript of {gather.access.text}", extreme).slot)
-        return Check(gather, *slots)
+    def _check_fit(self, bounds: tuple[int, int], dtype: np.dtype) -> None:
+        if not expr.fits(bounds, dtype):
+            raise self.target.span.error(
+                f"`{self.name}` has type {dtype}, which cannot hold {max(bounds, key=abs)}.",
+                f"Use a floating or a wider type (64-bit ones need JAX's 64-bit mode), or wrap with `{dtype}(...)`.",
+            )
 
     def _term(self, value: Value) -> Node:
         op, types = self.statement.op, self.scope.types
@@ -175,6 +181,8 @@ class _Lowering:
                     f"Declare it with a type that holds them, or cast with `{wanted}(...)`.",
                 )
             dtype = wanted
+        if self.scope.sized and isinstance(value, Affine) and dtype.kind in "iu":
+            self._check_fit(value.bounds(), dtype)
         return convert(value, expr.I32 if dtype == expr.BOOL and op in ("sum", "prod") else dtype)
 
 
