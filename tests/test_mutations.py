@@ -14,7 +14,7 @@ import densor
 pytestmark = pytest.mark.filterwarnings("ignore::densor.DensorWarning")
 
 PROGRAMS, MUTANTS = 8, 100  # mutants of each program
-RUNS = 1  # how many of each program's mutants are compiled and run, on each back end
+RUNS = 2  # how many of each program's mutants are compiled and run, on each back end
 SMALL = 10**6  # the most terms, and the most elements of a result, in a mutant that is run
 
 TOKEN = re.compile(r"\s+|\d+\.?\d*|\w+|(?:[+*]=!?|=!|[<>=!]=|&&|\|\||->)|.", re.DOTALL)
@@ -101,23 +101,27 @@ def is_small(source, results):
 
 def outcome(source, program, backends):
     """How far `source` gets: "define" or "call" if it is refused there, and else "traced" or "ran"."""
-    stage = "define"
+    stage, arrays = "define", list(program.inputs.values())
+
+    def function(backend):
+        kernel = densor.define(source, backend=backend)
+        return jax.jit(lambda *arrays: kernel(*arrays, *program.static_sizes))
+
+    def types(results):
+        return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(results)]
+
     try:
-        kernel = densor.define(source, backend="xla")
+        traced = function("xla")
         stage = "call"
-        results = jax.eval_shape(lambda *arrays: kernel(*arrays, *program.static_sizes), *program.inputs.values())
+        results = jax.eval_shape(traced, *arrays)
         if not backends or not is_small(source, results):
             return "traced"
         for backend in backends:
-            kernel = densor.define(source, backend=backend)
-            actual = jax.block_until_ready(kernel(*program.inputs.values(), *program.static_sizes))
-            assert [(a.shape, a.dtype) for a in jax.tree.leaves(actual)] == [
-                (a.shape, a.dtype) for a in jax.tree.leaves(results)
-            ]
+            assert types(jax.block_until_ready(function(backend)(*arrays))) == types(results)
     except densor.ProgramError:
         return stage
     except Exception as error:
-        error.add_note(f"shapes: {[a.shape for a in program.inputs.values()]}\nsource: {source!a:.5000}")
+        error.add_note(f"shapes: {[a.shape for a in arrays]}\nsource: {source!a:.5000}")
         raise
     return "ran"
 
