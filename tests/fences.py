@@ -55,8 +55,8 @@ def fenced_kernels(monkeypatch, seed):
     """Inside, each kernel runs at once and between fences, so that a stray access ends the process."""
     rng = random.Random(seed)
 
-    def call(self, remainder, results, *buffers, input_output_aliases=()):
-        name = jit.register(self.llvm_ir(remainder), self.target)
+    def call(self, correction, results, *buffers, input_output_aliases=()):
+        name = jit.register(self.llvm_ir(correction), self.target)
         for at_end in rng.sample([False, True], 2):
             operands = [fenced(np.asarray(buffer), at_end) for buffer in buffers]
             outputs = [fenced(np.full(result.shape, 77, result.dtype), at_end) for result in results]
@@ -64,9 +64,9 @@ def fenced_kernels(monkeypatch, seed):
             _call_handler(jit._engine().get_function_address(name), operands, outputs)
         return [np.array(output) for output in outputs]
 
-    def run(*operands, comp, backend, remainder):
+    def run(*operands, comp, backend, correction):
         with jax.enable_x64(True):
-            return [jax.numpy.asarray(x) for x in backends.choose(comp, backend, "cpu").run(remainder, *operands)]
+            return [jax.numpy.asarray(x) for x in backends.choose(comp, backend, "cpu").run(correction, *operands)]
 
     monkeypatch.setattr(Native, "_call", call)
     monkeypatch.setattr(primitive.comprehension_p, "impl", run)

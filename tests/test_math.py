@@ -117,6 +117,20 @@ def test_derivative_sees_the_terms_of_its_function(op, scale, backend):
     assert float(weights.sum()) == pytest.approx(np.sum(1 + 0.7 * (winners > 0)), rel=1e-5)
 
 
+@pytest.mark.parametrize("inner", ["*=! abs(w(k) * b(j) - a(i))", "+=! w(k) * b(j) / 3 + a(i)", "max=! exp10(a(i)) * w(k)"])
+def test_a_max_over_a_fused_temporary_keeps_its_gradient(inner, backend):
+    kernel = dn.define(
+        f"""def f(float(M) a, float(N) b, float(N) c, float(K) w) -> o {{
+            t(i, j) {inner} where exists b(j)
+            o(j) max=! t(i, j) - c(j)
+        }}""",
+        backend=backend,
+    )
+    rng = np.random.default_rng(0)
+    args = [rng.standard_normal(n, np.float32) for n in (32, 32, 32, 2)]
+    np.testing.assert_allclose(jax.grad(lambda *x: kernel(*x).sum(), 2)(*args), -1, rtol=1e-6)
+
+
 @pytest.mark.parametrize("shape", [(3, 5), (40, 700), (700, 40), (1, 200_003)])
 @pytest.mark.parametrize("op", ["+", "*", "max", "min", "logsumexp", "argmax", "argmin"])
 def test_special_values_anywhere_in_a_reduction(op, shape, backend):

@@ -73,8 +73,10 @@ def ranges(statements, **sizes):
         ("o +=! k where k in int64(W):int(ceil(U / 2.5))", {}, {"k": (3, 5)}),
         ("o +=! k where k in 5:2", {}, {"k": (5, 5)}),
         ("o(i) +=! w(i+k) * u(k)", {}, {"i": (0, 0), "k": (0, 12)}),
-        # What a guard ensures narrows nothing, unless there is no other bound.
-        ("o(i) = u(i) + (i < W ? w(i) : 0)", {}, {"i": (0, 12)}),
+        # What a guard ensures narrows only the axis of a new tensor, and only if that still starts at 0.
+        ("o(i) = u(i) + (i < W ? w(i) : 0)", {}, {"i": (0, 3)}),
+        ("o(i) = u(i)  o(i) += i < W ? w(i) : 0", {}, {"i": (0, 12)}),
+        ("o +=! u(k) + (k < W ? w(k) : 0)", {}, {"k": (0, 12)}),
         ("o(i) = u(i) - (i > 0 ? u(i-1) : 0)", {}, {"i": (0, 12)}),
         ("o(i) = i < W ? w(i) : 0", {}, {"i": (0, 3)}),
         # The target's shape clips an update, and is the last resort of `=`.

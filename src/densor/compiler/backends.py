@@ -22,7 +22,7 @@ class Route(Protocol):
     @property
     def scratch_bytes(self) -> int: ...
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]: ...
+    def run(self, correction: bool, *operands: Array) -> list[Array]: ...
 
     def describe(self) -> list[str]:
         """The back end's name and reasons, then its schedule."""
@@ -36,10 +36,10 @@ class Empty:
     def __init__(self, comp: Comprehension) -> None:
         self.comp = comp
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp = self.comp
         value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).attr
-        return [jnp.full(comp.shape, fill, comp.dtype) for fill in (value, 0)[: 1 + remainder]]
+        return [jnp.full(comp.shape, fill, comp.dtype) for fill in (value, 0)[: 1 + correction]]
 
     def describe(self) -> list[str]:
         return ["none, since there are no terms"]

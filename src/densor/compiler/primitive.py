@@ -22,24 +22,24 @@ comprehension_p = Primitive("comprehension")
 comprehension_p.multiple_results = True
 
 
-def bind(comp: Comprehension, slots: Any, backend: str, remainder: bool = False) -> list[Array]:
+def bind(comp: Comprehension, slots: Any, backend: str, correction: bool = False) -> list[Array]:
     """Compute `comp`, whose reads name the arrays in `slots`.
 
-    With `remainder`, a logsumexp also gives what rounding dropped from its result. Weights computed with
-    both add up to 1 however large the terms are.
+    With `correction`, a logsumexp also gives the factor that makes its weights `exp(term - out)` add up to 1.
+    It is far from 1 when the terms are so large that `out` has lost the logarithm of their sum to rounding.
     """
     comp, used = comp.compact()
     operands = jax_compat.alike([slots[slot] for slot in used])
-    return comprehension_p.bind(*operands, comp=comp, backend=backend, remainder=remainder)
+    return comprehension_p.bind(*operands, comp=comp, backend=backend, correction=correction)
 
 
-def _abstract_eval(*operands: Any, comp: Comprehension, backend: str, remainder: bool) -> list[Any]:
-    return [jax_compat.result_type(operands, comp.shape, comp.dtype)] * (1 + remainder)
+def _abstract_eval(*operands: Any, comp: Comprehension, backend: str, correction: bool) -> list[Any]:
+    return [jax_compat.result_type(operands, comp.shape, comp.dtype)] * (1 + correction)
 
 
-@functools.partial(jax.jit, static_argnames=("comp", "backend", "remainder"))
-def _compiled(*operands: Array, comp: Comprehension, backend: str, remainder: bool) -> list[Array]:
-    return comprehension_p.bind(*operands, comp=comp, backend=backend, remainder=remainder)
+@functools.partial(jax.jit, static_argnames=("comp", "backend", "correction"))
+def _compiled(*operands: Array, comp: Comprehension, backend: str, correction: bool) -> list[Array]:
+    return comprehension_p.bind(*operands, comp=comp, backend=backend, correction=correction)
 
 
 def _impl(*operands: Array, **params: Any) -> list[Array]:
@@ -52,7 +52,7 @@ def _zero(array: Array) -> ad.Zero:
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, comp: Comprehension, backend: str, remainder: bool
+    primals: Sequence[Array], tangents: Sequence[Any], *, comp: Comprehension, backend: str, correction: bool
 ) -> tuple[list[Array], list[Any]]:
     slots = list(primals)
 
@@ -62,8 +62,8 @@ def _jvp(
 
     moving = {n: keep(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     t = term_tangent(comp, moving) if comp.dtype.kind == "f" else None
-    results = bind(comp, slots, backend, remainder or (t is not None and comp.op == "logsumexp"))
-    wanted = results[: 1 + remainder]
+    results = bind(comp, slots, backend, correction or (t is not None and comp.op == "logsumexp"))
+    wanted = results[: 1 + correction]
     if t is None:
         return wanted, [_zero(result) for result in wanted]
     derivative = tangent(comp, t, [keep(r) for r in results], lambda part: keep(bind(part, slots, backend)[0]))
@@ -71,7 +71,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, comp: Comprehension, backend: str, remainder: bool
+    cotangents: Sequence[Any], *operands: Any, comp: Comprehension, backend: str, correction: bool
 ) -> list[Any]:
     linear = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear, len(operands))
@@ -89,18 +89,18 @@ def _batch(
     *,
     comp: Comprehension,
     backend: str,
-    remainder: bool,
+    correction: bool,
 ) -> tuple[list[Array], list[int]]:
     size = next(jnp.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    results = bind(batch(comp, size, axes), operands, backend, remainder)
+    results = bind(batch(comp, size, axes), operands, backend, correction)
     return results, [0] * len(results)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, remainder: bool) -> Any:
+def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, correction: bool) -> Any:
     route = backends.choose(comp, backend, platform)
     # Offsets and accumulators are 64-bit whatever JAX's mode is, where the device has such types.
     with jax.enable_x64(has_wide_types(platform)):
-        return jax_compat.lower_locally(functools.partial(route.run, remainder), ctx, operands)
+        return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
 
 
 comprehension_p.def_impl(_impl)

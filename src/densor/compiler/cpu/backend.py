@@ -26,17 +26,17 @@ class Native:
         self.comp, self.target, self.nest = comp, target.host(), nest_of(comp)
         self.num_operands = len({read.attr[0] for read in comp.reads})
 
-    def stages(self, remainder: bool) -> list[Stage]:
+    def stages(self, correction: bool) -> list[Stage]:
         raise NotImplementedError
 
-    def llvm_ir(self, remainder: bool = False) -> str:
-        return jit.module_text(self.stages(remainder))
+    def llvm_ir(self, correction: bool = False) -> str:
+        return jit.module_text(self.stages(correction))
 
     def assembly(self) -> str:
         return jit.assembly(self.llvm_ir(), self.target)
 
-    def _call(self, remainder: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: Any) -> list:
-        name = jit.register(self.llvm_ir(remainder), self.target)
+    def _call(self, correction: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: Any) -> list:
+        name = jit.register(self.llvm_ir(correction), self.target)
         return list(jax.ffi.ffi_call(name, results, **options)(*buffers))
 
 
@@ -45,8 +45,8 @@ class NativeDense(Native):
         super().__init__(comp)
         self.plan = schedule(self.nest, self.target)
 
-    def _code(self, remainder: bool) -> Dense:
-        return Dense(self.nest, self.plan, self.target, self.num_operands, 1 + remainder)
+    def _code(self, correction: bool) -> Dense:
+        return Dense(self.nest, self.plan, self.target, self.num_operands, 1 + correction)
 
     @property
     def scratch_bytes(self) -> int:
@@ -55,14 +55,14 @@ class NativeDense(Native):
     def describe(self) -> list[str]:
         return [f"cpu ({self.target.name})", *self.plan.describe()]
 
-    def stages(self, remainder: bool) -> list[Stage]:
-        merging = [self._code(remainder).merge_stage()] if self.plan.splits > 1 else []
-        return [self._code(remainder).main_stage(), *merging]
+    def stages(self, correction: bool) -> list[Stage]:
+        merging = [self._code(correction).merge_stage()] if self.plan.splits > 1 else []
+        return [self._code(correction).main_stage(), *merging]
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + remainder)
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
         scratch = [jax.ShapeDtypeStruct((self.scratch_bytes,), jnp.uint8)] if self.plan.splits > 1 else []
-        return self._call(remainder, outputs + scratch, *operands)[: len(outputs)]
+        return self._call(correction, outputs + scratch, *operands)[: len(outputs)]
 
 
 class NativeScatter(Native):
@@ -78,10 +78,10 @@ class NativeScatter(Native):
     def describe(self) -> list[str]:
         return [f"cpu ({self.target.name})", *self.plan.describe()]
 
-    def stages(self, remainder: bool) -> list[Stage]:
+    def stages(self, correction: bool) -> list[Stage]:
         return [self.plan.stage(self.num_operands)]
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp = self.comp
         start = filled(comp.op, (self.plan.copies, *comp.shape), self.plan.wide)
         result = jax.ShapeDtypeStruct(start.shape, start.dtype)

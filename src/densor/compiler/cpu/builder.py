@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from densor.compiler.cpu.target import Target
-from densor.compiler.cpu.values import POINTER, Value, literal, type_name
+from densor.compiler.cpu.values import POINTER, Value, literal, together, type_name
 from densor.compiler.ir.expr import BOOL, I64
 
 BYTE = np.dtype("uint8")
+# Without the widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
@@ -39,14 +41,27 @@ class Variable(NamedTuple):
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.declarations: dict[str, None] = {}
+        self.declarations: dict[str, str] = {}  # the other functions that this one calls
         self.known: dict[Hashable, Value] = {}  # values that dominate this point, oldest first
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._names = itertools.count()
 
-    def body(self) -> str:
-        return "\n  ".join(["entry:", *self._stack, *self._lines, "ret void"])
+    def definition(self, name: str, parameters: str, result: Value | None = None) -> str:
+        """The finished function."""
+        body = "\n  ".join(["entry:", *self._stack, *self._lines, f"ret {result or 'void'}"])
+        return f"define internal {result.type if result else 'void'} @{name}({parameters}) {_ATTRIBUTES} {{\n{body}\n}}"
+
+    def outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
+        """`emit(*args)`, as a call of a function that has the arguments' type."""
+        args = together(*args)
+        name = f"{name}.{args[0].lanes}.{args[0].dtype}"
+        if name not in self.declarations:
+            inner = Builder(self.target)
+            inner.declarations = self.declarations
+            parameters = [Value(inner, f"%p{n}", arg.dtype, arg.lanes) for n, arg in enumerate(args)]
+            self.declarations[name] = inner.definition(name, ", ".join(map(str, parameters)), emit(*parameters))
+        return self.pure(f"call {args[0].type} @{name}({', '.join(map(str, args))})", args[0].dtype, args[0].lanes)
 
     def const(self, number: float, dtype: np.dtype = I64) -> Value:
         return Value(self, literal(number, dtype), dtype)
@@ -71,7 +86,7 @@ class Builder:
     def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
         # LLVM completes the name of an intrinsic from its types; ours need only differ.
         name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
-        self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        self.declarations[name] = f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
         passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)
         return f"call {result} @{name}({', '.join(passed)})"
 
@@ -148,6 +163,20 @@ class Builder:
         counter.set(following := self.emit(f"add nsw {counter.get()}, 1", I64))
         again = self.emit(f"icmp slt {following}, {end.ref}", BOOL)
         self._lines += [f"br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+
+    def trimmed(self, start: Value, stop: Value, matters: Callable[[Value], Value]) -> tuple[Value, Value]:
+        """A range, less the steps at either end for which `matters` does not hold."""
+        low, high = self.variable(start), self.variable(stop)
+        for end, inward in ((low, 1), (high, -1)):
+            name = f"trim{next(self._names)}"
+            self._lines += [f"br label %{name}.test", f"{name}.test:"]
+            self._lines.append(f"br {low.get() < high.get()}, label %{name}, label %{name}.end")
+            with self._block(name, f"{name}.test"):
+                found = matters(end.get() + min(inward, 0))
+                self._lines += [f"br {found}, label %{name}.end, label %{name}.on", f"{name}.on:"]
+                end.set(end.get() + inward)
+            self._lines.append(f"{name}.end:")
+        return low.get(), high.get()
 
     def unless_rarely(self, rare: Value, usual: Value, instead: Callable[[], Value]) -> Value:
         """`usual`, but `instead()` in the lanes where `rare` holds; computed only if there are any."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from densor.compiler.cpu import functions
 from densor.compiler.cpu.emit import Emitter, Point
 from densor.compiler.cpu.nest import Nest
-from densor.compiler.cpu.reducers import Step
+from densor.compiler.cpu.reducers import Step, combine
 from densor.compiler.cpu.schedule import Loop, Schedule, count_steps
 from densor.compiler.cpu.stage import fresh_lanes, spread
 from densor.compiler.cpu.values import Value
@@ -33,7 +34,9 @@ class _Terms:
         return self.emitter.value(expr.affine(self.nest.reduced[0]), self.points[n]).to(expr.I32)
 
     def fold(self, op: str, total: Value, n: int) -> Value:
-        folded, mask = self.emitter.fold(op, total, self.nest.term, self.points[n]), self.masks[n]
+        term, point, mask = self.nest.term, self.points[n], self.masks[n]
+        folded = self.emitter.add_weighted(total, term, point) if op == "sum" else None
+        folded = folded or self.emitter.fold(op, total, term, point)
         return mask.select(folded, total) if mask else folded
 
 
@@ -52,17 +55,25 @@ class Chunks:
             for node, point, address in self._panel_places(points, number):
                 self.builder.store(address, self.emitter.value(node, point).spread(self._lanes(node)))
 
-        self._loops(points, chunk, self.plan.panel, [], body)
+        self._loops(points, chunk, self.plan.panel, body, narrow=False)
 
     def terms(self, points: Sequence[Point], chunk: Value, consume: Callable[[Step], None]) -> None:
         def body(points: list[Point], number: Value, ragged: bool) -> None:
-            for node, point, address in self._panel_places(points, number):
-                self.emitter.remember(node, point, self.builder.load(address, node.dtype, self._lanes(node)))
-            self.emitter.share_loops(self.nest.term, points)
+            self._prepare(self.nest.term, points, number)
             masks = [fresh_lanes(self.emitter, self.plan.inner[-1], point) if ragged else None for point in points]
             consume(_Terms(self.emitter, self.nest, points, masks))
 
-        self._loops(points, chunk, [self.nest.term], self.nest.guards[:_MAX_GUARDS], body)
+        self._loops(points, chunk, [self.nest.term], body, narrow=True)
+
+    def _prepare(self, root: Node, points: list[Point], number: Value) -> None:
+        for node, point, address in self._panel_places(points, number):
+            self.emitter.remember(node, point, self.builder.load(address, node.dtype, self._lanes(node)))
+        self.emitter.share_loops(root, points)
+
+    def _any_weight(self, exponent: Node, points: list[Point], number: Value) -> Value:
+        self._prepare(exponent, points, number)
+        values = [self.emitter.value(exponent, point) for point in self.emitter.distinct(exponent, points)]
+        return combine("or", [value.compare("ugt", functions.underflow(value)) for value in values]).any()
 
     def _lanes(self, node: Node) -> int:
         return self.plan.lanes if self.plan.vector in node.free else 1
@@ -80,37 +91,41 @@ class Chunks:
         for n, (node, point) in enumerate(cells):
             yield node, point, self.builder.element(start, sum(sizes[:n]))
 
-    def _loops(
-        self, points: Sequence[Point], chunk: Value, roots: Sequence[Node], guards: list[Affine], body: _Body
-    ) -> None:
-        builder, loops = self.builder, self.plan.inner
+    def _loops(self, points: Sequence[Point], chunk: Value, roots: Sequence[Node], body: _Body, narrow: bool) -> None:
+        """With `narrow`, leave out the steps at the ends of each loop whose terms are all masked or 0."""
+        builder, loops, exponent = self.builder, self.plan.inner, self.plan.exponent
 
-        def descend(depth: int, points: list[Point], number: Value, ragged: bool) -> None:
+        def descend(depth: int, points: list[Point], number: Value, ragged: bool = False) -> None:
             if depth == len(loops):
                 body(points, number, ragged)
                 return
-            loop, weight = loops[depth], count_steps(loops[depth + 1 :])
+            loop, whole = loops[depth], loops[depth].index.extent // loops[depth].span
             for root in roots:
                 self.emitter.hoist(root, points)
-            first = chunk * self.plan.chunk if depth == 0 else builder.const(0)
-            end = (first + self.plan.chunk).intrinsic("smin", loop.steps) if depth == 0 else builder.const(loop.steps)
-            start, stop = self._narrowed(loop, first, end, guards, points[0])
-            whole = loop.index.extent // loop.span
+            first = builder.const(0) if depth else chunk * self.plan.chunk
+            end = builder.const(loop.steps) if depth else (first + self.plan.chunk).intrinsic("smin", loop.steps)
+            start, stop = self._narrowed(loop, first, end, points[0]) if narrow else (first, end)
+
+            def at(step: Value, clamp: bool = False) -> tuple[list[Point], Value]:
+                return spread(points, loop, step, clamp), number + (step - first) * count_steps(loops[depth + 1 :])
+
             if whole:
-                with builder.loop(start, stop.intrinsic("smin", whole)) as step:
-                    descend(depth + 1, spread(points, loop, step, clamp=False), number + (step - first) * weight, False)
+                bounds = start, stop.intrinsic("smin", whole)
+                if narrow and exponent and loop is loops[-1]:
+                    bounds = builder.trimmed(*bounds, lambda step: self._any_weight(exponent, *at(step)))
+                with builder.loop(*bounds) as step:
+                    descend(depth + 1, *at(step))
             if whole < loop.steps:
                 with builder.when((start <= whole) & (stop > whole)):
-                    last = builder.const(whole)
-                    descend(depth + 1, spread(points, loop, last), number + (last - first) * weight, True)
+                    descend(depth + 1, *at(builder.const(whole), clamp=True), ragged=True)
 
-        descend(0, list(points), builder.const(0), False)
+        descend(0, list(points), builder.const(0))
 
     def _narrowed(
-        self, loop: Loop, start: Value, stop: Value, guards: list[Affine], corner: Point
+        self, loop: Loop, start: Value, stop: Value, corner: Point
     ) -> tuple[Value, Value]:
         """The steps of `loop` in which the term's guards can hold, for any point of the block at `corner`."""
-        for guard in guards:
+        for guard in self.nest.guards[:_MAX_GUARDS]:
             slope = guard.coefficient(loop.index)
             rest = guard - Affine.of(loop.index) * slope
             if max(map(abs, guard.bounds())) >= 1 << 60:

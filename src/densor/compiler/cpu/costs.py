@@ -24,7 +24,7 @@ class Reduction(NamedTuple):
     per_term: float
     per_chunk: float
     per_output: float
-    registers: int  # for each point of a block
+    registers: float  # for each point of a block
 
 
 REDUCTIONS = {
@@ -32,7 +32,7 @@ REDUCTIONS = {
     "prod": Reduction(1, 2, 1, 1),
     "max": Reduction(3, 4, 1, 1),
     "min": Reduction(3, 4, 1, 1),
-    "logsumexp": Reduction(14, 30, 40, 2),
+    "logsumexp": Reduction(14, 40, 40, 3.5),
     "argmin": Reduction(5, 4, 1, 2),
     "argmax": Reduction(5, 4, 1, 2),
 }
@@ -63,7 +63,7 @@ def access_cost(access: Node, vector: Index, lanes: int) -> float:
     stride = stride_bytes(access, vector) / access.dtype.itemsize
     masked = access.args[2] is not expr.TRUE or vector.extent < lanes
     if stride == 1:
-        return LOAD + masked
+        return LOAD + masked + 2.5 * (offset_of(access).coefficient(vector) < 0)
     return 2.5 * stride if 0 < stride <= MAX_SHUFFLED_STRIDE and not masked else 2 * lanes
 
 

@@ -15,6 +15,7 @@ from densor.compiler.cpu.schedule import Schedule, interleaved_loop, tasks_for
 from densor.compiler.cpu.stage import Stage, digits, share, spread, task_number
 from densor.compiler.cpu.target import Target
 from densor.compiler.cpu.values import Value
+from densor.compiler.ir.affine import volume
 
 
 class Dense:
@@ -22,13 +23,14 @@ class Dense:
 
     def __init__(self, nest: Nest, plan: Schedule, target: Target, num_operands: int, num_outputs: int) -> None:
         self.nest, self.plan, self.builder = nest, plan, Builder(target)
-        self.emitter = Emitter(self.builder, plan.vector, plan.lanes)
+        self.emitter = Emitter(self.builder, nest, plan.vector, plan.lanes)
         self.buffers = [self.emitter.buffer(slot) for slot in range(num_operands + num_outputs + (plan.splits > 1))]
         self.outputs = self.buffers[num_operands : num_operands + num_outputs]
         self.chunks = Chunks(self.emitter, nest, plan)
         dtype = nest.term.dtype
         wide = wide_type(nest.op, dtype, SHORT_SUM * plan.rounds)  # wide only if chunks are added up
-        self.reducer = REDUCERS.get(nest.op, Simple)(self.builder, nest.op, dtype, wide, plan.lanes, plan.chunk_steps)
+        reducer = REDUCERS.get(nest.op, Simple)
+        self.reducer = reducer(self.builder, nest.op, dtype, wide, plan.lanes, plan.chunk_steps, volume(nest.reduced))
         self.count = math.prod(plan.blocks.values())
         self.part_bytes = 8 * plan.lanes
         self.block_bytes = self.count * len(self.reducer.start()) * self.part_bytes

@@ -8,13 +8,16 @@ import numpy as np
 
 from densor.compiler.cpu import memory
 from densor.compiler.cpu.builder import Builder
-from densor.compiler.cpu.nest import is_product, offset_of, wide_type
-from densor.compiler.cpu.ops import OPS
+from densor.compiler.cpu.nest import Nest, is_product, offset_of, wide_type
+from densor.compiler.cpu.ops import FACTORED, OPS
 from densor.compiler.cpu.values import POINTER, Value
 from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.expr import Node
+
+
+_MAX_INLINED = 24  # a term with more math functions than this calls them, and so compiles far sooner
 
 
 class Position(NamedTuple):
@@ -32,11 +35,16 @@ def operands(node: Node) -> Sequence[Node]:
     return node.args[1:] if node.op == "load" else node.args
 
 
+def _is_long(node: Node) -> bool:
+    return node.op in OPS and OPS[node.op].cost > 10
+
+
 class Emitter:
     """The lanes hold `vector`, `vector + 1`, and so on. What does not depend on it stays a scalar."""
 
-    def __init__(self, builder: Builder, vector: Index, lanes: int) -> None:
+    def __init__(self, builder: Builder, nest: Nest, vector: Index, lanes: int) -> None:
         self.builder, self.vector, self.lanes = builder, vector, lanes
+        self.outlines = sum(map(_is_long, nest.nodes)) > _MAX_INLINED
         self.active = min(lanes, vector.extent)
         self.active_mask = memory.first_lanes(builder, self.active, lanes)
 
@@ -93,6 +101,15 @@ class Emitter:
             return self.value(term.args[0], point).fma(self.value(term.args[1], point), total)
         return OPS[expr.COMBINE[op]].emit(total, self.value(term, point).to(total.dtype))
 
+    def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
+        """`total + term` by one multiplication fewer, if the term is an exponential or a multiple of a weight."""
+        factors = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
+        first = factors[0]
+        if first.op not in FACTORED or (first.op == "exp" and first is not term) or self.key(first, point) in self.builder.known:
+            return None
+        fraction, power = FACTORED[first.op](self.value(first.args[0], point))
+        return fraction.fma(power * self.value(factors[1], point) if factors[1:] else power, total)
+
     def first_lane(self, value: Affine, point: Point) -> Value:
         """`value` in lane 0, as a 64-bit scalar."""
         total, shift = self.builder.const(0), value.const
@@ -142,6 +159,8 @@ class Emitter:
             case "load":
                 return self._load(node, point)
         args = [self.builder.known[self.key(arg, point)] for arg in node.args]
+        if self.outlines and _is_long(node):
+            return self.builder.outlined(node.op, OPS[node.op].emit, args)
         return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)
 
     def _load(self, node: Node, point: Point) -> Value:

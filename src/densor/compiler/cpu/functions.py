@@ -4,6 +4,7 @@ Each reduces its argument to a short interval (Cody and Waite) and evaluates a p
 """
 
 import math
+import operator
 
 import numpy as np
 
@@ -28,10 +29,10 @@ def _polynomial(name: str, x: Value) -> Value:
     return total
 
 
-def _nearest(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
+def _nearest(x: Value, scale: float, offset: int, most: int | None = None) -> tuple[Value, Value]:
     """The whole number n nearest to `x * scale`, and an integer whose low bits are n + offset."""
     magic = 1.5 * 2.0 ** _format(x)[0] + offset  # floats of this size are whole
-    shifted = x.fma(scale, magic)
+    shifted = x.fma(scale, magic).at_most(magic + most) if most else x.fma(scale, magic)
     return shifted - magic, shifted.bits("u")
 
 
@@ -43,47 +44,52 @@ def _ln2_parts(x: Value) -> list[float]:
     return split(LN2, 12 if x.dtype == F32 else 32)
 
 
-def _reduced_expm1(x: Value, n: Value, tail: Value | None = None) -> Value:
-    """exp(x + tail - n log 2) - 1."""
+def _reduced(x: Value, n: Value) -> Value:
+    """x - n log 2."""
     high, low = _ln2_parts(x)
-    r = n.fma(-low, n.fma(-high, x))
-    r = r + tail if tail else r
-    return (r * r).fma(_polynomial("exp", r), r)
+    return n.fma(-low, n.fma(-high, x))
+
+
+def underflow(x: Value) -> float:
+    """From here down, `exp` and `weight` give 0. XLA flushes subnormal numbers anyway."""
+    return -_format(x)[1] / _LOG2E
+
+
+def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
+    """Two factors of exp(x + tail), so that a sum can take it with one multiply-add."""
+    bias = _format(x)[1]
+    x = x.at_least(underflow(x))
+    # n stops at the greatest exponent. The polynomial covers the last stretch, and then overflows by itself.
+    n, biased = _nearest(x, _LOG2E, bias, most=bias)
+    r = _reduced(x, n) + tail if tail else _reduced(x, n)
+    return _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
-    fraction, bias = _format(x)
-    x = x.at_least(-(bias + fraction + 2) / _LOG2E).at_most((bias + 2) / _LOG2E)
-    n, twice_biased = _nearest(x, _LOG2E, 2 * bias)
-    # 2^n is applied in halves, since it alone may be out of range when the result is not.
-    half = twice_biased >> 1
-    first, second = _power_of_two(half, x), _power_of_two(twice_biased - half, x)
-    return _reduced_expm1(x, n, tail).fma(first, first) * second
+    return operator.mul(*exp_factors(x, tail))
 
 
-def weight_factors(x: Value) -> tuple[Value, Value]:
-    """Two factors of exp(x) for x up to about 1: a term's weight in a logsumexp.
+def weight_factors(x: Value, keep_nan: bool = False) -> tuple[Value, Value]:
+    """Two factors of exp(x) for a term's weight in a logsumexp. x is not far above 0, and NaN counts as -inf.
 
-    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already. Weights
-    under the least normal number are 0.
+    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already.
     """
-    bias = _format(x)[1]
-    x = x.at_least(-bias / _LOG2E)
-    n, biased = _nearest(x, _LOG2E, bias)
+    x = x.at_least(underflow(x)) if keep_nan else x.like(underflow(x)).at_least(x)
+    n, biased = _nearest(x, _LOG2E, _format(x)[1])
     f = x.fma(_LOG2E, -n)
     return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
 
 
-def weight(x: Value) -> Value:
-    fraction, power = weight_factors(x)
-    return fraction * power
+def weight(x: Value, keep_nan: bool = False) -> Value:
+    return operator.mul(*weight_factors(x, keep_nan))
 
 
 def expm1(x: Value) -> Value:
     bias = _format(x)[1]
     clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
     n, biased = _nearest(clamped, _LOG2E, bias - 1)
-    half, small = _power_of_two(biased, x), _reduced_expm1(clamped, n)
+    r, half = _reduced(clamped, n), _power_of_two(biased, x)
+    small = (r * r).fma(_polynomial("expm1", r), r)
     large = (n > bias + 1).select(x.like(math.inf), small.fma(half, half - 0.5) * 2)
     return n.eq(0).select(small, large)
 

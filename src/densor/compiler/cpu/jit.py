@@ -25,14 +25,9 @@ _registered: set[str] = set()
 
 
 def module_text(stages: Sequence[Stage]) -> str:
-    # Without the width, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
-    attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
-    functions = [
-        f"define internal void @stage{n}(ptr %buffers, i64 %task) {attributes} {{\n{stage.builder.body()}\n}}"
-        for n, stage in enumerate(stages)
-    ]
-    declarations = {line: None for stage in stages for line in stage.builder.declarations}
-    return "\n".join([memory.ZEROS, *declarations, *functions, abi.handler(_HANDLER, [s.tasks for s in stages])])
+    functions = [stage.builder.definition(f"stage{n}", "ptr %buffers, i64 %task") for n, stage in enumerate(stages)]
+    called = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
+    return "\n".join([memory.ZEROS, *called.values(), *functions, abi.handler(_HANDLER, [s.tasks for s in stages])])
 
 
 def _machine(cpu: Target, level: int) -> llvm.TargetMachine:

@@ -1,7 +1,7 @@
 """A comprehension in the form that loops are made from: flat addresses, and as few indices as possible.
 
-This adds four operations to the IR. `load(affine offset, dynamic offset, mask)` reads the operand whose
-`(slot, size)` it holds, `fma` and `at_least` are the processor's, and `weight` is a quick `exp`.
+This adds three operations to the IR. `load(affine offset, dynamic offset, mask)` reads the operand whose
+`(slot, size)` it holds, `fma` is the processor's, and `weight` is a quick `exp` that gives 0 for NaN.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
@@ -20,6 +21,7 @@ from densor.compiler.ir.rewrite import conjuncts, rewrite, substitute, walk
 
 SHORT_SUM = 64  # a float32 sum of more terms than this is accumulated in float64
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400  # limits for writing a reduction out term by term
+_STACK_BYTES = 1 << 19
 OUTPUT = -1  # the slot in the output's address
 
 
@@ -54,9 +56,25 @@ class Nest:
             term = term.args[1]
         return found
 
+    @cached_property
+    def exponent(self) -> Node | None:
+        """In a sum, a value whose `exp` scales the term: where it underflows, the term can be left out.
+
+        Other factors beside `exp` might be NaN or infinite, which a sum must show. Beside `weight`, they are
+        tangents of a term that has no part in its logsumexp.
+        """
+        term = self.term
+        while term.op == "select" and term.args[2].equals(0):
+            term = term.args[1]
+        factors = postorder([term], lambda node: node.args if node.op == "mul" else ())
+        found = [node.args[0] for node in factors if node.op == "weight" or (node.op == "exp" and node is term)]
+        return found[0] if found and self.op == "sum" else None
+
     def lanes(self, vector_bytes: int) -> int:
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
-        return vector_bytes // max(4, self.term.dtype.itemsize, *sizes)
+        # Any value may need a place on the stack, so an enormous term gets narrower vectors.
+        affordable = 1 << (_STACK_BYTES // len(self.nodes)).bit_length() >> 1
+        return max(min(vector_bytes, affordable) // max(4, self.term.dtype.itemsize, *sizes), 1)
 
 
 def offset_of(load: Node) -> Affine:
@@ -79,11 +97,7 @@ def _contract(node: Node) -> Node:
     for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
         if is_product(product):
             return expr.apply("fma", *product.args, addend)
-    if node.op == "share":
-        term, out, remainder = node.args
-        finite = expr.apply("at_least", out, expr.const(np.finfo(out.dtype).min, out.dtype))
-        return expr.apply("weight", (term - finite) - remainder)
-    return node
+    return expr.apply("weight", node.args[0] - node.args[1]) if node.op == "share" else node
 
 
 def _unroll(node: Node) -> Node:

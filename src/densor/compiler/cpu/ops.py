@@ -48,6 +48,10 @@ def _comparison(name: str) -> Op:
     return Op(lambda a, b: a.compare(name, b))
 
 
+FACTORED: dict[str, Callable[[Value], tuple[Value, Value]]] = {
+    "exp": functions.exp_factors,
+    "weight": functions.weight_factors,
+}
 OPS: dict[str, Op] = {
     **{name: Op(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs")},
     **{name: _comparison(name) for name in ("lt", "le", "eq", "ne")},
@@ -66,7 +70,7 @@ OPS: dict[str, Op] = {
     "mod": Op(lambda a, b: _floor_divide(a, b)[1], 20),
     "sqrt": Op(_intrinsic("sqrt"), 8),
     "weight": Op(functions.weight, 11),
-    "exp": Op(functions.exp, 18),
+    "exp": Op(functions.exp, 14),
     "expm1": Op(functions.expm1, 22),
     "log": Op(functions.log, 32),
     "log1p": Op(functions.log1p, 44),

@@ -39,8 +39,9 @@ def _scaled_erfc(u: Decimal) -> Decimal:
 
 
 _FITS = {
-    # exp(r) = 1 + r + r^2 p(r), and 2^f = 1 + f p(f)
-    "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, (4, 9)),
+    # exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f)
+    "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, (5, 11)),
+    "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, (4, 9)),
     "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, (4, 10)),
     # With z the square of the argument: 2 atanh(s) = 2 s + s z p(z), sin(r) = r + r z p(z),
     # cos(r) = 1 + z p(z) and erf(x) = x p(z).

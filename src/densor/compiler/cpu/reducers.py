@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from densor.compiler.cpu import functions
 from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.ops import OPS
+from densor.compiler.cpu.schedule import TRIMMED_STEPS
 from densor.compiler.cpu.values import Value
 from densor.compiler.ir import expr
 
@@ -45,11 +47,17 @@ def combine_lanes(op: str, values: Sequence[Value]) -> Value:
     return combine(op, [total.lane(lane) for lane in range(total.lanes)])
 
 
+@dataclass
 class Simple:
     """A sum, product, max or min. A chunk is folded in the terms' type, and chunks in the `wide` one."""
 
-    def __init__(self, builder: Builder, op: str, dtype: np.dtype, wide: np.dtype, lanes: int, chunk: int) -> None:
-        self.builder, self.op, self.dtype, self.wide, self.lanes, self.chunk = builder, op, dtype, wide, lanes, chunk
+    builder: Builder
+    op: str
+    dtype: np.dtype
+    wide: np.dtype
+    lanes: int
+    chunk: int  # the most steps in one
+    num_terms: int
 
     def _filled(self, op: str, dtype: np.dtype) -> Value:
         return self.builder.const(expr.identity(op, dtype).attr, dtype).spread(self.lanes)
@@ -76,6 +84,28 @@ class Simple:
         return [state[0].to(self.dtype)]
 
 
+class _Saved:
+    """The terms of a chunk, on the stack."""
+
+    def __init__(self, reducer: Simple, count: int) -> None:
+        self.builder, self.dtype, self.lanes, self.count = reducer.builder, reducer.dtype, reducer.lanes, count
+        self.memory = self.builder.array(reducer.chunk * count * self.lanes * self.dtype.itemsize)
+        self.steps = self.builder.variable(self.builder.const(0))
+
+    def _place(self, step: Value, n: int) -> Value:
+        row = self.builder.element(self.memory, step * (self.count * self.lanes), self.dtype)
+        return self.builder.element(row, n * self.lanes, self.dtype)
+
+    def append(self, terms: Sequence[Value]) -> None:
+        step = self.steps.get()
+        for n, term in enumerate(terms):
+            self.builder.store(self._place(step, n), term.spread(self.lanes))
+        self.steps.set(step + 1)
+
+    def term(self, step: Value, n: int) -> Value:
+        return self.builder.load(self._place(step, n), self.dtype, self.lanes)
+
+
 class LogSumExp(Simple):
     """The state is a shift near the greatest term, and the sum of exp(term - shift).
 
@@ -87,49 +117,53 @@ class LogSumExp(Simple):
         return [self._filled("max", self.dtype), self._filled("sum", self.wide)]
 
     def fold(self, states: Callable[[], list[State]], count: int, chunk: Chunk) -> list[State]:
-        builder, size = self.builder, self.lanes * self.dtype.itemsize
-        saved, steps = builder.array(self.chunk * count * size), builder.variable(builder.const(0))
-        tops = [builder.variable(self._filled("max", self.dtype)) for _ in range(count)]
-
-        def place(step: Value, n: int) -> Value:
-            return builder.element(builder.element(saved, step * (count * size)), n * size)
+        saved = _Saved(self, count)
+        tops = [self.builder.variable(self._filled("max", self.dtype)) for _ in range(count)]
 
         def body(step: Step) -> None:
-            number = steps.get()
+            saved.append([step.term(n) for n in range(count)])
             for n, top in enumerate(tops):
-                builder.store(place(number, n), term := step.term(n).spread(self.lanes))
-                top.set(top.get().at_least(term))
-            steps.set(number + 1)
-
-        def add_up(fold: Callable[[Value, Value, int], Value], numbers: Sequence[int]) -> list[Value]:
-            totals = [builder.variable(self._filled("sum", self.dtype)) for _ in numbers]
-            with builder.loop(0, steps.get()) as number:
-                for n, total in zip(numbers, totals, strict=True):
-                    total.set(fold(total.get(), builder.load(place(number, n), self.dtype, self.lanes), n))
-            return [total.get() for total in totals]
-
-        def add_weight(total: Value, term: Value, n: int) -> Value:
-            fraction, power = functions.weight_factors(term - finite[n])
-            return fraction.fma(power, total)
-
-        def beside_infinity(n: int) -> Value:
-            """inf - inf has made the sum NaN. Only a NaN among the terms may do that."""
-            return add_up(lambda total, term, _: term.is_nan().select(term, total), [n])[0] + 1
+                top.set(top.get().at_least(step.term(n)))
 
         chunk(body)
         old = states()
         shifts = [(top.get() > s[0] + _SLACK).select(top.get(), s[0]) for s, top in zip(old, tops, strict=True)]
-        finite = [shift.at_least(float(np.finfo(self.dtype).min)) for shift in shifts]
-        new = []
-        for n, total in enumerate(add_up(add_weight, range(count))):
-            total = builder.unless_rarely(shifts[n].eq(math.inf), total, functools.partial(beside_infinity, n))
-            new.append([shifts[n], self._rescaled(old[n], shifts[n]) + total.to(self.wide)])
-        return new
+        totals = self._weights(saved, shifts)
+        return [[m, self._rescaled(s, m) + t.to(self.wide)] for s, m, t in zip(old, shifts, totals, strict=True)]
+
+    def _weights(self, saved: _Saved, shifts: list[Value]) -> list[Value]:
+        builder, info = self.builder, np.finfo(self.dtype)
+        finite = [shift.at_least(float(info.min)) for shift in shifts]
+        # All the terms under this, together, are a small part of one rounding of the sum.
+        floors = [shift - math.log(16 * self.num_terms / float(info.eps)) for shift in finite]
+
+        def matters(step: Value) -> Value:
+            return combine("or", [saved.term(step, n).compare("uge", floor) for n, floor in enumerate(floors)]).any()
+
+        bounds = builder.const(0), saved.steps.get()
+        totals = [builder.variable(self._filled("sum", self.dtype)) for _ in shifts]
+        with builder.loop(*builder.trimmed(*bounds, matters) if self.chunk >= TRIMMED_STEPS else bounds) as step:
+            for n, total in enumerate(totals):
+                fraction, power = functions.weight_factors(saved.term(step, n) - finite[n], keep_nan=True)
+                total.set(fraction.fma(power, total.get()))
+        return [
+            builder.unless_rarely(shift.eq(math.inf), total.get(), functools.partial(self._beside_infinity, saved, n))
+            for n, (shift, total) in enumerate(zip(shifts, totals, strict=True))
+        ]
+
+    def _beside_infinity(self, saved: _Saved, n: int) -> Value:
+        """inf - inf has made the sum NaN, but only a NaN among the terms may do that."""
+        total = self.builder.variable(self._filled("prod", self.dtype))
+        with self.builder.loop(0, saved.steps.get()) as step:
+            term = saved.term(step, n)
+            total.set(term.is_nan().select(term, total.get()))
+        return total.get()
 
     def _rescaled(self, state: State, shift: Value) -> Value:
         if state == self.start():
             return state[1]
-        return state[1] * functions.weight(state[0].eq(shift).select(shift.like(0), state[0] - shift)).to(self.wide)
+        gap = state[0].eq(shift).select(shift.like(0), state[0] - shift)
+        return state[1] * functions.weight(gap).to(self.wide)
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
         shift = fold("at_least", [state[0] for state in states])
@@ -138,7 +172,7 @@ class LogSumExp(Simple):
     def finish(self, state: State) -> list[Value]:
         shift, log_sum = state[0], functions.log(state[1].to(self.dtype))
         out = shift + log_sum
-        return [out, out.eq(-math.inf).select(out.like(0), (shift - out) + log_sum)]
+        return [out, out.eq(-math.inf).select(out.like(0), functions.weight((out - shift) - log_sum, keep_nan=True))]
 
 
 class Position(Simple):

@@ -12,7 +12,7 @@ from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.emit import Emitter, Point
 from densor.compiler.cpu.nest import Nest, offset_of, wide_type
 from densor.compiler.cpu.ops import OPS
-from densor.compiler.cpu.schedule import Loop, by_stride, candidates, tasks_for
+from densor.compiler.cpu.schedule import NO_INDEX, Loop, by_stride, candidates, tasks_for
 from densor.compiler.cpu.stage import Stage, fresh_lanes, share, spread, task_number
 from densor.compiler.cpu.target import Target
 from densor.compiler.cpu.values import Value
@@ -30,7 +30,7 @@ class Scatter:
         self.nest, self.target, self.size = nest, target, nest.output.attr[1]
         self.wide = wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
         self.lanes = nest.lanes(target.vector_bytes)
-        self.vector = min(candidates(nest, nest.indices), key=self._cost)
+        self.vector = min(candidates(nest, nest.indices) or [NO_INDEX], key=self._cost)
         self.loops = [Loop(index) for index in by_stride(nest, nest.indices) if index != self.vector]
         self.loops.append(Loop(self.vector, 1, self.lanes))
         self.divided, self.tasks = max(map(self._division, self.loops), key=lambda division: division[1])
@@ -66,7 +66,7 @@ class Scatter:
 
     def stage(self, num_operands: int) -> Stage:
         builder, nest = Builder(self.target), self.nest
-        emitter, task = Emitter(builder, self.vector, self.lanes), task_number(builder)
+        emitter, task = Emitter(builder, nest, self.vector, self.lanes), task_number(builder)
         *_, base = (emitter.buffer(slot) for slot in range(num_operands + 1))
         base = builder.element(base, task * self.size, self.wide) if self.copies > 1 else base
         points: list[Point] = [{}]

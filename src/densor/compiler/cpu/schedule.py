@@ -32,9 +32,10 @@ _BUFFER_BYTES = 12 << 10  # for a panel, and for a logsumexp's saved terms: both
 _STATE_BYTES = 48 << 10  # for the accumulators of a sweep
 _BLOCK_COST = 250  # a larger block gains nothing, and compiles slowly
 _LONG_SUM = 1 << 16  # from here on, float32 chunks are short enough for a relative error of 1e-6
+TRIMMED_STEPS = 16  # a shorter loop would not repay the look at its ends
 _STEP_LATENCY = 9  # an accumulator takes a new term only so often
 _SEARCHED_NODES = 1500  # a larger term is not searched for panels, so that scheduling stays linear
-_NO_INDEX = Index(-1, 1, "nothing")
+NO_INDEX = Index(-1, 1, "nothing")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Schedule:
     chunk: int = 1
     panel: tuple[Node, ...] = ()
     streams: bool = False  # whether long sweeps save trips to memory
+    exponent: Node | None = None  # by which the ends of each chunk are trimmed
     sweep: int = 1
     splits: int = 1
     cost: float = 0
@@ -158,6 +160,7 @@ class _Layout:
         direct = postorder([nest.term], lambda node: () if node in self.panel else operands(node))
         loads = [node for node in direct if node.op == "load" and node not in self.panel]
         self.streams = any(swept in load.free and costs.is_far(load, self.loops[0]) for load in loads)
+        self.exponent = nest.exponent if nest.exponent in direct else None
         self.store = costs.access_cost(nest.output, vector, self.lanes) + 1
         self.store_miss = costs.miss_cost(nest.output, vector, self.lanes, [swept])
 
@@ -193,6 +196,8 @@ class _Layout:
         plan = Schedule(self.vector, self.lanes, free, reduced[:cut], reduced[cut:], chunk, tuple(self.panel))
         longest = _STATE_BYTES // (points * self.lanes * 16) if plan.rounds > 1 else 1 << 14
         plan = replace(plan, streams=self.streams or bool(self.panel), sweep=_even(free[-1].steps, longest))
+        if reduced and min(plan.chunk_steps, reduced[-1].steps) >= TRIMMED_STEPS:
+            plan = replace(plan, exponent=self.exponent)
         return replace(plan, cost=self._cost(plan, blocks))
 
     def _chunk_limit(self, blocks: Mapping[Index, int]) -> int:
@@ -266,8 +271,8 @@ def _shared_out(plan: Schedule) -> Schedule:
 def schedule(nest: Nest, target: Target) -> Schedule:
     """The cheapest schedule, by the cost model."""
     small = len(nest.nodes) <= _SEARCHED_NODES
-    vectors = [*candidates(nest, nest.free), *candidates(nest, nest.reduced)[:3]] or [_NO_INDEX]
-    sweeps = (candidates(nest, nest.free) or [_NO_INDEX])[: 3 if small else 1]
+    vectors = [*candidates(nest, nest.free), *candidates(nest, nest.reduced)[:3]] or [NO_INDEX]
+    sweeps = (candidates(nest, nest.free) or [NO_INDEX])[: 3 if small else 1]
     packing = (False, True) if nest.reduced and small else (False,)
     layouts = [_Layout(nest, target, *choice) for choice in itertools.product(vectors, sweeps, packing)]
     useful = [layout for n, layout in enumerate(layouts) if layout.panel or n % len(packing) == 0]

@@ -120,6 +120,10 @@ class Inference:
         solved = dict(self.explicit)
         while missing := [name for name in self.names.needed if name not in solved]:
             found = next(filter(None, (_round(tier, solved) for tier in tiers)), None)
+            if found and shape is None:
+                # As in Tensor Comprehensions a guard does not enlarge a new tensor, unless that would refuse it.
+                narrow = _round(tiers[-1], solved)
+                found |= {name: narrow[name] for name in found if name in self.names.left and not narrow[name].start}
             if not found:
                 raise self._stuck(missing)
             solved |= found

@@ -57,8 +57,8 @@ PARTIALS: dict[str, tuple[Rule | None, ...]] = {
     "sigmoid": (lambda t, y, a: t * (y * apply("sigmoid", -a)),),
     "logaddexp": (_logaddexp, lambda t, y, a, b: _logaddexp(t, y, b, a)),
     "pow": (_pow_base, _pow_exponent),
-    # share(term, out, remainder) = exp((term - out) - remainder); `out` carries the whole derivative.
-    "share": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y, None),
+    # share(term, out) is exp(term - out) for a term of a logsumexp, and 0 where that would be NaN.
+    "share": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y),
     "cast": (lambda t, y, a: expr.cast(t, y.dtype),),
     "floor": (None,),
     "ceil": (None,),

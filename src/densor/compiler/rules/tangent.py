@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Index, volume
 from densor.compiler.ir.composite import is_extreme
@@ -27,7 +29,6 @@ class _Reduction:
     result: Node
     # fold(op, term, then): another reduction over the same range, with `then` applied to its result
     fold: Callable[..., Node]
-    remainder: Node | None = None
 
 
 def _sum(r: _Reduction, t: Node) -> Node:
@@ -35,8 +36,7 @@ def _sum(r: _Reduction, t: Node) -> Node:
 
 
 def _logsumexp(r: _Reduction, t: Node) -> Node:
-    assert r.remainder is not None
-    return t * expr.apply("share", r.term, r.result, r.remainder)
+    return t * expr.apply("share", r.term, r.result)
 
 
 def _extreme(r: _Reduction, t: Node) -> Node:
@@ -104,16 +104,21 @@ def term_tangent(comp: Comprehension, slots: Mapping[int, int]) -> Node | None:
 
 
 def tangent(comp: Comprehension, t: Node, outputs: list[int], store: Store) -> Comprehension:
-    """The tangent of `comp`, given that of its term and the slots of its result and any remainder."""
+    """The tangent of `comp`, given that of its term and the slots of its result and any correction."""
+    axes = [Index(axis, extent, f"o{axis}") for axis, extent in enumerate(comp.shape)]
+
+    def element(slot: int, dtype: np.dtype) -> Node:
+        return expr.read(slot, comp.shape, dtype, [expr.affine(axis) for axis in axes])
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] | None = None) -> Node:
         slot = store(comp.with_term(op, term))
         if then:
-            axes = [Index(axis, extent, f"o{axis}") for axis, extent in enumerate(comp.shape)]
-            element = expr.read(slot, comp.shape, term.dtype, [expr.affine(axis) for axis in axes])
-            slot = store(Comprehension.over(axes, then(element)))
+            slot = store(Comprehension.over(axes, then(element(slot, term.dtype))))
         return comp.read_back(slot, term.dtype)
 
-    result, *remainder = (comp.read_back(slot, comp.dtype) for slot in outputs)
-    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, result, fold, *remainder)
-    return comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))
+    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(outputs[0], t.dtype), fold)
+    weighted = comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))
+    if len(outputs) == 1:
+        return weighted
+    # The correction is the same for all terms, and it is NaN where they hold a NaN or +inf.
+    return Comprehension.over(axes, element(store(weighted), t.dtype) * element(outputs[1], t.dtype))

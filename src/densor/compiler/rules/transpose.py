@@ -1,34 +1,46 @@
 """Transposition of a sum that is linear in some operands: each read becomes a sum into its subscripts."""
 
+import functools
+import operator
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
-from densor.compiler.ir.affine import Index
+from densor.compiler.ir.affine import Index, volume
 from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.ir.densify import densify
 from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import next_id, renamed, substitute, walk
 from densor.errors import ProgramError
 
+_MAX_FACTORS = 8  # a longer product is multiplied out as it comes, which keeps transposition linear
+
 
 class _Adjoint(NamedTuple):
-    """A cotangent that counts only where `guard` holds.
+    """A cotangent, the product of `factors`, that counts only where `guard` holds.
 
     The guard is applied last, after every factor, so a branch that is not taken cannot give 0 * NaN.
     """
 
     guard: Node
-    value: Node
+    factors: tuple[Node, ...]
+
+    @property
+    def value(self) -> Node:
+        """Factors that vary least come first, so that loops can multiply them outside."""
+        return functools.reduce(operator.mul, sorted(self.factors, key=lambda factor: volume(factor.free)))
+
+    def times(self, factor: Node) -> "_Adjoint":
+        return _Adjoint(self.guard, (*(self.factors if len(self.factors) < _MAX_FACTORS else [self.value]), factor))
 
     def masked(self) -> Node:
         return expr.select(self.guard, self.value, 0)
 
     def plus(self, other: "_Adjoint") -> "_Adjoint":
         if self.guard is other.guard:
-            return _Adjoint(self.guard, self.value + other.value)
-        return _Adjoint(self.guard | other.guard, self.masked() + other.masked())
+            return _Adjoint(self.guard, (self.value + other.value,))
+        return _Adjoint(self.guard | other.guard, (self.masked() + other.masked(),))
 
 
 def _not_linear() -> ProgramError:
@@ -39,26 +51,22 @@ def _not_linear() -> ProgramError:
 
 def _pull_back(node: Node, adjoint: _Adjoint, linear: list[bool]) -> list[_Adjoint]:
     """The adjoint of each argument of `node`; those of arguments that are not `linear` go unused."""
-    guard, value = adjoint
+    guard, factors = adjoint
     first, last = node.args[0], node.args[-1]
     match node.op, linear:
         case "select", [False, _, _]:
-            return [adjoint, _Adjoint(guard & first, value), _Adjoint(guard & ~first, value)]
+            return [adjoint, _Adjoint(guard & first, factors), _Adjoint(guard & ~first, factors)]
         case "add", _:
-            values = [value, value]
-        case "sub", _:
-            values = [value, -value]
-        case "neg", _:
-            values = [-value]
+            return [adjoint, adjoint]
+        case "sub" | "neg", _:
+            return [adjoint, adjoint.times(expr.const(-1, node.dtype))][-len(linear) :]
         case "cast", _ if first.dtype.kind == node.dtype.kind:
-            values = [expr.cast(value, first.dtype)]
+            return [_Adjoint(guard, (expr.cast(adjoint.value, first.dtype),))]
         case "mul", [True, False] | [False, True]:
-            values = [value * last, value * first]
+            return [adjoint.times(last), adjoint.times(first)]
         case "div", [True, False]:
-            values = [value / last, value]
-        case _:
-            raise _not_linear()
-    return [_Adjoint(guard, value) for value in values]
+            return [_Adjoint(guard, (adjoint.value / last,)), adjoint]
+    raise _not_linear()
 
 
 def _linear_reads(
@@ -76,7 +84,7 @@ def _linear_reads(
         if node.op == "read" and linear.isdisjoint(node.args):
             yield node, adjoint, box
         elif node.op == "reduce" and node.attr[0] == "sum":
-            inner, values = renamed(node.attr[1], next_id([node, *adjoint], box))
+            inner, values = renamed(node.attr[1], next_id([node, adjoint.guard, *adjoint.factors], box))
             yield from _linear_reads(substitute(node.args[0], values), adjoint, (*box, *inner), slots)
         else:
             parts = _pull_back(node, adjoint, [arg in linear for arg in node.args])
@@ -89,7 +97,7 @@ def transpose(comp: Comprehension, slots: Collection[int], cotangent: int) -> di
     """For each of `slots`, comprehensions that add up to its cotangent. The output's is in slot `cotangent`."""
     if comp.op != "sum":
         raise _not_linear()
-    seed = _Adjoint(expr.in_range(comp.subscripts, comp.shape), comp.read_back(cotangent, comp.dtype))
+    seed = _Adjoint(expr.in_range(comp.subscripts, comp.shape), (comp.read_back(cotangent, comp.dtype),))
     scatters: dict[int, list[Comprehension]] = {slot: [] for slot in slots}
     for read, adjoint, box in _linear_reads(comp.term, seed, comp.indices, slots):
         slot, shape = read.attr

@@ -17,6 +17,8 @@ from densor.compiler.ir.expr import Node
 from densor.compiler.xla.ops import OPS, rounded
 
 _UNROLLED = 8  # a nested reduction of up to this many terms needs no loop
+# Any other operation may end in a multiplication, once XLA has expanded it.
+_NEVER_PRODUCTS = {"const", "read", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "share"}
 
 
 class Window(NamedTuple):
@@ -64,7 +66,9 @@ class Tile:
 
         for node in postorder([root], children):
             if node not in self.values:
-                self.values[node] = self._compute(node)
+                value = self._compute(node)
+                fusable = self.exact and node.dtype.kind == "f" and node.op not in _NEVER_PRODUCTS
+                self.values[node] = rounded(value) if fusable else value
         return self.values[root]
 
     def _compute(self, node: Node) -> Array:
@@ -84,8 +88,7 @@ class Tile:
             return args[0].astype(node.dtype)
         if node.op == "call":
             return rare.evaluate(*node.attr, *jnp.broadcast_arrays(*args))
-        result = OPS[node.op](*args)
-        return rounded(result) if self.exact and node.op in ("mul", "div") and node.dtype.kind == "f" else result
+        return OPS[node.op](*args)
 
     def _moving(self, subscript: Affine) -> list[tuple[Index, int]]:
         return [(index, c) for index, c in subscript.terms if self.windows[index].size > 1]

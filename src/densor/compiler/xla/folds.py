@@ -69,7 +69,7 @@ class LogSumExp(Simple):
     def finish(self, state: State) -> list[Array]:
         top, log_sum = state[0], jnp.log(state[1]).astype(self.dtype)
         out = top + log_sum
-        return [out, jnp.where(out == -jnp.inf, 0, (top - out) + log_sum)]
+        return [out, jnp.where(out == -jnp.inf, 0, jnp.exp((out - top) - log_sum))]
 
 
 class Position(Simple):

@@ -57,7 +57,7 @@ class Product:
         (_, rows, depth), (_, _, columns) = self._groups
         return min(map(volume, (rows, depth, columns))) >= 64
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
         # The barrier keeps XLA from folding a transpose back in: on the CPU it would then pick a routine
         # whose rounding depends on the number of threads.
         matrices = [
@@ -109,7 +109,7 @@ class Convolution:
     def beats_native_code(self) -> bool:
         return min(volume(self.filters), volume(self.channels)) >= 64
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
         image, weights = operands[self.image.attr[0]], operands[self.weights.attr[0]]
         for slide in self.slides:
             low, high = self.image.args[slide.axis].bounds

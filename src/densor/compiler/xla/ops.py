@@ -13,8 +13,9 @@ def _total(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], 
     return lambda a, b: jnp.where(b == 0, 0, divide(a, b))
 
 
-def _share(term: Array, out: Array, remainder: Array) -> Array:
-    return jnp.exp((term - jnp.maximum(out, jnp.finfo(out.dtype).min)) - remainder)
+def _share(term: Array, out: Array) -> Array:
+    gap = term - out
+    return jnp.where(jnp.isnan(gap), 0, jnp.exp(gap))
 
 
 def _exp(x: Array) -> Array:

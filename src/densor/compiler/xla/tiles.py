@@ -57,7 +57,7 @@ class Tiled:
         name = f"xla, since {self.reason}" if self.reason else "xla"
         return [name, f"tiles of {sides or 'one point'}; {math.prod(self.counts.values())} in all"]
 
-    def run(self, remainder: bool, *operands: Array) -> list[Array]:
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
         if not self.comp.is_dense:
             return [self._scatter(operands)]
 
@@ -67,7 +67,7 @@ class Tiled:
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
-        return self._loop(self.comp.axes, write, [jnp.zeros(self.comp.shape, self.comp.dtype)] * (1 + remainder))
+        return self._loop(self.comp.axes, write, [jnp.zeros(self.comp.shape, self.comp.dtype)] * (1 + correction))
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
         counts = [self.counts[index] for index in indices]
