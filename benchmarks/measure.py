@@ -36,7 +36,9 @@ def duration(seconds: float) -> str:
 def verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:
     if at_least is not None:
         return f"at least {at_least:g}" + ("" if value >= at_least else ": MISSED")
-    return f"at most {at_most:g}" + ("" if at_most is None or value <= at_most else ": MISSED")
+    if at_most is not None:
+        return f"at most {at_most:g}" + ("" if value <= at_most else ": MISSED")
+    return "none"
 
 
 def header(*names: str) -> None:

@@ -117,7 +117,9 @@ def test_derivative_sees_the_terms_of_its_function(op, scale, backend):
     assert float(weights.sum()) == pytest.approx(np.sum(1 + 0.7 * (winners > 0)), rel=1e-5)
 
 
-@pytest.mark.parametrize("inner", ["*=! abs(w(k) * b(j) - a(i))", "+=! w(k) * b(j) / 3 + a(i)", "max=! exp10(a(i)) * w(k)"])
+@pytest.mark.parametrize(
+    "inner", ["*=! abs(w(k) * b(j) - a(i))", "+=! w(k) * b(j) / 3 + a(i)", "max=! exp10(a(i)) * w(k)"]
+)
 def test_a_max_over_a_fused_temporary_keeps_its_gradient(inner, backend):
     kernel = dn.define(
         f"""def f(float(M) a, float(N) b, float(N) c, float(K) w) -> o {{

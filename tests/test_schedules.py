@@ -18,7 +18,7 @@ from programs import check_program
 
 import densor as dn
 from densor.compiler import kernel as kernel_module
-from densor.compiler.cpu import jit, schedule, target
+from densor.compiler.cpu import jit, schedule, scheduler, target
 
 ROUNDS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
 X86 = "x86_64-unknown-linux-gnu"
@@ -58,6 +58,7 @@ PROGRAMS = {
     "o(i, j) OP=! c(ix(i), k, j) * (a(i, k) * a(i, k) + 1)": (
         lambda reduce, a, c, ix, **_: reduce(c[ix] * (a * a + 1)[..., None])
     ),
+    "d(i, j) +=! a(i, k) * b(k, j) * 0.25 o(i) OP=! d(i, j)": lambda reduce, a, b, **_: reduce(a @ b / 4),
     "o(k, j, i) = c(i, k, j) - a(i, k)": lambda a, c, **_: (c - a[..., None]).transpose(1, 2, 0),
     "o(i, k) = 0.0 where exists a(i, k) o(ix(i), k) += a(i, k)": lambda a, ix, **_: scattered(a, ix),
     "o(k, i) = 0.0 where exists a(i, k) o(k, ix(i)) += c(i, k, j)": lambda c, ix, **_: scattered(c.sum(2), ix).T,
@@ -79,9 +80,9 @@ def runnable(name):
 def shuffled(monkeypatch, request):
     assert jit.is_available()
     rng = random.Random(request.node.name)
-    monkeypatch.setattr(schedule._Layout, "_cost", lambda *_: rng.uniform(1, 2) * 8 * schedule.TASK_COST)
-    monkeypatch.setattr(schedule._Layout, "_chunk_limit", lambda *_: rng.choice([2, 5, 64]))
-    monkeypatch.setattr(schedule.costs, "CACHED_BYTES", 64)
+    monkeypatch.setattr(scheduler._Layout, "_cost", lambda *_: rng.uniform(1, 2) * 8 * schedule.TASK_COST)
+    monkeypatch.setattr(scheduler._Layout, "_chunk_limit", lambda *_: rng.choice([2, 5, 64]))
+    monkeypatch.setattr(scheduler.costs, "CACHED_BYTES", 64)
     monkeypatch.setattr("densor.compiler.cpu.scatter.tasks_for", lambda cost: 4)
     monkeypatch.setattr(target, "host", lambda: runnable(request.getfixturevalue("name")))
     with jax.default_device(jax.devices("cpu")[0]), fenced_kernels(monkeypatch, request.node.name):
@@ -106,6 +107,32 @@ def test_any_schedule_agrees_with_numpy(body, name, attempt, shuffled, x64):
         np.testing.assert_allclose(
             kernel(**args), expected, tolerance / 10, tolerance, err_msg=f"{op} {i, k, j} {dtype}"
         )
+
+
+@pytest.mark.parametrize("attempt", range(4 * ROUNDS))
+@pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
+def test_terms_that_underflow_are_the_only_ones_left_out(name, attempt, shuffled, x64):
+    """Far-apart points on a line, so that most weights are 0 and the ends of most chunks are trimmed."""
+    kernel = dn.define(
+        """def f(float(N, C) x, float(M, C) y, float(M) g) -> (lse, total) {
+            d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
+            lse(i) logsumexp=! g(j) - d(i, j)
+            total(i) +=! exp(g(j) - d(i, j))
+        }""",
+        backend="cpu",
+    )
+    rng, (n, m), c = np.random.default_rng(attempt), shuffled.sample([67, 130, 257], 2), shuffled.choice([3, 17])
+    x, y = (np.linspace(0, 200 / c**0.5, size)[:, None] + rng.uniform(-1, 1, (size, c)) for size in (n, m))
+    g = np.where(rng.random(m) < 0.2, -np.inf, rng.normal(size=m))
+    terms = g - np.sum((x[:, None] - y) ** 2, -1)
+    lse = np.logaddexp.reduce(terms, axis=1)
+    found, pull = jax.vjp(lambda g: kernel(x, y, g), g)
+    np.testing.assert_allclose(found.lse, lse, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(found.total, np.exp(lse), rtol=1e-12)
+    expected = np.exp(terms - lse[:, None]).sum(0)
+    np.testing.assert_allclose(pull(type(found)(np.ones(n), np.zeros(n)))[0], expected, rtol=1e-11)
+    g[shuffled.choice([0, m - 1])] = np.nan
+    assert np.isnan(kernel(x, y, g)).all()
 
 
 @pytest.mark.parametrize("attempt", range(3 * ROUNDS))

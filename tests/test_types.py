@@ -178,3 +178,9 @@ def test_builtins_that_are_formulas(formula):
     with np.errstate(all="ignore"):
         expected = FORMULAS[formula](A.astype(float))
     assert_allclose(define("float(N) x", f"y(i) = {formula} where a = x(i)")(A), expected, rtol=1e-6)
+
+
+def test_a_python_int_takes_the_declared_type_unless_it_would_wrap(x64):
+    kernel = dn.define("def f(int32 n) -> o { o = n }")
+    assert kernel(3).dtype == np.int32
+    assert kernel(2**40) == 2**40

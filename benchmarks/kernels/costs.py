@@ -2,11 +2,11 @@
 
 import functools
 import multiprocessing
-import resource
-import sys
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,8 +23,11 @@ def _in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _resident_bytes(field: str) -> float:
+    """The process's present memory (VmRSS) or its peak (VmHWM), on Linux."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else float("nan")
 
 
 def _volumes(with_gradient: bool) -> tuple[float, float, float]:
@@ -37,11 +40,11 @@ def _volumes(with_gradient: bool) -> tuple[float, float, float]:
     shape = jax.ShapeDtypeStruct((256, 256, 256), jnp.float32)
     compiled = jax.jit(log_sums.gradient(smooth) if with_gradient else smooth).lower(shape).compile()
     a = jax.jit(lambda: 3 * jnp.sin(jnp.arange(256**3, dtype=jnp.float32)).reshape(shape.shape))().block_until_ready()
-    before, start = _peak_bytes(), time.perf_counter()
+    before, start = _resident_bytes("VmRSS"), time.perf_counter()
     compiled(a).block_until_ready()
     seconds, plan = time.perf_counter() - start, compiled.memory_analysis()
     planned = plan.temp_size_in_bytes + plan.output_size_in_bytes
-    return planned / a.nbytes, (_peak_bytes() - before) / a.nbytes, seconds
+    return planned / a.nbytes, (_resident_bytes("VmHWM") - before) / a.nbytes, seconds
 
 
 def memory() -> None:

@@ -59,7 +59,9 @@ def _in_float64(function: Callable, inputs: tuple[np.ndarray, ...]) -> np.ndarra
         return np.asarray(jax.jit(function)(*(x.astype(np.float64) for x in inputs)))
 
 
-def _report(name: str, ours: Callable[[], Any], peer: str, theirs: list, exact: np.ndarray, target: float) -> None:
+def _report(
+    name: str, ours: Callable[[], Any], peer: str, theirs: list, exact: np.ndarray, target: float | None
+) -> None:
     mine, *others = best_times([ours, *theirs])
     ratio, errors = min(others) / mine, (f"{error(call(), exact):.0e}" for call in (ours, theirs[np.argmin(others)]))
     cells = duration(mine), peer, duration(min(others)), f"{ratio:.1f}", verdict(ratio, at_least=target)
@@ -71,6 +73,7 @@ def against_peers() -> None:
     header("workload", "densor", "peer", "its time", "speed-up", "target", "errors: densor, peer")
     for name, ours, theirs, inputs, target in [
         ("conv", conv, peers.tiled_conv, rows, 4),
+        ("conv, with a filter 100 times as wide", conv, peers.tiled_conv, (rows[0], rows[1] / 1e4), None),
         ("cloud", cloud, peers.tiled_cloud, points, 4),
         ("conv, gradient", gradient(conv), gradient(peers.tiled_conv), rows, 5),
         ("cloud, gradient", gradient(cloud), gradient(peers.tiled_cloud), points, 5),
@@ -80,7 +83,7 @@ def against_peers() -> None:
         exact = _in_float64(theirs, inputs)
         mine, other = (functools.partial(jax.jit(f), *map(jnp.asarray, inputs)) for f in (ours, theirs))
         _report(name, mine, "tiled JAX", [other], exact, target)
-        if ours is conv and jax.default_backend() == "cpu":
+        if name == "conv" and jax.default_backend() == "cpu":
             _report(name, mine, "Halide", peers.halide_convs(*inputs), exact, 1.5)
 
 

@@ -79,6 +79,8 @@ def prepared(parameter: Declaration, value: Any) -> Any:
         value = _as_array(parameter, value)
     if isinstance(value, int) and not isinstance(value, bool) and _kind(parameter) == "f":
         return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
+    if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
+        value = np.array(value)  # with a type of its own, it is not converted to the declared one
     if isinstance(value, np.ma.MaskedArray):
         raise _wrong_type(parameter, "a masked array")
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
@@ -172,7 +174,7 @@ def _element_type(parameter: Declaration, value: Any, types: Types) -> np.dtype:
         raise _wrong_type(parameter, str(aval.dtype))
     # A declared integer type never narrows the data.
     narrows = declared.kind in "iu" and aval.dtype.kind in "iu" and not np.can_cast(aval.dtype, declared)
-    return np.dtype(aval.dtype) if narrows else declared
+    return np.dtype(aval.dtype) if narrows and not aval.weak_type else declared
 
 
 def signature(definition: Definition, values: Sequence[Any]) -> Signature:

@@ -27,6 +27,7 @@ def bind(comp: Comprehension, slots: Any, backend: str, correction: bool = False
 
     With `correction`, a logsumexp also gives the factor that makes its weights `exp(term - out)` add up to 1.
     It is far from 1 when the terms are so large that `out` has lost the logarithm of their sum to rounding.
+    Where a term is NaN or +inf it is NaN, and so are the derivatives.
     """
     comp, used = comp.compact()
     operands = jax_compat.alike([slots[slot] for slot in used])
@@ -66,8 +67,9 @@ def _jvp(
     wanted = results[: 1 + correction]
     if t is None:
         return wanted, [_zero(result) for result in wanted]
-    derivative = tangent(comp, t, [keep(r) for r in results], lambda part: keep(bind(part, slots, backend)[0]))
-    return wanted, bind(derivative, slots, backend) + [_zero(result) for result in wanted[1:]]
+    derivative = tangent(comp, t, keep(results[0]), lambda part: keep(bind(part, slots, backend)[0]))
+    scaled = functools.reduce(operator.mul, [*bind(derivative, slots, backend), *results[1:]])
+    return wanted, [scaled, *map(_zero, wanted[1:])]
 
 
 def _transpose(

@@ -11,7 +11,7 @@ from densor.compiler.cpu import jit, target
 from densor.compiler.cpu.dense import Dense
 from densor.compiler.cpu.nest import nest_of
 from densor.compiler.cpu.scatter import Scatter
-from densor.compiler.cpu.schedule import schedule
+from densor.compiler.cpu.scheduler import choose_schedule
 from densor.compiler.cpu.stage import Stage
 from densor.compiler.ir import expr
 from densor.compiler.ir.comprehension import Comprehension
@@ -43,7 +43,7 @@ class Native:
 class NativeDense(Native):
     def __init__(self, comp: Comprehension) -> None:
         super().__init__(comp)
-        self.plan = schedule(self.nest, self.target)
+        self.plan = choose_schedule(self.nest, self.target)
 
     def _code(self, correction: bool) -> Dense:
         return Dense(self.nest, self.plan, self.target, self.num_operands, 1 + correction)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from densor.compiler.cpu import functions
-from densor.compiler.cpu.emit import Emitter, Point
+from densor.compiler.cpu.costs import table_index
+from densor.compiler.cpu.emit import Emitter, Point, operands
 from densor.compiler.cpu.nest import Nest
 from densor.compiler.cpu.reducers import Step, combine
 from densor.compiler.cpu.schedule import Loop, Schedule, count_steps
 from densor.compiler.cpu.stage import fresh_lanes, spread
 from densor.compiler.cpu.values import Value
+from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine
 from densor.compiler.ir.expr import Node
@@ -40,38 +42,82 @@ class _Terms:
         return mask.select(folded, total) if mask else folded
 
 
+class _Buffer:
+    """The values of `nodes` at each step of a chunk, on the stack."""
+
+    def __init__(self, emitter: Emitter, nodes: Sequence[Node], steps: int) -> None:
+        self.emitter, self.nodes, self.steps = emitter, nodes, steps
+        self.memory: Value | None = None
+
+    def _lanes(self, node: Node) -> int:
+        return self.emitter.lanes if self.emitter.vector in node.free else 1
+
+    def _places(self, points: list[Point], number: Value) -> Iterator[tuple[Node, Point, Value]]:
+        """Where each value of one step is. The widest come first, which aligns them all."""
+        builder = self.emitter.builder
+        cells = [(node, point) for node in self.nodes for point in self.emitter.distinct(node, points)]
+        cells.sort(key=lambda cell: -self._lanes(cell[0]) * cell[0].dtype.itemsize)
+        sizes = [self._lanes(node) * node.dtype.itemsize for node, _ in cells]
+        row = -(-sum(sizes) // sizes[0]) * sizes[0]
+        self.memory = self.memory or builder.array(row * self.steps)
+        start = builder.element(self.memory, number * row)
+        for n, (node, point) in enumerate(cells):
+            yield node, point, builder.element(start, sum(sizes[:n]))
+
+    def save(self, points: list[Point], number: Value) -> None:
+        for node, point, address in self._places(points, number):
+            self.emitter.builder.store(address, self.emitter.value(node, point).spread(self._lanes(node)))
+
+    def recall(self, points: list[Point], number: Value) -> None:
+        for node, point, address in self._places(points, number):
+            self.emitter.remember(node, point, self.emitter.builder.load(address, node.dtype, self._lanes(node)))
+
+
 class Chunks:
     def __init__(self, emitter: Emitter, nest: Nest, plan: Schedule) -> None:
         self.emitter, self.builder, self.nest, self.plan = emitter, emitter.builder, nest, plan
         self.spans = {loop.index: loop.span for loop in (*plan.free, *plan.outer, *plan.inner)}
-        self.panel_memory: Value | None = None
+        self.filled: list[_Buffer] = []
 
-    def fill_panel(self, points: Sequence[Point], chunk: Value) -> None:
-        """`points` need not have the sweep index."""
+    def save(self, nodes: Sequence[Node], points: Sequence[Point], chunk: Value) -> None:
+        """Compute `nodes` for a whole chunk. Later loops over it read them back."""
+        buffer = _Buffer(self.emitter, nodes, self.plan.chunk_steps)
 
         def body(points: list[Point], number: Value, ragged: bool) -> None:
-            for node in self.plan.panel:
-                self.emitter.share_loops(node, points)
-            for node, point, address in self._panel_places(points, number):
-                self.builder.store(address, self.emitter.value(node, point).spread(self._lanes(node)))
+            self._prepare(nodes, points, number)
+            buffer.save(points, number)
 
-        self._loops(points, chunk, self.plan.panel, body, narrow=False)
+        if nodes is self.plan.panel:
+            self._tabulate(nodes, points)
+        self._loops(points, chunk, nodes, body, narrow=False)
+        self.filled.append(buffer)
 
     def terms(self, points: Sequence[Point], chunk: Value, consume: Callable[[Step], None]) -> None:
         def body(points: list[Point], number: Value, ragged: bool) -> None:
-            self._prepare(self.nest.term, points, number)
+            self._prepare([self.nest.term], points, number)
             masks = [fresh_lanes(self.emitter, self.plan.inner[-1], point) if ragged else None for point in points]
             consume(_Terms(self.emitter, self.nest, points, masks))
 
+        self._tabulate([self.nest.term], points)
+        for node in self.plan.staged:
+            self.save([node], points, chunk)
         self._loops(points, chunk, [self.nest.term], body, narrow=True)
 
-    def _prepare(self, root: Node, points: list[Point], number: Value) -> None:
-        for node, point, address in self._panel_places(points, number):
-            self.emitter.remember(node, point, self.builder.load(address, node.dtype, self._lanes(node)))
-        self.emitter.share_loops(root, points)
+    def _tabulate(self, roots: Sequence[Node], points: Sequence[Point]) -> None:
+        saved = {node for buffer in self.filled for node in buffer.nodes}
+        loops = [loop.index for loop in self.plan.inner]
+        for node in postorder(roots, lambda node: () if node in saved else operands(node)):
+            if binder := table_index(self.nest, node, self.plan.vector, loops):
+                self.emitter.tabulate(node, binder, points)
+
+    def _prepare(self, roots: Sequence[Node], points: list[Point], number: Value) -> None:
+        for buffer in self.filled:
+            buffer.recall(points, number)
+        for root in roots:
+            self.emitter.share_loops(root, points)
 
     def _any_weight(self, exponent: Node, points: list[Point], number: Value) -> Value:
-        self._prepare(exponent, points, number)
+        self._prepare([exponent], points, number)
         values = [self.emitter.value(exponent, point) for point in self.emitter.distinct(exponent, points)]
         return combine("or", [value.compare("ugt", functions.underflow(value)) for value in values]).any()
 
@@ -121,9 +167,7 @@ class Chunks:
 
         descend(0, list(points), builder.const(0))
 
-    def _narrowed(
-        self, loop: Loop, start: Value, stop: Value, corner: Point
-    ) -> tuple[Value, Value]:
+    def _narrowed(self, loop: Loop, start: Value, stop: Value, corner: Point) -> tuple[Value, Value]:
         """The steps of `loop` in which the term's guards can hold, for any point of the block at `corner`."""
         for guard in self.nest.guards[:_MAX_GUARDS]:
             slope = guard.coefficient(loop.index)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from densor.compiler.cpu.emit import operands
@@ -16,6 +16,9 @@ from densor.compiler.ir.expr import Node
 
 LINE_BYTES = 64
 CACHED_BYTES = 32 << 10  # an array this small stays in the nearest cache however it is read
+_MAX_TABLE, _MAX_TABLES = 512, 8  # these bound the stack that tables take
+EVERY_STEP = Index(-2, 1, "step")  # marks work inside a nested loop, which cannot be hoisted out of the innermost one
+BYTES_PER_INSTRUCTION = 4
 LOAD = 0.7
 MISS = 5  # a cache line that the prefetchers do not see coming
 
@@ -46,15 +49,22 @@ def stride_bytes(access: Node, index: Index) -> float:
     return abs(offset_of(access).coefficient(index)) * access.dtype.itemsize
 
 
-def is_large(access: Node) -> bool:
+def reach_bytes(access: Node) -> int:
     low, high = offset_of(access).bounds()
-    reach = high - low + 1 if access.args[1].equals(0) else access.attr[1]
-    return reach * access.dtype.itemsize > CACHED_BYTES
+    return (min(high - low + 1, access.attr[1]) if access.args[1].equals(0) else access.attr[1]) * access.dtype.itemsize
+
+
+def traffic(nest: Nest) -> float:
+    """The cost of bringing the arrays from memory, which is the same for every schedule."""
+    accesses = {access.attr[0]: access for access in (*nest.loads, nest.output)}.values()
+    return (
+        sum(min(reach_bytes(access), LINE_BYTES * volume(access.free)) for access in accesses) / BYTES_PER_INSTRUCTION
+    )
 
 
 def is_far(access: Node, index: Index) -> bool:
     """Whether each step along `index` lands on a new cache line of a large array."""
-    return stride_bytes(access, index) > LINE_BYTES and is_large(access)
+    return stride_bytes(access, index) > LINE_BYTES and reach_bytes(access) > CACHED_BYTES
 
 
 def access_cost(access: Node, vector: Index, lanes: int) -> float:
@@ -78,23 +88,37 @@ def miss_cost(access: Node, vector: Index, lanes: int, loops: Sequence[Index]) -
     return lines * (1 if streams else MISS)
 
 
+def table_index(nest: Nest, node: Node, vector: Index, loops: Sequence[Index]) -> Index | None:
+    """The nested reduction's index, if `node` is a gather under it that `loops` would repeat."""
+    inner = node.free.difference(nest.indices)
+    if node.op != "load" or len(inner) != 1 or vector not in node.free or not node.free.isdisjoint(loops):
+        return None
+    (binder,) = inner
+    gathered = offset_of(node).coefficient(vector) != 1 or vector in node.args[1].free
+    return binder if gathered and loops and binder.extent <= _MAX_TABLE and len(nest.loads) <= _MAX_TABLES else None
+
+
 def node_cost(node: Node, vector: Index, lanes: int, loops: Sequence[Index]) -> float:
     if node.op == "load":
         return access_cost(node, vector, lanes) + miss_cost(node, vector, lanes, loops)
     if node.op == "reduce":
-        return volume(node.attr[1]) * (OPS[expr.COMBINE[node.attr[0]]].cost + 0.5)
+        return volume(node.attr[1]) * OPS[expr.COMBINE[node.attr[0]]].cost
     return OPS[node.op].cost if node.op in OPS else node.op != "const"
 
 
 def work(
-    nest: Nest, roots: Iterable[Node], vector: Index, lanes: int, loops: Sequence[Index], given: set[Node]
+    nest: Nest, roots: Iterable[Node], vector: Index, lanes: int, loops: Sequence[Index], given: Collection[Node] = ()
 ) -> Work:
     """The cost of computing `roots` at one point, when the nodes `given` need only be loaded."""
     found: Work = defaultdict(float)
-    outer = frozenset(nest.indices)
-    for node in postorder(roots, lambda node: () if node in given else operands(node)):
-        cost = LOAD if node in given else node_cost(node, vector, lanes, loops)
-        found[node.free & outer] += cost * volume(node.free - outer)
+    nodes = postorder(roots, lambda node: () if node in given else operands(node))
+    nested = (node for node in nodes if node.op == "reduce" and loops[0] in node.free)
+    repeated = {index for node in nested for index in node.attr[1]}
+    for node in nodes:
+        inner = node.free.difference(nest.indices)
+        cheap = node in given or table_index(nest, node, vector, nest.reduced)
+        cost = LOAD if cheap else node_cost(node, vector, lanes, [*inner, *loops])
+        found[node.free - inner | ({EVERY_STEP} if inner & repeated else set())] += cost * volume(inner)
     return found
 
 

@@ -78,7 +78,12 @@ class Dense:
         points: list[Point] = [{}]
         for loop, step in zip(loops, steps, strict=True):
             points = spread(points, loop, step)
-        return points, sweep * self.plan.sweep
+        return self._ordered(points), sweep * self.plan.sweep
+
+    def _ordered(self, points: list[Point]) -> list[Point]:
+        """The longer side of the block goes slowest, so that only the values along the shorter one stay live."""
+        sides = [loop.index for loop in sorted(self.plan.free, key=lambda loop: -loop.block) if loop.index in points[0]]
+        return sorted(points, key=lambda point: [point[index].shift for index in sides])
 
     @contextmanager
     def _sweep(self, unit: Value, points: list[Point] | None = None) -> Iterator[tuple[list[Point], Value]]:
@@ -87,7 +92,7 @@ class Dense:
         swept = self.plan.free[-1]
         count = (swept.steps - first).intrinsic("smin", self.plan.sweep) if swept.steps % self.plan.sweep else None
         with self.builder.loop(0, count or self.plan.sweep) as block:
-            yield spread(points or own, swept, first + block), block
+            yield self._ordered(spread(points or own, swept, first + block)), block
 
     def _round(self, unit: Value, number: Value) -> tuple[list[Point], Value]:
         """Start a round: the points that all its blocks share, and its chunk."""
@@ -97,7 +102,7 @@ class Dense:
             points = spread(points, loop, step)
         self.emitter.hoist(self.nest.term, points)
         if self.plan.panel:
-            self.chunks.fill_panel(points, chunk)
+            self.chunks.save(self.plan.panel, points, chunk)
         return points, chunk
 
     def _single_round(self, unit: Value) -> None:

@@ -16,7 +16,6 @@ from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.expr import Node
 
-
 _MAX_INLINED = 24  # a term with more math functions than this calls them, and so compiles far sooner
 
 
@@ -45,6 +44,8 @@ class Emitter:
     def __init__(self, builder: Builder, nest: Nest, vector: Index, lanes: int) -> None:
         self.builder, self.vector, self.lanes = builder, vector, lanes
         self.outlines = sum(map(_is_long, nest.nodes)) > _MAX_INLINED
+        self._tabulated: dict[Node, Index] = {}
+        self._anywhere = Position(Value(builder, "any", expr.I64))  # under this key a load has its table
         self.active = min(lanes, vector.extent)
         self.active_mask = memory.first_lanes(builder, self.active, lanes)
 
@@ -103,12 +104,25 @@ class Emitter:
 
     def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
         """`total + term` by one multiplication fewer, if the term is an exponential or a multiple of a weight."""
-        factors = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
-        first = factors[0]
-        if first.op not in FACTORED or (first.op == "exp" and first is not term) or self.key(first, point) in self.builder.known:
+        first, *others = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
+        if first.op not in (("weight",) if others else FACTORED) or self.key(first, point) in self.builder.known:
             return None
         fraction, power = FACTORED[first.op](self.value(first.args[0], point))
-        return fraction.fma(power * self.value(factors[1], point) if factors[1:] else power, total)
+        return fraction.fma(power * self.value(others[0], point) if others else power, total)
+
+    def tabulate(self, load: Node, binder: Index, points: Sequence[Point]) -> None:
+        """Gather a load once for every value of a nested reduction's index, into adjacent vectors."""
+        builder, step = self.builder, self.lanes * load.dtype.itemsize
+        points = self.distinct(load, [{**point, binder: self._anywhere} for point in points])
+        tables = [builder.array(binder.extent * step) for _ in points]
+        with builder.loop(0, binder.extent) as number:
+            for table, point in zip(tables, points, strict=True):
+                builder.store(
+                    builder.element(table, number * step), self.value(load, {**point, binder: Position(number)})
+                )
+        self._tabulated[load] = binder
+        for table, point in zip(tables, points, strict=True):
+            self.remember(load, point, table)
 
     def first_lane(self, value: Affine, point: Point) -> Value:
         """`value` in lane 0, as a 64-bit scalar."""
@@ -164,6 +178,11 @@ class Emitter:
         return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)
 
     def _load(self, node: Node, point: Point) -> Value:
+        if binder := self._tabulated.get(node):
+            table = self.builder.known.get(self.key(node, {**point, binder: self._anywhere}))
+            if table:
+                place = self.builder.element(table, point[binder].base * self.lanes, node.dtype)
+                return self.builder.load(place, node.dtype, self.lanes)
         builder, base, mask = self.builder, self.buffer(node.attr[0]), self.mask(node, point)
         stride = offset_of(node).coefficient(self.vector)
         loaders: dict[int, Callable[..., Value]] = {1: memory.load_adjacent, -1: memory.load_reversed}

@@ -12,7 +12,8 @@ from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.emit import Emitter, Point
 from densor.compiler.cpu.nest import Nest, offset_of, wide_type
 from densor.compiler.cpu.ops import OPS
-from densor.compiler.cpu.schedule import NO_INDEX, Loop, by_stride, candidates, tasks_for
+from densor.compiler.cpu.schedule import NO_INDEX, Loop, tasks_for
+from densor.compiler.cpu.scheduler import by_stride, candidates
 from densor.compiler.cpu.stage import Stage, fresh_lanes, share, spread, task_number
 from densor.compiler.cpu.target import Target
 from densor.compiler.cpu.values import Value
@@ -37,13 +38,14 @@ class Scatter:
         self.copies = 1 if self.divided.index in nest.free else self.tasks
 
     def _is_adjacent(self, vector: Index) -> bool:
-        """Whether the lanes go to adjacent elements."""
-        return offset_of(self.nest.output).coefficient(vector) == 1 and vector not in self.nest.output.args[1].free
+        """Whether the lanes fill a vector of adjacent elements."""
+        output, fills = self.nest.output, vector.extent >= self.lanes
+        return fills and offset_of(output).coefficient(vector) == 1 and vector not in output.args[1].free
 
     def _cost(self, vector: Index) -> float:
         nest = self.nest
-        work = costs.work(nest, [nest.term, *nest.output.args[1:]], vector, self.lanes, [vector], set())
-        update = 4 if self._is_adjacent(vector) else 5 * self.lanes
+        work = costs.work(nest, [nest.term, *nest.output.args[1:]], vector, self.lanes, [vector])
+        update = 4 if self._is_adjacent(vector) else 5 * min(self.lanes, vector.extent)
         steps = volume(nest.indices) // vector.extent * Loop(vector, 1, self.lanes).steps
         return steps * (sum(work.values()) + update + costs.miss_cost(nest.output, vector, self.lanes, [vector]))
 

@@ -90,8 +90,9 @@ class _Lowering:
                 + "To reduce over it, write `+=!`, `max=!` or another reduction in place of `=`.",
             )
         if statement.op in ARG_OPS and (len(self.reduced) != 1 or not statement.resets):
+            found = f"this has {len(self.reduced)}" if statement.resets else "this has no `!`"
             raise operator.span.error(
-                f"`{statement.op}` needs a `!` and exactly one reduced index; this has {len(self.reduced)}.",
+                f"`{statement.op}` needs a `!` and exactly one reduced index; {found}.",
                 f"Write it like `n(i) {statement.op}=! d(i, j)`.",
             )
         if not statement.resets and self.old is None:

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Index, volume
 from densor.compiler.ir.composite import is_extreme
@@ -103,22 +101,16 @@ def term_tangent(comp: Comprehension, slots: Mapping[int, int]) -> Node | None:
     return found.get(comp.term)
 
 
-def tangent(comp: Comprehension, t: Node, outputs: list[int], store: Store) -> Comprehension:
-    """The tangent of `comp`, given that of its term and the slots of its result and any correction."""
-    axes = [Index(axis, extent, f"o{axis}") for axis, extent in enumerate(comp.shape)]
-
-    def element(slot: int, dtype: np.dtype) -> Node:
-        return expr.read(slot, comp.shape, dtype, [expr.affine(axis) for axis in axes])
+def tangent(comp: Comprehension, t: Node, output: int, store: Store) -> Comprehension:
+    """The tangent of `comp`, given that of its term and the slot of its result. A logsumexp's lacks the correction."""
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] | None = None) -> Node:
         slot = store(comp.with_term(op, term))
         if then:
-            slot = store(Comprehension.over(axes, then(element(slot, term.dtype))))
+            axes = [Index(axis, extent, f"o{axis}") for axis, extent in enumerate(comp.shape)]
+            element = expr.read(slot, comp.shape, term.dtype, [expr.affine(axis) for axis in axes])
+            slot = store(Comprehension.over(axes, then(element)))
         return comp.read_back(slot, term.dtype)
 
-    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(outputs[0], t.dtype), fold)
-    weighted = comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))
-    if len(outputs) == 1:
-        return weighted
-    # The correction is the same for all terms, and it is NaN where they hold a NaN or +inf.
-    return Comprehension.over(axes, element(store(weighted), t.dtype) * element(outputs[1], t.dtype))
+    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(output, t.dtype), fold)
+    return comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))

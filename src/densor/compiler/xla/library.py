@@ -55,7 +55,7 @@ class Product:
     @property
     def beats_native_code(self) -> bool:
         (_, rows, depth), (_, _, columns) = self._groups
-        return min(map(volume, (rows, depth, columns))) >= 64
+        return min(map(volume, (rows, depth, columns))) >= 384
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         # The barrier keeps XLA from folding a transpose back in: on the CPU it would then pick a routine
