@@ -181,6 +181,6 @@ def test_builtins_that_are_formulas(formula):
 
 
 def test_a_python_int_takes_the_declared_type_unless_it_would_wrap(x64):
-    kernel = dn.define("def f(int32 n) -> o { o = n }")
+    kernel = densor.define("def f(int32 n) -> o { o = n }")
     assert kernel(3).dtype == np.int32
     assert kernel(2**40) == 2**40

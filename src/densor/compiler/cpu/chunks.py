@@ -121,22 +121,6 @@ class Chunks:
         values = [self.emitter.value(exponent, point) for point in self.emitter.distinct(exponent, points)]
         return combine("or", [value.compare("ugt", functions.underflow(value)) for value in values]).any()
 
-    def _lanes(self, node: Node) -> int:
-        return self.plan.lanes if self.plan.vector in node.free else 1
-
-    def _panel_places(self, points: list[Point], number: Value) -> Iterator[tuple[Node, Point, Value]]:
-        """Where each value of one step is in the panel. The widest come first, which aligns them all."""
-        cells = [(node, point) for node in self.plan.panel for point in self.emitter.distinct(node, points)]
-        cells.sort(key=lambda cell: -self._lanes(cell[0]) * cell[0].dtype.itemsize)
-        sizes = [self._lanes(node) * node.dtype.itemsize for node, _ in cells]
-        if not cells:
-            return
-        row = -(-sum(sizes) // sizes[0]) * sizes[0]
-        self.panel_memory = self.panel_memory or self.builder.array(row * self.plan.chunk_steps)
-        start = self.builder.element(self.panel_memory, number * row)
-        for n, (node, point) in enumerate(cells):
-            yield node, point, self.builder.element(start, sum(sizes[:n]))
-
     def _loops(self, points: Sequence[Point], chunk: Value, roots: Sequence[Node], body: _Body, narrow: bool) -> None:
         """With `narrow`, leave out the steps at the ends of each loop whose terms are all masked or 0."""
         builder, loops, exponent = self.builder, self.plan.inner, self.plan.exponent

@@ -57,9 +57,7 @@ def reach_bytes(access: Node) -> int:
 def traffic(nest: Nest) -> float:
     """The cost of bringing the arrays from memory, which is the same for every schedule."""
     accesses = {access.attr[0]: access for access in (*nest.loads, nest.output)}.values()
-    return (
-        sum(min(reach_bytes(access), LINE_BYTES * volume(access.free)) for access in accesses) / BYTES_PER_INSTRUCTION
-    )
+    return sum(min(reach_bytes(each), LINE_BYTES * volume(each.free)) for each in accesses) / BYTES_PER_INSTRUCTION
 
 
 def is_far(access: Node, index: Index) -> bool:
