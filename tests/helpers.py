@@ -16,7 +16,7 @@ CLOUD = """def cloud(float(N, D) x, float(M, D) y, float(M) g) -> (out) {
 
 def run_python(code, **environment):
     """The output of `code` in a new process, so that a crash fails one test and no more."""
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **environment}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]), **environment}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout

@@ -10,6 +10,7 @@ from helpers import run_python
 from densor.compiler.cpu import abi
 
 TEXT = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+TEXT = TEXT.replace("InternalExtension_", "Extension_").replace("InternalExtension", "Extension_Base")  # its newer name
 HEADER = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", re.sub(r"//.*", "", TEXT))
 
 

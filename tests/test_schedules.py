@@ -109,6 +109,16 @@ def test_any_schedule_agrees_with_numpy(body, name, attempt, shuffled, x64):
         )
 
 
+@pytest.mark.parametrize("name", ["AVX-512", "AVX2"])
+def test_masked_loads_wider_than_a_register_stay_masked(name, shuffled, x64):
+    body = "o(i, x) logsumexp=! x + t >= 2 && x + t < K + 2 ? a(i, x + t - 2) : -9 where x in 0:K, t in 0:5"
+    for rows in range(64, 76):
+        for declared, dtype in (("double", np.float64), ("int64", np.int64)):
+            a = np.arange(2 * rows, dtype=dtype).reshape(rows, 2) % 7
+            found = dn.define(f"def f({declared}(I, K) a, float32 s) -> o {{ {body} }}", backend="cpu")(a, 0)
+            np.testing.assert_allclose(found, np.logaddexp.reduce(windows(padded(a), 5, axis=1), axis=2), atol=1e-5)
+
+
 @pytest.mark.parametrize("attempt", range(4 * ROUNDS))
 @pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
 def test_terms_that_underflow_are_the_only_ones_left_out(name, attempt, shuffled, x64):

@@ -119,7 +119,7 @@ class Builder:
         kind = type_name(stored, lanes)
         if mask is None and address.lanes == 1:
             return self.emit(f"load {kind}, {address}, align {stored.itemsize}", stored, lanes).to(dtype)
-        mask = (mask or self.const(True, BOOL)).spread(lanes)
+        mask = self._opaque(mask, stored, lanes) if mask else self.const(True, BOOL).spread(lanes)
         name = "masked.gather" if address.lanes > 1 else "masked.load"
         call = self._call(name, kind, [address, mask, self.const(0, stored).spread(lanes)])
         return self.emit(call, stored, lanes).to(dtype)
@@ -129,7 +129,17 @@ class Builder:
         if mask is None:
             self._lines.append(f"store {value}, {address}, align {value.dtype.itemsize}")
         else:
-            self._lines.append(self._call("masked.store", "void", [value, address, mask.spread(value.lanes)]))
+            mask = self._opaque(mask, value.dtype, value.lanes)
+            self._lines.append(self._call("masked.store", "void", [value, address, mask]))
+
+    def _opaque(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
+        """`mask`, with no lane that LLVM knows, if the access is one that AVX2 splits in two.
+
+        LLVM 22 can turn a half whose mask is all false into a plain load, which then reads past the array.
+        """
+        if lanes * dtype.itemsize > 32:
+            mask |= self.pure("load volatile i8, ptr @zeros", BYTE).to(BOOL)
+        return mask.spread(lanes)
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
