@@ -70,3 +70,13 @@ def test_any_reduction_is_vectorised_and_shared_among_threads(body, shape, vecto
 def test_a_bad_argument_of_define_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         dn.define(**arguments)
+
+
+def test_a_chain_of_matrix_products_is_stored():
+    kernel = dn.define("""def f(float(N) x) -> o {
+        a(i, j) = exp(-pow(x(i) - x(j), 2))
+        b(i, j) +=! a(i, k) * a(k, j)
+        c(i, j) +=! b(i, k) * b(k, j)
+        o +=! c(i, j)
+    }""")
+    assert kernel.explain(*shapes((300,))).count("storage     stored") == 1

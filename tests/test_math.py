@@ -148,3 +148,38 @@ def test_special_values_anywhere_in_a_reduction(op, shape, backend):
         with np.errstate(all="ignore"):
             for found in (kernels[0](x), kernels[1](x.T)):
                 np.testing.assert_allclose(found, exact(x.astype(float), axis=1), rtol=1e-6)
+
+
+def test_a_max_keeps_its_gradient_when_an_operand_is_a_constant(backend):
+    kernel = dn.define(
+        "def f(float(N) x, float(M) y) -> o { o(i) max=! x(i) + tanh(y(j) + j / 99.0) }", backend=backend
+    )
+    for seed in range(4):
+        y = np.random.default_rng(seed).random(100, np.float32)
+        assert jax.grad(jax.jit(lambda x, y=y: kernel(x, y).sum()))(np.zeros(3000, np.float32)).sum() == 3000
+
+
+@pytest.mark.parametrize("place", [0, 100, 511])
+def test_zero_times_infinity_is_nan_wherever_it_stands(place, backend):
+    kernel = dn.define("def f(float(N) x, float(M) w) -> o { o(i) logsumexp=! x(i) + log(w(j)) }", backend=backend)
+    w = np.ones(512, np.float32)
+    w[place] = 0
+    assert np.isnan(jax.jvp(lambda w: kernel(np.zeros(64), w), (w,), (np.ones_like(w),))[1]).all()
+
+
+def test_the_hessian_of_pow_at_exponent_zero(backend):
+    hessian = jax.hessian(dn.define("def f(float(2) v) -> o { o = pow(v(0), v(1)) }", backend=backend))
+    np.testing.assert_allclose(hessian(np.array([2.0, 0.0])), [[0, 0.5], [0.5, math.log(2) ** 2]], atol=1e-6)
+
+
+def test_products_of_indices_do_not_wrap(backend):
+    total = dn.define("def f(float(N) a) -> y { y +=! a(i) * (i * i) }", backend=backend)(np.ones(100_000))
+    assert float(total) == pytest.approx(sum(i * i for i in range(100_000)), rel=1e-6)
+
+
+def test_a_floating_remainder_has_the_sign_of_its_divisor(backend):
+    kernel = dn.define("def f(float(N) a, float b) -> y { y(i) = a(i) % b }", backend=backend)
+    a = np.arange(-50, 50, dtype=np.float32) / 10
+    for b in (0.1, -0.3):
+        assert (np.abs(kernel(a, b) / b - 0.5) <= 0.5).all()
+    assert kernel([1.0], math.inf) == 1

@@ -119,6 +119,18 @@ def test_masked_loads_wider_than_a_register_stay_masked(name, shuffled, x64):
             np.testing.assert_allclose(found, np.logaddexp.reduce(windows(padded(a), 5, axis=1), axis=2), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["AVX-512"])
+def test_a_large_stack_frame(name, shuffled, monkeypatch, x64):
+    def cost(layout, plan, blocks):
+        return (8 if list(blocks.values()) == [8, 8] and plan.vector.name == "j" else 99) * schedule.TASK_COST
+
+    monkeypatch.setattr(scheduler._Layout, "_cost", cost)
+    monkeypatch.setattr(scheduler._Layout, "_chunk_limit", lambda *_: 5)
+    d = np.random.default_rng(0).normal(size=(67, 257))
+    kernel = dn.define("def f(float(N, M) d, float(M) g) -> o { o(i) logsumexp=! g(j) - d(i, j) }", backend="cpu")
+    np.testing.assert_allclose(jax.vjp(kernel, d, d[0])[0], np.logaddexp.reduce(d[0] - d, axis=1))
+
+
 @pytest.mark.parametrize("attempt", range(4 * ROUNDS))
 @pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
 def test_terms_that_underflow_are_the_only_ones_left_out(name, attempt, shuffled, x64):

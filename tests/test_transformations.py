@@ -160,3 +160,10 @@ def test_the_back_end_follows_the_platform(platform):
     assert "custom_call" not in lowered("auto", platform)
     with pytest.raises(ValueError, match='backend="auto"'):
         lowered("cpu", platform)
+
+
+def test_export_for_several_platforms():
+    with jax.enable_x64(False):
+        args = [np.asarray(x, np.float32) for x in inputs(24, 300)]
+        exported = jax.export.export(jax.jit(dn.define(CLOUD, backend="xla")), platforms=("cpu", "cuda"))(*args)
+        np.testing.assert_allclose(exported.call(*args), plain(*args), rtol=1e-5)

@@ -9,5 +9,9 @@ class ProgramError(DensorError):
     """A kernel's text, or the arguments given to it, were refused."""
 
 
+class SolveError(DensorError):
+    """A differential equation could not be solved, or its solution could not be differentiated."""
+
+
 class DensorWarning(UserWarning):
     """The category of densor's warnings."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from densor.compiler import jax_compat
+from densor import jax_compat
 from densor.compiler.ir import expr
 from densor.compiler.language.parser import normalized
 from densor.compiler.language.program import dimension

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from densor.compiler import backends, jax_compat
+from densor import jax_compat
+from densor.compiler import backends
 from densor.compiler.arguments import Signature
 from densor.compiler.cpu.backend import Native
 from densor.compiler.ir.text import format_comprehension

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from densor.compiler import arguments, backends, explain, jax_compat, primitive
+from densor import jax_compat
+from densor.compiler import arguments, backends, explain, primitive
 from densor.compiler.language import program
 from densor.compiler.language.fusion import Fused, fuse
 from densor.compiler.language.parser import parse

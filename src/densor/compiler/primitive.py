@@ -11,7 +11,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from densor.compiler import backends, jax_compat
+from densor import jax_compat
+from densor.compiler import backends
 from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.rules.batch import batch
 from densor.compiler.rules.tangent import tangent, term_tangent

@@ -16,7 +16,8 @@ from densor.compiler.ir.expr import BOOL, I64
 
 BYTE = np.dtype("uint8")
 # Without the widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
-_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
+# Stack probes must stay off: in a large frame, those of LLVM 22 can overwrite a live register.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:

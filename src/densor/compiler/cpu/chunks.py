@@ -1,5 +1,6 @@
 """The loops over one chunk of a reduction, and the panel of values that a sweep shares."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -116,14 +117,26 @@ class Chunks:
         for root in roots:
             self.emitter.share_loops(root, points)
 
-    def _any_weight(self, exponent: Node, points: list[Point], number: Value) -> Value:
-        self._prepare([exponent], points, number)
-        values = [self.emitter.value(exponent, point) for point in self.emitter.distinct(exponent, points)]
-        return combine("or", [value.compare("ugt", functions.underflow(value)) for value in values]).any()
+    def _any_term(self, points: list[Point], number: Value) -> Value:
+        """Whether a term of a step may differ from 0: its exponential does, or another factor is not finite."""
+        exponential, *others = self.nest.factors
+        self._prepare([exponential.args[0], *others], points, number)
+
+        def values(node: Node) -> list[Value]:
+            return [self.emitter.value(node, point) for point in self.emitter.distinct(node, points)]
+
+        tests = [value.compare("ugt", functions.underflow(value)) for value in values(exponential.args[0])]
+        factors = [
+            value for node in others if node.op != "const" or not math.isfinite(node.attr) for value in values(node)
+        ]
+        if not factors:
+            return combine("or", tests).any()
+        total = combine("add", factors)  # if it overflows, the step is merely computed
+        return combine("or", tests).any() | (total - total).is_nan().any()
 
     def _loops(self, points: Sequence[Point], chunk: Value, roots: Sequence[Node], body: _Body, narrow: bool) -> None:
         """With `narrow`, leave out the steps at the ends of each loop whose terms are all masked or 0."""
-        builder, loops, exponent = self.builder, self.plan.inner, self.plan.exponent
+        builder, loops = self.builder, self.plan.inner
 
         def descend(depth: int, points: list[Point], number: Value, ragged: bool = False) -> None:
             if depth == len(loops):
@@ -141,8 +154,8 @@ class Chunks:
 
             if whole:
                 bounds = start, stop.intrinsic("smin", whole)
-                if narrow and exponent and loop is loops[-1]:
-                    bounds = builder.trimmed(*bounds, lambda step: self._any_weight(exponent, *at(step)))
+                if narrow and self.plan.trims and loop is loops[-1]:
+                    bounds = builder.trimmed(*bounds, lambda step: self._any_term(*at(step)))
                 with builder.loop(*bounds) as step:
                     descend(depth + 1, *at(step))
             if whole < loop.steps:

@@ -69,15 +69,21 @@ def exp(x: Value, tail: Value | None = None) -> Value:
     return operator.mul(*exp_factors(x, tail))
 
 
-def weight_factors(x: Value, keep_nan: bool = False) -> tuple[Value, Value]:
+def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
     """Two factors of exp(x) for a term's weight in a logsumexp. x is not far above 0, and NaN counts as -inf.
 
-    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already.
+    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already. Given `bits`, weights
+    from 2^-bits down are exactly 0, and the others must be multiplied by `weight_scale`.
     """
-    x = x.at_least(underflow(x)) if keep_nan else x.like(underflow(x)).at_least(x)
-    n, biased = _nearest(x, _LOG2E, _format(x)[1])
+    bits = bits or _format(x)[1]
+    x = x.at_least(-bits / _LOG2E) if keep_nan else x.like(-bits / _LOG2E).at_least(x)
+    n, biased = _nearest(x, _LOG2E, bits)
     f = x.fma(_LOG2E, -n)
     return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
+
+
+def weight_scale(x: Value, bits: int) -> float:
+    return 2.0 ** (_format(x)[1] - bits)
 
 
 def weight(x: Value, keep_nan: bool = False) -> Value:

@@ -57,18 +57,19 @@ class Nest:
         return found
 
     @cached_property
-    def exponent(self) -> Node | None:
-        """In a sum, a value whose `exp` scales the term: where it underflows, the term can be left out.
-
-        Other factors beside `exp` might be NaN or infinite, which a sum must show. Beside `weight`, they are
-        tangents of a term that has no part in its logsumexp.
-        """
+    def factors(self) -> list[Node]:
+        """If this sums a product with an exponential in it: that, and then the other factors."""
         term = self.term
         while term.op == "select" and term.args[2].equals(0):
             term = term.args[1]
-        factors = postorder([term], lambda node: node.args if node.op == "mul" else ())
-        found = [node.args[0] for node in factors if node.op == "weight" or (node.op == "exp" and node is term)]
-        return found[0] if found and self.op == "sum" else None
+        scaled: set[Node] = set()
+        for node in (nodes := postorder([term], lambda node: node.args if node.op == "mul" else ())):
+            if (node.op in ("exp", "weight") and not scaled) or (node.op == "mul" and not scaled.isdisjoint(node.args)):
+                scaled.add(node)
+        others = [
+            arg for node in nodes if node in scaled and node.op == "mul" for arg in node.args if arg not in scaled
+        ]
+        return [next(node for node in nodes if node in scaled), *others] if scaled and self.op == "sum" else []
 
     def lanes(self, vector_bytes: int) -> int:
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]

@@ -134,8 +134,10 @@ class LogSumExp(Simple):
     def _weights(self, saved: _Saved, shifts: list[Value]) -> list[Value]:
         builder, info = self.builder, np.finfo(self.dtype)
         finite = [shift.at_least(float(info.min)) for shift in shifts]
-        # All the terms under this, together, are a small part of one rounding of the sum.
-        floors = [shift - math.log(16 * self.num_terms / float(info.eps)) for shift in finite]
+        # Weights under 2^-bits are together a small part of one rounding of the sum. They count as exactly 0,
+        # so it makes no difference to the result which of them are skipped.
+        bits = info.nmant + 6 + self.num_terms.bit_length()
+        floors = [shift - bits * math.log(2) for shift in finite]
 
         def matters(step: Value) -> Value:
             return combine("or", [saved.term(step, n).compare("uge", floor) for n, floor in enumerate(floors)]).any()
@@ -144,10 +146,13 @@ class LogSumExp(Simple):
         totals = [builder.variable(self._filled("sum", self.dtype)) for _ in shifts]
         with builder.loop(*builder.trimmed(*bounds, matters) if self.chunk >= TRIMMED_STEPS else bounds) as step:
             for n, total in enumerate(totals):
-                fraction, power = functions.weight_factors(saved.term(step, n) - finite[n], keep_nan=True)
+                fraction, power = functions.weight_factors(saved.term(step, n) - finite[n], keep_nan=True, bits=bits)
                 total.set(fraction.fma(power, total.get()))
+        scale = functions.weight_scale(shifts[0], bits)
         return [
-            builder.unless_rarely(shift.eq(math.inf), total.get(), functools.partial(self._beside_infinity, saved, n))
+            builder.unless_rarely(
+                shift.eq(math.inf), total.get() * scale, functools.partial(self._beside_infinity, saved, n)
+            )
             for n, (shift, total) in enumerate(zip(shifts, totals, strict=True))
         ]
 

@@ -61,7 +61,7 @@ class Schedule:
     chunk: int = 1
     panel: tuple[Node, ...] = ()
     streams: bool = False  # whether long sweeps save trips to memory
-    exponent: Node | None = None  # by which the ends of each chunk are trimmed
+    trims: bool = False  # whether steps whose terms underflow are skipped at the ends of each chunk
     staged: tuple[Node, ...] = ()  # computed by loops of their own, for each block
     sweep: int = 1
     splits: int = 1

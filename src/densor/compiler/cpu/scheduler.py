@@ -66,7 +66,7 @@ class _Layout:
         direct = postorder([nest.term], lambda node: () if node in self.panel else operands(node))
         loads = [node for node in direct if node.op == "load" and node not in self.panel]
         self.streams = any({swept, vector} <= load.free and costs.is_far(load, self.loops[0]) for load in loads)
-        self.exponent = nest.exponent if nest.exponent in direct else None
+        self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in FACTORED and node not in self.panel]
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
         # Values that the innermost loop uses but does not change stay in registers too.
@@ -121,7 +121,7 @@ class _Layout:
         longest = _STATE_BYTES // (points * self.lanes * 16) if plan.rounds > 1 else 1 << 14
         plan = replace(plan, streams=self.streams or bool(self.panel), sweep=_even(free[-1].steps, longest))
         if reduced and min(plan.chunk_steps, reduced[-1].steps) >= TRIMMED_STEPS:
-            plan = replace(plan, exponent=self.exponent, staged=self.staged)
+            plan = replace(plan, trims=self.trims, staged=self.staged)
         return replace(plan, cost=self._cost(plan, blocks))
 
     def _chunk_limit(self, blocks: Mapping[Index, int]) -> int:

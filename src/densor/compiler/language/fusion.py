@@ -15,7 +15,7 @@ from densor.compiler.language.plan import Plan
 
 LARGE = 4  # a tensor this many times the inputs and results is recomputed
 # Recomputing multiplies work and code. Past these limits a tensor is stored, however large it is.
-MAX_DEPTH, MAX_NODES, MAX_SCATTERED_TERMS = 6, 4000, 256
+MAX_DEPTH, MAX_NODES, MAX_SCATTERED_TERMS, MAX_REREADS = 6, 4000, 256, 16
 _CHEAP_NODES = 200  # the limit for an expression that is fused only to save a pass over memory
 
 
@@ -89,7 +89,9 @@ def _allowances(plan: Plan) -> dict[int, int]:
     allowed = {}
     for slot, comp in reversed(steps.items()):
         large = comp.size > LARGE * (inputs + smallest[slot])
-        if large and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
+        # A matrix product that feeds another would be worked out anew for each of that one's terms.
+        chained = visits[slot] > MAX_REREADS * comp.size and LARGE * volume(comp.reduced) >= max(comp.shape, default=0)
+        if large and not chained and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
             allowed[slot] = MAX_NODES
         elif comp.is_pointwise and slot not in results and visits[slot] <= comp.size:
             allowed[slot] = _CHEAP_NODES

@@ -50,8 +50,25 @@ def arithmetic(types: Types, op: str, a: Value, b: Value) -> Value:
         return apply("and" if op == "min" else "or", *types.unify([a, b]))
     left, right = types.numbers([a, b])
     if left.dtype.kind != "f":
-        return apply("floordiv" if op == "div" else op, left, right)
-    return left - right * apply("floor", left / right) if op == "mod" else apply(op, left, right)
+        return _on_integers("floordiv" if op == "div" else op, left, right)
+    return _float_mod(left, right) if op == "mod" else apply(op, left, right)
+
+
+def _on_integers(op: str, a: Node, b: Node) -> Node:
+    """What is known to outgrow int32, such as a product of long indices, is computed in int64."""
+    bounded = a.dtype == expr.I32 and expr.limits(expr.I32) not in (a.bounds, b.bounds)
+    wide = (
+        apply(op, expr.cast(a, expr.I64), expr.cast(b, expr.I64)) if bounded and op in ("add", "sub", "mul") else None
+    )
+    return wide if wide and not expr.fits(wide.bounds, expr.I32) else apply(op, a, b)
+
+
+def _float_mod(a: Node, b: Node) -> Node:
+    """The quotient may round across a whole number, so the remainder is brought back between 0 and `b`."""
+    quotient = apply("floor", a / b)
+    rest = expr.select(quotient.eq(0), a, a - b * quotient)
+    rest = expr.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return expr.select(apply("abs", rest) > apply("abs", b), rest - b, rest)
 
 
 def _compare(types: Types, symbol: str, a: Value, b: Value) -> Node:

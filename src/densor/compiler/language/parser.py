@@ -28,6 +28,9 @@ _HABITS = {
     "/=": "Write `*= 1 / (...)`.",
     "=<": "Write `<=`.",
     "..": "Write a range as `k in 0:N`.",
+    "p.": "Builtins need no module: write `exp(x)`.",  # after np or jnp
+    "if ": "Write `c ? a : b`.",
+    "where(": "Write `c ? a : b`.",
     "&": "Write `&&`.",
     "|": "Write `||`.",
     "and ": "Write `&&`.",

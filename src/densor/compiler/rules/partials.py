@@ -24,7 +24,7 @@ def _logaddexp(t: Node, y: Node, a: Node, b: Node) -> Node:
 
 
 def _pow_base(t: Node, y: Node, a: Node, b: Node) -> Node:
-    return select(~b.eq(0), t * (b * apply("pow", a, b - 1)), 0)
+    return select(~(b.eq(0) & a.eq(0)), t * (b * apply("pow", a, b - 1)), 0)
 
 
 def _pow_exponent(t: Node, y: Node, a: Node, b: Node) -> Node:

@@ -76,7 +76,8 @@ class Tile:
             case "const":
                 return _constant(node)
             case "affine":
-                return self.affine(node.attr).astype(node.dtype)
+                value = self.affine(node.attr).astype(node.dtype)
+                return lax.optimization_barrier(value) if self.exact else value
             case "nonneg":
                 return self.affine(node.attr) >= 0
             case "read":

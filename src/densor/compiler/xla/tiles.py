@@ -58,6 +58,8 @@ class Tiled:
         return [name, f"tiles of {sides or 'one point'}; {math.prod(self.counts.values())} in all"]
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
+        # XLA would fold constant operands ahead of time, with math functions that round differently.
+        operands = lax.optimization_barrier(operands) if self.exact else operands
         if not self.comp.is_dense:
             return [self._scatter(operands)]
 
