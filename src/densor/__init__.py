@@ -3,19 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from densor.errors import DensorError, DensorWarning, ProgramError
+from densor.errors import DensorError, DensorWarning, ProgramError, SolveError
 
 if TYPE_CHECKING:
+    from densor import ode
     from densor.compiler.kernel import Kernel, define
 
 __version__ = "0.1.0"
-__all__ = ["DensorError", "DensorWarning", "Kernel", "ProgramError", "define"]
+__all__ = ["DensorError", "DensorWarning", "Kernel", "ProgramError", "SolveError", "define", "ode"]
 
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
+_PACKAGES = ("ode",)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"densor.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'densor' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)

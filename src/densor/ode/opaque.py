@@ -1,0 +1,157 @@
+"""A primitive that runs a function with unbounded loops, which JAX may batch and push tangents through.
+
+JAX cannot transpose such a loop. A call that is linear in its last operands may carry its own transpose, and any other
+attempt at reverse mode gets an error that says what to do.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from densor import jax_compat
+from densor.errors import SolveError
+
+Function = Callable[..., list[Array]]  # from arrays to arrays; equal ones share their compiled code
+
+_call_p = Primitive("ode_loop")
+_call_p.multiple_results = True
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(function: Function) -> Any:
+    def ode_loop(*args: Array) -> list[Array]:
+        return jax_compat.vary_like(function(*args), args)
+
+    return jax.jit(ode_loop)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Function) -> Any:
+    return jax.jit(lambda *args: _bind(function, args))
+
+
+def _bind(function: Function, args: Sequence[Array]) -> list[Array]:
+    traced = jax.make_jaxpr(_jitted(function))(*args)
+    effects = frozenset(traced.effects)
+    return _call_p.bind(*args, function=function, types=tuple(traced.out_avals), side_effects=effects, transpose=None)
+
+
+def call(function: Function, *args: Array) -> list[Array]:
+    if not any(map(jax_compat.is_traced, args)):
+        return _compiled(function)(*args)
+    return _bind(function, jax_compat.alike(args))
+
+
+def linear_call(
+    function: Function,
+    transpose: Function | None,
+    fixed: Sequence[Array],
+    tangents: Sequence[Array],
+    like: Sequence[Array],
+    effects: frozenset,
+) -> list[Array]:
+    """`function(*fixed, *tangents)`, typed as tangents of `like`. It is not traced unless it is run.
+
+    `transpose(*fixed, *cotangents)` gives a cotangent for each of `tangents`. It is called as it is.
+    """
+    types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
+    args = jax_compat.alike([*fixed, *tangents])
+    return _call_p.bind(
+        *args, function=function, types=types, side_effects=effects, transpose=transpose and (transpose, len(fixed))
+    )
+
+
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """The tangents of a function's inexact results, from its arguments and the tangents of the `moving` ones."""
+
+    function: Function
+    moving: tuple[bool, ...]
+
+    def __call__(self, *args: Array) -> list[Array]:
+        primals, tangents = args[: len(self.moving)], args[len(self.moving) :]
+
+        def partial(*moved: Array) -> list[Array]:
+            remaining = iter(moved)
+            results = self.function(*(next(remaining) if m else x for m, x in zip(self.moving, primals, strict=True)))
+            return list(filter(is_inexact, results))
+
+        return jax.jvp(partial, tuple(x for m, x in zip(self.moving, primals, strict=True) if m), tangents)[1]
+
+
+@dataclass(frozen=True)
+class _Batched:
+    function: Function
+    axes: tuple[int | None, ...]  # any further arguments are batched along their first
+    size: int
+
+    def __call__(self, *args: Array) -> list[Array]:
+        return jax.vmap(self.function, (*self.axes, *[0] * (len(args) - len(self.axes))), axis_size=self.size)(*args)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
+    results = _call_p.bind(*primals, **params)
+    moving = tuple(not isinstance(t, ad.Zero) for t in tangents)
+    tangents = [t for t in tangents if not isinstance(t, ad.Zero)]
+    inexact = list(filter(is_inexact, results))
+    found = iter(
+        linear_call(Tangent(params["function"], moving), None, primals, tangents, inexact, params["side_effects"])
+    )
+    return results, [next(found) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, transpose: Any, **_: Any) -> list[Array | None]:
+    if transpose is None:
+        raise SolveError(
+            "Reverse mode cannot differentiate a derivative of an ODE solve, as in jax.grad of jax.grad.\n"
+            "Put forward mode outside: use jax.hessian, or jax.jvp of jax.grad for its product with a vector."
+        )
+    function, count = transpose
+    found = function(*args[:count], *map(ad.instantiate_zeros, cotangents))
+    return [None] * count + [
+        x if ad.is_undefined_primal(arg) else None for x, arg in zip(found, args[count:], strict=True)
+    ]
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, function: Function, transpose: Any, **_: Any) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    count = len(args) if transpose is None else transpose[1]
+    # Each member gets a tangent of its own. JAX transposes that to a sum over the members.
+    tangents = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args[count:], axes[count:], strict=True)]
+    args, batched = jax_compat.alike([*args[:count], *tangents]), _Batched(function, tuple(axes[:count]), size)
+    traced = jax.make_jaxpr(_jitted(batched))(*args)
+    transpose = transpose and (_Batched(transpose[0], batched.axes, size), count)
+    types, effects = tuple(traced.out_avals), frozenset(traced.effects)
+    return _call_p.bind(*args, function=batched, types=types, side_effects=effects, transpose=transpose), [0] * len(
+        types
+    )
+
+
+def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(function)(*args)
+
+
+def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, **_: Any) -> Any:
+    run = functools.partial(jax_compat.as_one_function, _jitted(function)) if on_cpu else _jitted(function)
+    return mlir.lower_fun(run)(ctx, *args)
+
+
+_call_p.def_impl(_impl)
+_call_p.def_effectful_abstract_eval(lambda *_, types, side_effects, **__: (types, side_effects))
+ad.primitive_jvps[_call_p] = _jvp
+ad.primitive_transposes[_call_p] = _transpose
+batching.primitive_batchers[_call_p] = _batch
+mlir.register_lowering(_call_p, functools.partial(_lower, False))
+mlir.register_lowering(_call_p, functools.partial(_lower, True), platform="cpu")

@@ -1,0 +1,103 @@
+"""The settings of a solve: step control, output, events and the way to take gradients."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class PIDController:
+    """Steps that keep the estimated error within the tolerances (Soderlind's digital filters).
+
+    Attributes:
+        pcoeff, icoeff, dcoeff: the gains, with the solver's own for any left out. (0, 1, 0) is the classical
+            controller. A larger `pcoeff` and a smaller `icoeff` give smoother steps and fewer rejections.
+        dtmin: the solve fails with `MIN_STEP` if a step this short is rejected.
+        dtmax: no step is longer.
+    """
+
+    pcoeff: float | None = None
+    icoeff: float | None = None
+    dcoeff: float | None = None
+    dtmin: float | None = None
+    dtmax: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not isinstance(value, numbers.Real):
+                raise TypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")
+            if value is not None and not (math.isfinite(value) or (name, value) == ("dtmax", math.inf)):
+                raise ValueError(f"{name} must be finite, not {value!r}.")
+        for name in ("icoeff", "dtmax"):
+            if getattr(self, name) is not None and getattr(self, name) <= 0:
+                raise ValueError(f"{name} must be above 0, not {getattr(self, name)!r}.")
+        if not 0 <= (self.dtmin or 0) <= (self.dtmax or math.inf):
+            raise ValueError(f"dtmin must be between 0 and dtmax, not {self.dtmin!r}.")
+
+
+@dataclass(frozen=True)
+class ConstantStep:
+    """Steps of `dt0`, with no control of the error. Those that end at `t1` or at a jump may be shorter."""
+
+
+@dataclass(frozen=True, eq=False)
+class SaveAt:
+    """What to keep besides the end.
+
+    Attributes:
+        ts: times in the order of the solve, from the method's interpolant.
+        steps: the start and the end of every accepted step.
+        dense: the interpolants, for `Solution.evaluate`.
+
+    Under tracing, `steps` and `dense` need `max_steps`.
+    """
+
+    ts: Any = None
+    steps: bool = False
+    dense: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ts is not None and self.steps:
+            raise ValueError("SaveAt takes ts or steps=True, not both. With dense=True, sol.evaluate gives any time.")
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """The solve ends where the real number `g(t, y, args)` changes sign.
+
+    With `direction` 1 only a rise counts, and with -1 only a fall, as the solve goes. A zero at `t0` does not count.
+    """
+
+    g: Callable[..., Any]
+    direction: int = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.g):
+            raise TypeError(f"event must be a function g(t, y, args), not {type(self.g).__name__}.")
+        if self.direction not in (-1, 0, 1):
+            raise ValueError(f"direction must be 1, -1 or 0, not {self.direction!r}.")
+
+
+@dataclass(frozen=True)
+class CheckpointAdjoint:
+    """Gradients of the steps that were taken, from a fixed number of stored states and recomputation between them.
+
+    Attributes:
+        checkpoints: how many states to store. By default as many as fit in 8 MiB, from 24 to 384.
+    """
+
+    checkpoints: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.checkpoints is not None and (not isinstance(self.checkpoints, int) or self.checkpoints < 4):
+            raise ValueError(f"checkpoints must be an int of at least 4, not {self.checkpoints!r}.")
+
+
+@dataclass(frozen=True)
+class BacksolveAdjoint:
+    """Gradients from solving the state and its adjoint backwards, in constant memory.
+
+    A backward pass that fails, or that does not retrace the forward solution, is reported as a failure.
+    """

@@ -1,0 +1,100 @@
+"""The result of a solve."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor.jax_compat import is_traced
+from densor.ode import messages
+from densor.ode.solvers.base import interpolate
+from densor.ode.status import Report, Status
+
+
+class Dense(NamedTuple):
+    """Every step's interpolant. Times increase, and those of steps not taken are NaN."""
+
+    direction: Array
+    ts: Array
+    ys: Array
+    rows: Array
+
+    def at(self, t: Array) -> Array:
+        t, last = self.direction * t, jnp.sum(~jnp.isnan(self.ts)) - 1
+        step = jnp.clip(jnp.searchsorted(jnp.where(jnp.isnan(self.ts), jnp.inf, self.ts), t) - 1, 0, last - 1)
+        inside = (last > 0) & (self.ts[0] <= t) & (t <= self.ts[last])
+        h, elapsed = (jnp.where(inside, x - self.ts[step], 0).astype(self.ys.dtype) for x in (self.ts[step + 1], t))
+        rows = jnp.where(inside, self.rows[step], 0)
+        return jnp.where(inside, interpolate(rows, self.ys[step], h, elapsed), jnp.nan)
+
+
+@jax.jit
+def _evaluate(dense: Dense, t: Array) -> Array:
+    flat = jax.vmap(dense.at)(t.ravel().astype(dense.ts.dtype))
+    return flat.reshape(*t.shape, flat.shape[-1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """What `solve` returns. It is a pytree, so it can leave `jit` and `vmap`.
+
+    Attributes:
+        t1: where the solve ended: at `t1`, at an event, or at a failure.
+        y1: the state there. It is NaN after a failure.
+        ts, ys: what `saveat` asked for, time axis first, and by default only the end. What was not reached is NaN.
+        last_y: the last state that was accepted, even if the solve then failed.
+    """
+
+    t1: Array
+    y1: Any
+    ts: Array
+    ys: Any
+    last_y: Any
+    _report: Report
+    _dense: Dense | None
+    _subject: messages.Subject = dataclasses.field(metadata={"static": True})
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or an array of their numbers under tracing or for a batch."""
+        status = self._report.status
+        return status if is_traced(status) or np.ndim(status) else Status(int(status))
+
+    @property
+    def ok(self) -> Array:
+        """Whether the solve reached `t1` or an event."""
+        return self._report.status <= Status.EVENT
+
+    @property
+    def stats(self) -> dict[str, Array]:
+        """Counts of steps and of evaluations of the field. Jacobians and the probes of a stall are not counted."""
+        report = self._report
+        return {
+            "num_steps": report.accepted + report.rejected,
+            "num_accepted_steps": report.accepted,
+            "num_rejected_steps": report.rejected,
+            "num_evaluations": report.evaluations,
+        }
+
+    def evaluate(self, t: Any) -> Any:
+        """The state at a time, or at an array of times, whose axes come first. It is NaN outside the solved span."""
+        if self._dense is None:
+            raise ValueError("evaluate needs a solve with saveat=densor.ode.SaveAt(dense=True).")
+        if np.ndim(self._report.status):
+            raise ValueError("This is a batch of solutions. Use jax.vmap(lambda sol: sol.evaluate(t))(sol).")
+        return self._subject.layout.unpack(_evaluate(self._dense, jnp.asarray(t)))
+
+    def explain(self) -> str:
+        """How the solve ended. For a failure: when, the recent steps, the evidence and one thing to try."""
+        if is_traced(self._report.status):
+            raise ValueError("explain needs concrete values. Return the solution from jit or vmap, and explain that.")
+        return messages.explain(self._report, self._subject)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, Status):
+            return f"<Solution, traced or batched, of shape {np.shape(self._report.status)}>"
+        return f"<Solution {self.status.name} at t = {self._report.t:.6g} after {self.stats['num_steps']} steps>"

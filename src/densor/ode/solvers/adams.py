@@ -1,0 +1,124 @@
+"""Adams's predictor-corrector with variable steps, in Newton's form (Hairer, Norsett and Wanner, section III.5)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor.jax_compat import vary_like
+from densor.ode.loops import when
+from densor.ode.solvers.base import Context, Solver, Step, settled
+from densor.ode.solvers.explicit import Dop853, RungeKutta, Tsit5
+
+
+class _History(NamedTuple):
+    """The field at the last few steps, newest first."""
+
+    slopes: Array
+    ages: Array  # how long ago each was
+    count: Array  # how many are real, as a float
+
+
+class _Outcome(NamedTuple):
+    y: Array
+    error: Array
+    slope: Array
+    rows: Array
+    evaluations: Array
+
+
+def _weighted(weights: Array, vectors: Array) -> Array:
+    return sum((weights[..., n, None] * vectors[n] for n in range(1, len(vectors))), weights[..., 0, None] * vectors[0])
+
+
+def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
+    """Coefficients, lowest power first, of Lagrange's basis on `nodes` and of two polynomials that are 1 at 1.
+
+    The first of those is 0 at all the nodes, and the second at all but the last.
+    """
+    count = len(nodes)
+    rows = np.arange(count + 2)
+    anchors = jnp.concatenate([nodes, jnp.ones(2, nodes.dtype)])  # where each polynomial is 1
+    found = jnp.zeros((count + 2, count + 1), nodes.dtype) + np.eye(1, count + 1, dtype=nodes.dtype)
+    for n in range(count):
+        skips = (rows == n) | ((rows == count + 1) & (n == count - 1))
+        raised = jnp.pad(found[:, :-1], ((0, 0), (1, 0))) - nodes[n] * found
+        found = jnp.where(skips[:, None], found, raised / jnp.where(skips, 1, anchors - nodes[n])[:, None])
+        found = settled(found)
+    return found[:count], found[count], found[count + 1]
+
+
+@dataclass(frozen=True)
+class Adams(Solver):
+    """A predictor-corrector with two evaluations a step, for smooth problems with a large state and a costly field.
+
+    The first steps, and those after a jump, are taken by a Runge-Kutta method.
+
+    Attributes:
+        order: from 2 to 8. The interpolant has the same.
+    """
+
+    order: int = 6
+
+    gains = (0.2, 0.65, 0.0)
+    max_growth = 2.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.order, int) or not 2 <= self.order <= 8:
+            raise ValueError(f"order must be an int from 2 to 8, not {self.order!r}.")
+        self.__dict__.update(error_order=self.order, interpolant_order=self.order)
+
+    @property
+    def _starter(self) -> RungeKutta:
+        return Tsit5() if self.order <= 6 else Dop853()
+
+    @property
+    def degree(self) -> int:
+        return max(self.order, self._starter.degree)
+
+    def start(self, context: Context, t: Array, y: Array) -> _History:
+        slopes = jnp.broadcast_to(context.field(t, y), (self.order - 1, len(y)))
+        return vary_like(_History(slopes, jnp.zeros(len(slopes), y.dtype), jnp.ones((), y.dtype)))
+
+    def slope(self, memory: _History) -> Array:
+        return memory.slopes[0]
+
+    def _rows(self, context: Context, rows: Array) -> Array:
+        return jnp.pad(rows, ((0, self.degree - len(rows)), (0, 0))) if context.interpolates else rows[:0]
+
+    def _begin(self, context: Context, t: Array, y: Array, h: Array, history: _History) -> _Outcome:
+        starter = self._starter
+        step = starter.step(context, t, y, h, history.slopes[0])
+        rows = self._rows(context, starter.interpolant(context, t, y, h, step.stages))
+        evaluations = step.evaluations + context.interpolates * starter.interpolant_evaluations
+        return _Outcome(step.y, step.error, step.memory, rows, jnp.int32(evaluations))
+
+    def _go_on(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
+        dt, slopes = h.astype(y.dtype), history.slopes
+        usable = ready & (dt > 0)
+        nodes = jnp.where(usable, history.ages / jnp.where(usable, dt, 1), np.arange(len(slopes), dtype=y.dtype))
+        basis, newest, lower = _polynomials(-nodes)
+        powers = np.arange(1, self.order + 1, dtype=y.dtype)
+        predicted = y + dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
+        surprise = settled(context.field(t + h, predicted)) - _weighted(jnp.sum(basis, 1), slopes)
+        y1 = predicted + dt * jnp.sum(newest / powers) * surprise
+        error = context.norm(dt * jnp.sum((newest - lower) / powers) * surprise, y1)
+        rows = (_weighted(basis.T, slopes) + newest[:, None] * surprise[None]) / powers[:, None]
+        return _Outcome(y1, error, context.field(t + h, y1), self._rows(context, rows), jnp.int32(2))
+
+    def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
+        ready, rows = memory.count >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
+        outcome = _Outcome(y, jnp.zeros((), y.dtype), y, rows, jnp.int32(0))
+        outcome = when(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
+        outcome = when(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
+        history = _History(
+            jnp.concatenate([outcome.slope[None], memory.slopes[:-1]]),
+            jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0)),
+            jnp.minimum(memory.count + 1, self.order),
+        )
+        return Step(outcome.y, outcome.error, history, outcome.rows, outcome.evaluations)
+
+    def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: Array) -> Array:
+        return stages

@@ -1,0 +1,144 @@
+"""Explicit Runge-Kutta methods. Each step ends with the field at its new state, which the next one starts from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.polynomial import polynomial
+
+from densor.ode.solvers import coefficients
+from densor.ode.solvers.base import Context, Solver, Step, combine, settled
+from densor.ode.solvers.tableau import Rows, Tableau
+
+
+def _more_stages(context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows) -> Array:
+    """Append a stage for each of `rows`, and give the state that the last one was evaluated at."""
+    for weights in rows:
+        at = y + h.astype(y.dtype) * combine(weights, stages)
+        stages.append(settled(context.field(t + round(math.fsum(weights), 14) * h, at)))
+    return at
+
+
+def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
+    """The cubic through the ends of a step with `weights`, whose slopes are the first stage and the next."""
+    mean, (first, last) = np.pad(weights, (0, stages - len(weights))), np.eye(stages)[[0, len(weights)]]
+    return np.array([first, 3 * mean - 2 * first - last, first + last - 2 * mean])
+
+
+@dataclass(frozen=True)
+class RungeKutta(Solver):
+    """The explicit method with a given `Tableau`."""
+
+    tableau: Tableau
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tableau, Tableau):
+            raise TypeError(f"tableau must be a densor.ode.Tableau, not {type(self.tableau).__name__}.")
+        dense, order = self.tableau.dense, self.tableau.order
+        self.__dict__.update(
+            order=order,
+            error_order=order if self.tableau.b_embedded else None,
+            interpolant_order=min(order, len(dense) if dense else 3),
+        )
+
+    @cached_property
+    def _rows(self) -> Rows:
+        a, b = self.tableau.a, self.tableau.b
+        return a if a and (*a[-1], 0) == b else (*a, b)
+
+    @cached_property
+    def _dense(self) -> np.ndarray:
+        dense = self.tableau.dense
+        return np.array(dense) if dense else _hermite(self._rows[-1], len(self._rows) + 1)
+
+    @property
+    def degree(self) -> int:
+        return len(self._dense)
+
+    def _error(self, context: Context, y: Array, h: Array, stages: list[Array]) -> Array:
+        if self.tableau.b_embedded is None:
+            return jnp.zeros((), y.dtype)
+        return context.norm(h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded), stages), y)
+
+    def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
+        stages = [memory]
+        y = _more_stages(context, t, y, h, stages, self._rows)
+        return Step(y, self._error(context, y, h.astype(y.dtype), stages), stages[-1], stages, len(self._rows))
+
+    def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
+        # The weights are large and cancel, so they are applied to differences.
+        changes = [stage - stages[0] for stage in stages[1:]] or stages
+        rows = [combine(weights[1:], changes) for weights in self._dense]
+        return jnp.stack([stages[0] + rows[0], *rows[1:]])
+
+
+def _pair(a: Rows, error: Sequence[float], order: int, dense: Rows | None = None) -> Tableau:
+    b = (*a[-1], 0)
+    return Tableau(a, b, order, np.subtract(b, error).tolist(), dense=dense)
+
+
+def _fixed(tableau: Tableau) -> Tableau:
+    return field(default=tableau, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Euler(RungeKutta):
+    """Order 1, with one evaluation a step. It needs `ConstantStep`."""
+
+    tableau: Tableau = _fixed(Tableau([], [1], 1, dense=[[1]]))
+
+
+@dataclass(frozen=True)
+class RK4(RungeKutta):
+    """The classical method of order 4, with a cubic interpolant. It needs `ConstantStep`."""
+
+    tableau: Tableau = _fixed(Tableau([[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6], 4))
+
+
+@dataclass(frozen=True)
+class Dopri5(RungeKutta):
+    """Dormand and Prince's method of order 5, with 6 evaluations a step and an interpolant of order 4."""
+
+    tableau: Tableau = _fixed(_pair(coefficients.DOPRI5_A, coefficients.DOPRI5_ERROR, 5, coefficients.DOPRI5_DENSE))
+
+
+@dataclass(frozen=True)
+class Tsit5(RungeKutta):
+    """Tsitouras's method of order 5, with 6 evaluations a step and an interpolant of order 4. The default."""
+
+    tableau: Tableau = _fixed(_pair(coefficients.TSIT5_A, coefficients.TSIT5_ERROR, 5, coefficients.TSIT5_DENSE))
+
+
+@dataclass(frozen=True)
+class Dop853(RungeKutta):
+    """Order 8, for tight tolerances. A step takes 12 evaluations, and its interpolant of order 7 three more."""
+
+    tableau: Tableau = _fixed(_pair(coefficients.DOP853_A[:12], coefficients.DOP853_ERROR, 5))
+    gains = (0.0, 1.0, 0.0)
+    max_growth = 6.0
+    interpolant_evaluations = 3
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(order=8, error_order=8, interpolant_order=7)
+
+    @cached_property
+    def _dense(self) -> np.ndarray:
+        """The cubic, plus x^2 (1 - x)^2 times the rows weighted by 1, x, x (1 - x) and x^2 (1 - x)."""
+        dense = np.pad(_hermite(self._rows[-1], 16), ((0, 4), (0, 0)))
+        for weights, (rising, falling) in zip(coefficients.DOP853_DENSE, [(2, 2), (3, 2), (3, 3), (4, 3)], strict=True):
+            dense[rising - 1 : rising + falling] += np.outer(polynomial.polypow([1, -1], falling), weights)
+        return dense
+
+    def _error(self, context: Context, y: Array, h: Array, stages: list[Array]) -> Array:
+        fine = super()._error(context, y, h, stages)
+        rough = context.norm(h * combine(coefficients.DOP853_ROUGH_ERROR, stages), y)
+        return jnp.where(fine == 0, 0, fine / jnp.sqrt(1 + jnp.square(rough / (10 * fine))))
+
+    def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
+        stages = list(stages)
+        _more_stages(context, t, y, h, stages, coefficients.DOP853_A[12:])
+        return super().interpolant(context, t, y, h, stages)
