@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Jaxpr, Literal, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, subjaxprs
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -93,103 +93,19 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
 
 
 # What XLA's whole-function emitter for the CPU is known to handle. Anything else makes it fail.
-_ELEMENTWISE = [
-    "abs",
-    "add",
-    "add_any",
-    "and",
-    "atan2",
-    "cbrt",
-    "ceil",
-    "clamp",
-    "complex",
-    "conj",
-    "convert_element_type",
-    "copy",
-    "cos",
-    "cosh",
-    "div",
-    "eq",
-    "erf",
-    "exp",
-    "exp2",
-    "expm1",
-    "floor",
-    "ge",
-    "gt",
-    "imag",
-    "integer_pow",
-    "is_finite",
-    "le",
-    "log",
-    "log1p",
-    "logistic",
-    "lt",
-    "max",
-    "min",
-    "mul",
-    "ne",
-    "neg",
-    "not",
-    "or",
-    "pow",
-    "pvary",
-    "real",
-    "rem",
-    "round",
-    "rsqrt",
-    "select_n",
-    "sign",
-    "sin",
-    "sinh",
-    "sqrt",
-    "square",
-    "stop_gradient",
-    "sub",
-    "tan",
-    "tanh",
-    "xor",
-]
-_MOVES = [
-    "broadcast_in_dim",
-    "concatenate",
-    "iota",
-    "pad",
-    "reshape",
-    "rev",
-    "slice",
-    "split",
-    "squeeze",
-    "stack",
-    "transpose",
-    "unstack",
-    "tile",
-    "optimization_barrier",
-    "any_member",
-]
-_REDUCTIONS = [
-    "argmax",
-    "argmin",
-    "dot_general",
-    "reduce_and",
-    "reduce_max",
-    "reduce_min",
-    "reduce_or",
-    "reduce_prod",
-    "reduce_sum",
-]
-_UNSIZED = [
-    "cond",
-    "custom_jvp_call",
-    "closed_call",
-    "jit",
-    "scan",
-    "while",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "broadcast_in_dim",
-]
-_SMALL_OPERATIONS = frozenset(_ELEMENTWISE + _MOVES + _REDUCTIONS + _UNSIZED)
+_UNSIZED = frozenset((
+    "broadcast_in_dim", "closed_call", "cond", "custom_jvp_call", "dynamic_slice", "dynamic_update_slice", "jit",
+    "scan", "while",
+))  # fmt: skip
+_SMALL_OPERATIONS = _UNSIZED | {
+    "abs", "add", "add_any", "and", "any_member", "argmax", "argmin", "atan2", "cbrt", "ceil", "clamp", "complex",
+    "concatenate", "conj", "convert_element_type", "copy", "cos", "cosh", "div", "dot_general", "eq", "erf", "exp",
+    "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "log", "log1p", "logistic",
+    "lt", "max", "min", "mul", "ne", "neg", "not", "optimization_barrier", "or", "own_turn", "pad", "pow", "pvary",
+    "real", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev",
+    "round", "rsqrt", "select_n", "sign", "sin", "sinh", "slice", "split", "sqrt", "square", "squeeze", "stack",
+    "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
+}  # fmt: skip
 _SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, which that emitter cannot call
 
 
@@ -202,19 +118,16 @@ def _is_small(jaxpr: Jaxpr) -> bool:
     return plain and all(map(_is_small, subjaxprs(jaxpr)))
 
 
-def as_one_function(jitted: Callable[..., list[Array]], *args: Array) -> list[Array]:
-    """`jitted(*args)`, compiled for the CPU as one native function if it is all small, plain operations.
+def as_one_function(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
+    """Run `jaxpr`, compiled for the CPU as one native function if it is all small, plain operations.
 
     Otherwise XLA dispatches each operation of a loop by itself, which costs more than its arithmetic.
     """
-    if (
-        set_xla_metadata is None
-        or not all(arg.size for arg in args)
-        or not _is_small(jax.make_jaxpr(jitted)(*args).jaxpr)
-    ):
-        return jitted(*args)
+    run = jaxpr_as_fun(jaxpr)
+    if set_xla_metadata is None or not all(arg.size for arg in args) or not _is_small(jaxpr.jaxpr):
+        return run(*args)
     # The emitter aborts on a parameter that nothing uses, so each is also a result.
-    (first, *rest), _ = jax.jit(lambda *args: (jitted(*args), jax.lax.optimization_barrier(args)))(*args)
+    (first, *rest), _ = jax.jit(lambda *args: (run(*args), jax.lax.optimization_barrier(args)))(*args)
     return [set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false"), *rest]
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from densor.ode.driver import Ending, Outputs, integrate, interpolant_if
-from densor.ode.loops import repeat, row, select, with_row
+from densor.ode.loops import own_turn, repeat, row, select, with_row
 from densor.ode.options import CheckpointAdjoint
 from densor.ode.problem import Data, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
@@ -126,7 +126,7 @@ class _Backward:
             return point.count + _spacing(jnp.maximum(stack.count - point.count, 2), self.size - 3 - stack.top)
 
         def body(carry: tuple[_Stack, Point, Array, Array]) -> tuple[_Stack, Point, Array, Array]:
-            stack, point, due, going = carry
+            stack, point, due, going = *carry[:3], own_turn(carry[3])
             tried = attempt(self.system, point)
             last = tried.accepted & self._is_last(stack, point.t, tried.end)
             first = point.count == top.point.count  # which replaces itself
@@ -163,7 +163,7 @@ class _Backward:
 
         def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             total, by_time, saved = carry
-            due, number = is_due(saved), jnp.maximum(saved - 1, 0)
+            due, number = own_turn(is_due(saved)), jnp.maximum(saved - 1, 0)
             part, slope = jax.vjp(value, step, row(ts, number))[1](row(seeds, number))
             total = select(due, jax.tree.map(jnp.add, total, part), total)
             return total, with_row(by_time, jnp.where(due, number, len(ts)), slope), saved - due.astype(jnp.int32)
@@ -172,7 +172,7 @@ class _Backward:
 
     def reverse(self, stack: _Stack, adjoint: _Adjoint) -> tuple[_Stack, _Adjoint]:
         """Reverse the step on top, and pop it."""
-        point, active, problem = self._top(stack).point, (stack.top >= 0) & ~stack.lost, self.system.problem
+        point, active, problem = self._top(stack).point, own_turn((stack.top >= 0) & ~stack.lost), self.system.problem
         is_due = self._saves(adjoint, active, point)
         interpolates = self.seeds.ys is not None or problem.dense
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from densor.ode import watch
 from densor.ode.diagnosis import Symptoms, first_of, no_evidence, nonfinite_in, tolerance_too_fine
-from densor.ode.loops import repeat, row, select, when, with_row
+from densor.ode.loops import own_turn, repeat, row, select, when, with_row
 from densor.ode.options import PIDController
 from densor.ode.problem import System
 from densor.ode.solvers.base import Step, interpolate
@@ -72,10 +72,9 @@ def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[O
     def save_one(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         assert ts is not None
         ys, number = carry
+        due = own_turn(is_due(number))
         value = interpolate(rows, point.y, h.astype(dtype), (row(ts, number) - point.t).astype(dtype))
-        return with_row(ys, jnp.where(is_due(number), number, len(ts)), value), number + is_due(number).astype(
-            jnp.int32
-        )
+        return with_row(ys, jnp.where(due, number, len(ts)), value), number + due.astype(jnp.int32)
 
     due = is_due(saved)
     rows = interpolant_if(due, system, point.t, point.y, h, tried.step) if ts is not None or problem.dense else point.y
@@ -113,7 +112,7 @@ def _is_active(loop: _Loop) -> Array:
 
 
 def _advance(system: System, observe: Observer, loop: _Loop) -> _Loop:
-    point, active, window = loop.point, _is_active(loop), loop.window
+    point, active, window = loop.point, own_turn(_is_active(loop)), loop.window
     tried, sign, fires = attempt(system, point), loop.sign, jnp.array(False)
     if system.event is not None:
         value = lax.stop_gradient(system.event(tried.end, tried.step.y))

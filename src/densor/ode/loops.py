@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -31,8 +32,22 @@ batching.primitive_batchers[_any_member_p] = lambda flags, axes: (any_member(jnp
 mlir.register_lowering(_any_member_p, lambda ctx, flag: [flag])
 
 
+_own_turn_p = Primitive("own_turn")
+
+
+def own_turn(active: Array) -> Array:
+    """`active`, inside a loop that runs while it holds for any member. With no batch that is a constant."""
+    return _own_turn_p.bind(active)
+
+
+_own_turn_p.def_abstract_eval(lambda active: active)
+batching.primitive_batchers[_own_turn_p] = lambda flags, axes: (flags[0], axes[0])
+mlir.register_lowering(_own_turn_p, lambda ctx, active: [mlir.ir_constant(np.True_)])
+
+
 def select(condition: Array, then: Tree, otherwise: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), then, otherwise)
+    """`jnp.where` for trees of equal types and a scalar condition."""
+    return jax.tree.map(lambda a, b: a if a is b else lax.select(condition, a, b), then, otherwise)
 
 
 def repeat(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Any) -> Tree:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from densor import jax_compat
@@ -37,10 +37,11 @@ def _compiled(function: Function) -> Any:
     return jax.jit(lambda *args: _bind(function, args))
 
 
-def _bind(function: Function, args: Sequence[Array]) -> list[Array]:
+def _bind(function: Function, args: Sequence[Array], transpose: Any = None) -> list[Array]:
     traced = jax.make_jaxpr(_jitted(function))(*args)
-    effects = frozenset(traced.effects)
-    return _call_p.bind(*args, function=function, types=tuple(traced.out_avals), side_effects=effects, transpose=None)
+    types, effects = tuple(traced.out_avals), frozenset(traced.effects)
+    # JAX looks inside any jaxpr among the parameters, and expects rules for what it finds. This one is hidden.
+    return _call_p.bind(*args, function=function, traced=lambda: traced, types=types, side_effects=effects, transpose=transpose)
 
 
 def call(function: Function, *args: Array) -> list[Array]:
@@ -64,7 +65,7 @@ def linear_call(
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     args = jax_compat.alike([*fixed, *tangents])
     return _call_p.bind(
-        *args, function=function, types=types, side_effects=effects, transpose=transpose and (transpose, len(fixed))
+        *args, function=function, traced=None, types=types, side_effects=effects, transpose=transpose and (transpose, len(fixed))
     )
 
 
@@ -130,12 +131,8 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, function: Funct
     # Each member gets a tangent of its own. JAX transposes that to a sum over the members.
     tangents = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args[count:], axes[count:], strict=True)]
     args, batched = jax_compat.alike([*args[:count], *tangents]), _Batched(function, tuple(axes[:count]), size)
-    traced = jax.make_jaxpr(_jitted(batched))(*args)
-    transpose = transpose and (_Batched(transpose[0], batched.axes, size), count)
-    types, effects = tuple(traced.out_avals), frozenset(traced.effects)
-    return _call_p.bind(*args, function=batched, types=types, side_effects=effects, transpose=transpose), [0] * len(
-        types
-    )
+    results = _bind(batched, args, transpose and (_Batched(transpose[0], batched.axes, size), count))
+    return results, [0] * len(results)
 
 
 def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
@@ -143,8 +140,11 @@ def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
         return _compiled(function)(*args)
 
 
-def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, **_: Any) -> Any:
-    run = functools.partial(jax_compat.as_one_function, _jitted(function)) if on_cpu else _jitted(function)
+def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, traced: Any, **_: Any) -> Any:
+    def run(*args: Array) -> list[Array]:
+        jaxpr = traced() if traced else jax.make_jaxpr(_jitted(function))(*args)
+        return jax_compat.as_one_function(jaxpr, *args) if on_cpu else jaxpr_as_fun(jaxpr)(*args)
+
     return mlir.lower_fun(run)(ctx, *args)
 
 

@@ -1,9 +1,11 @@
 """A solve as a static `Problem` and arrays of `Data`, and the flat, forward-running `System` that they make."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -94,17 +96,17 @@ class System:
         return Context(self.field_from(t), norm, interpolates)
 
 
+# Jitted, so that all the stages of all the passes share one trace, one derivative and one lowering.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _slope(field: Traced, layout: Layout, constants: list[Array], direction: Array, t: Array, y: Array) -> Array:
+    return direction.astype(y.dtype) * layout.pack(field(constants, direction * t, layout.leaves(y)))
+
+
 def system_of(problem: Problem, data: Data) -> System:
-    layout, direction = problem.layout, data.direction
-
-    def call(function: Traced, constants: list[Array], t: Array, y: Array) -> list[Any]:
-        return function(constants, direction * t, layout.leaves(y))
-
-    def field(t: Array, y: Array) -> Array:
-        return direction.astype(y.dtype) * layout.pack(call(problem.field, data.constants, t, y))
-
     def event(t: Array, y: Array) -> Array:
         assert problem.event is not None
-        return call(problem.event, data.event_constants, t, y)[0].reshape(()).astype(y.dtype)
+        (value,) = problem.event(data.event_constants, data.direction * t, problem.layout.leaves(y))
+        return jnp.reshape(value, ()).astype(y.dtype)
 
+    field = functools.partial(_slope, problem.field, problem.layout, data.constants, data.direction)
     return System(problem, data, field, event if problem.event else None)

@@ -69,7 +69,7 @@ def check(
 
     caused = slow & (found.cause != Cause.NONE)
     streak = jnp.where(caused, watch.streak + attempts, 0.9 * watch.streak)
-    huge, patience = select(found.cause == Cause.STIFF, _STIFF_LIMITS, _LIMITS)
+    huge, patience = (jnp.where(found.cause == Cause.STIFF, *pair) for pair in zip(_STIFF_LIMITS, _LIMITS, strict=True))
     stalled = caused & (streak >= _MIN_STREAK) & (to_go > huge) & (streak * to_go > patience)
     endless = slow & ~caused & (to_go > _ENDLESS[0]) & (watch.slow > _ENDLESS[1])
     found = select(endless, found._replace(cause=jnp.int32(Cause.ENDLESS)), found)

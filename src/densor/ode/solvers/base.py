@@ -1,6 +1,7 @@
 """What a solver is. States are flat real vectors here, and time runs forwards."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,8 +61,8 @@ class Solver(abc.ABC):
 
 
 def combine(weights: Sequence[float], vectors: Sequence[Array]) -> Array:
-    terms = [float(weight) * vector for weight, vector in zip(weights, vectors, strict=False) if weight]
-    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(vectors[0])
+    terms = [lax.mul(vector, vector.dtype.type(weight)) for weight, vector in zip(weights, vectors, strict=False) if weight]
+    return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(vectors[0])
 
 
 def settled(stage: Array) -> Array:
