@@ -41,7 +41,9 @@ def _bind(function: Function, args: Sequence[Array], transpose: Any = None) -> l
     traced = jax.make_jaxpr(_jitted(function))(*args)
     types, effects = tuple(traced.out_avals), frozenset(traced.effects)
     # JAX looks inside any jaxpr among the parameters, and expects rules for what it finds. This one is hidden.
-    return _call_p.bind(*args, function=function, traced=lambda: traced, types=types, side_effects=effects, transpose=transpose)
+    return _call_p.bind(
+        *args, function=function, traced=lambda: traced, types=types, side_effects=effects, transpose=transpose
+    )
 
 
 def call(function: Function, *args: Array) -> list[Array]:
@@ -65,7 +67,12 @@ def linear_call(
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     args = jax_compat.alike([*fixed, *tangents])
     return _call_p.bind(
-        *args, function=function, traced=None, types=types, side_effects=effects, transpose=transpose and (transpose, len(fixed))
+        *args,
+        function=function,
+        traced=None,
+        types=types,
+        side_effects=effects,
+        transpose=transpose and (transpose, len(fixed)),
     )
 
 

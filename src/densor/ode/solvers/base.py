@@ -61,7 +61,9 @@ class Solver(abc.ABC):
 
 
 def combine(weights: Sequence[float], vectors: Sequence[Array]) -> Array:
-    terms = [lax.mul(vector, vector.dtype.type(weight)) for weight, vector in zip(weights, vectors, strict=False) if weight]
+    terms = [
+        lax.mul(vector, vector.dtype.type(weight)) for weight, vector in zip(weights, vectors, strict=False) if weight
+    ]
     return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(vectors[0])
 
 

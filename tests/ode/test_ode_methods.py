@@ -1,0 +1,115 @@
+"""The methods: their orders, their accuracy on published problems, and tableaus of one's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks.ode.problems import NONSTIFF, STIFF
+from densor import ode
+
+HEUN = ode.Tableau(a=[[1]], b=[0.5, 0.5], order=2, b_embedded=[1, 0], c=[0, 1])
+# Each method with a step at which its error is far above rounding, and already follows its order.
+STEPS = {
+    ode.Euler(): 1 / 64, ode.RungeKutta(HEUN): 1 / 64, ode.RK4(): 1 / 32, ode.Dopri5(): 1 / 64, ode.Tsit5(): 1 / 64,
+    ode.Dop853(): 1 / 4, ode.Kvaerno5(): 1 / 32, ode.Rodas5P(): 1 / 32, ode.Adams(3): 1 / 64, ode.Adams(): 1 / 64,
+}  # fmt: skip
+
+
+def exact(t):
+    return jnp.stack([jnp.exp(jnp.sin(t * t)), jnp.cos(t * t), 1 / (2 + jnp.sin(3 * t))], -1)
+
+
+def field(t, y, args):
+    """Nonlinear and time-dependent, with the solution `exact`."""
+    return jnp.stack([2 * t * y[0] * y[1], -2 * t * jnp.log(y[0]), -3 * jnp.cos(3 * t) * y[2] ** 2])
+
+
+def constant_steps(solver, h, t0, t1, saveat):
+    options = {"controller": ode.ConstantStep(), "dt0": h, "rtol": 1e-13, "atol": 1e-13}
+    return ode.solve(field, exact(t0), t0, t1, solver=solver, saveat=saveat, **options)
+
+
+@pytest.mark.parametrize("solver", STEPS, ids=lambda solver: f"{type(solver).__name__}{solver.order}")
+def test_measured_orders(solver):
+    h = STEPS[solver]
+
+    def errors(h):
+        """The greatest over the whole solve at the ends of steps, and that which a step adds inside it."""
+        ts = np.linspace(0, 2, 1025)
+        wrong = np.asarray(constant_steps(solver, h, 0.0, 2.0, ts).ys - exact(ts))
+        per_step = round(512 * h)
+        ends = wrong[::per_step]
+        inside = wrong[per_step // 4 :: per_step] - 0.75 * ends[:-1] - 0.25 * ends[1:]
+        return np.abs(ends).max(), np.abs(inside).max()
+
+    orders = np.log2(np.divide(errors(h), errors(h / 2)))
+    assert orders[0] == pytest.approx(solver.order, abs=0.3)
+    if not isinstance(solver, ode.Adams):  # whose first steps are another method's
+        assert orders[1] == pytest.approx(solver.interpolant_order + 1, abs=0.3)
+    else:
+        assert orders[1] > solver.interpolant_order - 1.3
+
+
+@pytest.mark.parametrize(
+    ("name", "solver"),
+    [(name, solver) for name in STIFF for solver in (ode.Rodas5P(), ode.Kvaerno5())]
+    + [(name, solver) for name in NONSTIFF for solver in (ode.Tsit5(), ode.Dop853(), ode.Adams(8))]
+    + [("ARENSTORF", ode.Dopri5()), ("PLEIADES", ode.Rodas5P())],
+    ids=lambda x: x if isinstance(x, str) else type(x).__name__,
+)
+def test_published_values(name, solver):
+    problem = (STIFF | NONSTIFF)[name]
+    rtol = 1e-10 if name in STIFF else 1e-12  # the orbits amplify errors a million times
+    sol = ode.solve(
+        problem.field, np.array(problem.y0, float), 0, problem.t1, solver=solver, rtol=rtol, atol=rtol * problem.floor
+    )
+    np.testing.assert_allclose(sol.y1, problem.y1, rtol=1e-6, atol=1e-6 * (name in NONSTIFF))
+
+
+@pytest.mark.parametrize("solver", [ode.Rodas5P(), ode.Kvaerno5()], ids=repr)
+def test_a_very_stiff_component_is_right_between_steps(solver):
+    ts = np.linspace(0, 10, 101)
+    sol = ode.solve(lambda t, y, _: -1e8 * (y - jnp.sin(t)) + jnp.cos(t), 0.0, 0, 10, solver=solver, saveat=ts)
+    np.testing.assert_allclose(sol.ys, np.sin(ts), atol=1e-4)
+    assert sol.stats["num_steps"] < 500
+
+
+def test_adams_needs_fewer_evaluations_than_runge_kutta():
+    sols = [ode.solve(field, exact(0.0), 0, 3, solver=s, rtol=1e-10, atol=1e-10) for s in (ode.Adams(8), ode.Tsit5())]
+    np.testing.assert_allclose(sols[0].y1, exact(3.0), atol=1e-7)
+    assert sols[0].stats["num_evaluations"] < 0.7 * sols[1].stats["num_evaluations"]
+
+
+@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Dop853(), ode.Kvaerno5(), ode.Adams()], ids=repr)
+def test_evaluations_are_counted(solver):
+    calls = []
+
+    def counted(t, y, args):
+        jax.debug.callback(lambda t: calls.append(t), t)
+        return -y * y
+
+    sol = ode.solve(counted, 1.0, 0, 5, solver=solver, saveat=[1.0, 2.0], jump_ts=[3.0])
+    jax.effects_barrier()
+    jacobians = len(calls) - int(sol.stats["num_evaluations"])
+    assert 1 <= jacobians < sol.stats["num_steps"] if solver.is_implicit else jacobians == 0
+
+
+def test_an_own_tableau_adapts_its_steps():
+    sol = ode.solve(field, exact(0.0), 0, 1, solver=ode.RungeKutta(HEUN), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(sol.y1, exact(1.0), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"a": [[1]], "b": [0.5, 0.4], "order": 1}, "condition of order 1"),
+        ({"a": [[1]], "b": [0.5, 0.5], "order": 3}, "condition of order 3"),
+        ({"a": [[0.5, 0], [0, 0.5]], "b": [0.5, 0.5], "order": 1}, "only explicit"),
+        ({"a": [[1]], "b": [0.5, 0.5], "order": 2, "c": [0, 0.5]}, "sums of the rows"),
+        ({"a": [], "b": [0.5, 0.5], "order": 2}, "must have 1 rows"),
+    ],
+)
+def test_a_wrong_tableau_is_refused(parts, message):
+    with pytest.raises(ValueError, match=message):
+        ode.Tableau(**parts)
