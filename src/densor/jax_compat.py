@@ -4,6 +4,7 @@ Where an attribute of a type is gone, arrays are taken to be unsharded, and only
 Where a hint to XLA is gone, loops are slower.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params, subjaxprs
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -118,15 +119,46 @@ def _is_small(jaxpr: Jaxpr) -> bool:
     return plain and all(map(_is_small, subjaxprs(jaxpr)))
 
 
+_BRANCHING = ("concatenate", "pad", "stack", "tile")
+_UNFUSED = ("cond", "dot_general", "optimization_barrier", "scan", "while")
+_MAX_BRANCHINGS = 4  # the emitter copies all that feeds each of them, so code grows exponentially with a chain
+
+
+def _branchings(jaxpr: Jaxpr, given: Sequence[int] = ()) -> tuple[list[int], int]:
+    """The longest chain of branching operations that XLA may fuse into each result, and into anything."""
+    depths: dict[Any, int] = dict(zip(jaxpr.invars, given, strict=False))
+    most = 0
+
+    def read(atoms: Sequence[Any]) -> list[int]:
+        return [0 if isinstance(atom, Literal) else depths.get(atom, 0) for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        name, inputs = eqn.primitive.name, read(eqn.invars)
+        inner = [_branchings(each, () if name in _UNFUSED else inputs) for each in jaxprs_in_params(eqn.params)]
+        own = 0 if name in _UNFUSED else max(inputs, default=0) + (name in _BRANCHING)
+        outputs = inner[0][0] if inner and name not in _UNFUSED else [own] * len(eqn.outvars)
+        depths.update(zip(eqn.outvars, outputs, strict=True))
+        most = max(most, own, *(deepest for _, deepest in inner))
+    return read(jaxpr.outvars), most
+
+
+def _suits_one_function(jaxpr: Jaxpr) -> bool:
+    if set_xla_metadata is None or os.environ.get("DENSOR_WHOLE_LOOPS") == "0":
+        return False
+    return all(var.aval.size for var in jaxpr.invars) and _is_small(jaxpr) and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
+
+
 def as_one_function(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
     """Run `jaxpr`, compiled for the CPU as one native function if it is all small, plain operations.
 
     Otherwise XLA dispatches each operation of a loop by itself, which costs more than its arithmetic.
     """
     run = jaxpr_as_fun(jaxpr)
-    if set_xla_metadata is None or not all(arg.size for arg in args) or not _is_small(jaxpr.jaxpr):
+    if not _suits_one_function(jaxpr.jaxpr):
         return run(*args)
-    # The emitter aborts on a parameter that nothing uses, so each is also a result.
+    # The emitter aborts on a parameter that nothing uses. So each is also a result, and none is a constant that
+    # XLA could move inside.
+    args = jax.lax.optimization_barrier(args)
     (first, *rest), _ = jax.jit(lambda *args: (run(*args), jax.lax.optimization_barrier(args)))(*args)
     return [set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false"), *rest]
 

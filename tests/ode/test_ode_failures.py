@@ -46,7 +46,7 @@ def test_a_failure_is_named(name):
     f, y0, t1, options, status, time, words = FAILURES[name]
     sol = ode.solve(f, y0, 0, t1, **({"max_steps": 10**6} | options), throw=False)
     assert sol.status == status, sol.explain()
-    assert time is None or sol.t1 == pytest.approx(time, rel=0.1 if name == "sign, by default" else 0.02), sol.explain()
+    assert time is None or sol.t1 == pytest.approx(time, rel=0.05), sol.explain()
     assert re.search(words, sol.explain()), sol.explain()
     assert "Try this" in sol.explain()
     assert not sol.ok

@@ -12,7 +12,7 @@ HEUN = ode.Tableau(a=[[1]], b=[0.5, 0.5], order=2, b_embedded=[1, 0], c=[0, 1])
 # Each method with a step at which its error is far above rounding, and already follows its order.
 STEPS = {
     ode.Euler(): 1 / 64, ode.RungeKutta(HEUN): 1 / 64, ode.RK4(): 1 / 32, ode.Dopri5(): 1 / 64, ode.Tsit5(): 1 / 64,
-    ode.Dop853(): 1 / 4, ode.Kvaerno5(): 1 / 32, ode.Rodas5P(): 1 / 32, ode.Adams(3): 1 / 64, ode.Adams(): 1 / 64,
+    ode.Dop853(): 1 / 16, ode.Kvaerno5(): 1 / 32, ode.Rodas5P(): 1 / 32, ode.Adams(3): 1 / 64, ode.Adams(): 1 / 64,
 }  # fmt: skip
 
 

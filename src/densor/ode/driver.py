@@ -121,7 +121,7 @@ def _advance(system: System, observe: Observer, loop: _Loop) -> _Loop:
     counts = active & tried.accepted & ~fires
     outputs, saved, evaluations = _save(system, loop, tried, counts)
     point_after, stuck = after(system, point, tried, active & ~fires)
-    h, unconverged = lax.stop_gradient(tried.end - point.t), tried.finite & ~jnp.asarray(tried.step.converged)
+    h, unconverged = lax.stop_gradient(tried.end - point.t), ~jnp.asarray(tried.step.converged)
     changed = loop._replace(
         status=_status(system, loop, tried.accepted & (tried.end >= system.data.t1), fires, stuck),
         sign=sign,

@@ -133,7 +133,7 @@ def _failure(report: Report, subject: Subject) -> str:
         to_go = abs(float(report.t1) - float(report.t)) / float(np.mean(tried))
         lines.append(
             f"After {report.accepted:,} accepted and {report.rejected:,} rejected steps, the last step sizes were "
-            f"{', '.join(f'{h:.2g}' for h in tried)}; {to_go:.0e} more like them were to go."
+            f"{', '.join(f'{h:.2g}' for h in tried)}; {to_go:.2g} more like them were to go."
         )
     return "\n".join([*lines, f"Try this: {advice.format(**values)}"])
 
