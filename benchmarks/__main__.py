@@ -4,6 +4,7 @@ import os
 import jax
 
 from benchmarks.kernels import assorted, costs, log_sums
+from benchmarks.ode import diagrams, races
 from densor.compiler.cpu.target import host
 
 SECTIONS = {
@@ -12,6 +13,10 @@ SECTIONS = {
     "memory": costs.memory,
     "assorted": assorted.against_numpy_style,
     "latency": costs.latency,
+    "ode": races.nonstiff,
+    "stiff": races.stiff,
+    "long": races.long_gradients,
+    "diagrams": diagrams.draw,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")

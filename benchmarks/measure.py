@@ -1,7 +1,9 @@
 """Timing, agreement and tables."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +22,11 @@ def best_times(calls: Sequence[Callable[[], Any]], rounds: int = 5, seconds: flo
                 jax.block_until_ready(call())
                 best[n] = min(best[n], time.perf_counter() - start)
     return best
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def error(found: Any, exact: Any) -> float:

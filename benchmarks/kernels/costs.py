@@ -1,13 +1,9 @@
 """What a kernel costs besides its arithmetic: memory, compilation and the call itself."""
 
 import functools
-import multiprocessing
 import re
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +11,7 @@ import numpy as np
 
 import densor as dn
 from benchmarks.kernels import log_sums
-from benchmarks.measure import best_times, duration, header, row, verdict
-
-
-def _in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+from benchmarks.measure import best_times, duration, header, in_new_process, row, verdict
 
 
 def _resident_bytes(field: str) -> float:
@@ -50,7 +41,7 @@ def _volumes(with_gradient: bool) -> tuple[float, float, float]:
 def memory() -> None:
     header("256^3, 511 taps, three axes", "time", "volumes planned by XLA", "volumes of peak memory", "target")
     for name, with_gradient, target in (("forward", False, 4), ("with its gradient", True, 10)):
-        planned, peak, seconds = _in_new_process(_volumes, with_gradient)
+        planned, peak, seconds = in_new_process(_volumes, with_gradient)
         row(name, duration(seconds), f"{planned:.1f}", f"{peak:.1f}", verdict(max(planned, peak), at_most=target))
 
 
@@ -68,7 +59,7 @@ def latency() -> None:
         ("conv", log_sums.CONV, log_sums.conv_inputs()),
         ("cloud", log_sums.CLOUD, log_sums.cloud_inputs()),
     ]:
-        seconds = min(_in_new_process(_first_call, source, inputs) for _ in range(3))
+        seconds = min(in_new_process(_first_call, source, inputs) for _ in range(3))
         row(
             f"first call of {name}, with imports, compilation and the run",
             f"{seconds:.2f} s",

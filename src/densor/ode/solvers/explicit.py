@@ -18,7 +18,7 @@ from densor.ode.solvers.tableau import Rows, Tableau
 def _more_stages(context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows) -> Array:
     """Append a stage for each of `rows`, and give the state that the last one was evaluated at."""
     for weights in rows:
-        at = y + h.astype(y.dtype) * combine(weights, stages)
+        at = settled(y + h.astype(y.dtype) * combine(weights, stages))
         stages.append(settled(context.field(t + round(math.fsum(weights), 14) * h, at)))
     return at
 
