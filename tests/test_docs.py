@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT
 
 from densor.compiler import kernel
+from densor.ode import api
 
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text("utf-8")
@@ -34,8 +35,9 @@ def test_the_readme_prints_what_it_says(capsys):
     np.testing.assert_allclose(gradient, [0, 0, 0, 1, 0], atol=1e-6)
 
 
-def test_docstrings():
-    failed, attempted = doctest.testmod(kernel)
+@pytest.mark.parametrize("module", [kernel, api])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
 

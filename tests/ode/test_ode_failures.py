@@ -20,25 +20,73 @@ NO_NEWTON = {"solver": ode.Kvaerno5(), "controller": ode.ConstantStep(), "dt0": 
 FAILURES = {
     "sign": (lambda t, y, _: -jnp.sign(y), 1.0, 1e4, TIGHT, Status.DISCONTINUOUS, 1, "trapped"),
     "sign, by default": (lambda t, y, _: 0.3 - jnp.sign(y), 0.7, 1e4, {}, Status.DISCONTINUOUS, 1, "trapped"),
-    "sign, implicitly": (lambda t, y, _: -jnp.sign(y), 1.0, 1e4, {"solver": ode.Rodas5P()}, Status.DISCONTINUOUS, 1, "trapped"),
+    "sign, implicitly": (
+        lambda t, y, _: -jnp.sign(y),
+        1.0,
+        1e4,
+        {"solver": ode.Rodas5P()},
+        Status.DISCONTINUOUS,
+        1,
+        "trapped",
+    ),
     "cube root": (lambda t, y, _: -jnp.cbrt(y), 1.0, 1e6, TIGHT, Status.DISCONTINUOUS, 1.5, "Lipschitz"),
     "pole": (lambda t, y, _: -1 / y, 1.0, 1, {}, Status.DISCONTINUOUS, 0.5, "y"),
     "jump": (lambda t, y, _: jnp.where(t < 1e3, 0, 1e3), np.float32(0), 2e3, {}, Status.DISCONTINUOUS, 1e3, "jump_ts"),
-    "sqrt at t0": (lambda t, y, _: {"u": jnp.sqrt(y["u"])}, {"u": np.array([1, -1.0])}, 1, {}, Status.NONFINITE, 0, r"y\['u'\]\[1\] is nan at t0"),
-    "sqrt later": (lambda t, y, _: (-1.0, jnp.sqrt(y[0])), (1.0, 0.0), 2, {}, Status.NONFINITE, 1, r"y\[1\] becomes nan"),
+    "sqrt at t0": (
+        lambda t, y, _: {"u": jnp.sqrt(y["u"])},
+        {"u": np.array([1, -1.0])},
+        1,
+        {},
+        Status.NONFINITE,
+        0,
+        r"y\['u'\]\[1\] is nan at t0",
+    ),
+    "sqrt later": (
+        lambda t, y, _: (-1.0, jnp.sqrt(y[0])),
+        (1.0, 0.0),
+        2,
+        {},
+        Status.NONFINITE,
+        1,
+        r"y\[1\] becomes nan",
+    ),
     "square": (lambda t, y, _: y * y, 1.0, 2, {}, Status.BLOW_UP, 1, "blows up"),
     "square in float32": (lambda t, y, _: y * y, np.float32(1), 2, {}, Status.BLOW_UP, 1, "blows up"),
     "exp": (lambda t, y, _: jnp.exp(y), 0.0, 2, {}, Status.BLOW_UP, 1, "blows up"),
     "overflow": (lambda t, y, _: y, 1.0, 1e3, {}, Status.BLOW_UP, 708, "blows up"),
     "rober": (ROBER.field, np.array([1.0, 0, 0]), 1e11, {}, Status.STIFF, None, "Rodas5P"),
-    "rober, tightly": (ROBER.field, np.array([1.0, 0, 0]), 1e11, {"solver": ode.Dopri5(), "rtol": 1e-8, "atol": 1e-14}, Status.STIFF, None, "Rodas5P"),
+    "rober, tightly": (
+        ROBER.field,
+        np.array([1.0, 0, 0]),
+        1e11,
+        {"solver": ode.Dopri5(), "rtol": 1e-8, "atol": 1e-14},
+        Status.STIFF,
+        None,
+        "Rodas5P",
+    ),
     "tolerance": (lambda t, y, _: -y, np.float32(1), 1, {"rtol": 1e-12, "atol": 1e-12}, Status.PRECISION, 0, "float64"),
     "newton": (lambda t, y, _: 1 + y * y, 10.0, 5, NO_NEWTON, Status.NEWTON, 0, "Newton"),
-    "dtmin": (lambda t, y, _: y * y, 1.0, 2, {"controller": ode.PIDController(dtmin=0.01)}, Status.MIN_STEP, None, "dtmin"),
+    "dtmin": (
+        lambda t, y, _: y * y,
+        1.0,
+        2,
+        {"controller": ode.PIDController(dtmin=0.01)},
+        Status.MIN_STEP,
+        None,
+        "dtmin",
+    ),
     "budget": (lambda t, y, _: jnp.cos(t), 0.0, 1e3, {"max_steps": 50}, Status.MAX_STEPS, None, "healthy"),
     "stiff budget": (ROBER.field, np.array([1.0, 0, 0]), 40, {"max_steps": 3000}, Status.MAX_STEPS, None, "Rodas5P"),
-    "unwatched": (lambda t, y, _: -jnp.sign(y), 1.0, 1e4, {"detect_stalls": False, "max_steps": 10**5}, Status.MAX_STEPS, None, "max_steps"),
-}  # fmt: skip
+    "unwatched": (
+        lambda t, y, _: -jnp.sign(y),
+        1.0,
+        1e4,
+        {"detect_stalls": False, "max_steps": 10**5},
+        Status.MAX_STEPS,
+        None,
+        "max_steps",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FAILURES)
@@ -78,12 +126,30 @@ def test_the_resolution_of_time():
 
 
 HEALTHY = {
-    "10^5 periods": (lambda t, y, _: jnp.stack([y[1], -y[0]]), [1.0, 0], 2e5 * np.pi, {"rtol": 1e-9, "atol": 1e-9}, [1, 0]),
+    "10^5 periods": (
+        lambda t, y, _: jnp.stack([y[1], -y[0]]),
+        [1.0, 0],
+        2e5 * np.pi,
+        {"rtol": 1e-9, "atol": 1e-9},
+        [1, 0],
+    ),
     "a stiff start": (lambda t, y, _: -1e7 * jnp.exp(-50 * t) * (y - 1), [0.0], 1e3, {}, [1]),
     "a stiff spell": (lambda t, y, _: -jnp.where(t < 0.01, 1e7, 1) * (y - 1), [0.0], 100, {}, [1]),
-    "a square wave": (lambda t, y, _: jnp.sign(jnp.sin(np.pi * t))[None], [0.0], 2e4, {"rtol": 1e-9, "atol": 1e-9, "controller": ode.PIDController(dtmax=0.4)}, [0]),
-    "a relay": (lambda t, y, _: jnp.stack([y[1], -jnp.sign(y[0])]), [0.5, 0], 2e4, {"rtol": 1e-12, "atol": 1e-12}, [0.5, 0]),
-}  # fmt: skip
+    "a square wave": (
+        lambda t, y, _: jnp.sign(jnp.sin(np.pi * t))[None],
+        [0.0],
+        2e4,
+        {"rtol": 1e-9, "atol": 1e-9, "controller": ode.PIDController(dtmax=0.4)},
+        [0],
+    ),
+    "a relay": (
+        lambda t, y, _: jnp.stack([y[1], -jnp.sign(y[0])]),
+        [0.5, 0],
+        2e4,
+        {"rtol": 1e-12, "atol": 1e-12},
+        [0.5, 0],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", HEALTHY)

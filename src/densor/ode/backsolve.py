@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from densor.ode.diagnosis import evidence
+from densor.ode.diagnosis import Finding, first_of
 from densor.ode.driver import Ending, Outputs, integrate
 from densor.ode.layout import Layout
 from densor.ode.loops import repeat, row, select, with_row
@@ -63,8 +63,8 @@ class _Backward:
         data = self.data
         problem = dataclasses.replace(self.problem, event=None)
         back = data._replace(
-            y0=z, t0=-t, t1=-stop, ts=None, jumps=None if data.jumps is None else -data.jumps, direction=-data.direction,
-            rtol=self._tolerance(data.rtol), atol=self._tolerance(data.atol),
+            y0=z, t0=-t, t1=-stop, ts=None, jumps=None if data.jumps is None else -data.jumps,
+            direction=-data.direction, rtol=self._tolerance(data.rtol), atol=self._tolerance(data.atol),
         )  # fmt: skip
         outputs, ending, _ = integrate(System(problem, back, self._field))
         return outputs.y, ending.report
@@ -75,8 +75,7 @@ class _Backward:
         size = jnp.maximum(jnp.abs(expected), rms(expected))
         relative = 0.05 if isinstance(self.problem.controller, ConstantStep) else jnp.sqrt(data.rtol)
         misses = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
-        found = evidence(Cause.STRAYED, misses, expected[0])
-        found = found._replace(measure=row(expected, found.component))
+        found = first_of([Finding(jnp.array(True), Cause.STRAYED, misses, expected)], y)
         strayed = report._replace(status=jnp.int32(Status.PRECISION), evidence=found, value=row(y, found.component))
         return select(
             (report.status == Status.SUCCESS) & (rms(jnp.where(y == expected, 0, misses)) > 1), strayed, report

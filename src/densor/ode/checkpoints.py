@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from densor.ode.driver import Ending, Outputs, integrate, interpolant_if
@@ -71,10 +72,10 @@ def forward(problem: Problem, data: Data) -> tuple[Outputs, Ending, Store]:
 def _spacing(steps: Array, free: Array) -> Array:
     """How far to go before the next checkpoint, with `steps` to reverse and `free` slots."""
     steps, free = steps.astype(jnp.float32), free.astype(jnp.float32)
-    reach, passes = jnp.float32(1), jnp.float32(1)
-    for count in range(1, 12):  # with so many passes, `reach` steps can be reversed
-        reach *= (free + count) / count
-        passes += (reach < steps).astype(jnp.float32)
+    counts = np.arange(1, 12, dtype=np.float32)
+    # With so many passes, (free + passes) choose passes steps can be reversed.
+    log_reach = jnp.sum(np.tri(11, dtype=np.float32) * jnp.log1p(free / counts)[None], 1)
+    passes = 1 + jnp.sum(log_reach < jnp.log(steps) - 1e-4, dtype=jnp.float32)
     return jnp.where(free > 0, jnp.ceil(steps * passes / (free + passes)), 2**30).astype(jnp.int32)
 
 

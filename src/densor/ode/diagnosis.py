@@ -1,6 +1,7 @@
 """Why steps have become so small: probes of the field around the point where they did."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from densor.ode.options import ConstantStep
 from densor.ode.problem import System, gap, rms
 from densor.ode.status import Cause, Evidence
 
-_HALVINGS, _POWERS = 14, 6
+_HALVINGS, _POWERS, _REACH = 14, 6, 4
 _HOPELESS_TOLERANCE = 0.01  # of the state's own rounding
 
 
@@ -25,31 +26,40 @@ class Symptoms(NamedTuple):
     unconverged: Array
 
 
-def evidence(cause: Cause, size: Array, measure: Array) -> Evidence:
-    """`cause`, at the component where `size` is greatest."""
-    component = lax.argmax(jnp.where(jnp.isnan(size), jnp.inf, jnp.abs(size)), 0, jnp.int32)
-    return Evidence(jnp.int32(cause), component, measure.astype(size.dtype))
+class Finding(NamedTuple):
+    """If it `holds`, a cause in the component where `size` is greatest. `measure` is one number or one for each."""
+
+    holds: Array
+    cause: Cause
+    size: Any = 0
+    measure: Any = 0
 
 
 def no_evidence(y: Array) -> Evidence:
     return Evidence(jnp.int32(Cause.NONE), jnp.int32(0), jnp.zeros((), y.dtype))
 
 
-def first_of(findings: list[tuple[Array, Evidence]], otherwise: Evidence) -> Evidence:
-    for holds, found in reversed(findings):
-        otherwise = select(holds, found, otherwise)
-    return otherwise
+def first_of(findings: list[Finding], y: Array) -> Evidence:
+    """The evidence of the first finding that holds."""
+    found = jnp.int32(Cause.NONE), jnp.zeros_like(y), jnp.zeros_like(y)
+    for holds, cause, *vectors in reversed(findings):
+        size, measure = (
+            lax.broadcast_in_dim(lax.convert_element_type(x, y.dtype), y.shape, range(np.ndim(x))) for x in vectors
+        )
+        found = select(holds, (jnp.int32(cause), size, measure), found)
+    component = lax.argmax(jnp.abs(found[1]), 0, jnp.int32)
+    return Evidence(found[0], component, row(found[2], component))
 
 
-def nonfinite_in(cause: Cause, values: Array) -> tuple[Array, Evidence]:
-    found = evidence(cause, (~jnp.isfinite(values)).astype(values.dtype), values[0])
-    return ~jnp.all(jnp.isfinite(values)), found._replace(measure=row(values, found.component))
+def nonfinite_in(cause: Cause, values: Array, provided: Any = True) -> Finding:
+    bad = ~jnp.isfinite(values)
+    return Finding(provided & jnp.any(bad), cause, bad, values)
 
 
-def tolerance_too_fine(system: System, y: Array) -> tuple[Array, Evidence]:
+def tolerance_too_fine(system: System, y: Array) -> Finding:
     roundings = jnp.finfo(y.dtype).eps * jnp.abs(y) / system.scale(y)
     hopeless = (_HOPELESS_TOLERANCE * rms(roundings) > 1) & (not isinstance(system.problem.controller, ConstantStep))
-    return hopeless, evidence(Cause.TOLERANCE, roundings, jnp.max(roundings))
+    return Finding(hopeless, Cause.TOLERANCE, roundings, roundings)
 
 
 class _Probe:
@@ -59,18 +69,19 @@ class _Probe:
         self.field, self.t, self.y, self.scale = system.field_from(t), t, y, system.scale(y)
         self.h = jnp.maximum(h, gap(t))
         self.dt = self.h.astype(y.dtype)
-        # Here; just before and after; and ahead along the slope, ever further.
         self.slope = self.field(t, y)
-        times = t + self.h * np.array([-4, 4, 1, 8, 64], t.dtype)
-        states = y[None] + self.dt * np.array([0, 0, 1, 8, 64], y.dtype)[:, None] * self.slope[None]
-        self.before, self.later, *self.ahead = lax.map(lambda at: self.field(*at), (times, states))
+        # Just before and after in time, and then ahead along the slope, ever further.
+        times = t + self.h * np.array([-4, 4, 1, 8, 64, 0], t.dtype)
+        states = y[None] + self.dt * np.array([0, 0, 1, 8, 64, _REACH], y.dtype)[:, None] * self.slope[None]
+        self.before, self.later, *ahead, self.far = lax.map(lambda at: self.field(*at), (times, states))
+        self.ahead = functools.reduce(lambda near, far: jnp.where(jnp.all(jnp.isfinite(near)), far, near), ahead)
 
     def size(self, x: Array) -> Array:
         return jnp.max(jnp.abs(x / self.scale))
 
-    def kink(self) -> tuple[Array, Evidence]:
+    def kink(self) -> Finding:
         """Halve a stretch of the path towards the greatest change. A smooth field's change halves with it."""
-        reach = 4 * self.dt * self.slope
+        reach, far = _REACH * self.dt * self.slope, self.far
 
         def halve(_: int, ends: tuple[Array, ...]) -> tuple[Array, ...]:
             low, high, f_low, f_high = ends
@@ -81,7 +92,6 @@ class _Probe:
             resolved = self.size(high - low) > 4 * jnp.finfo(low.dtype).eps * self.size(low)
             return select(resolved, halved, ends)
 
-        far = self.field(self.t, self.y + reach)
         low, high, f_low, f_high = lax.fori_loop(
             0, _HALVINGS, halve, vary_like((self.y, self.y + reach, self.slope, far))
         )
@@ -90,11 +100,10 @@ class _Probe:
         # A path that merely crosses a switch is healthy. One that is pushed back onto it is trapped.
         back = self.field(self.t, high + self.dt * f_high)
         trapped = self.size(back - f_low) < self.size(back - f_high)
-        found = evidence(Cause.KINK, (f_high - f_low) / self.scale, jump)
-        found = found._replace(measure=jnp.abs(row(f_high - f_low, found.component)))
-        return (steepening > 16) & (jump * self.dt > 1e-3) & trapped, found
+        holds = (steepening > 16) & (jump * self.dt > 1e-3) & trapped
+        return Finding(holds, Cause.KINK, (f_high - f_low) / self.scale, jnp.abs(f_high - f_low))
 
-    def stiffness(self) -> tuple[Array, Evidence]:
+    def stiffness(self) -> Finding:
         """The fastest rate of the field by power iteration, against the step and against the solution's own pace."""
         nudge = self.scale + 1000 * jnp.finfo(self.y.dtype).eps * jnp.abs(self.y)
 
@@ -107,54 +116,39 @@ class _Probe:
         direction, rates = lax.fori_loop(0, _POWERS, power, vary_like(start, self.y))
         rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])  # two in a row, since a complex pair makes them swing
         quiet = rms(self.dt * self.slope / (0.01 * jnp.abs(self.y) + 30 * self.scale)) < 1
-        return (rate * self.dt > 0.2) & quiet, evidence(Cause.STIFF, direction, rate)
+        return Finding((rate * self.dt > 0.2) & quiet, Cause.STIFF, direction, rate)
 
-    def jump_in_time(self) -> tuple[Array, Evidence]:
+    def jump_in_time(self, stuck: Array) -> Finding:
         change = self.later - self.slope
-        found = evidence(Cause.JUMP, change / self.scale, self.dt)
-        sudden = self.size(change) > 100 * self.size(self.slope - self.before)
-        return sudden & (self.size(change) * self.dt > 0.1), found._replace(
-            measure=jnp.abs(row(change, found.component))
-        )
+        sudden = self.size(change) > jnp.maximum(100 * self.size(self.slope - self.before), 0.1 / self.dt)
+        return Finding(stuck & sudden, Cause.JUMP, change / self.scale, jnp.abs(change))
 
 
-def _runaway(system: System, probe: _Probe, stuck: Array) -> list[tuple[Array, Evidence]]:
-    """The slope has grown far past its mean, towards an infinite state or towards a singular one."""
+def _runaway(system: System, probe: _Probe, stuck: Array) -> tuple[Finding, Finding]:
+    """A slope has grown far past its mean: towards an infinite state, or towards a singular one."""
     y, y0, slope = probe.y, system.data.y0, probe.slope
-    elapsed = (probe.t - system.data.t0).astype(y.dtype)
-    fastest = evidence(
-        Cause.BLOW_UP, slope / (probe.scale + system.scale(y0)) * jnp.abs(y - y0) / system.scale(y0), elapsed
+    sudden = (jnp.abs(slope) * (probe.t - system.data.t0).astype(y.dtype) > 100 * jnp.abs(y - y0)) & (y != y0)
+    growing = sudden & (jnp.abs(y) > 2 * jnp.abs(y0)) & (jnp.sign(y) == jnp.sign(slope))
+    growing |= jnp.abs(y) > jnp.finfo(y.dtype).max ** 0.45
+    return (
+        Finding(stuck & jnp.any(growing), Cause.BLOW_UP, jnp.where(growing, y, 0), slope),
+        Finding(stuck & jnp.any(sudden), Cause.SINGULAR, jnp.where(sudden, slope / probe.scale, 0), slope),
     )
-    at, start, rate = (row(x, fastest.component) for x in (y, y0, slope))
-    sudden = stuck & (jnp.abs(rate) * elapsed > 100 * jnp.abs(at - start)) & (at != start)
-    growing = (jnp.abs(at) > 2 * jnp.abs(start)) & (jnp.sign(at) == jnp.sign(rate))
-    overflows = stuck & (jnp.max(jnp.abs(y)) > jnp.finfo(y.dtype).max ** 0.45)
-    fastest = fastest._replace(measure=rate)
-    return [
-        (overflows, evidence(Cause.BLOW_UP, y, rate)),
-        (sudden & growing, fastest),
-        (sudden, fastest._replace(cause=jnp.int32(Cause.SINGULAR))),
-    ]
 
 
 def diagnose(system: System, t: Array, y: Array, symptoms: Symptoms) -> Evidence:
     """The cause of the symptoms. A solve that is not stuck may have none."""
     probe = _Probe(system, t, y, symptoms.h)
-    overflow, blow_up, singular = _runaway(system, probe, symptoms.stuck)
-    ahead = [nonfinite_in(Cause.BAD_FIELD_AHEAD, slope) for slope in probe.ahead]
-    stiff, jump = probe.stiffness(), probe.jump_in_time()
-    nowhere = no_evidence(y)
+    blow_up, singular = _runaway(system, probe, symptoms.stuck)
     findings = [
-        overflow,
         blow_up,
-        *((symptoms.nonfinite & holds, found) for holds, found in ahead),
+        nonfinite_in(Cause.BAD_FIELD_AHEAD, probe.ahead, symptoms.nonfinite),
         tolerance_too_fine(system, y),
         probe.kink(),
-        (symptoms.stuck & jump[0], jump[1]),
+        probe.jump_in_time(symptoms.stuck),
         singular,
-        (stiff[0] & (not system.problem.solver.is_implicit), stiff[1]),
-        (symptoms.unconverged, nowhere._replace(cause=jnp.int32(Cause.NEWTON))),
-        (symptoms.nonfinite, nowhere._replace(cause=jnp.int32(Cause.BAD_STAGE))),
-        (symptoms.stuck, nowhere._replace(cause=jnp.int32(Cause.TIME), measure=gap(t).astype(y.dtype))),
+        Finding(symptoms.unconverged, Cause.NEWTON) if system.problem.solver.is_implicit else probe.stiffness(),
+        Finding(symptoms.nonfinite, Cause.BAD_STAGE),
+        Finding(symptoms.stuck, Cause.TIME, 0, gap(t)),
     ]
-    return first_of(findings, nowhere)
+    return first_of(findings, y)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from densor.ode import watch
-from densor.ode.diagnosis import Symptoms, first_of, no_evidence, nonfinite_in, tolerance_too_fine
+from densor.ode.diagnosis import Finding, Symptoms, first_of, nonfinite_in, tolerance_too_fine
 from densor.ode.loops import own_turn, repeat, row, select, when, with_row
 from densor.ode.options import PIDController
 from densor.ode.problem import System
@@ -143,7 +143,7 @@ def _advance(system: System, observe: Observer, loop: _Loop) -> _Loop:
 
 def _refusal(system: System, point: Point, sign: Array) -> Evidence:
     """What is wrong before the first step. Concrete arguments were checked earlier, with better messages."""
-    data, nothing = system.data, no_evidence(point.y)
+    data = system.data
     times = jnp.concatenate([jnp.ravel(t) for t in (data.t0, data.ts, data.t1) if t is not None])
     flags = {
         Cause.BAD_TIME: ~jnp.isfinite(data.t1 - data.t0) | (data.jumps is not None and jnp.isnan(data.jumps).any()),
@@ -151,14 +151,14 @@ def _refusal(system: System, point: Point, sign: Array) -> Evidence:
         Cause.BAD_SETTING: ~jnp.all((data.rtol >= 0) & (data.atol >= 0) & (data.rtol + data.atol > 0))
         | (data.dt0 is not None and ~(data.dt0 > 0)),
     }
-    findings = [(holds, nothing._replace(cause=jnp.int32(cause))) for cause, holds in flags.items()]
-    findings += [
+    findings = [
+        *(Finding(holds, cause) for cause, holds in flags.items()),
         nonfinite_in(Cause.BAD_STATE, point.y),
         nonfinite_in(Cause.BAD_FIELD, system.problem.solver.slope(point.memory)),
-        (jnp.isnan(sign), nothing._replace(cause=jnp.int32(Cause.BAD_EVENT))),
+        Finding(jnp.isnan(sign), Cause.BAD_EVENT),
         tolerance_too_fine(system, point.y),
     ]
-    return lax.stop_gradient(first_of(findings, nothing))
+    return lax.stop_gradient(first_of(findings, point.y))
 
 
 def _buffers(system: System, point: Point) -> Outputs:

@@ -35,7 +35,7 @@ _CAUSES = {
     ),
     Cause.BAD_FIELD_AHEAD: (
         "The derivative of {name} becomes {measure} just ahead of here, where {name} = {value}.",
-        "The solution is leaving the field's domain. Stop there with an event, or clamp the argument of the sqrt or log.",
+        "The solution is leaving the field's domain. Stop there with an event, or clamp the sqrt's or log's argument.",
     ),
     Cause.BAD_STAGE: (
         "The field is finite here, but every step gives a value that is not: in a stage, the Jacobian or the event.",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.ode.diagnosis import Symptoms, diagnose, no_evidence, tolerance_too_fine
+from densor.ode.diagnosis import Symptoms, diagnose, no_evidence
 from densor.ode.loops import row, select, when
 from densor.ode.options import PIDController
 from densor.ode.problem import System
@@ -73,9 +73,8 @@ def check(
     stalled = caused & (streak >= _MIN_STREAK) & (to_go > huge) & (streak * to_go > patience)
     endless = slow & ~caused & (to_go > _ENDLESS[0]) & (watch.slow > _ENDLESS[1])
     found = select(endless, found._replace(cause=jnp.int32(Cause.ENDLESS)), found)
-    too_fine, fine = tolerance_too_fine(system, y)
-    found = select(running & too_fine, lax.stop_gradient(fine), found)
 
-    fails = (stuck & ended) | stalled | endless | (running & too_fine)
+    # A state can outgrow its absolute tolerance.
+    fails = (stuck & ended) | stalled | endless | (slow & (found.cause == Cause.TOLERANCE))
     watch_after = Watch(jnp.where(slow, watch.slow + attempts, 0), first_h, streak, found)
     return select(running | ended, watch_after, watch), jnp.where(fails, status_of(found.cause), status)

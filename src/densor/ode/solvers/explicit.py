@@ -81,43 +81,46 @@ def _pair(a: Rows, error: Sequence[float], order: int, dense: Rows | None = None
     return Tableau(a, b, order, np.subtract(b, error).tolist(), dense=dense)
 
 
-def _fixed(tableau: Tableau) -> Tableau:
-    return field(default=tableau, init=False, repr=False)
+_EULER = Tableau([], [1], 1, dense=[[1]])
+_RK4 = Tableau([[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6], 4)
+_DOPRI5 = _pair(coefficients.DOPRI5_A, coefficients.DOPRI5_ERROR, 5, coefficients.DOPRI5_DENSE)
+_TSIT5 = _pair(coefficients.TSIT5_A, coefficients.TSIT5_ERROR, 5, coefficients.TSIT5_DENSE)
+_DOP853 = _pair(coefficients.DOP853_A[:12], coefficients.DOP853_ERROR, 5)
 
 
 @dataclass(frozen=True)
 class Euler(RungeKutta):
     """Order 1, with one evaluation a step. It needs `ConstantStep`."""
 
-    tableau: Tableau = _fixed(Tableau([], [1], 1, dense=[[1]]))
+    tableau: Tableau = field(default=_EULER, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class RK4(RungeKutta):
     """The classical method of order 4, with a cubic interpolant. It needs `ConstantStep`."""
 
-    tableau: Tableau = _fixed(Tableau([[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6], 4))
+    tableau: Tableau = field(default=_RK4, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Dopri5(RungeKutta):
     """Dormand and Prince's method of order 5, with 6 evaluations a step and an interpolant of order 4."""
 
-    tableau: Tableau = _fixed(_pair(coefficients.DOPRI5_A, coefficients.DOPRI5_ERROR, 5, coefficients.DOPRI5_DENSE))
+    tableau: Tableau = field(default=_DOPRI5, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Tsit5(RungeKutta):
     """Tsitouras's method of order 5, with 6 evaluations a step and an interpolant of order 4. The default."""
 
-    tableau: Tableau = _fixed(_pair(coefficients.TSIT5_A, coefficients.TSIT5_ERROR, 5, coefficients.TSIT5_DENSE))
+    tableau: Tableau = field(default=_TSIT5, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Dop853(RungeKutta):
     """Order 8, for tight tolerances. A step takes 12 evaluations, and its interpolant of order 7 three more."""
 
-    tableau: Tableau = _fixed(_pair(coefficients.DOP853_A[:12], coefficients.DOP853_ERROR, 5))
+    tableau: Tableau = field(default=_DOP853, init=False, repr=False)
     gains = (0.0, 1.0, 0.0)
     max_growth = 6.0
     interpolant_evaluations = 3
