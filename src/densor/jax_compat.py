@@ -112,7 +112,7 @@ _SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, w
 
 def _is_small(jaxpr: Jaxpr) -> bool:
     def fits(eqn: Any) -> bool:
-        sizes = (var.aval.size for var in (*eqn.invars, *eqn.outvars))
+        sizes = (getattr(var.aval, "size", 0) for var in (*eqn.invars, *eqn.outvars))
         return eqn.primitive.name in _UNSIZED or max(sizes, default=0) <= _SMALL_SIZE
 
     plain = all(eqn.primitive.name in _SMALL_OPERATIONS and fits(eqn) for eqn in jaxpr.eqns)
@@ -145,7 +145,11 @@ def _branchings(jaxpr: Jaxpr, given: Sequence[int] = ()) -> tuple[list[int], int
 def _suits_one_function(jaxpr: Jaxpr) -> bool:
     if set_xla_metadata is None or os.environ.get("DENSOR_WHOLE_LOOPS") == "0":
         return False
-    return all(var.aval.size for var in jaxpr.invars) and _is_small(jaxpr) and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
+    return (
+        all(getattr(var.aval, "size", 0) for var in jaxpr.invars)
+        and _is_small(jaxpr)
+        and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
+    )
 
 
 def as_one_function(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:

@@ -147,16 +147,14 @@ def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _data(layout: Layout, y: Any, times: dict[str, Any], rtol: Any, atol: Any) -> Data:
     direction = jnp.where(times["t1"] < times["t0"], -1, 1).astype(times["t0"].dtype)
-    t0, t1, ts, jumps = (
-        None if times[name] is None or not times[name].size else direction * times[name]
-        for name in ("t0", "t1", "saveat", "jump_ts")
-    )
+    t0, t1 = direction * times["t0"], direction * times["t1"]
+    ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))
     if ts is not None:  # a save time that is outside only by rounding counts as the end
         clipped = jnp.clip(ts, t0, t1)
         ts = jnp.where(jnp.abs(clipped - ts) <= 4 * jnp.maximum(gap(t0), gap(t1)), with_tangent(clipped, ts), ts)
     dt0 = None if times["dt0"] is None else jnp.abs(times["dt0"])
     tolerances = [layout.spread(x) if isinstance(x, list) else jnp.asarray(x, layout.dtype) for x in (rtol, atol)]
-    fixed = lax.stop_gradient((direction, dt0, *tolerances))
+    fixed: Any = lax.stop_gradient((direction, dt0, *tolerances))
     return Data(layout.pack(jax.tree.leaves(y)), t0, t1, ts, jumps, [], [], *fixed)
 
 

@@ -88,7 +88,7 @@ class _Backward:
             stop = jnp.maximum(stop, jnp.max(jnp.where(data.jumps < walk.t, data.jumps, -jnp.inf)))
         z, report = self._solve(walk.t, walk.z, jnp.where(walk.going, stop, walk.t))
         y, adjoint, by_jumps = z[:size], z[size : 2 * size], walk.by_jumps
-        if data.jumps is not None:
+        if data.jumps is not None and by_jumps is not None:
             step = self.system.field_from(stop - gap(stop))(stop, y) - self.system.field_from(stop)(stop, y)
             here = (data.jumps == stop) & (stop < walk.t) & (stop > data.t0)
             by_jumps = jnp.where(here, (jnp.sum(adjoint * step) / jnp.sum(here)).astype(stop.dtype), by_jumps)
@@ -115,7 +115,7 @@ def backward(
     # The adjoint is solved at size 1, where the absolute tolerance means something.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]
     scale = lax.stop_gradient(jnp.max(jnp.stack(parts)))
-    needed, scale = scale > 0, jnp.where(scale > 0, scale, 1)
+    needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)  # a NaN seed spoils all
     unit = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
     back, size, ok = _Backward(problem, data, wanted, outputs, unit), len(data.y0), ending.report.status <= Status.EVENT
     z = jnp.concatenate([outputs.y, unit.y, jnp.zeros(back.extra, data.y0.dtype)])

@@ -61,9 +61,9 @@ def forward(problem: Problem, data: Data) -> tuple[Outputs, Ending, Store]:
 
     def observe(store: Store, point: Point, end: Array, counts: Array) -> Store:
         first, slots = _sizes(problem, point)
-        stride = jnp.where(counts & (point.count >= first * store.stride), 2 * store.stride, store.stride)
-        keeps = counts & (point.count & (stride - 1) == 0)
-        slot = jnp.where(keeps, lax.rem(point.count, jnp.int32(first)), slots - 1)
+        stride = jnp.where(counts & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
+        keeps = counts & (point.taken & (stride - 1) == 0)
+        slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(first)), slots - 1)
         return Store(_put(store.slots, slot, Checkpoint(point, end)), stride)
 
     return integrate(system_of(problem, data), observe, start)
@@ -83,7 +83,7 @@ class _Stack(NamedTuple):
     slots: Checkpoint
     top: Array
     t: Array  # all after this has been reversed
-    count: Array  # the steps before it
+    taken: Array  # the steps before it
     lost: Array  # whether a rerun has failed
 
 
@@ -124,14 +124,14 @@ class _Backward:
         top = self._top(stack)
 
         def next_push(stack: _Stack, point: Point) -> Array:
-            return point.count + _spacing(jnp.maximum(stack.count - point.count, 2), self.size - 3 - stack.top)
+            return point.taken + _spacing(jnp.maximum(stack.taken - point.taken, 2), self.size - 3 - stack.top)
 
         def body(carry: tuple[_Stack, Point, Array, Array]) -> tuple[_Stack, Point, Array, Array]:
             stack, point, due, going = *carry[:3], own_turn(carry[3])
             tried = attempt(self.system, point)
             last = tried.accepted & self._is_last(stack, point.t, tried.end)
-            first = point.count == top.point.count  # which replaces itself
-            pushes = going & tried.accepted & (last | first | (point.count >= due))
+            first = point.taken == top.point.taken  # which replaces itself
+            pushes = going & tried.accepted & (last | first | (point.taken >= due))
             position = stack.top + (pushes & ~first).astype(jnp.int32)
             slots = _put(
                 stack.slots, jnp.where(pushes, self._slot(position), self.size - 1), Checkpoint(point, tried.end)
@@ -141,14 +141,14 @@ class _Backward:
             return stack, point_after, jnp.where(pushes, next_push(stack, point), due), going & ~last & ~stuck
 
         going = (stack.top >= 0) & ~self._is_last(stack, top.point.t, top.end)
-        return repeat(lambda carry: carry[3], body, (stack, top.point, top.point.count, going), top.point.y)[0]
+        return repeat(lambda carry: carry[3], body, (stack, top.point, top.point.taken, going), top.point.y)[0]
 
     def _saves(self, adjoint: _Adjoint, active: Array, point: Point) -> Callable[[Array], Array]:
         ts = self.system.data.ts
         if ts is None:
             return lambda _: jnp.array(False)
         return lambda saved: (
-            active & (saved > 0) & ((row(ts, jnp.maximum(saved - 1, 0)) > point.t) | (point.count == 0))
+            active & (saved > 0) & ((row(ts, jnp.maximum(saved - 1, 0)) > point.t) | (point.taken == 0))
         )
 
     def _reverse_saves(self, adjoint: _Adjoint, is_due: Callable[[Array], Array], step: tuple) -> tuple[Any, ...]:
@@ -189,17 +189,17 @@ class _Backward:
         )
         recorded = (self.seeds.step_ts, self.seeds.step_ys, self.seeds.step_rows)
         by_end, by_y1, by_rows = (
-            total if seeds is None else total + row(seeds, point.count)
+            total if seeds is None else total + row(seeds, point.taken)
             for total, seeds in zip((adjoint.t + by_end, adjoint.y, by_rows), recorded, strict=True)
         )
         inputs, t, y, memory = pull((by_end, by_y1, adjoint.memory, by_rows))
         moved = _Adjoint(t + by_t, y + by_y, memory, jax.tree.map(jnp.add, adjoint.inputs, inputs), adjoint.ts, saved)
-        stack = select(active, stack._replace(top=stack.top - 1, t=point.t, count=point.count), stack)
+        stack = select(active, stack._replace(top=stack.top - 1, t=point.t, taken=point.taken), stack)
         return stack, select(active, moved, adjoint)._replace(ts=by_ts)
 
 
 def backward(
-    problem: Problem, data: Data, wanted: Data, outputs: Outputs, ending: Ending, store: Store, seeds: Outputs
+    problem: Problem, data: Data, wanted: Any, outputs: Outputs, ending: Ending, store: Store, seeds: Outputs
 ) -> tuple[Data, None]:
     """The cotangents of the leaves of `data` that are true in `wanted`, given `seeds` for `outputs`."""
     timed = any(jax.tree.leaves((wanted.t0, wanted.t1, wanted.jumps)))
@@ -220,7 +220,8 @@ def backward(
     top = jnp.where(report.status <= Status.EVENT, (count - 1) // store.stride, -1)
     memory, pull = jax.vjp(start, inputs, data.t0, data.y0)
     by_ts = None if data.ts is None else jnp.zeros(len(data.ts) + 1, data.ts.dtype)
-    adjoint = _Adjoint(seeds.t, seeds.y, *jax.tree.map(jnp.zeros_like, (memory, inputs)), by_ts, ending.saved)
+    by_memory, by_inputs = jax.tree.map(jnp.zeros_like, (memory, inputs))
+    adjoint = _Adjoint(seeds.t, seeds.y, by_memory, by_inputs, by_ts, ending.saved)
     stack, adjoint = repeat(
         lambda carry: (carry[0].top >= 0) & ~carry[0].lost,
         lambda carry: walk.reverse(walk.refill(carry[0]), carry[1]),

@@ -59,7 +59,7 @@ def _tangents(problem: Problem, moving: tuple[bool, ...], fixed: tuple[Any, ...]
 
 def _cotangents(problem: Problem, moving: tuple[bool, ...], fixed: tuple[Any, ...], seeds: list[Array]) -> Any:
     data, outputs, ending, store = fixed
-    structure = jax.tree.structure(data)
+    structure: Any = jax.tree.structure(data)
     # What was not reached is NaN, and so its seed may be too.
     cleaned = [jnp.where(jnp.isnan(x), 0, seed) for x, seed in zip(jax.tree.leaves(outputs), seeds, strict=True)]
     found, report = _adjoint(problem).backward(

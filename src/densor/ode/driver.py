@@ -69,7 +69,7 @@ def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[O
     def is_due(number: Array) -> Array:
         return jnp.array(False) if ts is None else counts & (number < len(ts)) & (row(ts, number) <= tried.end)
 
-    def save_one(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def save_one(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         assert ts is not None
         ys, number = carry
         due = own_turn(is_due(number))
@@ -81,7 +81,7 @@ def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[O
     if ts is not None:
         ys, saved = repeat(lambda carry: is_due(carry[1]), save_one, (outputs.ys, saved), point.y)
         outputs = outputs._replace(ys=ys)
-    place = jnp.where(counts, point.count, problem.capacity)
+    place = jnp.where(counts, point.taken, problem.capacity)
     records = {"step_ts": tried.end, "step_ys": tried.step.y, "step_rows": rows}
     written = {name: with_row(x, place, records[name]) for name in records if (x := getattr(outputs, name)) is not None}
     evaluations = problem.solver.interpolant_evaluations * (due | problem.dense).astype(jnp.int32)
@@ -95,12 +95,12 @@ def _crosses(system: System, before: Array, now: Array) -> Array:
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
     problem, controller = system.problem, system.problem.controller
-    endings = [(fires, Status.EVENT), (finished, Status.SUCCESS)]
+    endings: list[tuple[Array, int]] = [(fires, Status.EVENT), (finished, Status.SUCCESS)]
     if isinstance(controller, PIDController) and controller.dtmin:
         endings.append((stuck & (loop.point.h <= controller.dtmin), Status.MIN_STEP))
     endings.append((stuck, STUCK))
     if problem.max_steps is not None:
-        endings.append((loop.point.count + loop.rejected + 1 >= problem.max_steps, Status.MAX_STEPS))
+        endings.append((loop.point.taken + loop.rejected + 1 >= problem.max_steps, Status.MAX_STEPS))
     status = jnp.int32(RUNNING)
     for holds, code in reversed(endings):
         status = jnp.where(holds, jnp.int32(code), status)
@@ -179,10 +179,10 @@ def _buffers(system: System, point: Point) -> Outputs:
 
 def _ending(system: System, loop: _Loop, found: Evidence) -> Ending:
     data, point = system.data, loop.point
-    times = (data.direction * t for t in (point.t, data.t0, data.t1))
-    accepted = point.count + (loop.status == Status.EVENT).astype(jnp.int32)
+    t, t0, t1 = (data.direction * t for t in (point.t, data.t0, data.t1))
+    accepted = point.taken + (loop.status == Status.EVENT).astype(jnp.int32)
     value, recent = row(point.y, found.component), jnp.stack(loop.recent)
-    report = Report(loop.status, found, *times, value, recent, accepted, loop.rejected, loop.evaluations)
+    report = Report(loop.status, found, t, t0, t1, value, recent, accepted, loop.rejected, loop.evaluations)
     return lax.stop_gradient(Ending(report, loop.end, loop.saved))
 
 

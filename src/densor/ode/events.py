@@ -37,7 +37,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, ending: Ending) ->
         elapsed = with_tangent(root, elapsed - shift.astype(h.dtype))
     end, last = t + elapsed, ending.report.accepted - 1
     outputs = outputs._replace(t=end, y=state(elapsed))
-    if data.ts is not None:
+    if data.ts is not None and outputs.ys is not None:
         inside = (jnp.arange(len(data.ts)) >= ending.saved) & (data.ts <= end)
         outputs = outputs._replace(
             ys=jnp.where(inside[:, None], jax.vmap(state)(jnp.where(inside, data.ts - t, 0)), outputs.ys)

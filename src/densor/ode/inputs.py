@@ -104,7 +104,7 @@ def _check_saves(found: dict[str, Any]) -> None:
 
 def tolerance(name: str, given: Any, layout: Layout) -> Any:
     """One number, or a list with a number or an array for each leaf."""
-    if jax.tree.structure(given).num_nodes == 1 and np.ndim(given) == 0:
+    if jax.tree_util.all_leaves([given]) and np.ndim(given) == 0:
         return _checked_tolerance(name, given, ())
     template = jax.tree.unflatten(layout.tree, range(len(layout.shapes)))
     try:

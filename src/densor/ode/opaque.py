@@ -119,7 +119,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return results, [next(found) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, transpose: Any, **_: Any) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *args: Any, transpose: Any, **_: Any) -> list[Any]:
     if transpose is None:
         raise SolveError(
             "Reverse mode cannot differentiate a derivative of an ODE solve, as in jax.grad of jax.grad.\n"

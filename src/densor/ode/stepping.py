@@ -23,7 +23,7 @@ class Point(NamedTuple):
     memory: Any
     h: Array  # the size to try
     errors: tuple[Array, Array]  # the logarithms of the last two accepted errors
-    count: Array  # of accepted steps
+    taken: Array  # of accepted steps
 
 
 class Attempt(NamedTuple):
@@ -108,7 +108,7 @@ def _next_size(system: System, point: Point, tried: Attempt) -> tuple[Array, Arr
     given = controller.pcoeff, controller.icoeff, controller.dcoeff
     p, i, d = (own if value is None else value for value, own in zip(given, solver.gains, strict=True))
     filtered = (p + i + d) * error - (p + 2 * d) * point.errors[0] + d * point.errors[1]
-    change = math.log(_SAFETY) - jnp.where(tried.accepted, filtered, error) / solver.error_order
+    change = math.log(_SAFETY) - jnp.where(tried.accepted, filtered, error) / (solver.error_order or 1)
     # Far inside the tolerance no filter may shrink the step, or a small `icoeff` would shrink it for ever.
     change = jnp.where(tried.accepted & (error < -5), jnp.maximum(change, 0.1), change)
     factor = jnp.clip(jnp.exp(change), _MAX_SHRINK, solver.max_growth)
@@ -122,7 +122,7 @@ def _next_size(system: System, point: Point, tried: Attempt) -> tuple[Array, Arr
 def after(system: System, point: Point, tried: Attempt, active: Array) -> tuple[Point, Array]:
     """The point that an attempt leads to where it is `active`, and whether no further step is possible."""
     h, error = _next_size(system, point, tried)
-    moved = Point(tried.end, tried.step.y, tried.memory, h, (error, point.errors[0]), point.count + 1)
+    moved = Point(tried.end, tried.step.y, tried.memory, h, (error, point.errors[0]), point.taken + 1)
     stayed = point._replace(h=h, memory=point.memory if tried.step.retry is None else tried.step.retry)
     point_after = select(active & tried.accepted, moved, select(active, stayed, point))
     controller = system.problem.controller

@@ -18,7 +18,7 @@ class _History(NamedTuple):
 
     slopes: Array
     ages: Array  # how long ago each was
-    count: Array  # how many are real, as a float
+    taken: Array  # how many are real, as a float
 
 
 class _Outcome(NamedTuple):
@@ -109,14 +109,14 @@ class Adams(Solver):
         return _Outcome(y1, error, context.field(t + h, y1), self._rows(context, rows), jnp.int32(2))
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
-        ready, rows = memory.count >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
+        ready, rows = memory.taken >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
         outcome = _Outcome(y, jnp.zeros((), y.dtype), y, rows, jnp.int32(0))
         outcome = when(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
         outcome = when(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
         history = _History(
             jnp.concatenate([outcome.slope[None], memory.slopes[:-1]]),
             jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0)),
-            jnp.minimum(memory.count + 1, self.order),
+            jnp.minimum(memory.taken + 1, self.order),
         )
         return Step(outcome.y, outcome.error, history, outcome.rows, outcome.evaluations)
 

@@ -62,7 +62,7 @@ class RungeKutta(Solver):
     def _error(self, context: Context, y: Array, h: Array, stages: list[Array]) -> Array:
         if self.tableau.b_embedded is None:
             return jnp.zeros((), y.dtype)
-        return context.norm(h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded), stages), y)
+        return context.norm(h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded).tolist(), stages), y)
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         stages = [memory]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +100,7 @@ class _Memory(NamedTuple):
 class _Newton(NamedTuple):
     slope: Array
     change: Array  # in tolerances
-    count: Array
+    iterations: Array
     converged: Array
     going: Array
 
@@ -148,7 +148,7 @@ class Kvaerno5(Solver):
         def iterate(residual: Callable[[Array], Array], guess: Array) -> tuple[Array, Array]:
             def body(old: _Newton) -> _Newton:
                 update = solve(settled(residual(old.slope)))
-                slope, count = old.slope - update, old.count + 1
+                slope, count = old.slope - update, old.iterations + 1
                 change = context.norm(dt * update, base + dt * slope)
                 rate = jnp.where(count > 1, change / old.change, 0.9)
                 noise = context.norm(4 * jnp.finfo(base.dtype).eps * (jnp.abs(base) + jnp.abs(dt * slope)), base)
@@ -158,7 +158,7 @@ class Kvaerno5(Solver):
 
             zero = jnp.zeros((), base.dtype)
             done = repeat(lambda s: s.going, body, _Newton(guess, zero, zero, jnp.array(False), jnp.array(True)), base)
-            return done.slope, jnp.where(done.converged, done.count, -done.count)
+            return done.slope, jnp.where(done.converged, done.iterations, -done.iterations)
 
         def solve_tangent(linear: Callable[[Array], Array], b: Array) -> Array:
             return solver_for(jax.jacfwd(lambda k: k - linear(k))(jnp.zeros_like(b)), 1)(b)
@@ -172,7 +172,7 @@ class Kvaerno5(Solver):
         implicit = coefficients.KVAERNO5_GAMMA * dt
         solve = solver_for(lax.stop_gradient(jacobian), lax.stop_gradient(implicit))
 
-        def stage(stages: Array, rows: tuple[Array, ...]) -> tuple[Array, Array]:
+        def stage(stages: Array, rows: Any) -> tuple[Array, Array]:
             number, weights, guess, time = rows
             base = y + dt * jnp.sum(weights[:, None] * stages, 0)
             slope, count = self._stage(

@@ -42,7 +42,7 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return inverse, -_product(_product(inverse, *tangents), inverse)
 
 
-def solver_for(jacobian: Array, h: Array) -> Callable[[Array], Array]:
+def solver_for(jacobian: Array, h: Array | float) -> Callable[[Array], Array]:
     """The function that solves (I - h jacobian) x = b."""
     matrix = jnp.eye(len(jacobian), dtype=jacobian.dtype) - h * jacobian
     if len(matrix) > SMALL:

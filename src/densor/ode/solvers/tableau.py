@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Tableau:
         whole = [[], *self.a] if len(self.a) < stages else self.a
         if any(np.any(row[n:]) for n, row in enumerate(whole)):
             raise ValueError("a must be 0 on and above its diagonal: only explicit methods can be given.")
-        plain = {
+        plain: dict[str, Any] = {
             "a": tuple(_numbers(f"row {n} of a", row[:n], n) for n, row in enumerate(whole) if n),
             "dense": self.dense is not None and tuple(_numbers("a row of dense", row, stages) for row in self.dense),
         }
