@@ -178,3 +178,8 @@ def test_shard_map_with_a_replicated_parameter(adjoint):
     )
     expected = jax.grad(lambda a, c: jnp.sum(1 / (1 / y0 + a * jnp.tanh(c))), (0, 1))(0.3, 0.4)
     assert_allclose(jax.jit(jax.grad(lambda *x: solved(y0, *x).sum(), (0, 1)))(0.3, 0.4), expected, rtol=1e-5)
+
+
+@ADJOINTS
+def test_a_nan_cotangent_is_not_lost(adjoint):
+    assert np.isnan(jax.grad(lambda k: np.nan * ode.solve(decay, 1.0, 0, 1, k, adjoint=adjoint).y1)(1.0))

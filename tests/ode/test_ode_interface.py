@@ -169,3 +169,26 @@ def test_bad_traced_input_fails_when_it_runs():
     solve = jax.jit(lambda ts, rtol: ode.solve(decay, 1.0, 0, 1, 1.0, saveat=ts, rtol=rtol, throw=False))
     assert "saveat" in solve(jnp.array([0.5, 0.2]), 1e-3).explain()
     assert "rtol" in solve(jnp.array([0.2, 0.5]), -1e-3).explain()
+
+
+def test_constant_steps_near_the_resolution_of_time():
+    def solve(dt0):
+        options = {"solver": ode.Euler(), "controller": ode.ConstantStep(), "throw": False}
+        return ode.solve(decay, np.float32(1), 1000, 1001, 1.0, dt0=dt0, **options)
+
+    assert solve(4e-4).stats["num_steps"] == 2500
+    assert solve(1e-5).status == solve(1e-20).status == ode.Status.PRECISION
+
+
+def test_a_changed_object_in_args_is_seen():
+    class Rate:
+        def __init__(self):
+            self.k = 1
+
+    def f(t, y, rate):
+        return -rate.k * y
+
+    rate = Rate()
+    ode.solve(f, 1.0, 0, 1, rate)
+    rate.k = 2
+    assert ode.solve(f, 1.0, 0, 1, rate).y1 == pytest.approx(np.exp(-2), rel=1e-4)

@@ -113,3 +113,18 @@ def test_an_own_tableau_adapts_its_steps():
 def test_a_wrong_tableau_is_refused(parts, message):
     with pytest.raises(ValueError, match=message):
         ode.Tableau(**parts)
+
+
+@pytest.mark.parametrize("solver", [ode.Rodas5P(), ode.Kvaerno5()], ids=repr)
+def test_a_jacobian_that_is_too_stiff_hides_no_error(solver):
+    def f(t, y, strength):
+        fading = -(1 + strength * jnp.exp(-300 * t)) * (y[0] - 1) + jnp.sin(t)
+        return jnp.stack([fading, -jnp.where(t < 1, strength, 1) * (y[1] - jnp.cos(t)), 1 - jnp.sqrt(y[2])])
+
+    switched = (np.cos(5) + np.sin(5)) / 2 + (np.cos(1) - np.sin(1)) / 2 * np.exp(-4)
+    for strength, start in [(1e9, 0.0), (1e12, 1e-20)]:
+        y = ode.solve(f, np.array([1, 1, start]), 0, 5, strength, solver=solver).y1
+        time = -2 * (np.sqrt(y[2]) + np.log(1 - np.sqrt(y[2])))  # that y' = 1 - sqrt(y) takes to get there
+        np.testing.assert_allclose([y[0], y[1], time], [0.3821, switched, 5], rtol=2e-3)
+        alone = ode.solve(lambda t, y, a: f(t, jnp.stack([y, y, 1.0]), a)[0], 1.0, 0, 5, strength, solver=solver)
+        assert alone.y1 == pytest.approx(0.3821, rel=2e-3)

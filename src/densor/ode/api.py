@@ -96,7 +96,8 @@ def solve(
     if save.steps or save.dense:
         problem = dataclasses.replace(problem, dense=bool(save.dense))
         problem = dataclasses.replace(problem, capacity=problem.max_steps or _count_steps(problem, data))
-    solution = _solution(problem, bool(save.steps), data, times["saveat"], *derivatives.run(problem, data))
+    with jax.debug_nans(False):  # NaN marks what was not reached
+        solution = _solution(problem, bool(save.steps), data, times["saveat"], *derivatives.run(problem, data))
     if throw:
         solution = raise_if_failed(solution, solution._report, solution._subject)
     return _trimmed(solution) if save.steps else solution

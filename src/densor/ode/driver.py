@@ -9,7 +9,7 @@ from jax import Array, lax
 from densor.ode import watch
 from densor.ode.diagnosis import Finding, Symptoms, first_of, nonfinite_in, tolerance_too_fine
 from densor.ode.loops import own_turn, repeat, row, select, when, with_row
-from densor.ode.options import PIDController
+from densor.ode.options import ConstantStep, PIDController
 from densor.ode.problem import System
 from densor.ode.solvers.base import Step, interpolate
 from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Report, Status
@@ -151,6 +151,8 @@ def _refusal(system: System, point: Point, sign: Array) -> Evidence:
         Cause.BAD_SETTING: ~jnp.all((data.rtol >= 0) & (data.atol >= 0) & (data.rtol + data.atol > 0))
         | (data.dt0 is not None and ~(data.dt0 > 0)),
     }
+    if isinstance(system.problem.controller, ConstantStep) and system.problem.max_steps is None:
+        flags[Cause.ENDLESS] = data.t1 - data.t0 > 2.0**31 * point.h
     findings = [
         *(Finding(holds, cause) for cause, holds in flags.items()),
         nonfinite_in(Cause.BAD_STATE, point.y),

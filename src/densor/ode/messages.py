@@ -66,8 +66,8 @@ _CAUSES = {
         "Shift time so that it starts at 0, loosen the tolerances, or use float64.",
     ),
     Cause.ENDLESS: (
-        "Over 10^12 steps are still to go, which is beyond the resolution of time.",
-        "Check t1 and the units of time, and that the field is not noisy.",
+        "So many steps are still to go that they could not be counted, or told apart in time.",
+        "Check t1, dt0 and the units of time, and that the field is not noisy.",
     ),
     Cause.TOLERANCE: (
         "One rounding of {name} = {value} in {state} is {measure} times its tolerance.",
@@ -121,6 +121,8 @@ def _failure(report: Report, subject: Subject) -> str:
     }
     if subject.constant_steps and cause in (Cause.BLOW_UP, Cause.BAD_STAGE, Cause.BAD_FIELD_AHEAD):
         advice = "Constant steps may be unstable here. Use a smaller dt0, or leave the steps to PIDController."
+    if report.t.dtype == np.float32 and cause in (Cause.BLOW_UP, Cause.SINGULAR):
+        evidence += " A transient too fast for the resolution of time in float32 looks the same; float64 tells which."
     if subject.backward and cause not in (Cause.KINK, Cause.STRAYED):
         advice = "Use adjoint=densor.ode.CheckpointAdjoint(), which does not solve backwards."
     which = "The backward pass of BacksolveAdjoint" if subject.backward else "The forward pass of the ODE solve"

@@ -143,7 +143,7 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, function: Funct
 
 
 def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), jax.debug_nans(False):
         return _compiled(function)(*args)
 
 

@@ -69,7 +69,7 @@ def _next_end(system: System, point: Point) -> Array:
     data, controller, stop = system.data, system.problem.controller, system.stop_after(point.t)
     if isinstance(controller, ConstantStep):
         # From the start, so that rounding does not pile up, and so that a jump does not shift the grid.
-        whole = jnp.floor((point.t - data.t0 + 4 * gap(point.t)) / point.h + 1e-3) + 1
+        whole = jnp.floor((point.t - data.t0 + jnp.minimum(4 * gap(point.t), point.h / 2)) / point.h + 1e-3) + 1
         end = data.t0 + whole * point.h
         return jnp.where(end >= stop - jnp.minimum(1e-4 * point.h + 4 * gap(stop), point.h / 4), stop, end)
     return jnp.where(point.t + _limited(system, _STRETCH * point.h) >= stop, stop, point.t + point.h)
@@ -129,6 +129,6 @@ def after(system: System, point: Point, tried: Attempt, active: Array) -> tuple[
     if isinstance(controller, ConstantStep):
         # A second attempt can differ only by a fresh Jacobian.
         hopeless = ~tried.accepted & (tried.step.retry is None or tried.step.retry.is_stale == 0)
-        return point_after, hopeless | (tried.end <= point.t)
+        return point_after, hopeless | (point.h < 2 * gap(point_after.t))
     hopeless = ~tried.accepted & (point.h <= (controller.dtmin or 0))
     return point_after, hopeless | ~(point_after.t + h > point_after.t)

@@ -1,5 +1,6 @@
 """The user's functions as jaxprs, with all the arrays that they hold or close over made explicit."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -26,14 +27,14 @@ class Traced(NamedTuple):
 
 
 class _Static:
-    """A value that is part of a cache key. One that cannot be hashed matches nothing."""
+    """A value that is part of a cache key. One that may have changed since matches nothing."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        try:
-            self.key = hash(value), type(value), value
-        except TypeError:
-            self.key = 0, type(value), object()
+        self.key = 0, type(value), object()
+        mutable = type(value).__hash__ is object.__hash__ and hasattr(value, "__dict__") and not callable(value)
+        with contextlib.suppress(TypeError):
+            self.key = self.key if mutable else (hash(value), type(value), value)
 
     def __hash__(self) -> int:
         return self.key[0]

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ class Solver(abc.ABC):
         return self.interpolant_order
 
 
-def combine(weights: Sequence[float], vectors: Sequence[Array]) -> Array:
+def combine(weights: Iterable[float], vectors: Sequence[Array]) -> Array:
     terms = [
         lax.mul(vector, vector.dtype.type(weight)) for weight, vector in zip(weights, vectors, strict=False) if weight
     ]

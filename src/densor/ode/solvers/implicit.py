@@ -33,11 +33,32 @@ def _with_inner_error(
     return step._replace(error=jnp.maximum(step.error, context.norm(miss, step.y)), evaluations=step.evaluations + 1)
 
 
+def _finite(derivative: Array) -> Array:
+    """Where a derivative is not finite, as that of sqrt at 0, the step is explicit, and its error estimate holds."""
+    return jnp.where(jnp.isfinite(derivative), derivative, 0)
+
+
+def _at_the_end(
+    context: Context, t: Array, y: Array, dt: Array, slope: Array, solve: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    """The field at a step's end, and any error that the Jacobian in `solve` has hidden, if `slope` should equal it.
+
+    A Jacobian far stiffer than the field has become damps every correction and every estimate to nothing. It shows
+    in a correction that does not help: the next one is the same.
+    """
+    found = context.field(t, y)
+    t, y, dt, miss = lax.stop_gradient((t, y, dt, dt * (found - slope)))
+    first = settled(solve(miss))
+    change = _finite(jax.jvp(lambda y: context.field(t, y), (y,), (first,))[1])
+    second = solve(settled(miss - first + dt * change))
+    return found, context.norm(jnp.where(jnp.abs(second - first) < 0.1 * jnp.abs(first), miss, 0), y)
+
+
 @dataclass(frozen=True)
 class Rodas5P(Solver):
     """Steinebach's Rosenbrock method of order 5, with an interpolant of order 4.
 
-    It takes one Jacobian and 8 evaluations a step, and never iterates. The first choice for a small stiff problem.
+    It takes one Jacobian and 9 evaluations a step, and never iterates. The first choice for a small stiff problem.
     """
 
     order, interpolant_order, error_order = 5, 4, 5
@@ -47,8 +68,8 @@ class Rodas5P(Solver):
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         gamma, dt = coefficients.RODAS5P_GAMMA, h.astype(y.dtype)
-        solve = solver_for(settled(jax.jacfwd(context.field, 1)(t, y)), gamma * dt)
-        drift = dt * jax.jvp(lambda t: context.field(t, y), (t,), (jnp.ones_like(t),))[1]
+        solve = solver_for(settled(_finite(jax.jacfwd(context.field, 1)(t, y))), gamma * dt)
+        drift = dt * _finite(jax.jvp(lambda t: context.field(t, y), (t,), (jnp.ones_like(t),))[1])
         stages = [settled(gamma * solve(memory + coefficients.RODAS5P_D[0] * drift))]
         for n, (a, c) in enumerate(zip(coefficients.RODAS5P_A, coefficients.RODAS5P_C, strict=True), 1):
             at = settled(y + dt * combine(a, stages))
@@ -57,14 +78,16 @@ class Rodas5P(Solver):
                 settled(gamma * solve(settled(slope + combine([*c, coefficients.RODAS5P_D[n]], [*stages, drift]))))
             )
         y1 = at + dt * stages[-1]
-        step = Step(y1, context.norm(dt * stages[-1], y1), context.field(t + h, y1), stages, len(stages))
+        arrival = combine(np.arange(1, 5) @ _RODAS_DENSE, stages)
+        slope, hidden = _at_the_end(context, t + h, y1, gamma * dt, arrival, solve)
+        step = Step(y1, jnp.maximum(context.norm(dt * stages[-1], y1), hidden), slope, stages, len(stages) + 1)
         return _with_inner_error(self, context, t, y, h, step, lambda miss: gamma * dt * solve(miss))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
-        rows = np.array([np.negative([*coefficients.RODAS5P_A[-1], 1]), *coefficients.RODAS5P_DENSE, np.zeros(8)])
-        return jnp.stack([combine(weights, stages) for weights in np.diff(rows, axis=0)])
+        return jnp.stack([combine(weights, stages) for weights in _RODAS_DENSE])
 
 
+_RODAS_DENSE = np.diff([np.negative([*coefficients.RODAS5P_A[-1], 1]), *coefficients.RODAS5P_DENSE, [0] * 8], axis=0)
 _KVAERNO = square(coefficients.KVAERNO5_A, coefficients.KVAERNO5_GAMMA)
 
 
@@ -168,7 +191,7 @@ class Kvaerno5(Solver):
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _Memory) -> Step:
         dt, fresh = h.astype(y.dtype), memory.is_stale > 0
         at = lax.stop_gradient((t, y))
-        jacobian = when(fresh, lambda: lax.stop_gradient(jax.jacfwd(context.field, 1)(*at)), memory.jacobian)
+        jacobian = when(fresh, lambda: lax.stop_gradient(_finite(jax.jacfwd(context.field, 1)(*at))), memory.jacobian)
         implicit = coefficients.KVAERNO5_GAMMA * dt
         solve = solver_for(lax.stop_gradient(jacobian), lax.stop_gradient(implicit))
 
@@ -185,11 +208,12 @@ class Kvaerno5(Solver):
         stacked, counts = lax.scan(stage, jnp.pad(memory.slope[None], ((0, 6), (0, 0))), tuple(r[1:] for r in rows))
         stages, counts = list(stacked), lax.stop_gradient(counts)
         y1 = y + dt * combine(_KVAERNO[-1], stages)
-        converged, total = jnp.all(counts > 0), jnp.sum(jnp.abs(counts))
+        _, hidden = _at_the_end(context, t + h, y1, implicit, stages[-1], solve)
+        converged, total = jnp.all(counts > 0) & ~(hidden > self.newton_tol), jnp.sum(jnp.abs(counts))
         error = context.norm(dt * combine(_KVAERNO[-1] - _KVAERNO[-2], stages), y1)
         kept = _Memory(stages[-1], jacobian, (total > 3 * len(counts)).astype(y.dtype))
         retry = _Memory(memory.slope, jacobian, (~fresh).astype(y.dtype))
-        step = Step(y1, error, kept, stages, total.astype(jnp.int32), converged, retry)
+        step = Step(y1, error, kept, stages, total.astype(jnp.int32) + 2, converged, retry)
         return _with_inner_error(self, context, t, y, h, step, lambda miss: implicit * solve(miss))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
