@@ -44,21 +44,12 @@ def assert_within_ulps(found, exact, ulps):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", EXACT)
-def test_native_function_is_within_four_ulp(name, dtype, x64):
+@pytest.mark.parametrize(("name", "where"), [*((name, "cpu") for name in EXACT), ("exp", "xla"), ("log", "xla")])
+def test_function_is_within_four_ulp(name, where, dtype, x64):
     x = arguments(dtype)
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype(LONG))
-    assert_within_ulps(dn.define(f"def f(float(N) x) -> y {{ y(i) = {name}(x(i)) }}", backend="cpu")(x), exact, 4)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "log"])
-def test_exp_and_log_are_within_four_ulp_on_xla(name, dtype, x64):
-    x = arguments(dtype)
-    with np.errstate(all="ignore"):
-        exact = EXACT[name](x.astype(LONG))
-    assert_within_ulps(dn.define(f"def f(float(N) x) -> y {{ y(i) = {name}(x(i)) }}", backend="xla")(x), exact, 4)
+    assert_within_ulps(dn.define(f"def f(float(N) x) -> y {{ y(i) = {name}(x(i)) }}", backend=where)(x), exact, 4)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

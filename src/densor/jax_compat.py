@@ -50,8 +50,7 @@ def _whole(array: Array) -> Array:
 
 def alike(operands: Sequence[Array]) -> list[Array]:
     """The operands, each whole on every device and all varying along the same axes."""
-    axes = frozenset().union(*(_varying(jax.typeof(operand)) for operand in operands))
-    return [_vary(_whole(operand), axes) for operand in operands]
+    return vary_like([_whole(operand) for operand in operands])
 
 
 def vary_like(tree: Any, *others: Any) -> Any:

@@ -41,14 +41,12 @@ def test_measured_orders(solver):
         per_step = round(512 * h)
         ends = wrong[::per_step]
         inside = wrong[per_step // 4 :: per_step] - 0.75 * ends[:-1] - 0.25 * ends[1:]
-        return np.abs(ends).max(), np.abs(inside).max()
+        own = solver.order if isinstance(solver, ode.Adams) else 0  # its first steps are another method's
+        return np.abs(ends).max(), np.abs(inside[own:]).max()
 
     orders = np.log2(np.divide(errors(h), errors(h / 2)))
     assert orders[0] == pytest.approx(solver.order, abs=0.3)
-    if not isinstance(solver, ode.Adams):  # whose first steps are another method's
-        assert orders[1] == pytest.approx(solver.interpolant_order + 1, abs=0.3)
-    else:
-        assert orders[1] > solver.interpolant_order - 1.3
+    assert orders[1] == pytest.approx(solver.interpolant_order + 1, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +126,16 @@ def test_a_jacobian_that_is_too_stiff_hides_no_error(solver):
         np.testing.assert_allclose([y[0], y[1], time], [0.3821, switched, 5], rtol=2e-3)
         alone = ode.solve(lambda t, y, a: f(t, jnp.stack([y, y, 1.0]), a)[0], 1.0, 0, 5, strength, solver=solver)
         assert alone.y1 == pytest.approx(0.3821, rel=2e-3)
+
+
+def test_a_tighter_newton_tolerance_iterates_more():
+    loose, tight = (ode.solve(field, exact(0.0), 0, 2, solver=ode.Kvaerno5(newton_tol=tol)) for tol in (0.1, 1e-6))
+    np.testing.assert_allclose([loose.y1, tight.y1], [exact(2.0)] * 2, atol=1e-3)
+    assert tight.stats["num_evaluations"] > loose.stats["num_evaluations"]
+
+
+def test_a_smaller_integral_gain_takes_more_careful_steps():
+    controllers = ode.PIDController(0, 1, 0), ode.PIDController(0.3, 0.2, 0.05)
+    plain, careful = (ode.solve(field, exact(0.0), 0, 3, controller=c, rtol=1e-9, atol=1e-9) for c in controllers)
+    np.testing.assert_allclose([plain.y1, careful.y1], [exact(3.0)] * 2, atol=1e-6)
+    assert careful.stats["num_accepted_steps"] > plain.stats["num_accepted_steps"]

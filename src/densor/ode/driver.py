@@ -30,6 +30,12 @@ class Outputs(NamedTuple):
     step_ys: Array | None
     step_rows: Array | None
 
+    def with_step(self, place: Array, t: Array, y: Array, rows: Array) -> "Outputs":
+        """With a step recorded at `place`, in those buffers that are kept."""
+        pairs = zip((self.step_ts, self.step_ys, self.step_rows), (t, y, rows), strict=True)
+        ts, ys, all_rows = (None if buffer is None else with_row(buffer, place, value) for buffer, value in pairs)
+        return self._replace(step_ts=ts, step_ys=ys, step_rows=all_rows)
+
 
 class Ending(NamedTuple):
     report: Report
@@ -82,10 +88,8 @@ def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[O
         ys, saved = repeat(lambda carry: is_due(carry[1]), save_one, (outputs.ys, saved), point.y)
         outputs = outputs._replace(ys=ys)
     place = jnp.where(counts, point.taken, problem.capacity)
-    records = {"step_ts": tried.end, "step_ys": tried.step.y, "step_rows": rows}
-    written = {name: with_row(x, place, records[name]) for name in records if (x := getattr(outputs, name)) is not None}
     evaluations = problem.solver.interpolant_evaluations * (due | problem.dense).astype(jnp.int32)
-    return outputs._replace(**written), saved, evaluations
+    return outputs.with_step(place, tried.end, tried.step.y, rows), saved, evaluations
 
 
 def _crosses(system: System, before: Array, now: Array) -> Array:

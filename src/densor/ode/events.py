@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from densor.jax_compat import vary_like
 from densor.ode.driver import Ending, Outputs
-from densor.ode.loops import select, when, with_row, with_tangent
+from densor.ode.loops import select, when, with_tangent
 from densor.ode.problem import Data, Problem, system_of
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Status
@@ -43,10 +43,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, ending: Ending) ->
             ys=jnp.where(inside[:, None], jax.vmap(state)(jnp.where(inside, data.ts - t, 0)), outputs.ys)
         )
     shrunk = jnp.stack([row * (elapsed / h).astype(y.dtype) ** k for k, row in enumerate(rows)])
-    records = {"step_ts": end, "step_ys": outputs.y, "step_rows": shrunk}
-    return outputs._replace(
-        **{name: with_row(x, last, records[name]) for name in records if (x := getattr(outputs, name)) is not None}
-    )
+    return outputs.with_step(last, end, outputs.y, shrunk)
 
 
 def finish(problem: Problem, data: Data, outputs: Outputs, ending: Ending) -> Outputs:

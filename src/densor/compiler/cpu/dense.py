@@ -9,13 +9,14 @@ from densor.compiler.cpu import memory
 from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.chunks import Chunks
 from densor.compiler.cpu.emit import Emitter, Point
-from densor.compiler.cpu.nest import SHORT_SUM, Nest, offset_of, wide_type
+from densor.compiler.cpu.nest import Nest, offset_of
 from densor.compiler.cpu.reducers import REDUCERS, Simple, State, combine, combine_lanes
 from densor.compiler.cpu.schedule import Schedule, interleaved_loop, tasks_for
 from densor.compiler.cpu.stage import Stage, digits, share, spread, task_number
 from densor.compiler.cpu.target import Target
 from densor.compiler.cpu.values import Value
 from densor.compiler.ir.affine import volume
+from densor.compiler.ir.expr import SHORT_SUM, wide_type
 
 
 class Dense:

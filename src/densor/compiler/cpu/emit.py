@@ -8,7 +8,7 @@ import numpy as np
 
 from densor.compiler.cpu import memory
 from densor.compiler.cpu.builder import Builder
-from densor.compiler.cpu.nest import Nest, is_product, offset_of, wide_type
+from densor.compiler.cpu.nest import Nest, is_product, offset_of
 from densor.compiler.cpu.ops import FACTORED, OPS
 from densor.compiler.cpu.values import POINTER, Value
 from densor.compiler.graph import postorder
@@ -32,6 +32,11 @@ Point = Mapping[Index, Position]
 def operands(node: Node) -> Sequence[Node]:
     """The arguments that are computed as values before `node` is."""
     return node.args[1:] if node.op == "load" else node.args
+
+
+def _shift(value: Affine, point: Point) -> int:
+    """The part of `value` at `point` that no loop changes."""
+    return value.const + sum(point[index].shift * coefficient for index, coefficient in value.terms)
 
 
 def _is_long(node: Node) -> bool:
@@ -126,20 +131,17 @@ class Emitter:
 
     def first_lane(self, value: Affine, point: Point) -> Value:
         """`value` in lane 0, as a 64-bit scalar."""
-        total, shift = self.builder.const(0), value.const
-        for index, coefficient in value.terms:
-            total, shift = total + point[index].base * coefficient, shift + point[index].shift * coefficient
-        return total + shift
+        parts = (point[index].base * coefficient for index, coefficient in value.terms)
+        return sum(parts, self.builder.const(0)) + _shift(value, point)
 
     def address(self, load: Node, point: Point, base: Value) -> Value:
         """Where lane 0 of a load is, given that its dynamic offset is the same in all lanes."""
         offset = offset_of(load)
-        shift = offset.const + sum(point[index].shift * coefficient for index, coefficient in offset.terms)
         for index, coefficient in offset.terms:
             base = self.builder.element(base, point[index].base * coefficient, load.dtype)
         if not load.args[1].equals(0):
             base = self.builder.element(base, self.value(load.args[1], point).to(expr.I64), load.dtype)
-        return self.builder.element(base, shift, load.dtype)
+        return self.builder.element(base, _shift(offset, point), load.dtype)
 
     def offsets(self, load: Node, point: Point) -> Value:
         """The offset of a load in each lane."""
@@ -158,9 +160,9 @@ class Emitter:
     def _nonneg(self, value: Affine, point: Point) -> Value:
         # Comparing a shared part with a constant leaves one instruction for each point of a block.
         bases = {index: Position(point[index].base) for index in value.indices}
-        shift = value.const + sum(point[index].shift * coefficient for index, coefficient in value.terms)
         reach = abs(value.const) + sum(abs(c) * (index.extent + self.lanes) for index, c in value.terms)
-        return self._in_lanes(value - value.const, bases, expr.I32 if reach < 1 << 31 else expr.I64) >= -shift
+        shared = self._in_lanes(value - value.const, bases, expr.I32 if reach < 1 << 31 else expr.I64)
+        return shared >= -_shift(value, point)
 
     def _compute(self, node: Node, point: Point) -> Value:
         match node.op:
@@ -198,7 +200,7 @@ class Emitter:
 
     def _reduce(self, node: Node, points: Sequence[Point]) -> None:
         (op, indices), term, builder = node.attr, node.args[0], self.builder
-        wide = wide_type(op, node.dtype, volume(indices))
+        wide = expr.wide_type(op, node.dtype, volume(indices))
         start = builder.const(expr.identity(op, wide).attr, wide).spread(self.lanes if self.vector in node.free else 1)
         totals = [builder.variable(start) for _ in points]
         inside = points

@@ -19,7 +19,6 @@ from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
 from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import conjuncts, rewrite, substitute, walk
 
-SHORT_SUM = 64  # a float32 sum of more terms than this is accumulated in float64
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400  # limits for writing a reduction out term by term
 _STACK_BYTES = 1 << 19
 OUTPUT = -1  # the slot in the output's address
@@ -80,10 +79,6 @@ class Nest:
 
 def offset_of(load: Node) -> Affine:
     return load.args[0].affine or Affine()
-
-
-def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
-    return expr.F64 if op in ("sum", "logsumexp") and dtype == expr.F32 and num_terms > SHORT_SUM else dtype
 
 
 def is_product(node: Node) -> bool:

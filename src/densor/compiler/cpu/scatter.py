@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from densor.compiler.cpu import costs, memory
 from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.emit import Emitter, Point
-from densor.compiler.cpu.nest import Nest, offset_of, wide_type
+from densor.compiler.cpu.nest import Nest, offset_of
 from densor.compiler.cpu.ops import OPS
 from densor.compiler.cpu.schedule import NO_INDEX, Loop, tasks_for
 from densor.compiler.cpu.scheduler import by_stride, candidates
@@ -29,7 +29,7 @@ class Scatter:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target, self.size = nest, target, nest.output.attr[1]
-        self.wide = wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
+        self.wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
         self.lanes = nest.lanes(target.vector_bytes)
         self.vector = min(candidates(nest, nest.indices) or [NO_INDEX], key=self._cost)
         self.loops = [Loop(index) for index in by_stride(nest, nest.indices) if index != self.vector]

@@ -19,6 +19,7 @@ from densor.compiler.ir.affine import Affine, Index, volume
 BOOL, I32, I64 = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 
+SHORT_SUM = 64  # a float32 sum of more terms than this is accumulated in float64
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # a reduction's binary operation
 
@@ -239,6 +240,11 @@ def identity(op: str, dtype: np.dtype) -> Node:
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else limits(dtype)
     values = {"sum": 0, "prod": 1, "max": low, "argmax": low, "logsumexp": low, "min": high, "argmin": high}
     return const(values[op], dtype)
+
+
+def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
+    """The type that a reduction is accumulated in."""
+    return F64 if op in ("sum", "logsumexp") and dtype == F32 and num_terms > SHORT_SUM else dtype
 
 
 def reduce(op: str, indices: Sequence[Index], term: Node) -> Node:

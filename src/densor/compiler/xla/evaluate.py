@@ -31,8 +31,8 @@ class Window(NamedTuple):
 
 def accumulator_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
     """Long sums of float32 are kept in float64, on devices that have it."""
-    long_sum = op in ("sum", "logsumexp") and dtype == expr.F32 and num_terms > 64
-    return np.dtype(jax.dtypes.canonicalize_dtype(expr.F64)) if long_sum else dtype
+    wide = expr.wide_type(op, dtype, num_terms)
+    return dtype if wide == dtype else np.dtype(jax.dtypes.canonicalize_dtype(wide))
 
 
 class Tile:
