@@ -3,6 +3,7 @@ import os
 
 import jax
 
+from benchmarks import training
 from benchmarks.kernels import assorted, costs, log_sums
 from benchmarks.ode import diagrams, races
 from densor.compiler.cpu.target import host
@@ -17,6 +18,7 @@ SECTIONS = {
     "stiff": races.stiff,
     "long": races.long_gradients,
     "diagrams": diagrams.draw,
+    "train": training.against_a_loop,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")

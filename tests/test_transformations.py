@@ -106,7 +106,7 @@ def test_without_jit_and_under_strict_settings(backend):
 
 
 def mesh(kind):
-    return jax.make_mesh((4,), ("d",), axis_types=(kind,), devices=jax.devices("cpu"))
+    return jax.make_mesh((4,), ("d",), axis_types=(kind,), devices=jax.devices("cpu")[:4])
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -3,18 +3,38 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from densor.errors import DensorError, DensorWarning, ProgramError, SolveError
+from densor.errors import (
+    DensorError,
+    DensorWarning,
+    ParallelError,
+    ProgramError,
+    SamplingError,
+    SolveError,
+    TrainingError,
+)
 
 if TYPE_CHECKING:
-    from densor import ode
+    from densor import ode, train
     from densor.compiler.kernel import Kernel, define
 
 __version__ = "0.1.0"
-__all__ = ["DensorError", "DensorWarning", "Kernel", "ProgramError", "SolveError", "define", "ode"]
+__all__ = [
+    "DensorError",
+    "DensorWarning",
+    "Kernel",
+    "ParallelError",
+    "ProgramError",
+    "SamplingError",
+    "SolveError",
+    "TrainingError",
+    "define",
+    "ode",
+    "train",
+]
 
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
-_PACKAGES = ("ode",)
+_PACKAGES = ("ode", "train")
 
 
 def __getattr__(name: str) -> Any:

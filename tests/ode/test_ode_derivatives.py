@@ -167,7 +167,7 @@ def test_inside_scan_checkpoint_and_another_solve():
 
 @ADJOINTS
 def test_shard_map_with_a_replicated_parameter(adjoint):
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu")[:4])
 
     def local(y0, a, c):
         return ode.solve(lambda t, y, a: -a * jnp.tanh(c) * y * y, y0, 0, 1, a, adjoint=adjoint, **TIGHT).y1

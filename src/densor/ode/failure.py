@@ -1,64 +1,18 @@
-"""Raising `SolveError`: from Python where the report is concrete, and from a callback inside compiled code."""
+"""Raising `SolveError`."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-
-from densor import jax_compat
 from densor.errors import SolveError
 from densor.ode.messages import Subject, explain
 from densor.ode.status import Report, Status
+from densor.raising import raise_if
 
 Tree = TypeVar("Tree")
 
-# It takes the leaves of a report, batched along leading axes, and gives True or does not return.
-_check_p = Primitive("ode_check")
 
-
-def _check(*leaves: Any, structure: Any, subject: Subject) -> np.ndarray:
-    report = jax.tree.unflatten(structure, leaves)
-    if np.any(np.asarray(report.status) > Status.EVENT):
-        raise SolveError(explain(report, subject))
-    return np.array(True)
-
-
-def _compiled_check(*leaves: Array, **params: Any) -> Array:
-    def fail() -> Array:
-        return jax.pure_callback(functools.partial(_check, **params), jax.ShapeDtypeStruct((), bool), *leaves)
-
-    return lax.cond(jnp.any(leaves[0] > Status.EVENT), fail, lambda: jnp.array(True))
-
-
-def _batch(leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Array, None]:
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-    return _check_p.bind(
-        *(batching.bdim_at_front(x, axis, size) for x, axis in zip(leaves, axes, strict=True)), **params
-    ), None
-
-
-def _lower(ctx: Any, *leaves: Any, **params: Any) -> Any:
-    return jax_compat.lower_locally(lambda *x: [_compiled_check(*x, **params)], ctx, leaves)
-
-
-_check_p.def_impl(lambda *leaves, **params: jnp.asarray(_check(*leaves, **params)))
-_check_p.def_abstract_eval(lambda *leaves, **_: jax_compat.result_type(leaves, (), np.dtype(bool)))
-batching.primitive_batchers[_check_p] = _batch
-mlir.register_lowering(_check_p, _lower)
+def _error(report: Report, subject: Subject) -> SolveError:
+    return SolveError(explain(report, subject))
 
 
 def raise_if_failed(results: Tree, report: Report, subject: Subject) -> Tree:
-    """`results`, made to depend on the check so that it is not compiled away."""
-    leaves, structure = jax.tree.flatten(lax.stop_gradient(report))
-    passed = _check_p.bind(*jax_compat.alike(leaves), structure=structure, subject=subject)
-    return (
-        jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), results)
-        if jax_compat.is_traced(passed)
-        else results
-    )
+    return raise_if(report.status > Status.EVENT, results, _error, report, subject)

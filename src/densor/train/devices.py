@@ -1,0 +1,60 @@
+"""The mesh of devices, and putting arrays on it from one process or several."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from densor.arguments import as_count
+from densor.trees import is_key
+
+
+def make_mesh(devices: Any, axis_name: Hashable) -> Mesh:
+    """`devices` is None for all, a number of them, or a sequence."""
+    if devices is None:
+        devices = jax.devices()
+    elif isinstance(devices, jax.Device):
+        devices = [devices]
+    elif not hasattr(devices, "__iter__"):
+        if as_count("devices", devices, 1) > jax.device_count():
+            raise ValueError(
+                f"`devices` is {devices}, but JAX has {jax.device_count()}. For more on a CPU, call "
+                f'jax.config.update("jax_num_cpu_devices", {devices}) before any other use of JAX.'
+            )
+        devices = jax.devices()[:devices]
+    devices = list(devices)
+    if not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError(f"`devices` must be a number or a list from jax.devices(), not {devices!r}.")
+    if not devices or len(set(devices)) < len(devices):
+        raise ValueError(f"`devices` must hold at least one device and none twice, not {devices!r}.")
+    return Mesh(np.array(devices), (axis_name,))
+
+
+def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *mesh.axis_names))
+
+
+def place(array: Any, sharding: NamedSharding) -> Array:
+    """`array` on the mesh. With several processes, each has all of it and contributes its own devices' share."""
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    if is_key(array):
+        return jax.random.wrap_key_data(place(jax.random.key_data(array), sharding), impl=jax.random.key_impl(array))
+    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
+
+
+def local_copy(array: Array) -> Array:
+    """A replicated array as an ordinary one, which is tied to no device and mixes with any other."""
+    if is_key(array):
+        return jax.random.wrap_key_data(local_copy(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+    return jax.device_put(np.asarray(array))
+
+
+def from_all_processes(mesh: Mesh, numbers: list[int]) -> np.ndarray:
+    """One row of `numbers` from each process."""
+    row = np.array(numbers, np.int32)
+    return multihost_utils.process_allgather(row) if mesh.is_multi_process else row[None]

@@ -1,0 +1,152 @@
+"""The host's part of `fit`: feed the devices, and between their calls report, save, and decide whether to go on."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from densor.errors import TrainingError, warn
+from densor.progress import deferred_interrupt
+from densor.train import checkpoints, messages
+from densor.train.data import Chunk, Source
+from densor.train.devices import from_all_processes
+from densor.train.result import FitResult
+from densor.train.run import Run, StoredMetrics
+from densor.train.step import MOST_STEPS, Trainer
+from densor.train.storage import Storage
+
+_SECONDS_PER_CALL = 0.25  # bounds the wait for Ctrl-C and for the bar
+_SECONDS_PER_CHECKPOINT = 60
+
+
+@dataclasses.dataclass
+class Loop:
+    trainer: Trainer
+    source: Source
+    run: Run
+    steps: int
+    callback: Callable[[FitResult], Any] | None
+    callback_every: int
+    storage: Storage | None
+    checkpoint_every: int | None
+    bar: Any
+
+    def __post_init__(self) -> None:
+        self.advance = self.trainer.compiled()
+        self.length = 1  # of the next chunk
+        self.ahead: Chunk | None = None
+        self.pressed = threading.Event()
+        self.saved_step, self.saved_time = self.run.step, time.monotonic()
+        self.skipped = int(self.run.records().skipped.sum())
+        self.save_interval = self.checkpoint_every or -(-self.steps // 10)
+
+    def finish(self) -> FitResult:
+        interrupted, first = False, self.run.step
+        try:
+            with self.bar, deferred_interrupt() as self.pressed:
+                self._train()
+        except KeyboardInterrupt:
+            interrupted = True
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._save_despite(error)
+            raise
+        self._save()
+        if interrupted:
+            warn(f"Training was interrupted after {self.run.step} of {self.steps} steps. The result holds them.")
+        if self.run.records().skipped[first:].any():
+            warn(messages.skipped(self.run))
+        return self.run.result(interrupted)
+
+    def _train(self) -> None:
+        run = self.run
+        if run.step == self.steps and isinstance(run.records().metrics, StoredMetrics):
+            self.source.seek(run.step - 1, max(run.position - self.source.stride, 0), run.carry.key)
+            chunk = self._take(1)
+            if chunk.count:  # only to learn the metrics' tree
+                self.run = run.with_metrics_like(self.advance.eval_shape(*self._arguments(chunk))[1])
+            return
+        self.source.seek(run.step, run.position, run.carry.key)
+        while self.run.step < self.steps:
+            self._one_call()
+
+    def _one_call(self) -> None:
+        start = time.monotonic()
+        chunk, self.ahead = self.ahead or self._take(self._until_pause(self.run.step)), None
+        if chunk.count:
+            self._run_steps(chunk)
+        if isinstance(chunk.error, StopIteration):
+            return self._ran_out(chunk.error)
+        if chunk.error:
+            raise chunk.error
+        now = time.monotonic()
+        fitting = int(chunk.count * _SECONDS_PER_CALL / max(now - start, 1e-6))
+        overdue = self.checkpoint_every is None and now - self.saved_time > _SECONDS_PER_CHECKPOINT
+        # Processes must make the same calls, so they decide together.
+        wishes = from_all_processes(self.trainer.mesh, [min(fitting, MOST_STEPS), overdue, self.pressed.is_set()])
+        self.length = max(int(wishes[:, 0].min()), 1)
+        if wishes[:, 1].any() or self.run.step % self.save_interval == 0:
+            self._save()
+        if wishes[:, 2].any() and self.run.step < self.steps:
+            raise KeyboardInterrupt
+        if self.callback and (self.run.step % self.callback_every == 0 or self.run.step == self.steps):
+            self.callback(self.run.result())
+        return None
+
+    def _take(self, count: int) -> Chunk:
+        hurried = bool if self.trainer.mesh.is_multi_process else self.pressed.is_set
+        return self.source.take(min(count, self.length), hurried)
+
+    def _intervals(self) -> list[int]:
+        return [self.steps, *[self.callback_every] * bool(self.callback), *[self.save_interval] * bool(self.storage)]
+
+    def _until_pause(self, step: int) -> int:
+        return min(interval - step % interval for interval in self._intervals())
+
+    def _arguments(self, chunk: Chunk) -> tuple:
+        return self.run.carry, chunk.batches, np.uint32(self.run.step), np.int32(chunk.count)
+
+    def _run_steps(self, chunk: Chunk) -> None:
+        carry, records, done = self.advance(*self._arguments(chunk))
+        # The next batches are made while the devices work, but not before a callback that might change them.
+        end = self.run.step + chunk.count
+        if not chunk.error and not self.pressed.is_set() and all(end % interval for interval in self._intervals()):
+            self.ahead = self._take(self._until_pause(end))
+        count = int(done)
+        records = jax.tree.map(lambda x: np.array(np.asarray(x)[:count]), records)
+        self.run = self.run.after(carry, records, self.source.stride)
+        self.skipped += int(records.skipped.sum())
+        self.bar.set_postfix_str(messages.status(records, self.skipped), refresh=False)
+        self.bar.update(count)
+        if self._gave_up():
+            raise messages.gave_up(self.run, jax.tree.map(lambda x: x[min(count, len(x)) - 1], chunk.batches))
+
+    def _gave_up(self) -> bool:
+        return int(self.run.carry.guard.notfinite_count) > self.trainer.max_consecutive_errors
+
+    def _ran_out(self, stop: StopIteration) -> None:
+        if not self.run.step:
+            raise ValueError("`data` gave no batch. An iterator can be used only once.") from None
+        warn(f"`data` ran out after {self.run.step} of {self.steps} steps, so training ended there.")
+        raise stop
+
+    def _save(self) -> None:
+        if self.storage and self.run.step > self.saved_step and not self._gave_up():
+            self.saved_step = self.run.step
+            if jax.process_index() == self.trainer.mesh.devices.flat[0].process_index:
+                checkpoints.save(self.storage, self.run)
+            self.saved_time = time.monotonic()
+
+    def _save_despite(self, error: Exception) -> None:
+        """Keep the steps that were done before `error`, on the disk and on the error."""
+        self._save()
+        if self.trainer.mesh.is_multi_process and isinstance(error, jax.errors.JaxRuntimeError):
+            raise messages.lost_contact(self.run, error) from error
+        if self.run.step and not (isinstance(error, TrainingError) and error.result):
+            error.result = self.run.result()  # type: ignore[attr-defined]
+            error.add_note(f"fit had done {self.run.step} steps. This error's `result` holds them.")

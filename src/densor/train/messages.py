@@ -1,0 +1,64 @@
+"""What `fit` says."""
+
+from typing import Any
+
+import numpy as np
+
+from densor.errors import TrainingError
+from densor.train.run import Run
+from densor.train.step import Record
+from densor.trees import is_inexact, named_leaves
+
+
+def status(records: Record, skipped: int) -> str:
+    """For the progress bar: means over the latest steps."""
+    good = ~records.skipped
+    scalars = [("loss", records.loss), *named_leaves("", records.metrics)]
+    parts = [
+        f"{name.strip('[].' + chr(39)) or 'metric'}={float(np.real(values[good]).mean()):.4g}"
+        for name, values in scalars[:4]
+        if values.ndim == 1 and good.any()
+    ]
+    return ", ".join(parts + [f"skipped={skipped}"] * bool(skipped))
+
+
+def skipped(run: Run) -> str:
+    steps = np.flatnonzero(run.records().skipped)
+    listed = ", ".join(map(str, steps[:5])) + ", ..." * (len(steps) > 5)
+    return (
+        f"{len(steps)} of {run.step} steps were skipped as not finite (step {listed}); `skipped` marks them. In the "
+        f"last, `{run.carry.guard.bad_leaf}` was not finite. Check those batches, or lower the learning rate."
+    )
+
+
+def gave_up(run: Run, batch: Any) -> TrainingError:
+    step, count, leaf = run.step - 1, int(run.carry.guard.notfinite_count), run.carry.guard.bad_leaf
+    loss = float(run.records().loss[-1])
+    kept = f"the model from before step {run.step - count}"
+    return TrainingError(
+        f"Training gave up at step {step}, after {count} bad steps in a row: `{leaf}` was not finite, and the loss was "
+        f"{loss:.4g}.\n{_advice(batch, loss, leaf, count == run.step)}\nThis error's `model` is {kept}.",
+        step=step,
+        leaf=leaf,
+        result=run.result(),
+    )
+
+
+def _advice(batch: Any, loss: float, leaf: str, from_the_start: bool) -> str:
+    for name, x in named_leaves("batch", batch):
+        if is_inexact(x) and not all(np.isfinite(shard.data).all() for shard in x.addressable_shards):
+            return f"`{name}` holds values that are not finite. Clean the data."
+    if np.isfinite(loss) and leaf.startswith("gradient"):
+        return "Look for sqrt, log or a norm at 0, or for a NaN in the branch that a `where` leaves out."
+    if from_the_start:
+        return "No step was good, so call `loss_fn` on the first model and one batch to find the cause."
+    return "Lower the learning rate, or clip the gradients with optax.clip_by_global_norm."
+
+
+def lost_contact(run: Run, error: Exception) -> TrainingError:
+    return TrainingError(
+        f"Training stopped after {run.step} steps, probably because another process has died: "
+        f"{str(error).splitlines()[0][:300]}\nStart all the processes again. With `checkpoint_dir` they resume.",
+        step=run.step,
+        result=run.result(),
+    )

@@ -1,0 +1,175 @@
+"""`Parallel`: one function on every device's share of a batch."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from densor.arguments import check_callable
+from densor.errors import ParallelError
+from densor.jax_compat import is_traced
+from densor.train import nesting
+from densor.train.devices import make_mesh, place, split_along
+from densor.train.shares import Split, check_shares
+from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
+
+Axes = tuple[int | None, ...]
+
+_REDUCTIONS: dict[str, Callable[[Array], Array]] = {
+    "concat": lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]),
+    "mean": lambda x: jnp.mean(x, 0),
+    "sum": lambda x: jnp.sum(x, 0),
+    "first": lambda x: x[0],
+}
+_REPLICATE = "To give every device the whole of it, pass it by position with None in `in_axes`."
+
+
+class Parallel:
+    """Call `fn` on each device's share of its arguments, as `vmap` with that `axis_name` would, then reduce.
+
+    Args:
+        fn: Any function of pytrees. It may use collectives over `axis_name`. `grad` inside it gives the gradient of
+            that device's share.
+        in_axes: As for `vmap`: the axis to split, or None to replicate, for all arguments or for each. Keyword
+            arguments are split along axis 0. A replicated typed key is folded with the device's index.
+        reduce: "concat", "mean", "sum", "first" (for what is equal on all devices), or a function of the results
+            stacked along a new first axis. A tuple or dict of these treats each result in its own way.
+        devices: A list of devices, or a number of them. All by default.
+        axis_name: The name for collectives.
+
+    >>> loss = Parallel(lambda w, x: jnp.mean(w * x), in_axes=(None, 0), reduce="mean", devices=1)
+    >>> float(jax.grad(loss)(1.0, jnp.arange(1.0, 5.0)))
+    2.5
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        in_axes: Any = 0,
+        reduce: Any = "concat",
+        devices: Sequence[Any] | int | None = None,
+        axis_name: Hashable = "batch",
+    ):
+        check_callable("fn", fn)
+        _check_options(in_axes, reduce)
+        self.fn, self.reduce, self.axis_name = fn, reduce, axis_name
+        self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        self._mesh = make_mesh(devices, axis_name)
+        self._compiled = jax.jit(self._run, static_argnums=1)
+
+    @property
+    def devices(self) -> list[Any]:
+        return list(self._mesh.devices.flat)
+
+    def __repr__(self) -> str:
+        options = f"in_axes={self.in_axes!r}, reduce={self.reduce!r}, devices={self._mesh.size}"
+        return f"Parallel({nesting.name_of(self.fn)}, {options})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        nesting.refuse_if_nested(self.fn, "Parallel")
+        arguments = numbers_as_arrays((args, kwargs))
+        leaves, axes = jax.tree.leaves(arguments), self._axis_of_each_leaf(*arguments)
+        named = zip(self._names(*arguments), leaves, axes, strict=True)
+        check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
+        axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
+        packed = pack(arguments)
+        packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
+        return self._compiled(packed, axes).unpack()
+
+    def _axis_of_each_leaf(self, args: tuple, kwargs: dict) -> Axes:
+        if isinstance(self.in_axes, tuple) and len(self.in_axes) != len(args):
+            raise ValueError(
+                f"`in_axes` has {len(self.in_axes)} entries, but {len(args)} arguments were passed by position."
+            )
+        axes, structure = jax.tree.flatten((self.in_axes, 0), is_leaf=lambda x: x is None)
+        try:
+            parts = subtrees(structure, (args, kwargs))
+        except ValueError:
+            raise ValueError(
+                f"`in_axes` is {self.in_axes!r}, which is no prefix of the arguments' tree, {jax.tree.structure(args)}."
+            ) from None
+        return tuple(axis for axis, part in zip(axes, parts, strict=True) for _ in jax.tree.leaves(part))
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        try:
+            parameters = inspect.signature(self.fn).parameters.values()
+        except ValueError:
+            return []
+        return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+    def _names(self, args: tuple, kwargs: dict) -> list[str]:
+        roots = [*self._parameters, *(f"args[{n}]" for n in range(len(self._parameters), len(args)))]
+        trees = [*zip(roots, args, strict=False), *sorted(kwargs.items())]
+        return [name for root, tree in trees for name, _ in named_leaves(root, tree)]
+
+    def _on_mesh(self, leaf: Any, axis: int | None) -> Any:
+        if not is_traced(leaf):
+            return place(leaf, split_along(self._mesh, axis))
+        # Under `grad`, parameters may still live where another Parallel left them.
+        return jax.device_put(leaf, split_along(self._mesh, None)) if axis is None else leaf
+
+    def _run(self, arguments: Packed, axes: Axes) -> Packed:
+        def on_device(*leaves: Array) -> Packed:
+            own = [
+                self._own_stream(x) if axis is None and is_key(x) else x for x, axis in zip(leaves, axes, strict=True)
+            ]
+            args, kwargs = arguments.skeleton.fill(own)
+            with nesting.outermost(self.fn, "Parallel"):
+                results = self.fn(*args, **kwargs)
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], pack(numbers_as_arrays(results, (int, float, complex))))
+
+        # Without the check of varying axes, nothing is summed behind the user's back, and loops need no casts.
+        stacked = jax.shard_map(
+            on_device,
+            mesh=self._mesh,
+            in_specs=tuple(split_along(self._mesh, axis).spec for axis in axes),
+            out_specs=PartitionSpec(self.axis_name),
+            check_vma=False,
+        )(*arguments.leaves)
+        results = pack(_reduced(self.reduce, stacked.unpack()))
+        if self._mesh.is_multi_process:  # so that every process can read all of them
+            results = lax.with_sharding_constraint(results, split_along(self._mesh, None))
+        return results
+
+    def _own_stream(self, keys: Array) -> Array:
+        fold = jax.vmap(jax.random.fold_in, (0, None))
+        return fold(keys.reshape(-1), lax.axis_index(self.axis_name)).reshape(keys.shape)
+
+
+def _check_options(in_axes: Any, reduce: Any) -> None:
+    if not all(type(axis) is int for axis in jax.tree.leaves(in_axes)) or isinstance(in_axes, dict):
+        raise TypeError(f"`in_axes` must be an int, None, or a tuple with an entry for each argument, not {in_axes!r}.")
+    for rule in jax.tree.leaves(reduce, is_leaf=lambda x: x is None or callable(x)):
+        if not callable(rule) and rule not in _REDUCTIONS:
+            raise ValueError(f"`reduce` must be a function or one of {tuple(_REDUCTIONS)}, not {rule!r}.")
+
+
+def _reduced(reduce: Any, stacked: Any) -> Any:
+    rules, structure = jax.tree.flatten_with_path(reduce, is_leaf=callable)
+    try:
+        parts = subtrees(structure, stacked)
+    except ValueError:
+        raise ValueError(
+            f"`reduce` is {reduce!r}, which is no prefix of the results' tree, {jax.tree.structure(stacked)}."
+        ) from None
+    names = ["result" + jax.tree_util.keystr(path) for path, _ in rules]
+    return jax.tree.unflatten(structure, map(_apply, [rule for _, rule in rules], names, parts))
+
+
+def _apply(rule: Any, root: str, stacked: Any) -> Any:
+    if callable(rule):
+        return rule(stacked)
+    for name, leaf in named_leaves(root, stacked):
+        if rule == "concat" and is_array(leaf) and leaf.ndim == 1:
+            raise ParallelError(
+                f'`{name}` is a scalar, where reduce="concat" expects a batch. Use reduce="mean" or "sum", or '
+                "reduce=lambda x: x for one value from each device."
+            )
+    return jax.tree.map(lambda x: _REDUCTIONS[rule](x) if is_array(x) else x, stacked)

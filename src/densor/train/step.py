@@ -1,0 +1,213 @@
+"""The compiled part of `fit`: guarded data-parallel steps, many to a call."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from densor.train import finite, guard, nesting
+from densor.trees import Packed, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
+
+AXIS = "batch"
+MOST_STEPS = 512  # in one call
+
+
+class Carry(NamedTuple):
+    """All that the next step needs, equal on every device."""
+
+    model: Packed
+    state: Packed
+    guard: guard.ApplyIfFiniteState
+    key: Array
+
+
+class Record(NamedTuple):
+    loss: Any
+    metrics: Any
+    skipped: Any
+
+
+def trainable(model: Any) -> Any:
+    """The tree that the optimizer sees: the model, with None for all but its floating-point arrays."""
+    return jax.tree.map(lambda x: x if is_inexact(x) else None, model)
+
+
+def _with_params(model: Any, params: Any) -> Any:
+    return pack(model, is_inexact).skeleton.fill(jax.tree.leaves(params))
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """What a compiled step depends on, beside the types of its arrays."""
+
+    loss_fn: Callable[..., Any]
+    optimizer: Any
+    has_aux: bool
+    has_state: bool
+    max_consecutive_errors: int
+    mesh: Mesh
+
+    def step(self, carry: Carry, batch: Any, key: Array) -> tuple[Carry, Record]:
+        model, state = carry.model.unpack(), carry.state.unpack()
+        params = trainable(model)
+
+        def evaluate(params: Any) -> Any:
+            return self._loss_and_gradient(params, model, state, batch, key)
+
+        loss, gradient, metrics, new_state = evaluate(params)
+        updates, inner = guard.as_optimizer("optimizer", self.optimizer).update(
+            gradient, carry.guard.inner_state, params, value=loss, grad=gradient, value_fn=_objective(evaluate)
+        )
+        inner = jax.tree.map(_cast_like, inner, carry.guard.inner_state)
+        new_model = _with_params(model, optax.apply_updates(params, updates))
+        among = [
+            *finite.suspects("gradient", gradient),
+            *finite.suspects("loss", loss),
+            *finite.changed_suspects("state", new_state, state),
+            *finite.changed_suspects("opt_state", inner, carry.guard.inner_state),
+            *finite.changed_suspects("model", new_model, model),
+        ]
+        good, bad_leaf = finite.first_bad(among)  # of values that are equal on all devices
+        model, state, inner = finite.keep_if(
+            good, (pack(new_model), pack(new_state), inner), (carry.model, carry.state, carry.guard.inner_state)
+        )
+        counts = guard.counted(carry.guard, good, bad_leaf)._replace(inner_state=inner)
+        return Carry(model, state, counts, carry.key), Record(loss, metrics, ~good)
+
+    def _loss_and_gradient(self, params: Any, model: Any, state: Any, batch: Any, key: Array) -> tuple:
+        """The loss, its gradient, the metrics and the new state, each over all devices."""
+
+        def own_loss(params: Any) -> tuple[Array, Any]:
+            with nesting.outermost(self.loss_fn, "fit"):
+                found = self.loss_fn(_with_params(model, params), *[state] * self.has_state, batch, key)
+            loss, metrics, new_state = self._parts(found, state)
+            return loss, (metrics, pack(new_state))
+
+        (loss, (metrics, new_state)), gradient = jax.value_and_grad(own_loss, has_aux=True)(params)
+        # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
+        loss, gradient, metrics = _mean((loss, jax.tree.map(jnp.conj, gradient), metrics))
+        return loss, gradient, metrics, jax.tree.map(_in_step, new_state, pack(state)).unpack()
+
+    def _parts(self, found: Any, state: Any) -> tuple[Array, Any, Any]:
+        form = "(loss, metrics)" if self.has_aux else "loss"
+        form = f"({form}, new_state)" if self.has_state else form
+        found, new_state = _pair(found, form) if self.has_state else (found, None)
+        loss, metrics = _pair(found, form) if self.has_aux else (found, None)
+        if not is_array(loss) or loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
+            hint = " Set has_aux=True to return metrics too." if isinstance(loss, tuple) and not self.has_aux else ""
+            raise TypeError(f"`loss_fn` must return {form}, where loss is a real scalar, not {_describe(loss)}.{hint}")
+        return loss, _as_metrics(metrics), _as_state(new_state, state)
+
+    def run(self, carry: Carry, batches: Any, first: Array, count: Array) -> tuple[Carry, Record, Array]:
+        """Up to `count` steps from step `first`: fewer if the guard gives up. The last batch repeats if need be."""
+        step = jax.jit(self.step)  # traced once, for its shapes and for the loop
+        stream = jax.random.fold_in(carry.key, lax.axis_index(AXIS))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(stream, first + jnp.arange(MOST_STEPS, dtype=first.dtype))
+
+        def inputs(n: Array) -> Any:
+            return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, n, keepdims=False), (batches, keys))
+
+        def going(loop: tuple[Carry, Record, Array]) -> Array:
+            return (loop[2] < count) & (loop[0].guard.notfinite_count <= self.max_consecutive_errors)
+
+        def advance(loop: tuple[Carry, Record, Array]) -> tuple[Carry, Record, Array]:
+            carry, records, n = loop
+            carry, record = step(carry, *inputs(n))
+            return (
+                carry,
+                jax.tree.map(lambda xs, x: lax.dynamic_update_index_in_dim(xs, x, n, 0), records, record),
+                n + 1,
+            )
+
+        start = jnp.zeros_like(count)
+        _, record = step.eval_shape(carry, *inputs(start))
+        records = jax.tree.map(lambda x: jnp.zeros((MOST_STEPS, *x.shape), x.dtype), record)
+        return lax.while_loop(going, advance, (carry, records, start))
+
+    def compiled(self) -> Any:
+        """`run` under `shard_map` and `jit`."""
+        try:
+            hash(self)
+        except TypeError:
+            return _compile(self)
+        return _compile_once(self)
+
+
+def _compile(trainer: Trainer) -> Any:
+    whole = PartitionSpec()
+    specs = (whole, PartitionSpec(None, AXIS), whole, whole)
+
+    def run(*args: Any) -> Any:
+        return trainer.run(*args)
+
+    return jax.jit(jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False))
+
+
+_compile_once = functools.lru_cache(maxsize=4)(_compile)  # bounded, because a loss may hold on to its data
+
+
+def _mean(tree: Any) -> Any:
+    return lax.pmean(tree, AXIS)
+
+
+def _in_step(new: Array, old: Array) -> Array:
+    """The devices' mean of a leaf of the state, or the first device's value if it is not floating."""
+    if new is old:
+        return old
+    return _mean(new) if is_inexact(new) else lax.all_gather(new, AXIS)[0]
+
+
+def _objective(evaluate: Callable[[Any], tuple]) -> Callable[[Any], Array]:
+    """The whole batch's loss, for line searches. Plain `grad` of it would give each device another gradient."""
+
+    @jax.custom_jvp
+    def objective(params: Any) -> Array:
+        return evaluate(params)[0]
+
+    @objective.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        loss, gradient, *_ = evaluate(*primals)
+        return loss, jnp.real(optax.tree_utils.tree_vdot(gradient, *tangents)).astype(loss.dtype)
+
+    return objective
+
+
+def _cast_like(new: Any, old: Array) -> Array:
+    return new if new is old or is_key(old) else jnp.asarray(new, old.dtype)
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype} of shape {value.shape}" if is_array(value) else f"a {type(value).__name__}"
+
+
+def _pair(found: Any, form: str) -> tuple[Any, Any]:
+    if not isinstance(found, tuple | list) or len(found) != 2:
+        raise TypeError(f"`loss_fn` must return {form}, but gave {_describe(found)} where a pair belongs.")
+    return found[0], found[1]
+
+
+def _as_metrics(metrics: Any) -> Any:
+    metrics = numbers_as_arrays(metrics, (int, float))
+    for name, leaf in named_leaves("metrics", metrics):
+        if not is_array(leaf) or is_key(leaf):
+            raise TypeError(f"`loss_fn` returned `{name}`, which is not a number or an array of them.")
+    return jax.tree.map(lambda x: x if is_inexact(x) else jnp.asarray(x, float), metrics)
+
+
+def _as_state(new: Any, old: Any) -> Any:
+    """`new` in the types of `old`, since a loop's types cannot change."""
+    after, before = pack(numbers_as_arrays(new, (int, float, complex))), pack(old)
+    if after.skeleton != before.skeleton:
+        raise TypeError(
+            f"`loss_fn` returned a new state unlike `state`: {jax.tree.structure(new)}, not {jax.tree.structure(old)}."
+        )
+    for name, x, was in zip(before.names("state"), after.leaves, before.leaves, strict=True):
+        if x.shape != was.shape or (is_inexact(x) and not is_inexact(was)):
+            raise TypeError(f"`{name}` starts as {_describe(was)}, but `loss_fn` made it {_describe(x)}. Start it so.")
+    return jax.tree.map(_cast_like, after, before).unpack()
