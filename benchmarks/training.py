@@ -30,7 +30,7 @@ def loss(layers, batch, key=None):
 
 
 def hand_written(layers, data, inner, steps):
-    """The loop at its best: batches wait on the devices, buffers are donated, and nothing is read back."""
+    """The loop at its best: batches wait on the devices, buffers are donated, and it seldom waits."""
     mesh = Mesh(np.array(jax.devices()), ("batch",))
     whole, split = PartitionSpec(), PartitionSpec("batch")
     optimizer = optax.apply_if_finite(inner, 10)
@@ -49,7 +49,9 @@ def hand_written(layers, data, inner, steps):
             jax.tree.map(jnp.copy, (layers, optimizer.init(layers))), NamedSharding(mesh, whole)
         )
         for n in range(steps):
-            model, state, _ = step(model, state, batches[n % BATCHES])
+            model, state, value = step(model, state, batches[n % BATCHES])
+            if mesh.size > 1 and n % BATCHES == 0:  # XLA's CPU runtime deadlocks once 32 such calls are queued
+                value.block_until_ready()
         return model
 
     return run

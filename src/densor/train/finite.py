@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from densor.jax_compat import vary_like
 from densor.trees import is_array, is_inexact, named_leaves
 
 # A name is stored as bytes, so that a state is plain arrays whose structure does not depend on the model.
@@ -40,11 +41,29 @@ def _is_bad(suspect: Suspect) -> Array:
     return jnp.any(~jnp.isfinite(value) & (jnp.isfinite(before) | (jnp.isnan(value) & ~jnp.isnan(before))))
 
 
+def _surely_good(among: Sequence[Suspect]) -> Array:
+    """Several times cheaper than the exact test. A sum is finite only if all its terms are."""
+    good, total = jnp.array(True), jnp.float32(0)
+    for suspect in among:
+        if suspect.value.ndim == 0:  # where optimizers keep their infinities
+            good &= ~_is_bad(suspect)
+        else:
+            wide = np.float32 if suspect.value.dtype.itemsize < 4 else None
+            total += jnp.abs(jnp.sum(suspect.value, dtype=wide)).astype(np.float32)
+    return good & jnp.isfinite(total)
+
+
 def first_bad(among: Sequence[Suspect], axis_name: Hashable | None = None) -> tuple[Array, Array]:
     """Whether all are finite on all devices, and otherwise the encoded name of the first that is not."""
-    index = jnp.int32(len(among))
-    for n, suspect in reversed(list(enumerate(among))):
-        index = jnp.where(_is_bad(suspect), np.int32(n), index)
+    none = vary_like(jnp.int32(len(among)), [suspect[1:] for suspect in among])
+
+    def search() -> Array:
+        index = none
+        for n, suspect in reversed(list(enumerate(among))):
+            index = jnp.where(_is_bad(suspect), np.int32(n), index)
+        return index
+
+    index = lax.cond(_surely_good(among), lambda: none, search)
     if axis_name is not None:
         index = lax.pmin(index, axis_name)
     names = np.stack([*(encode(suspect.name) for suspect in among), encode("")])

@@ -1,7 +1,6 @@
-"""The compiled part of `fit`: guarded data-parallel steps, many to a call."""
+"""One guarded data-parallel step of `fit`, as each device runs it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from densor.train import finite, guard, nesting
 from densor.trees import Packed, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
@@ -52,6 +51,7 @@ class Trainer:
     has_state: bool
     max_consecutive_errors: int
     mesh: Mesh
+    in_place: bool = False  # a bad step spoils the arrays, and the caller must go back
 
     def step(self, carry: Carry, batch: Any, key: Array) -> tuple[Carry, Record]:
         model, state = carry.model.unpack(), carry.state.unpack()
@@ -73,12 +73,12 @@ class Trainer:
             *finite.changed_suspects("opt_state", inner, carry.guard.inner_state),
             *finite.changed_suspects("model", new_model, model),
         ]
+        if self.in_place:  # the old arrays are finite, and reading them here would keep them alive
+            among = [suspect._replace(before=None) if suspect.value.ndim else suspect for suspect in among]
         good, bad_leaf = finite.first_bad(among)  # of values that are equal on all devices
-        model, state, inner = finite.keep_if(
-            good, (pack(new_model), pack(new_state), inner), (carry.model, carry.state, carry.guard.inner_state)
-        )
-        counts = guard.counted(carry.guard, good, bad_leaf)._replace(inner_state=inner)
-        return Carry(model, state, counts, carry.key), Record(loss, metrics, ~good)
+        new = Carry(pack(new_model), pack(new_state), carry.guard._replace(inner_state=inner), carry.key)
+        new = new if self.in_place else finite.keep_if(good, new, carry)
+        return new._replace(guard=guard.counted(new.guard, good, bad_leaf)), Record(loss, metrics, ~good)
 
     def _loss_and_gradient(self, params: Any, model: Any, state: Any, batch: Any, key: Array) -> tuple:
         """The loss, its gradient, the metrics and the new state, each over all devices."""
@@ -87,11 +87,12 @@ class Trainer:
             with nesting.outermost(self.loss_fn, "fit"):
                 found = self.loss_fn(_with_params(model, params), *[state] * self.has_state, batch, key)
             loss, metrics, new_state = self._parts(found, state)
-            return loss, (metrics, pack(new_state))
+            return loss / self.mesh.size, (loss, metrics, pack(new_state))
 
-        (loss, (metrics, new_state)), gradient = jax.value_and_grad(own_loss, has_aux=True)(params)
+        gradient, (loss, metrics, new_state) = jax.grad(own_loss, has_aux=True)(params)
         # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
-        loss, gradient, metrics = _mean((loss, jax.tree.map(jnp.conj, gradient), metrics))
+        gradient = lax.psum(jax.tree.map(jnp.conj, gradient), AXIS)
+        loss, metrics = _mean((loss, metrics))
         return loss, gradient, metrics, jax.tree.map(_in_step, new_state, pack(state)).unpack()
 
     def _parts(self, found: Any, state: Any) -> tuple[Array, Any, Any]:
@@ -104,52 +105,10 @@ class Trainer:
             raise TypeError(f"`loss_fn` must return {form}, where loss is a real scalar, not {_describe(loss)}.{hint}")
         return loss, _as_metrics(metrics), _as_state(new_state, state)
 
-    def run(self, carry: Carry, batches: Any, first: Array, count: Array) -> tuple[Carry, Record, Array]:
-        """Up to `count` steps from step `first`: fewer if the guard gives up. The last batch repeats if need be."""
-        step = jax.jit(self.step)  # traced once, for its shapes and for the loop
-        stream = jax.random.fold_in(carry.key, lax.axis_index(AXIS))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(stream, first + jnp.arange(MOST_STEPS, dtype=first.dtype))
-
-        def inputs(n: Array) -> Any:
-            return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, n, keepdims=False), (batches, keys))
-
-        def going(loop: tuple[Carry, Record, Array]) -> Array:
-            return (loop[2] < count) & (loop[0].guard.notfinite_count <= self.max_consecutive_errors)
-
-        def advance(loop: tuple[Carry, Record, Array]) -> tuple[Carry, Record, Array]:
-            carry, records, n = loop
-            carry, record = step(carry, *inputs(n))
-            return (
-                carry,
-                jax.tree.map(lambda xs, x: lax.dynamic_update_index_in_dim(xs, x, n, 0), records, record),
-                n + 1,
-            )
-
-        start = jnp.zeros_like(count)
-        _, record = step.eval_shape(carry, *inputs(start))
-        records = jax.tree.map(lambda x: jnp.zeros((MOST_STEPS, *x.shape), x.dtype), record)
-        return lax.while_loop(going, advance, (carry, records, start))
-
     def compiled(self) -> Any:
-        """`run` under `shard_map` and `jit`."""
-        try:
-            hash(self)
-        except TypeError:
-            return _compile(self)
-        return _compile_once(self)
+        from densor.train.calls import Steps
 
-
-def _compile(trainer: Trainer) -> Any:
-    whole = PartitionSpec()
-    specs = (whole, PartitionSpec(None, AXIS), whole, whole)
-
-    def run(*args: Any) -> Any:
-        return trainer.run(*args)
-
-    return jax.jit(jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False))
-
-
-_compile_once = functools.lru_cache(maxsize=4)(_compile)  # bounded, because a loss may hold on to its data
+        return Steps(self)
 
 
 def _mean(tree: Any) -> Any:
