@@ -15,7 +15,7 @@ from densor.errors import TrainingError
 from densor.jax_compat import is_traced
 from densor.progress import progress_bar
 from densor.train import checkpoints, guard, nesting
-from densor.train.data import as_source
+from densor.train.data import as_source, is_stream
 from densor.train.devices import from_all_processes, local_copy, make_mesh, place, split_along
 from densor.train.loop import Loop
 from densor.train.result import FitResult
@@ -74,7 +74,8 @@ def fit(
     """
     check_callable("loss_fn", loss_fn)
     nesting.refuse_if_nested(loss_fn, "fit")
-    if any(map(is_traced, (jnp.zeros(()), *jax.tree.leaves((model, data, key, state))))):
+    given = (jnp.zeros(()), model, key, state, None if is_stream(data) else data)
+    if any(map(is_traced, jax.tree.leaves(given))):
         raise TypeError("fit is a Python loop that compiles its own steps. Call it outside jit, grad and vmap.")
     if callback is not None:
         check_callable("callback", callback)
@@ -115,6 +116,7 @@ def _first_carry(model: Any, state: Any, optimizer: Any, key: Any) -> Carry:
 
 
 def _resumed(storage: Storage, fresh: Run, steps: int, mesh: Mesh) -> Run:
+    from_all_processes(mesh, [0])  # waits for the one that may still be saving an earlier run
     folders = storage.folders()
     run = checkpoints.load(storage, folders[-1], fresh.carry) if folders else fresh
     found = from_all_processes(mesh, [run.step]).ravel()

@@ -193,13 +193,18 @@ def _epochs(data: Iterable[Any], step: int) -> Iterator[Any]:
     yield from rest
 
 
+def is_stream(data: Any) -> bool:
+    """Whether `data` yields batches, and is no tree of arrays."""
+    return isinstance(data, Iterable) and not hasattr(data, "__array__") and jax.tree_util.all_leaves([data])
+
+
 def as_source(data: Any, batch_size: int | None, mesh: Mesh) -> Source:
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size, 1)
         check_divides(f"`batch_size` is {batch_size}", batch_size, mesh.size)
     if callable(data):
         return _Stream(mesh, lambda step: map(data, itertools.count(step)), batch_size)
-    if jax.tree_util.all_leaves([data]) and isinstance(data, Iterable) and not hasattr(data, "__array__"):
+    if is_stream(data):
         return _Stream(mesh, lambda step: _epochs(data, step), batch_size)
     arrays = _on_host(data)
     splits = _splits("data", arrays)

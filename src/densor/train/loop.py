@@ -13,11 +13,11 @@ from densor.errors import TrainingError, warn
 from densor.progress import deferred_interrupt
 from densor.train import checkpoints, messages
 from densor.train.data import Chunk, Source
-from densor.train.devices import from_all_processes
 from densor.train.result import FitResult
 from densor.train.run import Run, StoredMetrics
 from densor.train.step import MOST_STEPS, Trainer
 from densor.train.storage import Storage
+from densor.train.team import Team
 
 _SECONDS_PER_CALL = 0.25  # bounds the wait for Ctrl-C and for the bar
 _SECONDS_PER_CHECKPOINT = 60
@@ -37,6 +37,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.advance = self.trainer.compiled()
+        self.team = Team(self.trainer.mesh)
         self.length = 1  # of the next chunk
         self.ahead: Chunk | None = None
         self.pressed = threading.Event()
@@ -56,7 +57,11 @@ class Loop:
         except Exception as error:
             self._save_despite(error)
             raise
-        self._save()
+        try:
+            self._save()
+        finally:
+            if not interrupted:  # which they are all at once, or by a second Ctrl-C that must not wait
+                self.team.leave(failed=False)
         if interrupted:
             warn(f"Training was interrupted after {self.run.step} of {self.steps} steps. The result holds them.")
         if self.run.records().skipped[first:].any():
@@ -78,6 +83,8 @@ class Loop:
     def _one_call(self) -> None:
         start = time.monotonic()
         chunk, self.ahead = self.ahead or self._take(self._until_pause(self.run.step)), None
+        # The data may have ended or failed early in one process only.
+        chunk = dataclasses.replace(chunk, count=int(self.team.share(chunk.count).min()))
         if chunk.count:
             self._run_steps(chunk)
         if isinstance(chunk.error, StopIteration):
@@ -87,12 +94,11 @@ class Loop:
         now = time.monotonic()
         fitting = int(chunk.count * _SECONDS_PER_CALL / max(now - start, 1e-6))
         overdue = self.checkpoint_every is None and now - self.saved_time > _SECONDS_PER_CHECKPOINT
-        # Processes must make the same calls, so they decide together.
-        wishes = from_all_processes(self.trainer.mesh, [min(fitting, MOST_STEPS), overdue, self.pressed.is_set()])
-        self.length = max(int(wishes[:, 0].min()), 1)
-        if wishes[:, 1].any() or self.run.step % self.save_interval == 0:
+        lengths, saves, presses = self.team.share(min(fitting, MOST_STEPS), overdue, self.pressed.is_set())
+        self.length = max(int(lengths.min()), 1)
+        if saves.any() or self.run.step % self.save_interval == 0:
             self._save()
-        if wishes[:, 2].any() and self.run.step < self.steps:
+        if presses.any() and self.run.step < self.steps:
             raise KeyboardInterrupt
         if self.callback and (self.run.step % self.callback_every == 0 or self.run.step == self.steps):
             self.callback(self.run.result())
@@ -145,8 +151,9 @@ class Loop:
     def _save_despite(self, error: Exception) -> None:
         """Keep the steps that were done before `error`, on the disk and on the error."""
         self._save()
-        if self.trainer.mesh.is_multi_process and isinstance(error, jax.errors.JaxRuntimeError):
+        if self.team.lost_contact(error):
             raise messages.lost_contact(self.run, error) from error
+        self.team.leave(failed=True)
         if self.run.step and not (isinstance(error, TrainingError) and error.result):
             error.result = self.run.result()  # type: ignore[attr-defined]
             error.add_note(f"fit had done {self.run.step} steps. This error's `result` holds them.")

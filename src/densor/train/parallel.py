@@ -112,8 +112,12 @@ class Parallel:
     def _on_mesh(self, leaf: Any, axis: int | None) -> Any:
         if not is_traced(leaf):
             return place(leaf, split_along(self._mesh, axis))
-        # Under `grad`, parameters may still live where another Parallel left them.
-        return jax.device_put(leaf, split_along(self._mesh, None)) if axis is None else leaf
+        if axis is not None and is_traced(jnp.zeros(())):  # under `jit`, which splits it at no cost
+            return leaf
+        if self._mesh.is_multi_process:  # where `grad` cannot reverse a `device_put`
+            return lax.with_sharding_constraint(leaf, split_along(self._mesh, None))
+        # It may still live where another Parallel left it. It moves whole, since under `vmap` its axes are others.
+        return jax.device_put(leaf, split_along(self._mesh, None))
 
     def _run(self, arguments: Packed, axes: Axes) -> Packed:
         def on_device(*leaves: Array) -> Packed:
