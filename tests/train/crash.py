@@ -1,0 +1,32 @@
+"""`python crash.py DIRECTORY DATA MOMENT` trains with checkpoints, and sends itself SIGKILL at that moment."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import toys
+
+
+def run(directory, data, **options):
+    data = {"arrays": toys.ROWS, "function": toys.batch_at}[data]
+    return toys.fit_noisy(data, steps=30, checkpoint_dir=directory, checkpoint_every=4, **options)
+
+
+def main(directory, data, moment):
+    def die_if(condition):
+        if condition:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def watch(event, args):
+        if moment == "saving" and event == "open" and str(args[0]).endswith("manifest.json") and args[1] == "w":
+            die_if(Path(directory, "step-000000012").exists())
+
+    jax.config.update("jax_num_cpu_devices", 8)
+    sys.addaudithook(watch)
+    run(directory, data, callback=lambda so_far: die_if(moment == "training" and so_far.step == 14), callback_every=7)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

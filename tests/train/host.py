@@ -1,0 +1,111 @@
+"""`python host.py DIRECTORY RANK DEVICES SCENE` is one of two processes on loopback."""
+
+import os
+import pickle
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import toys
+
+import densor as dn
+from densor import train
+
+ADDRESS = "127.0.0.1:7654"  # free, since each pair has a network namespace of its own
+HEARTBEAT = 10
+
+
+def spoiled(step):
+    batch = toys.batch_at(step)
+    batch["y"][-1] *= np.nan if step == 3 else 1
+    return batch
+
+
+def answers():
+    """The user's code, which is the same for one process and for two."""
+
+    def noisy(x, key):
+        return x - train.batch_moments(x)[0] + jax.random.normal(key, x.shape)
+
+    options, batch = {"in_axes": (None, 0, None), "reduce": "mean", "devices": 4}, toys.batch_at(0)
+    with warnings.catch_warnings(action="ignore"):
+        skipping = toys.fit_noisy(spoiled)
+    found = {
+        "concat": train.Parallel(noisy, in_axes=(0, None), devices=4)(jnp.arange(8.0), jax.random.key(1)),
+        "inside": train.Parallel(jax.grad(toys.squared_error), **options)(toys.MODEL, batch, None),
+        "around": jax.grad(train.Parallel(toys.squared_error, **options), (0, 1))(toys.MODEL, batch, None),
+        "arrays": toys.contents(toys.fit_noisy()),
+        "skipping": toys.contents(skipping),
+    }
+    return jax.tree.map(np.asarray, found)
+
+
+def long_run(directory, **options):
+    return toys.fit_noisy(steps=30, checkpoint_dir=directory, checkpoint_every=8, **options)
+
+
+def survive(directory, rank, victim):
+    def die(so_far):
+        if rank == victim:
+            (directory / "death").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    long_run(directory / "run", callback=die, callback_every=20, devices=None)
+
+
+def endings(directory, rank):
+    """How runs end when something happens in the second process only."""
+
+    def ending(data=toys.ROWS, **options):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = toys.fit_noisy(data, **options)
+        except (dn.TrainingError, ZeroDivisionError) as error:
+            return f"{type(error).__name__} after {getattr(error.result, 'step', 0)}: {error}"
+        return f"{'interrupted' if result.interrupted else 'ended'} after {result.step}"
+
+    def in_callback(action, step=5):
+        return ending(callback=lambda _: rank and action(), callback_every=step)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return {
+        "ctrl-c": in_callback(lambda: signal.raise_signal(signal.SIGINT)),
+        "stop": in_callback(iter([]).__next__),
+        "error": in_callback(lambda: 1 / 0),
+        "last error": in_callback(lambda: 1 / 0, 12),
+        "short data": ending(map(toys.batch_at, range(7 if rank else 99))),
+        "bad data": ending(lambda step: 1 / 0 if rank and step == 7 else toys.batch_at(step)),
+        "unshared": ending(steps=30, checkpoint_dir=directory / ("elsewhere" if rank else "run")),
+    }
+
+
+def resume(directory, rank):
+    found, steps = {"answers": answers()}, []
+    long_run(directory / "run", callback=lambda so_far: steps.append(so_far.step), callback_every=1)
+    again = long_run(directory / "run")  # at once, while the first process may still be saving
+    found["resumed"] = steps[0], jax.tree.map(np.asarray, toys.contents(again))
+    (directory / f"found-{rank}").write_bytes(pickle.dumps((found, endings(directory, rank))))
+
+
+def main(directory, rank, devices, scene):
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.distributed.initialize(
+        ADDRESS,
+        num_processes=2,
+        process_id=rank,
+        coordinator_bind_address=ADDRESS,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=HEARTBEAT,
+    )
+    if scene == "resume":
+        resume(directory, rank)
+    else:
+        survive(directory, rank, int(scene.removeprefix("kill-")))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,296 @@
+"""Resuming, and refusing to."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import crash
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_array_equal
+from toys import (
+    HANG,
+    MODEL,
+    ROWS,
+    assert_close,
+    assert_identical,
+    batch_at,
+    child_environment,
+    contents,
+    fit_noisy,
+    fit_plain,
+    script,
+)
+
+import densor as dn
+
+ocp = pytest.importorskip("orbax.checkpoint")
+
+
+def names(directory):
+    return sorted(path.name for path in directory.iterdir())
+
+
+def files(directory):
+    return {
+        path.relative_to(directory).as_posix(): path.read_bytes() for path in directory.rglob("*") if path.is_file()
+    }
+
+
+def resume(directory, **options):
+    return fit_noisy(**{"checkpoint_dir": directory, "checkpoint_every": 100, **options})
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("original")
+    return directory, resume(directory, steps=6, checkpoint_every=2)
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    """A directory with the checkpoints of steps 4 and 6."""
+    return shutil.copytree(original[0], tmp_path / "run")
+
+
+def refusal(directory, run=resume, **options):
+    """The message of a refusal that changes nothing on the disk."""
+    before = files(directory)
+    with pytest.raises(dn.TrainingError, match="left as it is") as caught:
+        run(directory, **options)
+    assert files(directory) == before
+    return str(caught.value)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize(("data", "moment"), [("arrays", "saving"), ("function", "training")])
+def test_after_kill_9_the_same_call_ends_bit_identical(tmp_path, data, moment):
+    command = [*script("crash.py"), tmp_path, data, moment]
+    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=HANG)
+    assert child.returncode == -signal.SIGKILL, child.stderr
+    assert names(tmp_path)[-1] == "step-000000012"
+    assert any(name.startswith(".") for name in names(tmp_path)) == (moment == "saving")
+    seen = []
+    result = crash.run(tmp_path, data, callback=lambda so_far: seen.append(so_far.step), callback_every=1)
+    assert seen == list(range(13, 31))
+    assert_identical(contents(result), contents(crash.run(None, data)))
+    assert names(tmp_path) == ["step-000000028", "step-000000030"]
+
+
+def test_the_disk_is_fit_to_resume_from_at_every_moment_of_a_save(saved, tmp_path, monkeypatch):
+    moments = []
+
+    def observed(function):
+        def call(*args, **kwargs):
+            moments.append(files(saved))
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in "fsync", "rename", "unlink":
+            patch.setattr(os, name, observed(getattr(os, name)))
+        expected = resume(saved, steps=8)
+    distinct = [moment for n, moment in enumerate(moments) if moment not in moments[:n]]
+    assert len(distinct) >= 5
+    for n, moment in enumerate(distinct):
+        for name, content in moment.items():
+            path = tmp_path / str(n) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        assert "step-000000006" in names(tmp_path / str(n))
+        assert_identical(contents(resume(tmp_path / str(n), steps=8)), contents(expected))
+
+
+def test_a_finished_run_is_loaded_and_can_be_extended(original, saved):
+    before = files(saved)
+    assert_identical(contents(resume(saved, steps=6)), contents(original[1]))
+    assert files(saved) == before
+    with pytest.raises(ValueError, match=r"`steps` is 5, but the checkpoint .* has done 6"):
+        resume(saved, steps=5)
+    for steps in 2100, 2200:  # the second starts beyond the first block of shuffled rows
+        result = resume(saved, steps=steps, checkpoint_every=9999)
+    assert_identical(contents(result), contents(fit_noisy(steps=2200)))
+
+
+def test_an_iterator_is_wound_forward(tmp_path):
+    for steps in 5, 12:
+        result = fit_plain(map(batch_at, range(99)), steps=steps, checkpoint_dir=str(tmp_path), checkpoint_every=99)
+    assert_identical(contents(result), contents(fit_plain()))
+
+
+def test_another_number_of_devices(tmp_path):
+    for steps, devices in (4, 4), (8, 8), (12, 1):
+        result = fit_plain(ROWS, batch_size=8, steps=steps, devices=devices, checkpoint_dir=tmp_path / "new" / "run")
+    assert_close(contents(result), contents(fit_plain(ROWS, batch_size=8)))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, StopIteration, ZeroDivisionError])
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+def test_a_run_that_ends_early_is_saved(tmp_path, error):
+    def stop(_):
+        raise error
+
+    try:
+        result = resume(tmp_path, callback=stop, callback_every=5)
+    except ZeroDivisionError as caught:
+        result = caught.result
+    assert (result.step, names(tmp_path)) == (5, ["step-000000005"])
+    assert_identical(contents(resume(tmp_path)), contents(fit_noisy()))
+
+
+def test_the_guards_count_survives_and_a_run_that_gave_up_can_go_on(tmp_path):
+    def spoiled(step):
+        return jax.tree.map(lambda x: x * np.float32(np.nan if step >= 2 else 1), batch_at(step))
+
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 100}
+    with pytest.warns(dn.DensorWarning, match="6 of 8 steps"):
+        fit_plain(spoiled, steps=8, **options)
+    with pytest.raises(dn.TrainingError, match="step 12, after 11 bad steps"):
+        fit_plain(spoiled, steps=20, **options)
+    result = fit_plain(steps=20, **options)
+    assert np.flatnonzero(result.skipped).tolist() == [2, 3, 4, 5, 6, 7]
+    assert_identical(result.model, fit_plain(lambda n: batch_at(n if n < 2 else n + 6), steps=14).model)
+
+
+def test_unusual_leaves(tmp_path):
+    def loss(model, state, batch, key):
+        key = jax.random.fold_in(state["key"], state["flag"])
+        value = model["act"](model["half"] * jax.random.normal(key, (3,))).sum() + abs(model["z"]) + model["none"].sum()
+        return (value, (model["half"], model["none"])), {"key": state["key"], "flag": ~state["flag"]}
+
+    def run(steps, directory, act=jnp.sin):
+        model = {"half": jnp.ones(3, jnp.bfloat16), "z": 1 + 1j, "none": np.ones((0, 2), jnp.bfloat16), "act": act}
+        state = {"key": jax.random.key(3, impl="rbg"), "flag": np.array(True)}
+        options = {"steps": steps, "checkpoint_dir": directory, "checkpoint_every": 99, "has_aux": True, "devices": 1}
+        result = fit_plain(None, loss=loss, model={**model, "n": np.int8(-3)}, state=state, **options)
+        assert result.model.pop("act") is act
+        return contents(result)
+
+    assert_identical(run(3, tmp_path), run(3, tmp_path))
+    assert_identical(run(6, tmp_path), run(6, None))
+    assert "`model['act']` is sin there and cos here" in refusal(tmp_path, lambda d: run(9, d, jnp.cos))
+
+
+def test_another_key_is_warned_of_and_not_used(saved):
+    with pytest.warns(dn.DensorWarning, match="another `key`"):
+        result = resume(saved, key=jax.random.key(1))
+    assert_identical(contents(result), contents(fit_noisy()))
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+def test_damage_to_any_file_is_named(saved, damage):
+    newest = saved / "step-000000006"
+    for name, content in files(newest).items():
+        middle = len(content) // 2
+        flipped = content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+        (newest / name).write_bytes(flipped if damage == "flipped" else content[:middle])
+        if damage == "missing":
+            (newest / name).unlink()
+        message = refusal(saved)
+        assert f"{newest} is damaged: {name}" in message and "resume from step-000000004" in message
+        (newest / name).write_bytes(content)
+
+
+def test_the_advice_for_a_damaged_checkpoint_works_and_an_old_damaged_one_is_never_deleted(saved):
+    (saved / "notes.txt").write_text("mine")
+    (saved / "step-000000001").mkdir()
+    (saved / "step-000000001" / "weights").write_text("another tool's")
+    shutil.copytree(saved / "step-000000004", saved / "step-000000002")
+    (saved / "step-000000002" / "manifest.json").write_text("[]")
+    (saved / "step-000000006").rename(saved / "aside")
+    kept = {name: content for name, content in files(saved).items() if not name.startswith("step-000000004")}
+    assert_identical(contents(resume(saved, checkpoint_every=4)), contents(fit_noisy()))
+    assert kept.items() <= files(saved).items() and "step-000000004" not in names(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": {**MODEL, "w": np.ones(4)}}, "another model: `model['w']` is float32[3] there and float32[4] here"),
+        ({"model": {**MODEL, "w": np.ones(3, np.float16)}}, "float32[3] there and float16[3] here"),
+        ({"model": {**MODEL, "c": 1.0}}, "another model: `model['c']` is absent there"),
+        ({"model": {"w": MODEL["w"]}}, "another model: `model['b']` is float32[] there and absent here"),
+        ({"state": {"other": 0.0}}, "another model: `state['other']`"),
+        ({"optimizer": optax.sgd(0.1)}, "another optimizer: `opt_state"),
+    ],
+)
+def test_a_checkpoint_of_another_model(saved, change, message):
+    assert message in refusal(saved, **change)
+
+
+def test_a_newer_format(saved):
+    (saved / "step-000000006" / "manifest.json").write_text('{"format_version": 2}')
+    message = refusal(saved)
+    assert "format version 2" in message and "Upgrade densor" in message
+
+
+def test_a_directory_that_cannot_be_made(saved):
+    with pytest.raises(ValueError, match="`checkpoint_dir`"):
+        resume(saved / "step-000000006" / "manifest.json")
+
+
+def test_without_orbax_the_install_command_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    with pytest.raises(ImportError, match="pip install orbax-checkpoint"):
+        resume(tmp_path)
+
+
+def test_the_layout_of_format_version_1(original):
+    """Checkpoints like this one are on users' disks. A change here needs a new version and a reader for the old."""
+    directory, result = original
+    folder = directory / "step-000000006"
+    assert (names(directory), names(folder)) == (["step-000000004", folder.name], ["arrays", "manifest.json"])
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest.pop("digest") == hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    adam = result.opt_state[0]
+    leaves = [
+        ("model['b']", "float32[]", result.model["b"]),
+        ("model['w']", "float32[3]", result.model["w"]),
+        ("state['mean']", "float32[3]", result.state["mean"]),
+        ("guard.notfinite_count", "int32[]", 0),
+        ("guard.last_finite", "bool[]", True),
+        ("guard.total_notfinite", "int32[]", 0),
+        ("opt_state[0].count", "int32[]", 6),
+        ("opt_state[0].mu['b']", "float32[]", adam.mu["b"]),
+        ("opt_state[0].mu['w']", "float32[3]", adam.mu["w"]),
+        ("opt_state[0].nu['b']", "float32[]", adam.nu["b"]),
+        ("opt_state[0].nu['w']", "float32[3]", adam.nu["w"]),
+        ("guard.bad_leaf_bytes", "uint8[128]", 0),
+        ("key", "key<fry>[]", [0, 0]),
+    ]
+    history = {"history.loss": result.losses, "history.metrics['size']": result.metrics["size"], "history.skipped": 0}
+    assert manifest == {
+        "format_version": 1,
+        "files": {f"arrays/{name}": hashlib.sha256(x).hexdigest() for name, x in files(folder / "arrays").items()},
+        "notes": {
+            "step": 6,
+            "position": 48,
+            "leaves": [[name, kind] for name, kind, _ in leaves],
+            "functions": {},
+            "history": list(history),
+            "empty": {},
+        },
+    }
+    arrays = ocp.PyTreeCheckpointer().restore(folder / "arrays")
+    values = [*(value for *_, value in leaves), *history.values()]
+    assert set(arrays) == set(map(str, range(len(values))))
+    for n, value in enumerate(values):
+        assert_array_equal(arrays[str(n)], value)
+
+
+def test_the_rows_and_keys_that_a_position_in_format_version_1_stands_for():
+    def loss(w, rows, key):
+        return w**2, jax.lax.all_gather((rows, jax.random.uniform(key)), "batch")
+
+    key = jax.random.key(7)
+    rows, draws = fit_plain(np.arange(8), loss=loss, model=1.0, has_aux=True, batch_size=2, devices=2, key=key).metrics
+    assert_array_equal(rows.reshape(3, 8), np.random.RandomState([0, 7, 0]).random_sample((3, 8)).argsort())
+    assert draws[5, 1] == jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, 1), 5))
