@@ -1,5 +1,6 @@
 """Checks of the plain arguments that several packages take."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from densor.jax_compat import is_traced
 from densor.trees import is_array, is_key
 
 
@@ -35,3 +37,43 @@ def as_key(key: Any) -> Array:
 def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"`{name}` must be a function, not {type(value).__name__}.")
+
+
+def as_number(name: str, value: Any, below: float = math.inf) -> Any:
+    """A positive float. A traced one passes as it is."""
+    if is_traced(value):
+        return value
+    if isinstance(value, bool) or not (isinstance(value, int | float) or is_array(value)) or np.shape(value):
+        raise TypeError(f"`{name}` must be a number, not {value!r}.")
+    if not 0 < value < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"`{name}` must be above 0 and {limit}, not {value}.")
+    return float(value)
+
+
+def as_devices(devices: Any) -> list[Any]:
+    """From a number of devices, one device, or a sequence."""
+    if isinstance(devices, jax.Device):
+        return [devices]
+    if not hasattr(devices, "__iter__"):
+        if as_count("devices", devices, 1) > jax.device_count():
+            raise ValueError(
+                f"`devices` is {devices}, but JAX has {jax.device_count()}. For more on a CPU, call "
+                f'jax.config.update("jax_num_cpu_devices", {devices}) before any other use of JAX.'
+            )
+        return jax.devices()[:devices]
+    devices = list(devices)
+    if not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError(f"`devices` must be a number or a list from jax.devices(), not {devices!r}.")
+    if not devices or len(set(devices)) < len(devices):
+        raise ValueError(f"`devices` must hold at least one device and none twice, not {devices!r}.")
+    return devices
+
+
+def cached(function: Any, *args: Any) -> Any:
+    """Call a function that has an `lru_cache`, and go past the cache if a user's argument cannot be hashed."""
+    try:
+        hash(args)
+    except TypeError:
+        return function.__wrapped__(*args)
+    return function(*args)

@@ -28,6 +28,11 @@ def is_traced(value: object) -> bool:
     return isinstance(value, Tracer)
 
 
+def is_tracing() -> bool:
+    """Whether operations are being staged, as inside `jit`, even if they have no traced input."""
+    return is_traced(jax.device_put(np.zeros(())))
+
+
 def _varying(aval: Any) -> frozenset:
     """The axes of `shard_map` along which a value differs."""
     return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
@@ -103,7 +108,7 @@ _SMALL_OPERATIONS = _UNSIZED | {
     "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "log", "log1p", "logistic",
     "lt", "max", "min", "mul", "ne", "neg", "not", "optimization_barrier", "or", "own_turn", "pad", "pow", "pvary",
     "real", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev",
-    "round", "rsqrt", "select_n", "sign", "sin", "sinh", "slice", "split", "sqrt", "square", "squeeze", "stack",
+    "round", "rsqrt", "shift_right_arithmetic", "shift_right_logical", "select_n", "sign", "sin", "sinh", "slice", "split", "sqrt", "square", "squeeze", "stack",
     "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
 }  # fmt: skip
 _SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, which that emitter cannot call

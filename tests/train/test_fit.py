@@ -1,5 +1,6 @@
 """`fit`, against a loop in NumPy."""
 
+import dataclasses
 import itertools
 import signal
 import warnings
@@ -197,7 +198,6 @@ def test_batch_statistics_stay_in_step_across_devices():
     assert jax.tree.map(list, result.metrics) == {"apart": [0] * 3, "high": [0.5] * 3, "one": [1] * 3}
 
 
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="JAX cannot lower all_gather of a typed key")
 def test_a_key_in_the_state_moves_on():
     def loss(w, state, batch, key):
         return w**2, jax.random.fold_in(state, 1)
@@ -384,3 +384,35 @@ def test_a_bad_argument_is_named(change, error, message):
 def test_fit_under_jit_is_refused():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda: fit_plain().model)()
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_half_precision_does_not_overflow_in_the_mean(devices):
+    def loss(w, batch, key):
+        return 10000 * w
+
+    run = dn.train.fit(loss, jnp.float16(1), None, optax.sgd(1e-4), key=jax.random.key(0), steps=1, devices=devices)
+    assert run.losses.tolist() == [10000]
+    assert abs(run.model) < 2e-3
+
+
+def padded_error(model, batch, key):
+    return squared_error({"w": model["w"], "b": model["b"]}, batch, key) + jnp.sum(model["padding"] ** 2)
+
+
+def test_a_large_model_goes_back_after_bad_steps():
+    """It is updated in place, so a bad step spoils it and the steps before it run again."""
+    model, optimizer = {**MODEL, "padding": np.zeros(1 << 17, np.float32)}, optax.adam(0.05)
+    options = {"key": jax.random.key(0), "devices": 2, "max_consecutive_errors": 2, "steps": 30}
+
+    def without_padding(run):
+        return dataclasses.replace(run, model={"w": run.model["w"], "b": run.model["b"]})
+
+    data = spoiled_at(0, 7, 8, 20, 29)
+    with pytest.warns(dn.DensorWarning, match="5 of 30 steps"):
+        run = dn.train.fit(padded_error, model, data, optimizer, **options)
+    assert_trained_on(without_padding(run), first(30, data))
+    data = spoiled_at(9, 10, 11)
+    with pytest.raises(dn.TrainingError, match="step 11") as caught:
+        dn.train.fit(padded_error, model, data, optimizer, **options)
+    assert_trained_on(without_padding(caught.value.result), first(12, data))

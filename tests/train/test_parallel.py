@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import run_python
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
@@ -348,3 +349,20 @@ def test_other_misfits_are_named():
 def test_a_bad_argument_is_named(change, error):
     with pytest.raises(error, match=f"`{next(iter(change))}`"):
         Parallel(**{"fn": lambda x: x, **change})(X)
+
+
+def test_a_loop_that_never_reads_a_result_does_not_deadlock():
+    code = """
+import jax, jax.numpy as jnp, densor as dn
+jax.config.update("jax_num_cpu_devices", 2)
+loss = lambda w, x: jnp.mean(jnp.tanh(x @ w) ** 2)
+inside = dn.train.Parallel(jax.grad(loss), in_axes=(None, 0), reduce="mean")
+around = jax.grad(dn.train.Parallel(loss, in_axes=(None, 0), reduce="mean"))
+w, x = jnp.eye(600), jnp.ones((256, 600))
+for gradient in [inside] * 40 + [around] * 10:
+    g = gradient(w, x)
+    for _ in range(10):
+        w = w - 0.01 * g
+print(loss(w, x) < loss(jnp.eye(600), x))
+"""
+    assert run_python(code).strip() == "True"

@@ -83,6 +83,8 @@ def fit(
     checkpoint_every = None if checkpoint_every is None else as_count("checkpoint_every", checkpoint_every, 1)
     limit = as_count("max_consecutive_errors", max_consecutive_errors)
     mesh = make_mesh(devices, AXIS)
+    if 1 < len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+        raise ValueError("`devices` must be those of one process, or include some of every process.")
     source = as_source(data, batch_size, mesh)
     run = Run(_first_carry(model, state, optimizer, key))
     storage = None if checkpoint_dir is None else Storage(checkpoint_dir)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from densor.arguments import cached
 from densor.train.step import AXIS, MOST_STEPS, Carry, Record, Trainer
 from densor.trees import is_inexact
 
@@ -52,6 +53,7 @@ def _run(trainer: Trainer, carry: Carry, batches: Any, first: Array, start: Arra
     return lax.while_loop(going, advance, _Progress(carry, records, start))
 
 
+@functools.lru_cache(maxsize=4)  # bounded, because a loss may hold on to its data
 def _compile(trainer: Trainer) -> Any:
     def run(*args: Any) -> _Progress:
         return _run(trainer, *args)
@@ -61,59 +63,49 @@ def _compile(trainer: Trainer) -> Any:
     return jax.jit(jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False))
 
 
-_compile_once = functools.lru_cache(maxsize=4)(_compile)  # bounded, because a loss may hold on to its data
-
-
 def _suits_in_place(carry: Carry) -> bool:
     arrays = (np.asarray(x) for x in jax.tree.leaves(carry) if is_inexact(x) and x.ndim)
     return sum(x.size for x in carry.model.leaves) >= _LARGE and all(np.isfinite(x).all() for x in arrays)
 
 
 class Steps:
-    def __init__(self, trainer: Trainer):
-        self.trainer = trainer
-        self.compiled = None
+    """The compiled steps of a run that starts from `carry`."""
 
-    def _prepare(self, carry):
-        if self.compiled is None:
-            self.trainer = dataclasses.replace(self.trainer, in_place=_suits_in_place(carry))
-            try:
-                self.compiled = _compile_once(self.trainer)
-            except TypeError:  # the loss cannot be hashed
-                self.compiled = _compile(self.trainer)
+    def __init__(self, trainer: Trainer, carry: Carry):
+        self.trainer = dataclasses.replace(trainer, in_place=_suits_in_place(carry))
+        self.compiled = cached(_compile, self.trainer)
 
-    def eval_shape(self, carry, batches, first, count):
-        self._prepare(carry)
-        return self.compiled.eval_shape(carry, batches, first, count, count)
+    def record_types(self, carry: Carry, batches: Any) -> Record:
+        return self.compiled.eval_shape(carry, batches, np.uint32(0), np.int32(0), np.int32(0)).records
 
-    def __call__(self, carry: Carry, batches: Any, first: int, count: int, meanwhile: Callable[[], None] = bool) -> Any:
+    def run(
+        self, carry: Carry, batches: Any, first: int, count: int, meanwhile: Callable[[], None]
+    ) -> tuple[Carry, Record]:
         """The carry after `count` steps, or after the one at which the guard gave up, and their records."""
-        self._prepare(carry)
-        run = functools.partial(self._launch, batches, first)
+        launch = functools.partial(self._launch, batches, first)
         start, parts = 0, []
-        found = run(carry, start, count)
+        found = launch(carry, start, count)
         meanwhile()
         while True:
-            found = self._repaired(run, carry, start, found)
+            found = self._repaired(launch, carry, start, found)
             carry, end = found.carry, int(found.end)
             parts.append(jax.tree.map(functools.partial(_rows, start=start, end=end), found.records))
             if end == count or int(carry.guard.notfinite_count) > self.trainer.max_consecutive_errors:
-                return carry, jax.tree.map(lambda *x: np.concatenate(x), *parts), end
-            start = end
-            found = run(carry, start, count)
+                return carry, jax.tree.map(lambda *x: np.concatenate(x), *parts)
+            start, found = end, launch(carry, end, count)
 
     def _launch(self, batches: Any, first: int, carry: Carry, start: int, stop: int) -> _Progress:
         return self.compiled(carry, batches, np.uint32(first), np.int32(start), np.int32(stop))
 
-    def _repaired(self, run: Callable[..., _Progress], before: Carry, start: int, found: _Progress) -> _Progress:
+    def _repaired(self, launch: Callable[..., _Progress], before: Carry, start: int, found: _Progress) -> _Progress:
         """`found`, with the arrays from before its last step if that spoiled them."""
         if not self.trainer.in_place or found.carry.guard.last_finite:
             return found
         good = int(found.end) - 1
         if good > start:
-            again = run(before, start, good)
+            again = launch(before, start, good)
             if not again.carry.guard.last_finite:  # a GPU need not round alike twice
-                return self._repaired(run, before, start, again)
+                return self._repaired(launch, before, start, again)
             before = again.carry
         guard = found.carry.guard._replace(inner_state=before.guard.inner_state)
         return found._replace(carry=before._replace(guard=guard))

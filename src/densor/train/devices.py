@@ -9,29 +9,13 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from densor.arguments import as_count
+from densor.arguments import as_devices
 from densor.trees import is_key
 
 
 def make_mesh(devices: Any, axis_name: Hashable) -> Mesh:
     """`devices` is None for all, a number of them, or a sequence."""
-    if devices is None:
-        devices = jax.devices()
-    elif isinstance(devices, jax.Device):
-        devices = [devices]
-    elif not hasattr(devices, "__iter__"):
-        if as_count("devices", devices, 1) > jax.device_count():
-            raise ValueError(
-                f"`devices` is {devices}, but JAX has {jax.device_count()}. For more on a CPU, call "
-                f'jax.config.update("jax_num_cpu_devices", {devices}) before any other use of JAX.'
-            )
-        devices = jax.devices()[:devices]
-    devices = list(devices)
-    if not all(isinstance(device, jax.Device) for device in devices):
-        raise TypeError(f"`devices` must be a number or a list from jax.devices(), not {devices!r}.")
-    if not devices or len(set(devices)) < len(devices):
-        raise ValueError(f"`devices` must hold at least one device and none twice, not {devices!r}.")
-    return Mesh(np.array(devices), (axis_name,))
+    return Mesh(np.array(jax.devices() if devices is None else as_devices(devices)), (axis_name,))
 
 
 def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from densor.errors import TrainingError, warn
 from densor.progress import deferred_interrupt
 from densor.train import checkpoints, messages
+from densor.train.calls import Steps
 from densor.train.data import Chunk, Source
 from densor.train.result import FitResult
 from densor.train.run import Run, StoredMetrics
@@ -36,7 +36,7 @@ class Loop:
     bar: Any
 
     def __post_init__(self) -> None:
-        self.advance = self.trainer.compiled()
+        self.compiled = Steps(self.trainer, self.run.carry)
         self.team = Team(self.trainer.mesh)
         self.length = 1  # of the next chunk
         self.ahead: Chunk | None = None
@@ -74,7 +74,7 @@ class Loop:
             self.source.seek(run.step - 1, max(run.position - self.source.stride, 0), run.carry.key)
             chunk = self._take(1)
             if chunk.count:  # only to learn the metrics' tree
-                self.run = run.with_metrics_like(self.advance.eval_shape(*self._arguments(chunk))[1])
+                self.run = run.with_metrics_like(self.compiled.record_types(run.carry, chunk.batches))
             return
         self.source.seek(run.step, run.position, run.carry.key)
         while self.run.step < self.steps:
@@ -114,17 +114,17 @@ class Loop:
     def _until_pause(self, step: int) -> int:
         return min(interval - step % interval for interval in self._intervals())
 
-    def _arguments(self, chunk: Chunk) -> tuple:
-        return self.run.carry, chunk.batches, np.uint32(self.run.step), np.int32(chunk.count)
-
-    def _run_steps(self, chunk: Chunk) -> None:
-        carry, records, done = self.advance(*self._arguments(chunk))
-        # The next batches are made while the devices work, but not before a callback that might change them.
+    def _read_ahead(self, chunk: Chunk) -> None:
+        """The next batches are made while the devices work, but not before a callback that might change them."""
         end = self.run.step + chunk.count
         if not chunk.error and not self.pressed.is_set() and all(end % interval for interval in self._intervals()):
             self.ahead = self._take(self._until_pause(end))
-        count = int(done)
-        records = jax.tree.map(lambda x: np.array(np.asarray(x)[:count]), records)
+
+    def _run_steps(self, chunk: Chunk) -> None:
+        carry, records = self.compiled.run(
+            self.run.carry, chunk.batches, self.run.step, chunk.count, lambda: self._read_ahead(chunk)
+        )
+        count = len(records.loss)
         self.run = self.run.after(carry, records, self.source.stride)
         self.skipped += int(records.skipped.sum())
         self.bar.set_postfix_str(messages.status(records, self.skipped), refresh=False)

@@ -15,6 +15,7 @@ from densor.errors import ParallelError
 from densor.jax_compat import is_traced
 from densor.train import nesting
 from densor.train.devices import make_mesh, place, split_along
+from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
 from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
 
@@ -80,7 +81,7 @@ class Parallel:
         axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
         packed = pack(arguments)
         packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
-        return self._compiled(packed, axes).unpack()
+        return jax.tree.map(lambda x: settled(x, self._mesh), self._compiled(packed, axes)).unpack()
 
     def _axis_of_each_leaf(self, args: tuple, kwargs: dict) -> Axes:
         if isinstance(self.in_axes, tuple) and len(self.in_axes) != len(args):
@@ -110,14 +111,8 @@ class Parallel:
         return [name for root, tree in trees for name, _ in named_leaves(root, tree)]
 
     def _on_mesh(self, leaf: Any, axis: int | None) -> Any:
-        if not is_traced(leaf):
-            return place(leaf, split_along(self._mesh, axis))
-        if axis is not None and is_traced(jnp.zeros(())):  # under `jit`, which splits it at no cost
-            return leaf
-        if self._mesh.is_multi_process:  # where `grad` cannot reverse a `device_put`
-            return lax.with_sharding_constraint(leaf, split_along(self._mesh, None))
-        # It may still live where another Parallel left it. It moves whole, since under `vmap` its axes are others.
-        return jax.device_put(leaf, split_along(self._mesh, None))
+        # Under `vmap` a traced array has other axes than it seems to, so `jit` is left to split it.
+        return settled(leaf, self._mesh) if is_traced(leaf) else place(leaf, split_along(self._mesh, axis))
 
     def _run(self, arguments: Packed, axes: Axes) -> Packed:
         def on_device(*leaves: Array) -> Packed:

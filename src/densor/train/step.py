@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -91,7 +92,7 @@ class Trainer:
 
         gradient, (loss, metrics, new_state) = jax.grad(own_loss, has_aux=True)(params)
         # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
-        gradient = lax.psum(jax.tree.map(jnp.conj, gradient), AXIS)
+        gradient = _sum(jax.tree.map(jnp.conj, gradient))
         loss, metrics = _mean((loss, metrics))
         return loss, gradient, metrics, jax.tree.map(_in_step, new_state, pack(state)).unpack()
 
@@ -105,20 +106,25 @@ class Trainer:
             raise TypeError(f"`loss_fn` must return {form}, where loss is a real scalar, not {_describe(loss)}.{hint}")
         return loss, _as_metrics(metrics), _as_state(new_state, state)
 
-    def compiled(self) -> Any:
-        from densor.train.calls import Steps
 
-        return Steps(self)
+def _sum(tree: Any, divisor: int = 1) -> Any:
+    """Over the devices. Half precision is widened for it, so that the result does not depend on their number."""
+    wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.itemsize < 4 else x, tree)
+    return jax.tree.map(lambda total, x: (total / divisor).astype(x.dtype), lax.psum(wide, AXIS), tree)
 
 
 def _mean(tree: Any) -> Any:
-    return lax.pmean(tree, AXIS)
+    return _sum(tree, lax.axis_size(AXIS))
 
 
 def _in_step(new: Array, old: Array) -> Array:
     """The devices' mean of a leaf of the state, or the first device's value if it is not floating."""
     if new is old:
         return old
+    if is_key(new):
+        return jax.random.wrap_key_data(
+            lax.all_gather(jax.random.key_data(new), AXIS)[0], impl=jax.random.key_impl(new)
+        )
     return _mean(new) if is_inexact(new) else lax.all_gather(new, AXIS)[0]
 
 
