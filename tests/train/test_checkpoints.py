@@ -294,3 +294,14 @@ def test_the_rows_and_keys_that_a_position_in_format_version_1_stands_for():
     rows, draws = fit_plain(np.arange(8), loss=loss, model=1.0, has_aux=True, batch_size=2, devices=2, key=key).metrics
     assert_array_equal(rows.reshape(3, 8), np.random.RandomState([0, 7, 0]).random_sample((3, 8)).argsort())
     assert draws[5, 1] == jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, 1), 5))
+
+
+@pytest.mark.parametrize("ending", [StopIteration, KeyboardInterrupt, ZeroDivisionError])
+def test_a_last_checkpoint_that_cannot_be_written_keeps_the_work(tmp_path, ending):
+    def callback(run):
+        shutil.rmtree(tmp_path / "run")
+        raise ending
+
+    with pytest.raises(OSError) as caught:
+        fit_plain(callback=callback, callback_every=3, checkpoint_dir=tmp_path / "run", checkpoint_every=10)
+    assert caught.value.result.step == 3

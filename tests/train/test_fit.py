@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import signal
+import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,8 @@ from toys import MODEL, ROWS, assert_close, assert_identical, batch_at, contents
 
 import densor as dn
 from densor.train import batch_moments
+from densor.train.data import as_source
+from densor.train.devices import make_mesh
 
 SGD = optax.sgd(0.1)
 
@@ -416,3 +419,46 @@ def test_a_large_model_goes_back_after_bad_steps():
     with pytest.raises(dn.TrainingError, match="step 11") as caught:
         dn.train.fit(padded_error, model, data, optimizer, **options)
     assert_trained_on(without_padding(caught.value.result), first(12, data))
+
+
+def test_a_state_that_is_changed_in_place_is_averaged_and_guarded():
+    def loss(model, state, batch, key):
+        state["mean"] = batch["y"].mean()
+        return model["b"] ** 2, state
+
+    def data(step):
+        return {"y": np.arange(8, dtype=np.float32) * (np.nan if step else 1)}
+
+    with pytest.warns(dn.DensorWarning, match=r"state\['mean'\]"):
+        assert fit_plain(data, loss=loss, state={"mean": 0.0}, steps=2).state["mean"] == 3.5
+
+
+def test_nnx_dropout_differs_between_devices_and_steps():
+    nnx = pytest.importorskip("flax.nnx")
+    graph, start = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    def loss(model, state, batch, key):
+        dropout = nnx.merge(graph, state)
+        return (model["b"] ** 2, jax.lax.all_gather(dropout(jnp.ones(64)), "batch")), nnx.state(dropout)
+
+    run = fit_plain(loss=loss, state=start, has_aux=True, steps=2)
+    assert len(np.unique(run.metrics.reshape(8, 64), axis=0)) == 8
+    assert_identical(run.state["rngs"]["key"], start["rngs"]["key"])
+
+
+def test_a_module_that_changes_itself_is_warned_of():
+    nnx = pytest.importorskip("flax.nnx")
+    with pytest.warns(dn.DensorWarning, match=r"changed `model\.mean.*`state`"):
+        fit_plain(loss=lambda m, b, k: m(b["x"]).sum(), model=nnx.BatchNorm(3, rngs=nnx.Rngs(0)), steps=1)
+
+
+def test_a_strided_view_is_not_copied_whole():
+    table = np.zeros((4096, 2049), np.float32)
+    source = as_source(table[:, :-1], 8, make_mesh(1, "batch"))
+    source.seek(0, 0, jax.random.key(0))
+    tracemalloc.start()
+    try:
+        source.take(1, bool)
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 2
+    finally:
+        tracemalloc.stop()

@@ -94,7 +94,12 @@ class _Shuffled(Source):
             self.order = np.concatenate([self.order, *(self._next_block() for _ in range(blocks))])
         rows = np.zeros((self.capacity, self.stride), np.intp)
         rows.ravel()[:needed], self.order = self.order[:needed], self.order[needed:]
-        return Chunk(self._placed(jax.tree.map(lambda x: x.take(rows, axis=0), self.arrays)), count)
+        return Chunk(self._placed(jax.tree.map(lambda x: _gather(x, rows), self.arrays)), count)
+
+
+def _gather(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` is the faster, but would first copy all of a view such as `table[:, :-1]`."""
+    return array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
 class _Stream(Source):

@@ -38,6 +38,12 @@ def local_copy(array: Array) -> Array:
     return jax.device_put(np.asarray(array))
 
 
+def own_stream(keys: Array, axis_name: Hashable) -> Array:
+    """An array of keys, each folded with the index of this device."""
+    fold = jax.vmap(jax.random.fold_in, (0, None))
+    return fold(keys.reshape(-1), jax.lax.axis_index(axis_name)).reshape(keys.shape)
+
+
 def from_all_processes(mesh: Mesh, numbers: list[int]) -> np.ndarray:
     """One row of `numbers` from each process."""
     row = np.array(numbers, np.int32)

@@ -58,7 +58,7 @@ class Loop:
             self._save_despite(error)
             raise
         try:
-            self._save()
+            self._save_last()
         finally:
             if not interrupted:  # which they are all at once, or by a second Ctrl-C that must not wait
                 self.team.leave(failed=False)
@@ -148,12 +148,22 @@ class Loop:
                 checkpoints.save(self.storage, self.run)
             self.saved_time = time.monotonic()
 
+    def _save_last(self) -> None:
+        try:
+            self._save()
+        except Exception as error:  # a full disk must not cost the run
+            self._attach_result(error)
+            raise
+
     def _save_despite(self, error: Exception) -> None:
         """Keep the steps that were done before `error`, on the disk and on the error."""
-        self._save()
+        self._save_last()
         if self.team.lost_contact(error):
             raise messages.lost_contact(self.run, error) from error
         self.team.leave(failed=True)
+        self._attach_result(error)
+
+    def _attach_result(self, error: Exception) -> None:
         if self.run.step and not (isinstance(error, TrainingError) and error.result):
             error.result = self.run.result()  # type: ignore[attr-defined]
             error.add_note(f"fit had done {self.run.step} steps. This error's `result` holds them.")

@@ -14,7 +14,7 @@ from densor.arguments import check_callable
 from densor.errors import ParallelError
 from densor.jax_compat import is_traced
 from densor.train import nesting
-from densor.train.devices import make_mesh, place, split_along
+from densor.train.devices import make_mesh, own_stream, place, split_along
 from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
 from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
@@ -117,7 +117,8 @@ class Parallel:
     def _run(self, arguments: Packed, axes: Axes) -> Packed:
         def on_device(*leaves: Array) -> Packed:
             own = [
-                self._own_stream(x) if axis is None and is_key(x) else x for x, axis in zip(leaves, axes, strict=True)
+                own_stream(x, self.axis_name) if axis is None and is_key(x) else x
+                for x, axis in zip(leaves, axes, strict=True)
             ]
             args, kwargs = arguments.skeleton.fill(own)
             with nesting.outermost(self.fn, "Parallel"):
@@ -136,10 +137,6 @@ class Parallel:
         if self._mesh.is_multi_process:  # so that every process can read all of them
             results = lax.with_sharding_constraint(results, split_along(self._mesh, None))
         return results
-
-    def _own_stream(self, keys: Array) -> Array:
-        fold = jax.vmap(jax.random.fold_in, (0, None))
-        return fold(keys.reshape(-1), lax.axis_index(self.axis_name)).reshape(keys.shape)
 
 
 def _check_options(in_axes: Any, reduce: Any) -> None:

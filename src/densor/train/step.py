@@ -11,7 +11,9 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from densor.errors import warn
 from densor.train import finite, guard, nesting
+from densor.train.devices import own_stream
 from densor.trees import Packed, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
 
 AXIS = "batch"
@@ -85,8 +87,11 @@ class Trainer:
         """The loss, its gradient, the metrics and the new state, each over all devices."""
 
         def own_loss(params: Any) -> tuple[Array, Any]:
+            # New containers, so that a loss that assigns to them leaves the old values to compare with.
+            own_model, own_state = _with_params(model, params), jax.tree.map(_own_leaf, state)
             with nesting.outermost(self.loss_fn, "fit"):
-                found = self.loss_fn(_with_params(model, params), *[state] * self.has_state, batch, key)
+                found = self.loss_fn(own_model, *[own_state] * self.has_state, batch, key)
+            _warn_if_changed(own_model, _with_params(model, params))
             loss, metrics, new_state = self._parts(found, state)
             return loss / self.mesh.size, (loss, metrics, pack(new_state))
 
@@ -105,6 +110,24 @@ class Trainer:
             hint = " Set has_aux=True to return metrics too." if isinstance(loss, tuple) and not self.has_aux else ""
             raise TypeError(f"`loss_fn` must return {form}, where loss is a real scalar, not {_describe(loss)}.{hint}")
         return loss, _as_metrics(metrics), _as_state(new_state, state)
+
+
+def _own_leaf(leaf: Any) -> Any:
+    """A key in the state differs between devices. The first keeps it as it is, since its value is handed on."""
+    return jnp.where(lax.axis_index(AXIS) == 0, leaf, own_stream(leaf, AXIS)) if is_key(leaf) else leaf
+
+
+def _warn_if_changed(model: Any, given: Any) -> None:
+    """Flax's nnx layers keep statistics and random counters in their attributes, where `fit` would lose them."""
+    before = dict(jax.tree.leaves_with_path(given))
+    for path, leaf in jax.tree.leaves_with_path(model):
+        in_object = any(isinstance(part, jax.tree_util.GetAttrKey) for part in path)
+        if in_object and is_array(leaf) and before.get(path, leaf) is not leaf:
+            warn(
+                f"`loss_fn` changed `model{jax.tree_util.keystr(path)}` in place, and every step loses that change. "
+                "Pass batch statistics and random streams as `state`: see nnx.split(model, nnx.Param, ...)."
+            )
+            break
 
 
 def _sum(tree: Any, divisor: int = 1) -> Any:
