@@ -5,6 +5,7 @@ import jax
 
 from benchmarks import training
 from benchmarks.kernels import assorted, costs, log_sums
+from benchmarks.mcmc import races as sampling
 from benchmarks.ode import diagrams, races
 from densor.compiler.cpu.target import host
 
@@ -19,6 +20,8 @@ SECTIONS = {
     "long": races.long_gradients,
     "diagrams": diagrams.draw,
     "train": training.against_a_loop,
+    "mcmc": sampling.against_jax_samplers,
+    "gradients": sampling.against_nutpie,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")

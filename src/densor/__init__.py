@@ -14,7 +14,7 @@ from densor.errors import (
 )
 
 if TYPE_CHECKING:
-    from densor import ode, train
+    from densor import mcmc, ode, train
     from densor.compiler.kernel import Kernel, define
 
 __version__ = "0.1.0"
@@ -28,13 +28,14 @@ __all__ = [
     "SolveError",
     "TrainingError",
     "define",
+    "mcmc",
     "ode",
     "train",
 ]
 
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
-_PACKAGES = ("ode", "train")
+_PACKAGES = ("mcmc", "ode", "train")
 
 
 def __getattr__(name: str) -> Any:

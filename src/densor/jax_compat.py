@@ -1,10 +1,8 @@
-"""All that densor uses of JAX and XLA without a promise that it will stay.
+"""What densor uses of JAX without a promise that it will stay.
 
 Where an attribute of a type is gone, arrays are taken to be unsharded, and only `shard_map`'s checks are lost.
-Where a hint to XLA is gone, loops are slower.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +10,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params, subjaxprs
+from jax.extend.core import Jaxpr, Literal
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
-
-try:
-    from jax.experimental.xla_metadata import set_xla_metadata
-except ImportError:
-    set_xla_metadata = None  # type: ignore[assignment]
 
 
 def is_traced(value: object) -> bool:
@@ -97,80 +90,6 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-# What XLA's whole-function emitter for the CPU is known to handle. Anything else makes it fail.
-_UNSIZED = frozenset((
-    "broadcast_in_dim", "closed_call", "cond", "custom_jvp_call", "dynamic_slice", "dynamic_update_slice", "jit",
-    "scan", "while",
-))  # fmt: skip
-_SMALL_OPERATIONS = _UNSIZED | {
-    "abs", "add", "add_any", "and", "any_member", "argmax", "argmin", "atan2", "cbrt", "ceil", "clamp", "complex",
-    "concatenate", "conj", "convert_element_type", "copy", "cos", "cosh", "div", "dot_general", "eq", "erf", "exp",
-    "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "log", "log1p", "logistic",
-    "lt", "max", "min", "mul", "ne", "neg", "not", "optimization_barrier", "or", "own_turn", "pad", "pow", "pvary",
-    "real", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev",
-    "round", "rsqrt", "shift_right_arithmetic", "shift_right_logical", "select_n", "sign", "sin", "sinh", "slice", "split", "sqrt", "square", "squeeze", "stack",
-    "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
-}  # fmt: skip
-_SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, which that emitter cannot call
-
-
-def _is_small(jaxpr: Jaxpr) -> bool:
-    def fits(eqn: Any) -> bool:
-        sizes = (getattr(var.aval, "size", 0) for var in (*eqn.invars, *eqn.outvars))
-        return eqn.primitive.name in _UNSIZED or max(sizes, default=0) <= _SMALL_SIZE
-
-    plain = all(eqn.primitive.name in _SMALL_OPERATIONS and fits(eqn) for eqn in jaxpr.eqns)
-    return plain and all(map(_is_small, subjaxprs(jaxpr)))
-
-
-_BRANCHING = ("concatenate", "pad", "stack", "tile")
-_UNFUSED = ("cond", "dot_general", "optimization_barrier", "scan", "while")
-_MAX_BRANCHINGS = 4  # the emitter copies all that feeds each of them, so code grows exponentially with a chain
-
-
-def _branchings(jaxpr: Jaxpr, given: Sequence[int] = ()) -> tuple[list[int], int]:
-    """The longest chain of branching operations that XLA may fuse into each result, and into anything."""
-    depths: dict[Any, int] = dict(zip(jaxpr.invars, given, strict=False))
-    most = 0
-
-    def read(atoms: Sequence[Any]) -> list[int]:
-        return [0 if isinstance(atom, Literal) else depths.get(atom, 0) for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        name, inputs = eqn.primitive.name, read(eqn.invars)
-        inner = [_branchings(each, () if name in _UNFUSED else inputs) for each in jaxprs_in_params(eqn.params)]
-        own = 0 if name in _UNFUSED else max(inputs, default=0) + (name in _BRANCHING)
-        outputs = inner[0][0] if inner and name not in _UNFUSED else [own] * len(eqn.outvars)
-        depths.update(zip(eqn.outvars, outputs, strict=True))
-        most = max(most, own, *(deepest for _, deepest in inner))
-    return read(jaxpr.outvars), most
-
-
-def _suits_one_function(jaxpr: Jaxpr) -> bool:
-    if set_xla_metadata is None or os.environ.get("DENSOR_WHOLE_LOOPS") == "0":
-        return False
-    return (
-        all(getattr(var.aval, "size", 0) for var in jaxpr.invars)
-        and _is_small(jaxpr)
-        and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
-    )
-
-
-def as_one_function(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
-    """Run `jaxpr`, compiled for the CPU as one native function if it is all small, plain operations.
-
-    Otherwise XLA dispatches each operation of a loop by itself, which costs more than its arithmetic.
-    """
-    run = jaxpr_as_fun(jaxpr)
-    if not _suits_one_function(jaxpr.jaxpr):
-        return run(*args)
-    # The emitter aborts on a parameter that nothing uses. So each is also a result, and none is a constant that
-    # XLA could move inside.
-    args = jax.lax.optimization_barrier(args)
-    (first, *rest), _ = jax.jit(lambda *args: (run(*args), jax.lax.optimization_barrier(args)))(*args)
-    return [set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false"), *rest]
-
-
 def as_cotangent(array: Array, aval: Any) -> Array:
     return _vary(array, _varying(aval))
 
@@ -182,6 +101,11 @@ def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
         return ShapedArray(shape, dtype)
     sharding = on_mesh.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
     return on_mesh.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def mesh_axes(ctx: Any) -> tuple:
+    """The axes of the `shard_map` that is being lowered, if any."""
+    return tuple(getattr(ctx.module_context.axis_context, "manual_axes", ()))
 
 
 def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[Any]) -> Any:

@@ -1,7 +1,13 @@
-"""Raising an error on a condition: from Python where it is concrete, and from a callback inside compiled code."""
+"""Raising an error on a condition: from Python where it is concrete, and from a callback inside compiled code.
 
+An error on one device of a parallel call would leave the others waiting in a collective until XLA ends the process. So
+on a mesh with the axis `DEFERRING`, the results turn to NaN, the call runs to its end, and the host gets the error.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,10 +18,32 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from densor import jax_compat
+from densor.errors import warn
 
 Tree = TypeVar("Tree")
 
-# It takes a flag and the leaves of the evidence, batched along leading axes, and gives True or does not return.
+DEFERRING = "densor_deferring"  # a mesh axis of size 1
+_listeners: dict[int, list[Exception]] = {}
+_in_use = threading.Event()
+
+
+@contextlib.contextmanager
+def deferred_errors() -> Iterator[list[Exception]]:
+    """A list that holds the latest deferred error, if there is one. With no list open, each is a warning."""
+    errors: list[Exception] = []
+    _listeners[id(errors)] = errors
+    try:
+        yield errors
+    finally:
+        del _listeners[id(errors)]
+
+
+def may_defer() -> bool:
+    """Whether any code that defers errors has been compiled, so that it is worth waiting to see."""
+    return _in_use.is_set()
+
+
+# It takes a flag and the leaves of the evidence, batched along leading axes, and gives whether all is well.
 _check_p = Primitive("check")
 
 
@@ -25,9 +53,22 @@ def _check(failed: Any, *leaves: Any, structure: Any, error: Callable[..., Excep
     return np.array(True)
 
 
-def _compiled_check(*leaves: Array, **params: Any) -> Array:
+def _defer(*leaves: Any, **params: Any) -> np.ndarray:
+    try:
+        return _check(*leaves, **params)
+    except Exception as error:
+        listeners = list(_listeners.values())
+        for errors in listeners:
+            errors[:] = [error]
+        if not listeners:
+            with contextlib.suppress(Warning):  # where warnings are errors, this must still not raise
+                warn(f"A parallel call gave NaN, because it cannot raise under `jit` or in a backward pass: {error}")
+        return np.array(False)
+
+
+def _compiled_check(check: Callable[..., np.ndarray], *leaves: Array, **params: Any) -> Array:
     def fail() -> Array:
-        return jax.pure_callback(functools.partial(_check, **params), jax.ShapeDtypeStruct((), bool), *leaves)
+        return jax.pure_callback(functools.partial(check, **params), jax.ShapeDtypeStruct((), bool), *leaves)
 
     return lax.cond(jnp.any(leaves[0]), fail, lambda: jnp.array(True))
 
@@ -40,7 +81,10 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -
 
 
 def _lower(ctx: Any, *leaves: Any, **params: Any) -> Any:
-    return jax_compat.lower_locally(lambda *x: [_compiled_check(*x, **params)], ctx, leaves)
+    check = _defer if DEFERRING in jax_compat.mesh_axes(ctx) else _check
+    if check is _defer:
+        _in_use.set()
+    return jax_compat.lower_locally(lambda *x: [_compiled_check(check, *x, **params)], ctx, leaves)
 
 
 _check_p.def_impl(lambda *leaves, **params: jnp.asarray(_check(*leaves, **params)))
@@ -58,4 +102,9 @@ def raise_if(failed: Array, results: Tree, error: Callable[..., Exception], evid
     passed = _check_p.bind(*jax_compat.alike([failed, *leaves]), structure=structure, error=error, context=context)
     if not jax_compat.is_traced(passed):
         return results
-    return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), results)
+    return jax.tree.map(lambda x: jnp.where(passed, x, _spoiled(x)), results)
+
+
+def _spoiled(x: Array) -> Any:
+    """NaN where there is one. The barrier keeps XLA from seeing that nothing else changes."""
+    return np.nan if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else lax.optimization_barrier(x)

@@ -290,7 +290,7 @@ def test_on_give_up_raise_over_an_axis(kind):
     guard = apply_if_finite(optax.sgd(1.0), 0, axis_name=None if kind == "vmap" else "i", on_give_up="raise")
     update = over_devices(kind, lambda g: guard.update({"w": g}, guard.init({"w": g}))[0]["w"])
     assert update(np.float32([1, 2])).tolist() == [-1, -2]
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"`gradient\['w'\]` was not finite"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError, dn.TrainingError), match=r"`gradient\['w'\]` was not"):
         np.asarray(update(np.float32([1, NAN])))
 
 

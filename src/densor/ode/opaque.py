@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from densor import jax_compat
 from densor.errors import SolveError
+from densor.whole_loops import as_one_function
 
 Function = Callable[..., list[Array]]  # from arrays to arrays; equal ones share their compiled code
 
@@ -150,7 +151,7 @@ def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
 def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, traced: Any, **_: Any) -> Any:
     def run(*args: Array) -> list[Array]:
         jaxpr = traced() if traced else jax.make_jaxpr(_jitted(function))(*args)
-        return jax_compat.as_one_function(jaxpr, *args) if on_cpu else jaxpr_as_fun(jaxpr)(*args)
+        return as_one_function(jaxpr, *args) if on_cpu else jaxpr_as_fun(jaxpr)(*args)
 
     return mlir.lower_fun(run)(ctx, *args)
 

@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from densor.arguments import as_count, as_key, check_callable
 from densor.errors import TrainingError
-from densor.jax_compat import is_traced
+from densor.jax_compat import is_traced, is_tracing
 from densor.progress import progress_bar
 from densor.train import checkpoints, guard, nesting
 from densor.train.data import as_source, is_stream
-from densor.train.devices import from_all_processes, local_copy, make_mesh, place, split_along
+from densor.train.devices import apart_from_any_mesh, from_all_processes, local_copy, make_mesh, place, split_along
 from densor.train.loop import Loop
 from densor.train.result import FitResult
 from densor.train.run import Run
@@ -52,7 +52,7 @@ def fit(
             share and key, and may use collectives over the axis "batch".
         model: Any pytree. Its floating-point arrays are trained.
         data: A pytree of arrays, a function of the step number, an iterator, or None.
-        optimizer: Any optax optimizer.
+        optimizer: An optax optimizer whose updates are shaped like the parameters.
         key: The source of the order of the rows, and of the keys of `loss_fn`.
         steps: The number of steps, counting skipped ones and those in a checkpoint.
         batch_size: The rows of `data`'s arrays in each step, over all devices. All of them by default.
@@ -74,8 +74,8 @@ def fit(
     """
     check_callable("loss_fn", loss_fn)
     nesting.refuse_if_nested(loss_fn, "fit")
-    given = (jnp.zeros(()), model, key, state, None if is_stream(data) else data)
-    if any(map(is_traced, jax.tree.leaves(given))):
+    given = (model, key, state, None if is_stream(data) else data)
+    if is_tracing() or any(map(is_traced, jax.tree.leaves(given))):
         raise TypeError("fit is a Python loop that compiles its own steps. Call it outside jit, grad and vmap.")
     if callback is not None:
         check_callable("callback", callback)
@@ -85,15 +85,16 @@ def fit(
     mesh = make_mesh(devices, AXIS)
     if 1 < len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise ValueError("`devices` must be those of one process, or include some of every process.")
-    source = as_source(data, batch_size, mesh)
-    run = Run(_first_carry(model, state, optimizer, key))
-    storage = None if checkpoint_dir is None else Storage(checkpoint_dir)
-    if storage:
-        run = _resumed(storage, run, steps, mesh)
-    run = run._replace(carry=jax.tree.map(lambda x: place(x, split_along(mesh, None)), run.carry))
-    trainer = Trainer(loss_fn, optimizer, bool(has_aux), state is not None, min(limit, 2**31 - 1), mesh)
-    bar = progress_bar(progress, "fit", steps, "step", run.step)
-    return Loop(trainer, source, run, steps, callback, callback_every, storage, checkpoint_every, bar).finish()
+    with apart_from_any_mesh():
+        source = as_source(data, batch_size, mesh)
+        run = Run(_first_carry(model, state, optimizer, key))
+        storage = None if checkpoint_dir is None else Storage(checkpoint_dir)
+        if storage:
+            run = _resumed(storage, run, steps, mesh)
+        run = run._replace(carry=jax.tree.map(lambda x: place(x, split_along(mesh, None)), run.carry))
+        trainer = Trainer(loss_fn, optimizer, bool(has_aux), state is not None, min(limit, 2**31 - 1), mesh)
+        bar = progress_bar(progress, "fit", steps, "step", run.step)
+        return Loop(trainer, source, run, steps, callback, callback_every, storage, checkpoint_every, bar).finish()
 
 
 def _settled(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """The mesh of devices, and putting arrays on it from one process or several."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,16 +11,23 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from densor.arguments import as_devices
+from densor.jax_compat import is_tracing
+from densor.raising import DEFERRING
 from densor.trees import is_key
 
 
 def make_mesh(devices: Any, axis_name: Hashable) -> Mesh:
     """`devices` is None for all, a number of them, or a sequence."""
-    return Mesh(np.array(jax.devices() if devices is None else as_devices(devices)), (axis_name,))
+    return Mesh(np.array(jax.devices() if devices is None else as_devices(devices))[:, None], (axis_name, DEFERRING))
+
+
+def apart_from_any_mesh() -> contextlib.AbstractContextManager:
+    """Sets aside a mesh that the user has set, which would clash with ours. Under `jit` that cannot be done."""
+    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty or is_tracing() else jax.set_mesh(None)
 
 
 def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *mesh.axis_names))
+    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names[0]))
 
 
 def place(array: Any, sharding: NamedSharding) -> Array:

@@ -121,10 +121,10 @@ def _check_structure(new: Any, old: Any) -> None:
 
 def _raise_if(given_up: Array, updates: Any, state: ApplyIfFiniteState) -> tuple[Any, ApplyIfFiniteState]:
     evidence = (state.notfinite_count, state.bad_leaf_bytes)
-    passed = raise_if(given_up, jnp.array(True), _gave_up, evidence)
-    # Whichever of the two results is used must depend on the check.
-    updates = jax.tree.map(lambda x: jnp.where(passed, x, 0) if is_inexact(x) else x, updates)
-    return updates, state._replace(notfinite_count=jnp.where(passed, state.notfinite_count, 0))
+    failed = jnp.isnan(raise_if(given_up, jnp.float32(0), _gave_up, evidence))
+    # Whichever of the two results is used must depend on the check. This changes neither.
+    updates = jax.tree.map(lambda x: jnp.where(failed & given_up, 0, x) if is_inexact(x) else x, updates)
+    return updates, state._replace(notfinite_count=jnp.maximum(state.notfinite_count, failed & given_up))
 
 
 def _gave_up(evidence: tuple[Array, Array]) -> TrainingError:

@@ -10,6 +10,7 @@ import jax
 
 from densor.errors import TrainingError, warn
 from densor.progress import deferred_interrupt
+from densor.raising import deferred_errors
 from densor.train import checkpoints, messages
 from densor.train.calls import Steps
 from densor.train.data import Chunk, Source
@@ -40,6 +41,7 @@ class Loop:
         self.team = Team(self.trainer.mesh)
         self.length = 1  # of the next chunk
         self.ahead: Chunk | None = None
+        self.failures: list[Exception] = []  # inside the loss, such as a solve's
         self.pressed = threading.Event()
         self.saved_step, self.saved_time = self.run.step, time.monotonic()
         self.skipped = int(self.run.records().skipped.sum())
@@ -48,7 +50,7 @@ class Loop:
     def finish(self) -> FitResult:
         interrupted, first = False, self.run.step
         try:
-            with self.bar, deferred_interrupt() as self.pressed:
+            with self.bar, deferred_interrupt() as self.pressed, deferred_errors() as self.failures:
                 self._train()
         except KeyboardInterrupt:
             interrupted = True
@@ -65,7 +67,7 @@ class Loop:
         if interrupted:
             warn(f"Training was interrupted after {self.run.step} of {self.steps} steps. The result holds them.")
         if self.run.records().skipped[first:].any():
-            warn(messages.skipped(self.run))
+            warn(messages.skipped(self.run, self.failures))
         return self.run.result(interrupted)
 
     def _train(self) -> None:
@@ -105,7 +107,7 @@ class Loop:
         return None
 
     def _take(self, count: int) -> Chunk:
-        hurried = bool if self.trainer.mesh.is_multi_process else self.pressed.is_set
+        hurried = (lambda: False) if self.trainer.mesh.is_multi_process else self.pressed.is_set
         return self.source.take(min(count, self.length), hurried)
 
     def _intervals(self) -> list[int]:
@@ -130,7 +132,9 @@ class Loop:
         self.bar.set_postfix_str(messages.status(records, self.skipped), refresh=False)
         self.bar.update(count)
         if self._gave_up():
-            raise messages.gave_up(self.run, jax.tree.map(lambda x: x[min(count, len(x)) - 1], chunk.batches))
+            raise messages.gave_up(
+                self.run, jax.tree.map(lambda x: x[min(count, len(x)) - 1], chunk.batches), self.failures
+            )
 
     def _gave_up(self) -> bool:
         return int(self.run.carry.guard.notfinite_count) > self.trainer.max_consecutive_errors

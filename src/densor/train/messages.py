@@ -22,22 +22,28 @@ def status(records: Record, skipped: int) -> str:
     return ", ".join(parts + [f"skipped={skipped}"] * bool(skipped))
 
 
-def skipped(run: Run) -> str:
+def skipped(run: Run, failures: list[Exception]) -> str:
     steps = np.flatnonzero(run.records().skipped)
     listed = ", ".join(map(str, steps[:5])) + ", ..." * (len(steps) > 5)
     return (
         f"{len(steps)} of {run.step} steps were skipped as not finite (step {listed}); `skipped` marks them. In the "
         f"last, `{run.carry.guard.bad_leaf}` was not finite. Check those batches, or lower the learning rate."
+        f"{_latest(failures)}"
     )
 
 
-def gave_up(run: Run, batch: Any) -> TrainingError:
+def _latest(failures: list[Exception]) -> str:
+    return f"\nThe latest failure inside the loss: {failures[0]}" if failures else ""
+
+
+def gave_up(run: Run, batch: Any, failures: list[Exception]) -> TrainingError:
     step, count, leaf = run.step - 1, int(run.carry.guard.notfinite_count), run.carry.guard.bad_leaf
     loss = float(run.records().loss[-1])
     kept = f"the model from before step {run.step - count}"
     return TrainingError(
         f"Training gave up at step {step}, after {count} bad steps in a row: `{leaf}` was not finite, and the loss was "
-        f"{loss:.4g}.\n{_advice(batch, loss, leaf, count == run.step)}\nThis error's `model` is {kept}.",
+        f"{loss:.4g}.\n{_advice(batch, loss, leaf, count == run.step)}\nThis error's `model` is {kept}."
+        f"{_latest(failures)}",
         step=step,
         leaf=leaf,
         result=run.result(),

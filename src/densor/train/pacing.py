@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh
 
+from densor.raising import may_defer
 from densor.train.devices import place, split_along
 
 _settle_p = Primitive("settle")
@@ -27,7 +28,8 @@ def _settle(array: Any, mesh: Mesh) -> Array:
     on_mesh = isinstance(array, jax.Array) and array.sharding.device_set == set(mesh.devices.flat)
     if not on_mesh or mesh.is_multi_process:  # where every process must be able to read all of it
         array = place(array, split_along(mesh, None))
-    return jax.block_until_ready(array) if mesh.size > 1 and mesh.devices.flat[0].platform == "cpu" else array
+    crowded = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+    return jax.block_until_ready(array) if crowded or may_defer() else array
 
 
 _settle_p.def_impl(_settle)

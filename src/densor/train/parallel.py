@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec
 from densor.arguments import check_callable
 from densor.errors import ParallelError
 from densor.jax_compat import is_traced
+from densor.raising import deferred_errors
 from densor.train import nesting
-from densor.train.devices import make_mesh, own_stream, place, split_along
+from densor.train.devices import apart_from_any_mesh, make_mesh, own_stream, place, split_along
 from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
 from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
@@ -80,8 +81,12 @@ class Parallel:
         check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
         axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
         packed = pack(arguments)
-        packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
-        return jax.tree.map(lambda x: settled(x, self._mesh), self._compiled(packed, axes)).unpack()
+        with apart_from_any_mesh(), deferred_errors() as errors:
+            packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
+            results = jax.tree.map(lambda x: settled(x, self._mesh), self._compiled(packed, axes))
+        if errors:
+            raise errors[0]
+        return results.unpack()
 
     def _axis_of_each_leaf(self, args: tuple, kwargs: dict) -> Axes:
         if isinstance(self.in_axes, tuple) and len(self.in_axes) != len(args):

@@ -1,0 +1,140 @@
+"""What `sample` returns, and how a run on the host becomes that."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from densor.arguments import as_count, cached
+from densor.errors import warn
+from densor.mcmc import finish, pool, problems
+from densor.mcmc.chain import Chain
+from densor.mcmc.compiled import Compiled
+from densor.mcmc.dynamics import Stats
+from densor.mcmc.schedule import Schedule
+from densor.mcmc.space import Space
+from densor.mcmc.summary import Summary, summarise
+
+_ARVIZ_NAMES = {"log_prob": "lp", "num_steps": "n_steps"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """All that is needed to go on."""
+
+    schedule: Schedule
+    compiled: Sequence[Compiled]
+    chains: Sequence[Chain]
+    trace_fn: Callable[..., Any] | None
+    progress: bool | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Samples:
+    """The result of `sample`. As a pytree it is `draws`, `stats` and `trace`.
+
+    Attributes:
+        draws: A tree like `init` in the constrained space, with the leading axes (chain, draw).
+        stats: Arrays of (chain, draw): "is_accepted", "diverging", "num_steps", "step_size", "energy", "log_prob",
+            "acceptance_rate" and "max_energy_error".
+        trace: What `trace_fn` returned, with the same leading axes.
+        warnings: The text of each warning about the draws.
+        interrupted: Whether Ctrl-C ended the run.
+    """
+
+    draws: Any
+    stats: dict[str, Any]
+    trace: Any
+    _space: Space
+    warnings: tuple[str, ...] = ()
+    interrupted: bool = False
+    _run: Run | None = None
+
+    @property
+    def metrics(self) -> list[str]:
+        """The metric that each chain ended with: "diagonal", "dense", or such as "low_rank (3)"."""
+        ranks = [int(chain.metric.rank) for chain in self._resumable("metrics").chains]
+        return [{self._space.size: "dense", 0: "diagonal"}.get(rank, f"low_rank ({rank})") for rank in ranks]
+
+    @property
+    def restarted(self) -> list[int]:
+        """The chains that were restarted in the warm-up, from a mode with far less weight than another chain's."""
+        return [chain.index for chain in self._resumable("restarted").chains if chain.restarted]
+
+    def summary(self) -> Summary:
+        """The mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat of each number."""
+        if np.ndim(self.stats["energy"]) != 2:
+            raise ValueError("This is a batch of results. Pick one: jax.tree.map(lambda x: x[0], result).")
+        return summarise(self._space, self.draws)
+
+    def resume(self, num_draws: int, *, progress: bool | None = None) -> "Samples":
+        """A new result with `num_draws` more in each chain: the same as if they had been asked for at first."""
+        run = self._resumable("resume")
+        total = self.stats["energy"].shape[1] + as_count("num_draws", num_draws, 1)
+        schedule = dataclasses.replace(run.schedule, num_draws=total)
+        return complete(
+            dataclasses.replace(run, schedule=schedule, progress=run.progress if progress is None else progress)
+        )
+
+    def to_arviz(self) -> Any:
+        """The draws and statistics as ArviZ's data, with the trace in the posterior group."""
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
+        labels = [leaf.label for leaf in self._space.leaves]
+        posterior = dict(zip(labels, map(np.asarray, jax.tree.leaves(self.draws)), strict=True))
+        for path, leaf in jax.tree.leaves_with_path({"trace": self.trace}):
+            posterior[jax.tree_util.keystr(path, simple=True, separator=".")] = np.asarray(leaf)
+        stats = {_ARVIZ_NAMES.get(name, name): np.asarray(x) for name, x in self.stats.items()}
+        groups: Any = {"posterior": posterior, "sample_stats": stats}
+        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+
+    def __repr__(self) -> str:
+        *_, chains, draws = np.shape(self.stats["energy"])
+        labels = [leaf.label for leaf in self._space.leaves]
+        names = ", ".join(labels[:6]) + ", ..." * (len(labels) > 6)
+        notes = ", interrupted" * self.interrupted + f", {len(self.warnings)} warnings" * bool(self.warnings)
+        return f"Samples({chains} chains of {draws} draws of {names}{notes})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_run": None}  # compiled code belongs to its process
+
+    def _resumable(self, what: str) -> Run:
+        if self._run is None:
+            raise ValueError(f"`{what}` needs a result straight from `sample`, not one from jit, vmap or a pickle.")
+        return self._run
+
+
+jax.tree_util.register_pytree_node(
+    Samples, lambda r: ((r.draws, r.stats, r.trace), r._space), lambda space, fields: Samples(*fields, space)
+)
+
+
+def complete(run: Run) -> Samples:
+    """Run the chains to the end of their schedule, and warn of what is wrong."""
+    schedule, space = run.schedule, run.schedule.program.space
+    chains = pool.run(run.chains, run.compiled, schedule, run.progress)
+    count = min(schedule.num_draws, *(sum(map(len, chain.draws)) for chain in chains))
+    x = _stacked([chain.draws for chain in chains], count, space.size, space.dtype)
+    rows = _stacked([chain.stats for chain in chains], count * schedule.thin, len(Stats._fields), space.dtype)
+    draws, stats = jax.device_put(finish.constrained(space, x, finish.named_stats(rows, schedule.thin)))
+    trace = run.trace_fn and cached(finish.tracer, run.trace_fn)(draws, stats)
+    messages = problems.find(schedule, draws, x, finish.named_stats(rows, 1)) if count else []
+    interrupted = count < schedule.num_draws
+    if interrupted:
+        messages.insert(
+            0, f"Sampling was interrupted with {count} of {schedule.num_draws} draws a chain. `resume` goes on."
+        )
+    for message in messages:
+        warn(message)
+    return Samples(draws, stats, trace, space, tuple(messages), interrupted, dataclasses.replace(run, chains=chains))
+
+
+def _stacked(parts: list[tuple[np.ndarray, ...]], count: int, width: int, dtype: np.dtype) -> np.ndarray:
+    stacked = np.empty((len(parts), count, width), dtype)
+    for n, chain in enumerate(parts if count else ()):
+        stacked[n] = np.concatenate(chain)[:count]
+    return stacked

@@ -1,0 +1,82 @@
+"""The table of a result's quantities."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from densor.mcmc import diagnostics
+from densor.mcmc.diagnostics import Chains
+from densor.mcmc.space import Space
+
+_SHOWN = 60  # rows
+_DIAGNOSTICS = (Chains.mcse_mean, Chains.mcse_sd, Chains.ess_bulk, Chains.ess_tail, Chains.r_hat)
+_FORMATS = {"mcse_mean": ".2g", "mcse_sd": ".2g", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+
+
+def as_columns(space: Space, draws: Any) -> np.ndarray:
+    """An array of (chain, draw, quantity)."""
+    pairs = zip(space.leaves, map(np.asarray, jax.tree.leaves(draws)), strict=True)
+    return np.concatenate([x.reshape(*x.shape[:2], math.prod(leaf.shape)) for leaf, x in pairs], 2, dtype=space.dtype)
+
+
+def column_names(space: Space) -> list[str]:
+    return [
+        leaf.label + (str(list(index)) if index else "") for leaf in space.leaves for index in np.ndindex(leaf.shape)
+    ]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Summary:
+    """A table that prints. `summary["mean"]` is a column, and `summary["theta[0]", "mean"]` one entry.
+
+    For pandas: `pd.DataFrame(summary.columns, summary.names)`.
+    """
+
+    names: list[str]
+    columns: dict[str, np.ndarray]
+
+    def __getitem__(self, key: str | tuple[str, str]) -> Any:
+        if isinstance(key, str):
+            return self.columns[key]
+        if key[0] not in self.names:
+            raise KeyError(key[0])
+        return float(self.columns[key[1]][self.names.index(key[0])])
+
+    def __repr__(self) -> str:
+        return self.table(_SHOWN)
+
+    def __str__(self) -> str:
+        return self.table(len(self.names))
+
+    def table(self, rows: int) -> str:
+        """The first `rows` rows."""
+        cells = [["", *self.names[:rows]]]
+        for name, values in self.columns.items():
+            formats = [_FORMATS.get(name) or f".{digits}g" for digits in self._digits()[:rows]]
+            cells.append([name, *map(format, values, formats)])
+        widths = [max(map(len, column)) for column in cells]
+        lines = [
+            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
+            for line in zip(*cells, strict=True)
+        ]
+        hidden = len(self.names) - rows
+        return "\n".join(lines + [f"... and {hidden} more rows, which print() shows"] * (hidden > 0))
+
+    def _digits(self) -> list[int]:
+        """Enough to show the spread of a quantity that is far from 0."""
+        with np.errstate(all="ignore"):
+            extra = np.log10(np.abs(self.columns["mean"]) / self.columns["sd"])
+        return np.clip(np.nan_to_num(extra, posinf=0) + 3, 4, 15).astype(int).tolist()
+
+
+def summarise(space: Space, draws: Any) -> Summary:
+    x = as_columns(space, draws).astype(np.float64)
+    flat = x.reshape(-1, x.shape[2]) if x.shape[0] * x.shape[1] > 1 else np.full((2, x.shape[2]), np.nan)
+    with np.errstate(all="ignore"):
+        columns = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1)}
+        columns |= zip(("5%", "50%", "95%"), np.quantile(flat, (0.05, 0.5, 0.95), 0), strict=True)
+    columns |= zip([each.__name__ for each in _DIAGNOSTICS], diagnostics.measure(x, *_DIAGNOSTICS), strict=True)
+    return Summary(column_names(space), columns)
