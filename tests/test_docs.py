@@ -9,7 +9,11 @@ import pytest
 from helpers import ROOT
 
 from densor.compiler import kernel
+from densor.mcmc import api as sampling
+from densor.mcmc import nuts
 from densor.ode import api
+from densor.train import api as training
+from densor.train import guard, parallel
 
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text("utf-8")
@@ -35,7 +39,7 @@ def test_the_readme_prints_what_it_says(capsys):
     np.testing.assert_allclose(gradient, [0, 0, 0, 1, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("module", [kernel, api])
+@pytest.mark.parametrize("module", [kernel, api, sampling, nuts, training, guard, parallel])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted
@@ -51,3 +55,11 @@ def test_the_demo_on_a_point_source(backend):
     squares = np.sum(np.indices(scan.shape) ** 2, axis=0)
     np.testing.assert_allclose(ours, -squares / 2 - 1.5 * np.log(2 * np.pi), rtol=1e-5)
     assert np.isinf(plain[-1]).all()
+
+
+def test_the_predator_prey_posterior_covers_the_truth():
+    example = runpy.run_path(str(ROOT / "examples/predator_prey.py"))
+    _, result = example["fit"](adaptation=dn.mcmc.WindowAdaptation(0.9))
+    for name, truth in example["TRUTH"].items():
+        draws = np.asarray(result.draws[name])
+        assert np.all(np.abs(draws.mean((0, 1)) - truth) < 4 * draws.std((0, 1)))

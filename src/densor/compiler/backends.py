@@ -7,6 +7,7 @@ from jax import Array
 
 from densor.compiler.cpu import jit
 from densor.compiler.cpu.backend import native
+from densor.compiler.cpu.shortcuts import with_shortcut
 from densor.compiler.ir import expr
 from densor.compiler.ir.composite import NO_POSITION
 from densor.compiler.ir.comprehension import ARG_OPS, Comprehension
@@ -61,4 +62,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return Tiled(comp, platform)
     if rare := sorted({node.attr[0] for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
-    return native(comp) if jit.is_available() else Tiled(comp, platform, "native code cannot be called here")
+    return (
+        with_shortcut(native(comp))
+        if jit.is_available()
+        else Tiled(comp, platform, "native code cannot be called here")
+    )

@@ -11,6 +11,7 @@ from densor.compiler.cpu import jit, target
 from densor.compiler.cpu.dense import Dense
 from densor.compiler.cpu.nest import nest_of
 from densor.compiler.cpu.scatter import Scatter
+from densor.compiler.cpu.schedule import Schedule
 from densor.compiler.cpu.scheduler import choose_schedule
 from densor.compiler.cpu.stage import Stage
 from densor.compiler.ir import expr
@@ -41,16 +42,22 @@ class Native:
 
 
 class NativeDense(Native):
-    def __init__(self, comp: Comprehension) -> None:
-        super().__init__(comp)
-        self.plan = choose_schedule(self.nest, self.target)
+    @functools.cached_property
+    def plan(self) -> Schedule:
+        return choose_schedule(self.nest, self.target)
+
+    def output_slots(self, correction: bool) -> range:
+        return range(self.num_operands, self.num_operands + 1 + correction)
 
     def _code(self, correction: bool) -> Dense:
-        return Dense(self.nest, self.plan, self.target, self.num_operands, 1 + correction)
+        return Dense(self.nest, self.plan, self.target, self.output_slots(correction))
+
+    def scratch(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((self._code(False).scratch_bytes,), jnp.uint8)] if self.plan.splits > 1 else []
 
     @property
     def scratch_bytes(self) -> int:
-        return self._code(False).scratch_bytes
+        return sum(buffer.size * buffer.dtype.itemsize for buffer in self.scratch())
 
     def describe(self) -> list[str]:
         return [f"cpu ({self.target.name})", *self.plan.describe()]
@@ -61,8 +68,7 @@ class NativeDense(Native):
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
-        scratch = [jax.ShapeDtypeStruct((self.scratch_bytes,), jnp.uint8)] if self.plan.splits > 1 else []
-        return self._call(correction, outputs + scratch, *operands)[: len(outputs)]
+        return self._call(correction, outputs + self.scratch(), *operands)[: len(outputs)]
 
 
 class NativeScatter(Native):

@@ -3,30 +3,39 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from densor.compiler.cpu import memory
 from densor.compiler.cpu.builder import Builder
 from densor.compiler.cpu.chunks import Chunks
-from densor.compiler.cpu.emit import Emitter, Point
+from densor.compiler.cpu.emit import Emitter, Point, Position
 from densor.compiler.cpu.nest import Nest, offset_of
 from densor.compiler.cpu.reducers import REDUCERS, Simple, State, combine, combine_lanes
 from densor.compiler.cpu.schedule import Schedule, interleaved_loop, tasks_for
 from densor.compiler.cpu.stage import Stage, digits, share, spread, task_number
 from densor.compiler.cpu.target import Target
 from densor.compiler.cpu.values import Value
-from densor.compiler.ir.affine import volume
-from densor.compiler.ir.expr import SHORT_SUM, wide_type
+from densor.compiler.ir.affine import Index, volume
+from densor.compiler.ir.expr import SHORT_SUM, Node, wide_type
+
+
+class Gate(NamedTuple):
+    """Work on a block of outputs is done only if `needed` holds for one of them."""
+
+    needed: Node
+    chunk: Index | None = None  # if given, this is asked for each chunk; otherwise a block is left wholly alone
+    switch: Node | None = None  # false if nothing at all is needed
 
 
 class Dense:
-    """The buffers are `num_operands` operands, `num_outputs` outputs, and scratch if the reduction is split."""
+    """The operands' buffers come before `outputs`. If the reduction is split, the next one is scratch."""
 
-    def __init__(self, nest: Nest, plan: Schedule, target: Target, num_operands: int, num_outputs: int) -> None:
-        self.nest, self.plan, self.builder = nest, plan, Builder(target)
+    def __init__(self, nest: Nest, plan: Schedule, target: Target, outputs: range, gate: Gate | None = None) -> None:
+        self.nest, self.plan, self.gate, self.builder = nest, plan, gate, Builder(target)
         self.emitter = Emitter(self.builder, nest, plan.vector, plan.lanes)
-        self.buffers = [self.emitter.buffer(slot) for slot in range(num_operands + num_outputs + (plan.splits > 1))]
-        self.outputs = self.buffers[num_operands : num_operands + num_outputs]
+        self.buffers = [self.emitter.buffer(slot) for slot in range(outputs.stop + (plan.splits > 1))]
+        self.outputs = self.buffers[outputs.start : outputs.stop]
         self.chunks = Chunks(self.emitter, nest, plan)
         dtype = nest.term.dtype
         wide = wide_type(nest.op, dtype, SHORT_SUM * plan.rounds)  # wide only if chunks are added up
@@ -44,7 +53,11 @@ class Dense:
     def main_stage(self) -> Stage:
         builder, plan = self.builder, self.plan
         self.emitter.hoist(self.nest.term, [{}])
-        with builder.loop(*share(task_number(builder), plan.tasks, plan.splits * plan.units)) as number:
+        switch = self.gate and self.gate.switch
+        with (
+            builder.when(self.emitter.value(switch, {})) if switch else nullcontext(),
+            builder.loop(*share(task_number(builder), plan.tasks, plan.splits * plan.units)) as number,
+        ):
             split, unit = digits(number, [plan.splits, plan.units])
             if plan.rounds == 1:
                 self._single_round(unit)
@@ -52,7 +65,7 @@ class Dense:
                 self._rounds(unit, split, builder.element(self.buffers[-1], number * self.unit_bytes))
             else:
                 self._rounds(unit, split, states := builder.array(self.unit_bytes))
-                with self._sweep(unit) as (points, block):
+                with self._sweep(unit) as (points, block), self._gated(points):
                     self._finish(points, self._load(states, block))
         return Stage(builder, plan.tasks)
 
@@ -95,6 +108,13 @@ class Dense:
         with self.builder.loop(0, count or self.plan.sweep) as block:
             yield self._ordered(spread(points or own, swept, first + block)), block
 
+    def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager:
+        gate = self.gate
+        if not gate or (gate.chunk and not chunk):
+            return nullcontext()
+        here = {gate.chunk: Position(chunk)} if gate.chunk and chunk else {}
+        return self.builder.when(combine("or", [self.emitter.value(gate.needed, {**p, **here}) for p in points]).any())
+
     def _round(self, unit: Value, number: Value) -> tuple[list[Point], Value]:
         """Start a round: the points that all its blocks share, and its chunk."""
         points, _ = self._unit_points(unit)
@@ -108,7 +128,7 @@ class Dense:
 
     def _single_round(self, unit: Value) -> None:
         shared, chunk = self._round(unit, self.builder.const(0))
-        with self._sweep(unit, shared) as (points, _):
+        with self._sweep(unit, shared) as (points, _), self._gated(points):
             if self.plan.inner:
                 terms = functools.partial(self.chunks.terms, points, chunk)
                 self._finish(points, self.reducer.fold(self._starts, self.count, terms))
@@ -121,7 +141,7 @@ class Dense:
             self._store(states, block, self._starts())
         with self.builder.loop(*share(split, self.plan.splits, self.plan.rounds)) as number:
             shared, chunk = self._round(unit, number)
-            with self._sweep(unit, shared) as (points, block):
+            with self._sweep(unit, shared) as (points, block), self._gated(points, chunk):
                 terms = functools.partial(self.chunks.terms, points, chunk)
                 self._store(states, block, self.reducer.fold(lambda: self._load(states, block), self.count, terms))
 

@@ -5,6 +5,7 @@ Each reduces its argument to a short interval (Cody and Waite) and evaluates a p
 
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -90,6 +91,25 @@ def weight(x: Value, keep_nan: bool = False) -> Value:
     return operator.mul(*weight_factors(x, keep_nan))
 
 
+def exp_apart(x: Value) -> tuple[Value, Value]:
+    """m near 1 and a whole n with exp(x) = m 2^n, far beyond the range of the type."""
+    n, _ = _nearest(x, _LOG2E, 0)
+    r = _reduced(x, n)
+    return _polynomial("exp", r).fma(r, 1), n
+
+
+def powers_from(origin: Value) -> Callable[[Value], Value]:
+    """The function from a whole n to 2^(n - origin), which is 0 if that underflows. It must not overflow."""
+    fraction, bias = _format(origin)
+    magic = 1.5 * 2.0**fraction
+    offset = origin - (magic + bias)
+    return lambda n: _power_of_two((n - offset).at_least(magic).bits("u"), origin)
+
+
+def two_to(n: Value) -> Value:
+    return powers_from(n.like(0))(n)
+
+
 def expm1(x: Value) -> Value:
     bias = _format(x)[1]
     clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
@@ -100,7 +120,7 @@ def expm1(x: Value) -> Value:
     return n.eq(0).select(small, large)
 
 
-def _near_one(x: Value) -> tuple[Value, Value]:
+def near_one(x: Value) -> tuple[Value, Value]:
     """f and e with x = (1 + f) 2^e, and 1 + f within a factor of the root of 2 from 1."""
     fraction, _ = _format(x)
     subnormal = x < float(np.finfo(x.dtype).tiny)
@@ -116,12 +136,19 @@ def _with_ends(x: Value, logarithm: Value) -> Value:
     return ((x > 0) & (x < math.inf)).select(logarithm, special)
 
 
-def log(x: Value) -> Value:
-    f, e = _near_one(x)
-    s = f / (f + 2)
+def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
+    """log(x 2^power) for a positive x, and by how much rounding has made it too large."""
+    f, e = near_one(x)
+    e, s = e + power if power else e, f / (f + 2)
     z = s * s
     high, low = _ln2_parts(x)
-    return _with_ends(x, e.fma(high, s.fma(z.fma(_polynomial("log", z), -f), e * low) + f))
+    small = s.fma(z.fma(_polynomial("log", z), -f), e * low) + f
+    result = e.fma(high, small)
+    return result, e.fma(-high, result) - small
+
+
+def log(x: Value) -> Value:
+    return _with_ends(x, scaled_log(x)[0])
 
 
 def log1p(x: Value) -> Value:
@@ -179,7 +206,7 @@ def _head(x: Value) -> Value:
 
 def _long_log(x: Value) -> tuple[Value, Value]:
     """log(x) of a float64 as a head and a tail, good to some 60 bits together."""
-    f, e = _near_one(x)
+    f, e = near_one(x)
     denominator = f + 2
     s = f / denominator
     s_head, d_head = _head(s), _head(denominator)

@@ -130,6 +130,11 @@ def _load(slot: int, shape: Sequence[int], dtype: np.dtype, subscripts: Sequence
     return expr.intern("load", args, dtype, (slot, size))
 
 
+def load_at(slot: int, size: int, dtype: np.dtype, offset: Affine) -> Node:
+    """A load from a flat buffer, at an offset that is always in range."""
+    return expr.intern("load", (expr.affine(offset), expr.const(0, expr.I64), expr.TRUE), dtype, (slot, size))
+
+
 def _flatten(node: Node) -> Node:
     if node.op != "read":
         return node

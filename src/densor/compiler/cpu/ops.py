@@ -63,6 +63,7 @@ OPS: dict[str, Op] = {
     "stop": Op(lambda x: x, 0),
     "fma": Op(Value.fma),
     "at_least": Op(Value.at_least),
+    "at_most": Op(Value.at_most),
     "min": Op(_extreme("min"), 3),
     "max": Op(_extreme("max"), 3),
     "div": Op(operator.truediv, 6),

@@ -181,25 +181,26 @@ def _even(total: int, most: int) -> int:
     return -(-total // -(-total // max(most, 1)))
 
 
-def _shared_out(plan: Schedule) -> Schedule:
+def _shared_out(plan: Schedule, may_split: bool) -> Schedule:
     """`plan` cut into enough units for the threads: by shorter sweeps, or by splitting the reduction."""
     wanted = tasks_for(plan.cost)
     short = -(-wanted // plan.units)
-    if short > 1 and not (plan.streams and plan.rounds >= 8 * short):
+    if short > 1 and not (may_split and plan.streams and plan.rounds >= 8 * short):
         floor = min(plan.sweep, 8) if plan.streams else 1
         plan = replace(plan, sweep=_even(plan.free[-1].steps, max(plan.sweep // short, floor)))
     splits = min(wanted // plan.units, plan.rounds // 2, 16 if plan.units > 1 or plan.sweep > 1 else MAX_TASKS)
-    return replace(plan, splits=max(splits, 1))
+    return replace(plan, splits=max(splits, 1) if may_split else 1)
 
 
-def choose_schedule(nest: Nest, target: Target) -> Schedule:
-    """The cheapest schedule, by the cost model."""
+def choose_schedule(nest: Nest, target: Target, splits: bool = True, vector: Index | None = None) -> Schedule:
+    """The cheapest schedule, by the cost model. `splits` lets threads share the reduction."""
     small = len(nest.nodes) <= _SEARCHED_NODES
     vectors = [*candidates(nest, nest.free), *candidates(nest, nest.reduced)[:3]] or [NO_INDEX]
+    vectors = [vector] if vector else vectors
     sweeps = (candidates(nest, nest.free) or [NO_INDEX])[: 3 if small else 1]
     packing = (False, True) if nest.reduced and small else (False,)
     layouts = [_Layout(nest, target, *choice) for choice in itertools.product(vectors, sweeps, packing)]
     useful = [layout for n, layout in enumerate(layouts) if layout.panel or n % len(packing) == 0]
     plans = (layout.schedule(blocks) for layout in useful for blocks in layout.block_choices())
     best = min(plans, key=lambda plan: plan.cost)
-    return _shared_out(replace(best, cost=best.cost + costs.traffic(nest)))
+    return _shared_out(replace(best, cost=best.cost + costs.traffic(nest)), splits)
