@@ -14,7 +14,7 @@ from densor.errors import (
 )
 
 if TYPE_CHECKING:
-    from densor import mcmc, ode, train
+    from densor import mcmc, ode, ops, train, transport
     from densor.compiler.kernel import Kernel, define
 
 __version__ = "0.1.0"
@@ -30,12 +30,14 @@ __all__ = [
     "define",
     "mcmc",
     "ode",
+    "ops",
     "train",
+    "transport",
 ]
 
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
-_PACKAGES = ("mcmc", "ode", "train")
+_PACKAGES = ("mcmc", "ode", "ops", "train", "transport")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,149 @@
+"""Debiased barycentres of grids: algorithm 1 of Janati, Cuturi and Gramfort, "Debiased Sinkhorn barycenters" (2020).
+
+Plan k is `a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon)`, where the weighted mean of the `g_k` is 0, and
+`d` scales the barycentre's plan to itself.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor.jax_compat import is_traced
+from densor.ops.inputs import as_real, as_scalar, check_one_each, float_type
+from densor.transport import driver
+from densor.transport.measures import Grid, brief, check_masses, is_valid, support_of
+from densor.transport.pace import Limits, Pace, first_pace, misfit, relax
+from densor.transport.problem import is_positive, log_of
+from densor.transport.supports import Lattice
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Barycenter:
+    """The barycentre's `density`, of mass 1 on the grids' cells, and how its solve went."""
+
+    density: Array
+    converged: Array
+    iterations: Array
+    marginal_error: Array
+
+    def __repr__(self) -> str:
+        return f"Barycenter({', '.join(f'{name}={brief(value)}' for name, value in vars(self).items())})"
+
+
+class _Problem(NamedTuple):
+    lattice: Lattice
+    log_densities: Array  # (grid, *cells), as are the potentials
+    weights: Array  # (grid, 1, ...)
+    epsilon: Array
+
+
+class _State(NamedTuple):
+    f: Array
+    g: Array
+    best_f: Array
+    log_d: Array
+    log_density: Array
+    pace: Pace
+
+
+def barycenter(
+    grids: Sequence[Grid],
+    weights: Any = None,
+    *,
+    epsilon: Any,
+    tol: Any = 1e-3,
+    max_iterations: int = 2000,
+    progress: bool | None = None,
+) -> Barycenter:
+    """The density that has the least weighted mean `divergence` to the grids. It cannot be differentiated.
+
+    Args:
+        grids: `Grid`s of one shape, spacing and origin. Each is scaled to mass 1.
+        weights: One for each grid, normalised here. By default they are equal.
+        epsilon, tol, max_iterations, progress: As for `sinkhorn`.
+    """
+    _check_grids(grids)
+    weights = np.ones(len(grids), bool) if weights is None else as_real("weights", weights)
+    check_one_each("weights", weights, len(grids), "grid")
+    check_masses("weights", weights)
+    inputs = _constant((list(grids), weights, as_scalar("epsilon", epsilon)))
+    problem, state = _start(*inputs, driver.as_limits(tol, max_iterations))
+    state = driver.run(_step, problem, state, "barycenter", progress)
+    pace = state.pace
+    return Barycenter(jax.nn.softmax(state.log_density, axis=None), pace.converged, pace.iteration, pace.error)
+
+
+@jax.jit
+def _start(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State]:
+    dtype = float_type(*(grid.density for grid in grids))
+    grids, weights, epsilon = jax.tree.map(lambda x: x.astype(dtype), (grids, weights, epsilon))
+    valid = is_positive(epsilon) & is_positive(weights.sum()) & jnp.all(weights >= 0)
+    for grid in grids:
+        valid &= is_valid(grid) & _coincide(jnp, grid, grids[0])
+    densities = jnp.stack([grid.density / grid.density.sum() for grid in grids])
+    lattice, pooled = support_of(grids[0], grids[0].origin), densities.mean(0)
+    assert isinstance(lattice, Lattice)
+    spread = lattice.spread(pooled) - jnp.sum(lattice.mean(pooled) ** 2)
+    weights = jnp.expand_dims(weights / weights.sum(), range(1, densities.ndim))
+    problem = _Problem(lattice, log_of(densities), weights, jnp.where(valid, epsilon, np.nan))
+    each, one = jnp.zeros_like(densities), jnp.zeros_like(pooled)
+    return problem, _State(each, each, each, one, one, first_pace(limits, 2 * spread, problem.epsilon))
+
+
+def _step(problem: _Problem, state: _State) -> _State:
+    pace, weights = state.pace, problem.weights
+    epsilon = pace.anneal(problem.epsilon)
+
+    def blur(h: Array) -> Array:
+        return problem.lattice.log_sum(problem.lattice, h, epsilon)
+
+    f = relax(state.f, state.best_f, pace.omega, epsilon)
+    arrived = blur(problem.log_densities + f / epsilon)
+    mean = jnp.sum(weights * arrived, axis=0)
+    best_g = epsilon * (mean - arrived)
+    g = relax(state.g, best_g, pace.omega, epsilon)
+    log_density, own = state.log_d + mean, blur(state.log_d)
+    log_d = state.log_d + (mean - own) / 2
+    best_f = -epsilon * blur(log_d + g / epsilon)
+    density = jnp.exp(log_density)
+    error_f, size_f = misfit(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
+    error_g, size_g = misfit(weights * density, g, best_g, epsilon)
+    error_d, size_d = misfit(density, own, mean, jnp.ones_like(epsilon))
+    pace = pace.after(error_f + error_g + error_d, size_f + size_g + size_d)
+    return _State(f, g, best_f, log_d, log_density, pace)
+
+
+@jax.custom_jvp
+def _constant(inputs: Any) -> Any:
+    return inputs
+
+
+@_constant.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "`barycenter` has no derivative. Pass its arguments through jax.lax.stop_gradient, or minimise a weighted sum "
+        "of `divergence`s, which has one."
+    )
+
+
+def _check_grids(grids: Any) -> None:
+    if not isinstance(grids, list | tuple) or not all(isinstance(grid, Grid) for grid in grids):
+        raise TypeError("`grids` must be a list of Grids. Wrap each image as Grid(image).")
+    if not grids:
+        raise ValueError("`grids` must hold at least one Grid.")
+    for n, grid in enumerate(grids):
+        grid.check(f"grids[{n}].")
+        traced = any(map(is_traced, (grid.spacing, grid.origin, grids[0].spacing, grids[0].origin)))
+        if grid.density.shape != grids[0].density.shape or not (traced or _coincide(np, grid, grids[0])):
+            raise ValueError(f"`grids[{n}]` is {grid}, but `grids[0]` is {grids[0]}. Resample them to the same cells.")
+
+
+def _coincide(numpy: Any, a: Grid, b: Grid) -> Any:
+    step, other_step, start, other_start = map(numpy.asarray, (a.spacing, b.spacing, a.origin, b.origin))
+    return numpy.all((abs(step - other_step) <= 1e-5 * step) & (abs(start - other_start) <= 1e-3 * step))

@@ -1,0 +1,98 @@
+"""Running an iteration to its end, and saying so if it fell short."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor.arguments import as_count
+from densor.errors import warn
+from densor.jax_compat import is_traced, vary_like
+from densor.ops.inputs import as_scalar
+from densor.progress import progress_bar
+from densor.transport.pace import Limits, Pace
+
+State = TypeVar("State", bound=Any)  # anything with a `pace`
+
+_SLICE_SECONDS = 0.25  # between returns to Python, for the bar and for Ctrl-C
+_QUIET_SECONDS = 2.0  # before a bar appears unasked
+_MOST = 2**30  # iterations, which are counted in int32
+
+
+def as_limits(tol: Any, max_iterations: Any) -> Limits:
+    if isinstance(tol, int | float) and tol < 0:
+        raise ValueError(f"`tol` must be at least 0, not {tol}.")
+    tol = 0.0 if isinstance(tol, int | float) and tol == 0 else as_scalar("tol", tol)
+    return Limits(tol, min(as_count("max_iterations", max_iterations, 1), _MOST))
+
+
+def run(step: Callable[[Any, State], State], problem: Any, state: State, name: str, progress: bool | None) -> State:
+    """Apply `step` until the pace says to stop. This uses up the arrays of `state`."""
+    if any(map(is_traced, jax.tree.leaves((problem, state)))):
+        state, _ = _slice(step, problem, vary_like(state, problem), _MOST)
+        _report(name, state.pace)
+        return state
+    state = _in_slices(step, problem, state, name, progress)
+    _warn(name, jax.device_get(state.pace))
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _slice(step: Callable[[Any, State], State], problem: Any, state: State, until: Array) -> tuple[State, Array]:
+    state = lax.while_loop(lambda s: s.pace.running & (s.pace.iteration < until), lambda s: step(problem, s), state)
+    return state, state.pace.running
+
+
+def _in_slices(step: Callable[[Any, State], State], problem: Any, state: State, name: str, show: bool | None) -> State:
+    began, done, count, running, bar = time.perf_counter(), 0, 1, True, None
+    with contextlib.ExitStack() as stack:
+        while running:
+            start = time.perf_counter()
+            state, running = _slice(step, problem, state, min(done + count, _MOST))
+            before, done = done, int(state.pace.iteration)
+            now = time.perf_counter()
+            count = math.ceil(count * min(_SLICE_SECONDS / max(now - start, 1e-6), 32))
+            if bar is None and (show or now - began > _QUIET_SECONDS):
+                bar = stack.enter_context(progress_bar(show, name, int(state.pace.limits.max_iterations), "it", before))
+            if bar is not None:
+                bar.set_postfix_str(f"error {float(state.pace.error):.1e}", refresh=False)
+                bar.update(done - before)
+    return state
+
+
+def _fell_short(pace: Pace) -> Array:
+    """Invalid input shows as NaN instead, and `tol=0` asks for a fixed number of iterations."""
+    return (pace.error > pace.limits.tol) & (pace.limits.tol > 0)
+
+
+def _warn(name: str, pace: Pace) -> None:
+    if not _fell_short(pace):
+        return
+    dtype = jnp.result_type(pace.error)
+    if pace.stalled:
+        wider = ", or use float64" if dtype == np.float32 else ""
+        remedy = f"{dtype} cannot resolve less at this `epsilon`. Raise `tol` or `epsilon`{wider}."
+    else:
+        remedy = "Raise `max_iterations`, `tol` or `epsilon`."
+    warn(
+        f"{name} did not converge: after {pace.iteration} iterations the marginal error is {pace.error:.2g}, and "
+        f"`tol` is {pace.limits.tol:.2g}. {remedy}"
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _report(name: str, pace: Pace) -> None:
+    """Warn from compiled code, which calls Python only if there is something to say."""
+
+    def on_host(pace: Pace) -> None:
+        with contextlib.suppress(Warning):  # where warnings are errors, one device raising would hang the others
+            _warn(name, jax.device_get(pace))
+
+    lax.cond(_fell_short(pace), lambda: jax.debug.callback(on_host, pace), lambda: None)

@@ -1,0 +1,112 @@
+"""Sinkhorn's iteration in the log domain, as a state and a pure step. Nothing here is differentiated."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from densor.transport import driver
+from densor.transport.pace import Limits, Pace, first_pace, misfit, relax
+from densor.transport.problem import Problem, Side
+
+
+class State(NamedTuple):
+    f: Array
+    g: Array | None  # None if the two sides are known to be one
+    best_f: Array  # for this g: it gives the marginal error now, and the update in the next step
+    alike: Array  # whether the two sides are equal
+    pace: Pace
+
+
+class Solution(NamedTuple):
+    f: Array
+    g: Array
+    value: Array  # the dual objective, less epsilon times the product of the masses if unbalanced
+    pace: Pace
+
+
+def solve(problem: Problem, limits: Limits, name: str, progress: bool | None) -> Solution:
+    symmetric = problem.a is problem.b
+    problem = lax.stop_gradient(problem)
+    step = _symmetric_step if symmetric else _step
+    solution = _finish(problem, driver.run(step, problem, _start(problem, limits, symmetric), name, progress))
+    return solution._replace(g=solution.f) if symmetric else solution
+
+
+@jax.jit(static_argnums=2)
+def _start(problem: Problem, limits: Limits, symmetric: bool) -> State:
+    a, b = problem.a, problem.b
+    alike = jnp.array(True) if symmetric else _are_equal(a, b)
+    spread = jnp.where(alike, 0, a.support.spread(a.weights) + b.support.spread(b.weights))
+    f, g = jnp.zeros_like(a.weights), None if symmetric else jnp.zeros_like(b.weights)
+    return State(f, g, f, alike, first_pace(lax.stop_gradient(limits), spread, problem.epsilon))
+
+
+def _step(problem: Problem, state: State) -> State:
+    f, g, best_f, alike, pace = state
+    assert g is not None
+    problem = problem._replace(epsilon=pace.anneal(problem.epsilon))
+    scale = problem.epsilon * problem.damping
+    # Equal measures take the symmetric step: it is much faster for them, and makes their divergence exactly 0.
+    f = jnp.where(alike, _averaged(problem, state), relax(f, best_f, pace.omega, scale))
+    if problem.rho is not None:
+        shift = jnp.where(alike, 0, _best_shift(problem, f, g))
+        f, g = f + shift, g - shift
+    best_g = problem.flipped.best_f(f)
+    g = relax(g, best_g, pace.omega, scale)
+    if f.shape == g.shape:
+        g = jnp.where(alike, f, g)
+    best_f = problem.best_f(g)
+    (error_a, size_a), (error_b, size_b) = _misfit(problem, f, best_f), _misfit(problem.flipped, g, best_g)
+    return State(f, g, best_f, alike, pace.after(error_a + error_b, size_a + size_b))
+
+
+def _symmetric_step(problem: Problem, state: State) -> State:
+    f = _averaged(problem, state)
+    best_f = problem.best_f(f)
+    error, size = _misfit(problem, f, best_f)
+    return State(f, None, best_f, state.alike, state.pace.after(2 * error, 2 * size))
+
+
+def _averaged(problem: Problem, state: State) -> Array:
+    """The symmetric update of Feydy et al., "Interpolating between optimal transport and MMD" (2019).
+
+    The Jacobian of `best_f` has its eigenvalues in [-damping, 0]. The first real update removes the error at the lower
+    end, where most of it is, and the later ones centre that interval on 0, so they divide the error by 3.
+    """
+    kept = problem.damping / (problem.damping + jnp.where(state.pace.iteration > 1, 2, 1).astype(state.f.dtype))
+    return state.best_f + kept * (state.f - state.best_f)
+
+
+def _best_shift(problem: Problem, f: Array, g: Array) -> Array:
+    """The constant to move from g to f, which plain steps find only at the rate epsilon / rho.
+
+    From Séjourné, Vialard and Peyré, "Faster unbalanced optimal transport" (2022).
+    """
+    assert problem.rho is not None
+    mass_a = jax.nn.logsumexp(problem.a.log_weights - f / problem.rho)
+    mass_b = jax.nn.logsumexp(problem.b.log_weights - g / problem.rho)
+    return problem.rho / 2 * (mass_a - mass_b)
+
+
+def _misfit(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
+    a, rho = problem.a, problem.rho
+    wanted = a.weights if rho is None else jax.nn.softmax(a.log_weights - f / rho, axis=None)
+    return misfit(wanted, f, best_f, problem.epsilon * problem.damping)
+
+
+@jax.jit
+def _finish(problem: Problem, state: State) -> Solution:
+    f, g = state.best_f, state.f if state.g is None else state.g
+    value = problem.gains(f, g)
+    if problem.rho is not None:
+        value -= problem.epsilon * jnp.sum(problem.a.weights * problem.share(f))
+    if f.shape == g.shape:
+        f, g = (jnp.where(state.alike, (f + g) / 2, potential) for potential in (f, g))
+    return Solution(f, g, value, state.pace)
+
+
+def _are_equal(a: Side, b: Side) -> Array:
+    pairs = zip(jax.tree.leaves((a.support, a.weights)), jax.tree.leaves((b.support, b.weights)), strict=True)
+    return jnp.all(jnp.stack([jnp.array_equal(x, y) for x, y in pairs]))
