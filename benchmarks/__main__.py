@@ -11,6 +11,7 @@ from densor.compiler.cpu.target import host
 
 SECTIONS = {
     "logsumexp": log_sums.against_peers,
+    "shortcuts": log_sums.shortcuts,
     "axes": log_sums.along_each_axis,
     "memory": costs.memory,
     "assorted": assorted.against_numpy_style,

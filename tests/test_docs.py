@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
+import densor as dn
 from densor.compiler import kernel
 from densor.mcmc import api as sampling
 from densor.mcmc import nuts
@@ -63,3 +64,10 @@ def test_the_predator_prey_posterior_covers_the_truth():
     for name, truth in example["TRUTH"].items():
         draws = np.asarray(result.draws[name])
         assert np.all(np.abs(draws.mean((0, 1)) - truth) < 4 * draws.std((0, 1)))
+
+
+def test_the_digits_are_learnt_despite_nan_batches():
+    with pytest.warns(dn.DensorWarning, match="2 of 100 steps were skipped"):
+        run, accuracy = runpy.run_path(str(ROOT / "examples/digits.py"))["main"](steps=100)
+    assert np.flatnonzero(run.skipped).tolist() == [7, 57]
+    assert accuracy > 0.5  # chance is 0.1

@@ -1,8 +1,10 @@
 """The two headline workloads: a log-convolution, and a logsumexp between point clouds."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -70,12 +72,14 @@ def _report(
 
 def against_peers() -> None:
     conv, cloud, rows, points = dn.define(CONV), dn.define(CLOUD), conv_inputs(), cloud_inputs()
+    wide = rows[0], rows[1] / 16**2
     header("workload", "densor", "peer", "its time", "speed-up", "target", "errors: densor, peer")
     for name, ours, theirs, inputs, target in [
-        ("conv", conv, peers.tiled_conv, rows, 4),
-        ("conv, with a filter 100 times as wide", conv, peers.tiled_conv, (rows[0], rows[1] / 1e4), None),
+        ("conv", conv, peers.tiled_conv, rows, 12),
+        ("conv, 16 times as wide", conv, peers.tiled_conv, wide, 12),
         ("cloud", cloud, peers.tiled_cloud, points, 4),
-        ("conv, gradient", gradient(conv), gradient(peers.tiled_conv), rows, 5),
+        ("conv, gradient", gradient(conv), gradient(peers.tiled_conv), rows, 10),
+        ("conv, 16 times as wide, gradient", gradient(conv), gradient(peers.tiled_conv), wide, 10),
         ("cloud, gradient", gradient(cloud), gradient(peers.tiled_cloud), points, 5),
         ("conv, filter's gradient", gradient(conv, 1), gradient(peers.tiled_conv, 1), rows, 3),
         ("conv in two passes", dn.define(TWO_PASS), peers.tiled_conv, rows, 3),
@@ -85,6 +89,28 @@ def against_peers() -> None:
         _report(name, mine, "tiled JAX", [other], exact, target)
         if name == "conv" and jax.default_backend() == "cpu":
             _report(name, mine, "Halide", peers.halide_convs(*inputs), exact, 1.5)
+
+
+def shortcuts() -> None:
+    (a, k), (x, y, g) = conv_inputs(), cloud_inputs()
+    near = [10 * points[np.argsort(points[:, 0])] for points in (x, y)]
+    header("input", "with the shortcuts", "without", "speed-up", "target")
+    for name, source, inputs, differentiated, target in [
+        ("conv", CONV, (a, k), False, None),
+        ("cloud, 10 times as large and sorted along one axis", CLOUD, (*near, g), False, None),
+        ("conv, values near 10^6: none applies", CONV, (3e5 * a, k), False, 0.85),
+        ("its gradient", CONV, (3e5 * a, k), True, 0.85),
+        ("conv, too steep to certify", CONV, (300 * a, 30 * k), False, 0.85),
+        ("cloud, in random order: none applies", CLOUD, (x, y, g), False, 0.85),
+        ("its gradient", CLOUD, (x, y, g), True, 0.85),
+    ]:
+        calls, inputs = [], list(map(jnp.asarray, inputs))
+        for setting in "10":
+            with mock.patch.dict(os.environ, DENSOR_SHORTCUTS=setting):
+                function = gradient(dn.define(source)) if differentiated else dn.define(source)
+                calls.append(functools.partial(jax.jit(function).lower(*inputs).compile(), *inputs))
+        on, off = best_times(calls)
+        row(name, duration(on), duration(off), f"{off / on:.2f}", verdict(off / on, at_least=target))
 
 
 def along_each_axis() -> None:

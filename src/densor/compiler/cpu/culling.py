@@ -29,8 +29,8 @@ from densor.compiler.ir.affine import Affine, Index, volume
 from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import next_id, substitute
 
-TILE = 32
-LEAST_OUTPUTS, LEAST_TILES = 512, 16  # with fewer, finding the ranges costs more than it can save
+TILES = {"logsumexp": 32, "sum": 64}  # a sum has a longer test, and passes it less often
+LEAST_EXTENT = 512  # of both indices. With less, finding the ranges costs more than it can save
 _MOST_NODES, _MOST_PARTS = 200, 16
 
 
@@ -61,7 +61,7 @@ class Culling:
 
     def range_stage(self, target: Target) -> Stage:
         builder, (reduced,) = Builder(target), self.nest.reduced
-        emitter = Emitter(builder, self.nest, NO_INDEX, 1)
+        emitter, length = Emitter(builder, self.nest, NO_INDEX, 1), TILES[self.nest.op]
         for part, others, stored, may_be_infinite in self.ranges:
             indices = (*others, self.tile)
             with builder.loop(0, volume(indices)) as number:
@@ -70,8 +70,8 @@ class Culling:
                     op: builder.variable(builder.const(expr.identity(op, part.dtype).attr, part.dtype))
                     for op in ("min", "max")
                 }
-                first = point[self.tile].base * TILE
-                with builder.loop(first, (first + TILE).intrinsic("smin", reduced.extent)) as at:
+                first = point[self.tile].base * length
+                with builder.loop(first, (first + length).intrinsic("smin", reduced.extent)) as at:
                     value = emitter.value(part, {**point, reduced: Position(at)})
                     value = value if may_be_infinite else value + (value - value)
                     for op, end in ends.items():
@@ -115,7 +115,7 @@ def _needed(exponent: Interval, factors: list[Interval], sample: Node | None, te
 
 def find_culling(nest: Nest, first_slot: int) -> Culling | None:
     (reduced,), vector = nest.reduced, max(nest.free, key=lambda index: index.extent, default=NO_INDEX)
-    if vector.extent < LEAST_OUTPUTS or reduced.extent < LEAST_TILES * TILE or len(nest.nodes) > _MOST_NODES:
+    if min(vector.extent, reduced.extent) < LEAST_EXTENT or len(nest.nodes) > _MOST_NODES:
         return None
 
     def is_mixed(node: Node) -> bool:
@@ -126,7 +126,7 @@ def find_culling(nest: Nest, first_slot: int) -> Culling | None:
     mixed, parts = list(filter(is_mixed, nodes)), [n for n in nodes if reduced in n.free and not is_mixed(n)]
     if not is_mixed(roots[0]) or any(node.op not in RULES for node in mixed) or len(parts) > _MOST_PARTS:
         return None
-    tile = Index(next_id([nest.term], nest.indices), -(-reduced.extent // TILE), f"tile of {reduced.name}")
+    tile = Index(next_id([nest.term], nest.indices), -(-reduced.extent // TILES[nest.op]), f"tile of {reduced.name}")
     ranges = _ranges(parts, _strict(roots, mixed), nest, tile, first_slot)
     bounds = {node: Interval(node, node) for node in nodes} | {each.part: each.stored for each in ranges}
     for node in mixed:
@@ -136,7 +136,7 @@ def find_culling(nest: Nest, first_slot: int) -> Culling | None:
         bounds[node] = found
     samples = sample = None
     if nest.op == "logsumexp":
-        term = substitute(nest.term, {reduced: expr.affine(Affine.of(tile) * TILE)})
+        term = substitute(nest.term, {reduced: expr.affine(Affine.of(tile) * TILES[nest.op])})
         samples = replace(nest, op="max", reduced=(tile,), term=term)
         sample = load_at(first_slot + 1, nest.output.attr[1], term.dtype, offset_of(nest.output))
     needed = _needed(bounds[roots[0]], [bounds[root] for root in roots[1:]], sample, reduced.extent)

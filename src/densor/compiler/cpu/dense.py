@@ -41,6 +41,7 @@ class Dense:
         wide = wide_type(nest.op, dtype, SHORT_SUM * plan.rounds)  # wide only if chunks are added up
         reducer = REDUCERS.get(nest.op, Simple)
         self.reducer = reducer(self.builder, nest.op, dtype, wide, plan.lanes, plan.chunk_steps, volume(nest.reduced))
+        self.reducer.trims = not (gate and gate.chunk)  # a gate has left little to trim
         self.count = math.prod(plan.blocks.values())
         self.part_bytes = 8 * plan.lanes
         self.block_bytes = self.count * len(self.reducer.start()) * self.part_bytes
@@ -139,6 +140,9 @@ class Dense:
     def _rounds(self, unit: Value, split: Value, states: Value) -> None:
         with self.builder.loop(0, self.plan.sweep) as block:
             self._store(states, block, self._starts())
+        if self.plan.sweep == 1:
+            with self._sweep(unit) as (points, _):
+                self.emitter.hoist(self.nest.term, points)
         with self.builder.loop(*share(split, self.plan.splits, self.plan.rounds)) as number:
             shared, chunk = self._round(unit, number)
             with self._sweep(unit, shared) as (points, block), self._gated(points, chunk):

@@ -194,12 +194,18 @@ class Factored:
         units, totals = [top.get() for top in tops], [builder.variable(zero) for _ in range(count)]
         scales = [functions.powers_from(unit - self.lift) for unit in units]
         with builder.loop(0, plan.tiles) as tile:
-            sums = [a * b for a, b in self._pairs(rows, columns, tile, 0)]
-            for step in range(1, plan.tile):
-                sums = [a.fma(b, s) for (a, b), s in zip(self._pairs(rows, columns, tile, step), sums, strict=True)]
+            sums = [builder.variable(zero) for _ in range(count)]
+            with builder.loop(0, plan.tile // 2) as pair:  # written out in full, LLVM would reorder it and spill
+                spans = (self.plan.rows.lead.span, self.plan.columns.lead.span)
+                here = [
+                    builder.element(x, pair * (2 * n), self.dtype) for x, n in zip((rows, columns), spans, strict=True)
+                ]
+                for step in (0, 1):
+                    for partial, (a, b) in zip(sums, self._pairs(here[0], here[1], tile, step), strict=True):
+                        partial.set(a.fma(b, partial.get()))
             shifts = self._pairs(rows, columns, tile, plan.tile)
             for total, partial, scale, (a, b) in zip(totals, sums, scales, shifts, strict=True):
-                total.set(partial.fma(scale(a + b), total.get()))
+                total.set(partial.get().fma(scale(a + b), total.get()))
         return units, [total.get() for total in totals]
 
     def _finish(self, points: Sequence[Point], units: Sequence[Value], totals: Sequence[Value]) -> Value:

@@ -58,6 +58,7 @@ class Simple:
     lanes: int
     chunk: int  # the most steps in one
     num_terms: int
+    trims: bool = True
 
     def _filled(self, op: str, dtype: np.dtype) -> Value:
         return self.builder.const(expr.identity(op, dtype).attr, dtype).spread(self.lanes)
@@ -144,7 +145,9 @@ class LogSumExp(Simple):
 
         bounds = builder.const(0), saved.steps.get()
         totals = [builder.variable(self._filled("sum", self.dtype)) for _ in shifts]
-        with builder.loop(*builder.trimmed(*bounds, matters) if self.chunk >= TRIMMED_STEPS else bounds) as step:
+        with builder.loop(
+            *builder.trimmed(*bounds, matters) if self.trims and self.chunk >= TRIMMED_STEPS else bounds
+        ) as step:
             for n, total in enumerate(totals):
                 fraction, power = functions.weight_factors(saved.term(step, n) - finite[n], keep_nan=True, bits=bits)
                 total.set(fraction.fma(power, total.get()))

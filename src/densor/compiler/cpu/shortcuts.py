@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from densor.compiler.cpu import factored
-from densor.compiler.cpu.backend import Native, NativeDense
-from densor.compiler.cpu.culling import TILE, Culling, find_culling
+from densor.compiler.cpu.backend import NativeDense, NativeScatter
+from densor.compiler.cpu.culling import TILES, Culling, find_culling
 from densor.compiler.cpu.dense import Dense
 from densor.compiler.cpu.factoring import Factoring, find_factoring
 from densor.compiler.cpu.scheduler import choose_schedule
@@ -49,7 +49,8 @@ class NativeCulled(NativeDense):
     def __init__(self, comp: Comprehension, culling: Culling) -> None:
         super().__init__(comp)
         self.culling = culling
-        self.plan = replace(choose_schedule(self.nest, self.target, splits=False, vector=culling.vector), chunk=TILE)
+        plan = choose_schedule(self.nest, self.target, splits=False, vector=culling.vector)
+        self.plan = replace(plan, chunk=TILES[self.nest.op], trims=False, sweep=1, panel=())
 
     def scratch(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((max(size, 1),), self.comp.dtype) for size in self.culling.sizes]
@@ -57,7 +58,11 @@ class NativeCulled(NativeDense):
     def describe(self) -> list[str]:
         backend, *schedule = super().describe()
         reduced = self.nest.reduced[0].name
-        return [backend, f"shortcut: skips each tile of {TILE} of {reduced} whose upper bound cannot count", *schedule]
+        return [
+            backend,
+            f"shortcut: skips each tile of {self.plan.chunk} of {reduced} whose upper bound cannot count",
+            *schedule,
+        ]
 
     def stages(self, correction: bool) -> list[Stage]:
         outputs = self.output_slots(correction)
@@ -72,7 +77,7 @@ class NativeCulled(NativeDense):
         return [*stages, Dense(self.nest, self.plan, self.target, outputs, culling.gate).main_stage()]
 
 
-def with_shortcut(plain: Native) -> Native:
+def with_shortcut(plain: NativeDense | NativeScatter) -> NativeDense | NativeScatter:
     nest = plain.nest
     sums_exponentials = plain.comp.is_dense and len(nest.reduced) == 1 and (nest.op == "logsumexp" or nest.factors)
     if not sums_exponentials or plain.comp.num_terms < LEAST_TERMS or os.environ.get("DENSOR_SHORTCUTS") == "0":
