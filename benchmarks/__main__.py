@@ -7,6 +7,8 @@ from benchmarks import training
 from benchmarks.kernels import assorted, costs, log_sums
 from benchmarks.mcmc import races as sampling
 from benchmarks.ode import diagrams, races
+from benchmarks.transport import full_size
+from benchmarks.transport import races as transport
 from densor.compiler.cpu.target import host
 
 SECTIONS = {
@@ -16,6 +18,10 @@ SECTIONS = {
     "memory": costs.memory,
     "assorted": assorted.against_numpy_style,
     "latency": costs.latency,
+    "sinkhorn": transport.iterations,
+    "converged-clouds": transport.converged_clouds,
+    "converged-grids": transport.converged_grids,
+    "full-size": full_size.divergences,
     "ode": races.nonstiff,
     "stiff": races.stiff,
     "long": races.long_gradients,

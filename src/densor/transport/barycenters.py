@@ -110,7 +110,7 @@ def _step(problem: _Problem, state: _State) -> _State:
     g = relax(state.g, best_g, pace.omega, epsilon)
     log_density, own = state.log_d + mean, blur(state.log_d)
     log_d = state.log_d + (mean - own) / 2
-    best_f = -epsilon * blur(log_d + g / epsilon)
+    best_f = -epsilon * blur(state.log_d + g / epsilon)
     density = jnp.exp(log_density)
     error_f, size_f = misfit(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
     error_g, size_g = misfit(weights * density, g, best_g, epsilon)

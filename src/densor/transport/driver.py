@@ -36,7 +36,7 @@ def as_limits(tol: Any, max_iterations: Any) -> Limits:
 def run(step: Callable[[Any, State], State], problem: Any, state: State, name: str, progress: bool | None) -> State:
     """Apply `step` until the pace says to stop. This uses up the arrays of `state`."""
     if any(map(is_traced, jax.tree.leaves((problem, state)))):
-        state, _ = _slice(step, problem, vary_like(state, problem), _MOST)
+        state, _ = _advance_traced(step, problem, vary_like(state, problem), _MOST)
         _report(name, state.pace)
         return state
     state = _in_slices(step, problem, state, name, progress)
@@ -44,10 +44,13 @@ def run(step: Callable[[Any, State], State], problem: Any, state: State, name: s
     return state
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _slice(step: Callable[[Any, State], State], problem: Any, state: State, until: Array) -> tuple[State, Array]:
+def _advance(step: Callable[[Any, State], State], problem: Any, state: State, until: Array) -> tuple[State, Array]:
     state = lax.while_loop(lambda s: s.pace.running & (s.pace.iteration < until), lambda s: step(problem, s), state)
     return state, state.pace.running
+
+
+_advance_traced = jax.jit(_advance, static_argnums=0)
+_advance_in_place = jax.jit(_advance, static_argnums=0, donate_argnums=2)
 
 
 def _in_slices(step: Callable[[Any, State], State], problem: Any, state: State, name: str, show: bool | None) -> State:
@@ -55,7 +58,7 @@ def _in_slices(step: Callable[[Any, State], State], problem: Any, state: State, 
     with contextlib.ExitStack() as stack:
         while running:
             start = time.perf_counter()
-            state, running = _slice(step, problem, state, min(done + count, _MOST))
+            state, running = _advance_in_place(step, problem, state, min(done + count, _MOST))
             before, done = done, int(state.pace.iteration)
             now = time.perf_counter()
             count = math.ceil(count * min(_SLICE_SECONDS / max(now - start, 1e-6), 32))

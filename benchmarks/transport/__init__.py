@@ -1,0 +1,1 @@
+"""Sinkhorn against OTT-JAX, POT and GeomLoss."""
