@@ -1,12 +1,11 @@
 """The time and the peak memory of a divergence and its gradient on large inputs."""
 
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 
+from benchmarks.kernels.costs import _resident_bytes
 from benchmarks.measure import duration, header, in_new_process, row, verdict
 from benchmarks.transport import workloads
 from densor.transport import divergence
@@ -28,6 +27,4 @@ def _measure(make: Callable[[int, float], workloads.Workload], size: int, epsilo
 
     start = time.perf_counter()
     jax.block_until_ready(jax.value_and_grad(loss, (0, 1))(work.a, work.b))
-    seconds = time.perf_counter() - start
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return work.name, seconds, int(kilobytes) * 1024 / 1e9
+    return work.name, time.perf_counter() - start, _resident_bytes("VmHWM") / 1e9

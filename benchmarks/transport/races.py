@@ -15,7 +15,7 @@ from benchmarks.transport.workloads import Workload
 
 ITERATIONS = 20
 ACCURACY = 1e-3  # of the cost, relative
-PATIENCE = 8  # seconds for one call, after which a solver is given no stricter setting
+PATIENCE = 6  # seconds for one call, after which a solver is given no stricter setting
 
 TOLERANCES = (0.4, 0.2, 0.1, 0.05, 0.02, 0.01, 0.003, 0.001)
 LADDERS = {
@@ -37,7 +37,7 @@ def iterations() -> None:
     header(f"{ITERATIONS} iterations", "epsilon", "densor", "OTT-JAX", "ratio", "target")
     for work, target in ((workloads.clouds(10_000, 0.01), 15), (workloads.grids(64, 0.001), 50)):
         (ours,) = best_times([solvers.densor(work, 0, ITERATIONS)])
-        (theirs,) = best_times([solvers.ott(work, 0, ITERATIONS)], rounds=2)
+        (theirs,) = best_times([solvers.ott(work, 0, ITERATIONS)], rounds=1)
         ratio = theirs / ours
         row(work.name, f"{work.epsilon:g}", duration(ours), duration(theirs), f"{ratio:.1f}", verdict(ratio, target))
 

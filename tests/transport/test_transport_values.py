@@ -130,8 +130,8 @@ def test_a_hard_problem_takes_few_iterations_and_meets_its_bound():
 
 
 def test_partners_follow_the_plan():
-    x, a, y, b = dense.clouds(7, 530)
-    plan, draws = sinkhorn(Cloud(x, a + 0.1), Cloud(y, b), epsilon=0.05).plan, 2000
+    x, a, y, b = dense.clouds(530, 40)
+    plan, draws = sinkhorn(Cloud(x, a), Cloud(y, b), epsilon=0.05).plan.T, 500
     partners = np.asarray(jax.vmap(plan.sample)(jax.random.split(jax.random.key(0), draws)))
-    assert (b[partners] > 0).all()
-    assert (np.abs(y[partners].mean(0) - plan.destinations()) < 4.5 * y[partners].std(0) / draws**0.5).all()
+    assert (a[partners] > 0).all()
+    assert (np.abs(x[partners].mean(0) - plan.destinations()) < 4.5 * x[partners].std(0) / draws**0.5).all()

@@ -20,7 +20,7 @@ class _State(NamedTuple):
     residual: Array
     direction: Array
     square: Array
-    count: Array
+    steps: Array
 
 
 def solve_self_adjoint(operator: Operator, target: Array, weights: Array, limits: Limits) -> Array:
@@ -56,9 +56,9 @@ def _conjugate_gradients(operator: Operator, target: Array, weights: Array, limi
         residual = jnp.where(weights > 0, state.residual - length * image, 0)
         square = dot(residual, residual)
         direction = residual + square / state.square * state.direction
-        return _State(state.x + length * state.direction, residual, direction, square, state.count + 1)
+        return _State(state.x + length * state.direction, residual, direction, square, state.steps + 1)
 
     most = jnp.maximum(limits.max_iterations, _LEAST_ITERATIONS)
     first = _State(jnp.zeros_like(target), target, target, dot(target, target), jnp.zeros((), np.int32))
-    last = lax.while_loop(lambda s: (s.square > goal) & (s.count < most), step, vary_like(first, weights))
+    last = lax.while_loop(lambda s: (s.square > goal) & (s.steps < most), step, vary_like(first, weights))
     return jnp.where(last.square <= goal, unit * last.x, np.nan)

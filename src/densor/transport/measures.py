@@ -106,7 +106,7 @@ Measure = Cloud | Grid
 
 
 def masses_of(measure: Measure) -> Array:
-    return measure.weights if isinstance(measure, Cloud) else measure.density
+    return jnp.asarray(measure.weights if isinstance(measure, Cloud) else measure.density)
 
 
 def support_of(measure: Measure, centre: Array) -> Points | Lattice:

@@ -24,9 +24,13 @@ class Side(NamedTuple):
 
     support: Any  # Points or Lattice, relative to `centre`
     weights: Array
-    log_weights: Array
     centre: Array
     order: Array | None  # the user's index of each point, if they were sorted
+    logs: Array | None = None  # of the weights: kept only during a solve, so that a gradient does not hold them
+
+    @property
+    def log_weights(self) -> Array:
+        return log_of(self.weights) if self.logs is None else self.logs
 
     def from_user(self, values: Array) -> Array:
         return values if self.order is None else values[self.order]
@@ -75,6 +79,7 @@ class Problem(NamedTuple):
         return jnp.sum(self.a.weights * self.gain(f)) + jnp.sum(self.b.weights * self.gain(g))
 
     def _log_share(self, potential: Array) -> Array:
+        assert self.rho is not None
         # Where the weight is 0 this has no bound, and an overflow would give 0 * inf.
         return jnp.minimum(-potential / self.rho, float(np.log(jnp.finfo(potential.dtype).max)) / 2)
 
@@ -122,4 +127,4 @@ def _side(measure: Measure, centre: Array, factor: Array) -> Side:
     if isinstance(support, Points) and len(weights) >= _WORTH_SORTING and measure.dimensions <= MAX_DIMENSIONS:
         order = spatial_order(support.rows)
         support, weights = Points(support.rows[order]), weights[order]
-    return Side(support, weights, log_of(weights), centre, order)
+    return Side(support, weights, centre, order)

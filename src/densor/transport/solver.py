@@ -8,7 +8,9 @@ from jax import Array, lax
 
 from densor.transport import driver
 from densor.transport.pace import Limits, Pace, first_pace, misfit, relax
-from densor.transport.problem import Problem, Side
+from densor.transport.problem import Problem, Side, log_of
+
+_logs = jax.jit(log_of)
 
 
 class State(NamedTuple):
@@ -29,6 +31,8 @@ class Solution(NamedTuple):
 def solve(problem: Problem, limits: Limits, name: str, progress: bool | None) -> Solution:
     symmetric = problem.a is problem.b
     problem = lax.stop_gradient(problem)
+    a = problem.a._replace(logs=_logs(problem.a.weights))
+    problem = problem._replace(a=a, b=a if symmetric else problem.b._replace(logs=_logs(problem.b.weights)))
     step = _symmetric_step if symmetric else _step
     solution = _finish(problem, driver.run(step, problem, _start(problem, limits, symmetric), name, progress))
     return solution._replace(g=solution.f) if symmetric else solution
