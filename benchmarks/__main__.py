@@ -3,7 +3,7 @@ import os
 
 import jax
 
-from benchmarks import training
+from benchmarks import flows, training
 from benchmarks.kernels import assorted, costs, log_sums
 from benchmarks.mcmc import races as sampling
 from benchmarks.ode import diagrams, races
@@ -29,6 +29,9 @@ SECTIONS = {
     "train": training.against_a_loop,
     "mcmc": sampling.against_jax_samplers,
     "gradients": sampling.against_nutpie,
+    "flows": flows.against_diffrax,
+    "learning": flows.quality,
+    "endurance": flows.endurance,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")

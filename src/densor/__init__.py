@@ -14,7 +14,7 @@ from densor.errors import (
 )
 
 if TYPE_CHECKING:
-    from densor import mcmc, ode, ops, train, transport
+    from densor import flows, mcmc, ode, ops, train, transport
     from densor.compiler.kernel import Kernel, define
 
 __version__ = "0.1.0"
@@ -28,6 +28,7 @@ __all__ = [
     "SolveError",
     "TrainingError",
     "define",
+    "flows",
     "mcmc",
     "ode",
     "ops",
@@ -37,7 +38,7 @@ __all__ = [
 
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
-_PACKAGES = ("mcmc", "ode", "ops", "train", "transport")
+_PACKAGES = ("flows", "mcmc", "ode", "ops", "train", "transport")
 
 
 def __getattr__(name: str) -> Any:

@@ -23,15 +23,19 @@ from densor.errors import warn
 Tree = TypeVar("Tree")
 
 DEFERRING = "densor_deferring"  # a mesh axis of size 1
-_listeners: dict[int, list[Exception]] = {}
+_EXCUSE = "A parallel call gave NaN, because it cannot raise under `jit` or in a backward pass: "
+_listeners: dict[int, tuple[list[Exception], bool]] = {}
 _in_use = threading.Event()
 
 
 @contextlib.contextmanager
-def deferred_errors() -> Iterator[list[Exception]]:
-    """A list that holds the latest deferred error, if there is one. With no list open, each is a warning."""
+def deferred_errors(and_warnings: bool = False) -> Iterator[list[Exception]]:
+    """A list that holds the latest deferred error, if there is one. With no list open, each is a warning.
+
+    With `and_warnings` it also takes those of `warn_if`.
+    """
     errors: list[Exception] = []
-    _listeners[id(errors)] = errors
+    _listeners[id(errors)] = errors, and_warnings
     try:
         yield errors
     finally:
@@ -53,16 +57,16 @@ def _check(failed: Any, *leaves: Any, structure: Any, error: Callable[..., Excep
     return np.array(True)
 
 
-def _defer(*leaves: Any, **params: Any) -> np.ndarray:
+def _defer(*leaves: Any, excuse: str = "", **params: Any) -> np.ndarray:
     try:
         return _check(*leaves, **params)
     except Exception as error:
-        listeners = list(_listeners.values())
+        listeners = [errors for errors, all_kinds in list(_listeners.values()) if all_kinds or excuse]
         for errors in listeners:
             errors[:] = [error]
         if not listeners:
             with contextlib.suppress(Warning):  # where warnings are errors, this must still not raise
-                warn(f"A parallel call gave NaN, because it cannot raise under `jit` or in a backward pass: {error}")
+                warn(f"{excuse}{error}")
         return np.array(False)
 
 
@@ -80,14 +84,15 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -
     ), None
 
 
-def _lower(ctx: Any, *leaves: Any, **params: Any) -> Any:
-    check = _defer if DEFERRING in jax_compat.mesh_axes(ctx) else _check
-    if check is _defer:
+def _lower(ctx: Any, *leaves: Any, fatal: bool, **params: Any) -> Any:
+    check: Callable[..., np.ndarray] = _check if fatal else _defer
+    if fatal and DEFERRING in jax_compat.mesh_axes(ctx):
+        check = functools.partial(_defer, excuse=_EXCUSE)
         _in_use.set()
     return jax_compat.lower_locally(lambda *x: [_compiled_check(check, *x, **params)], ctx, leaves)
 
 
-_check_p.def_impl(lambda *leaves, **params: jnp.asarray(_check(*leaves, **params)))
+_check_p.def_impl(lambda *leaves, fatal, **params: jnp.asarray((_check if fatal else _defer)(*leaves, **params)))
 _check_p.def_abstract_eval(lambda *leaves, **_: jax_compat.result_type(leaves, (), np.dtype(bool)))
 batching.primitive_batchers[_check_p] = _batch
 mlir.register_lowering(_check_p, _lower)
@@ -98,13 +103,23 @@ def raise_if(failed: Array, results: Tree, error: Callable[..., Exception], evid
 
     Returns `results`, made to depend on the check so that it is not compiled away.
     """
+    return _checked(True, failed, results, error, evidence, context)
+
+
+def warn_if(failed: Array, results: Tree, error: Callable[..., Exception], evidence: Any, *context: Any) -> Tree:
+    """As `raise_if`, but the error is a warning, and `results` keep their values."""
+    return _checked(False, failed, results, error, evidence, context)
+
+
+def _checked(fatal: bool, failed: Array, results: Tree, error: Any, evidence: Any, context: tuple) -> Tree:
     leaves, structure = jax.tree.flatten(lax.stop_gradient(evidence))
-    passed = _check_p.bind(*jax_compat.alike([failed, *leaves]), structure=structure, error=error, context=context)
+    operands = jax_compat.alike([failed, *leaves])
+    passed = _check_p.bind(*operands, fatal=fatal, structure=structure, error=error, context=context)
     if not jax_compat.is_traced(passed):
         return results
-    return jax.tree.map(lambda x: jnp.where(passed, x, _spoiled(x)), results)
 
+    def otherwise(x: Array) -> Any:
+        """The barrier keeps XLA from seeing that nothing changes."""
+        return np.nan if fatal and jnp.issubdtype(jnp.result_type(x), jnp.inexact) else lax.optimization_barrier(x)
 
-def _spoiled(x: Array) -> Any:
-    """NaN where there is one. The barrier keeps XLA from seeing that nothing else changes."""
-    return np.nan if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else lax.optimization_barrier(x)
+    return jax.tree.map(lambda x: jnp.where(passed, x, otherwise(x)), results)

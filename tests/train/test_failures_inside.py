@@ -42,3 +42,12 @@ def test_a_mesh_that_the_user_has_set_is_no_obstacle():
         found = dn.train.Parallel(loss, in_axes=(None, 0), reduce="mean", devices=2)(0.0, np.full(4, 2.0))
         run = dn.train.fit(loss, 0.0, np.full(4, 2.0), optax.sgd(0.5), key=jax.random.key(0), steps=1, devices=2)
     assert (found, run.model) == (4, 2)
+
+
+def test_a_solve_can_warn_and_spoil_only_the_failed_member():
+    def end(y0):
+        return dn.ode.solve(lambda t, y, _: y * y, y0, 0.0, 1.0, throw="warn").y1
+
+    with pytest.warns(dn.DensorWarning, match="(?s)member 2.*blows up"):
+        found = np.asarray(jax.jit(jax.vmap(end))(STARTS))
+    np.testing.assert_allclose(found, np.where(STARTS < 1, STARTS / (1 - STARTS), np.nan), rtol=1e-3)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def solve(
     event: Any = None,
     jump_ts: Any = None,
     detect_stalls: bool = True,
-    throw: bool = True,
+    throw: bool | Literal["warn"] = True,
 ) -> Solution:
     """Solve y' = f(t, y, args) from y(t0) = y0 to t1, which may be before t0.
 
@@ -69,7 +69,7 @@ def solve(
         jump_ts: times at which `f` is discontinuous. No step crosses one.
         detect_stalls: whether to end a solve whose steps have collapsed for a reason that can be shown.
         throw: whether a failure raises `SolveError`. If not, it shows in `ok`, `status` and `explain()`, values not
-            reached are NaN, and the solve adds nothing to gradients.
+            reached are NaN, and the solve adds nothing to gradients. "warn" is False with a warning.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)
@@ -84,7 +84,8 @@ def solve(
         inputs.check_event(condition.output)
     problem = Problem(
         layout, field, condition, event.direction if event else 0, solver, controller, adjoint,
-        None if max_steps is None else int(max_steps), 0, False, bool(detect_stalls), bool(throw),
+        None if max_steps is None else int(max_steps), 0, False, bool(detect_stalls),
+        throw if throw == "warn" else bool(throw),
     )  # fmt: skip
     tolerances = inputs.tolerance("rtol", rtol, layout), inputs.tolerance("atol", atol, layout)
     if all(isinstance(x, float) and x == 0 for x in tolerances):
@@ -99,7 +100,7 @@ def solve(
     with jax.debug_nans(False):  # NaN marks what was not reached
         solution = _solution(problem, bool(save.steps), data, times["saveat"], *derivatives.run(problem, data))
     if throw:
-        solution = raise_if_failed(solution, solution._report, solution._subject)
+        solution = raise_if_failed(solution, solution._report, solution._subject, throw)
     return _trimmed(solution) if save.steps else solution
 
 

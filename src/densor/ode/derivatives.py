@@ -83,7 +83,7 @@ class _Transpose:
         found, report = _call(_cotangents, (self.problem, self.moving), fixed, list(leaves[count:]))
         if report is None or not self.problem.throw:
             return found
-        return raise_if_failed(found, report, Subject.of(self.problem, backward=True))
+        return raise_if_failed(found, report, Subject.of(self.problem, backward=True), self.problem.throw)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -5,7 +5,7 @@ from typing import TypeVar
 from densor.errors import SolveError
 from densor.ode.messages import Subject, explain
 from densor.ode.status import Report, Status
-from densor.raising import raise_if
+from densor.raising import raise_if, warn_if
 
 Tree = TypeVar("Tree")
 
@@ -14,5 +14,5 @@ def _error(report: Report, subject: Subject) -> SolveError:
     return SolveError(explain(report, subject))
 
 
-def raise_if_failed(results: Tree, report: Report, subject: Subject) -> Tree:
-    return raise_if(report.status > Status.EVENT, results, _error, report, subject)
+def raise_if_failed(results: Tree, report: Report, subject: Subject, throw: bool | str) -> Tree:
+    return (warn_if if throw == "warn" else raise_if)(report.status > Status.EVENT, results, _error, report, subject)

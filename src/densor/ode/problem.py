@@ -29,7 +29,7 @@ class Problem:
     capacity: int  # how many steps are recorded
     dense: bool
     detect_stalls: bool
-    throw: bool
+    throw: bool | str
 
 
 class Data(NamedTuple):

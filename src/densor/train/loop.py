@@ -50,7 +50,7 @@ class Loop:
     def finish(self) -> FitResult:
         interrupted, first = False, self.run.step
         try:
-            with self.bar, deferred_interrupt() as self.pressed, deferred_errors() as self.failures:
+            with self.bar, deferred_interrupt() as self.pressed, deferred_errors(and_warnings=True) as self.failures:
                 self._train()
         except KeyboardInterrupt:
             interrupted = True

@@ -1,0 +1,177 @@
+"""The continuous normalizing flow (Chen et al., 2018; Grathwohl et al., 2019)."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor import ode
+from densor.arguments import as_count, as_key, check_callable
+from densor.flows.dynamics import Dynamics, Given, velocity_at
+from densor.flows.fields import GradientField
+from densor.flows.integrate import Ends, integrate
+from densor.flows.points import as_rows, conditions_for
+from densor.flows.smoothness import warn_of_kinks
+from densor.trees import is_array
+
+_DIVERGENCES = ("exact", "hutchinson")
+_PARAMETERS = inspect.signature(ode.solve).parameters.values()
+_OPTIONS = [
+    each.name for each in _PARAMETERS if each.kind is each.KEYWORD_ONLY and each.name not in ("saveat", "event")
+]
+_DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}  # a log-density matters absolutely, and starts from 0
+
+
+class CNF(eqx.Module):
+    """The density at t = 1 of points that start as a standard normal at t = 0 and move with `field`.
+
+    Every method takes points of shape (..., dim), and each point's result is independent of the others. A `condition`
+    is passed on as `field(t, x, condition)`: one for each point if its shape starts like theirs, or else one for all.
+
+    Args:
+        field: `field(t, x)` gives the velocity of one point. Its arrays are the flow's parameters.
+        dim: The dimension of a point.
+        divergence: "exact", or "hutchinson" for an unbiased estimate, which needs a key and suits many dimensions.
+        solve_options: Options of `densor.ode.solve`, such as `solver`, `rtol` and `adjoint`.
+
+    >>> flow = CNF(lambda t, x: x, 1)  # which stretches by e
+    >>> round(float(flow.log_prob(jnp.zeros(1))), 3)
+    -1.919
+    """
+
+    field: Callable[..., Array]
+    dim: int = eqx.field(static=True)
+    divergence: str = eqx.field(static=True)
+    _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _checked: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        field: Callable[..., Array],
+        dim: int,
+        *,
+        divergence: Literal["exact", "hutchinson"] = "exact",
+        **solve_options: Any,
+    ):
+        check_callable("field", field)
+        if divergence not in _DIVERGENCES:
+            raise ValueError(f"`divergence` must be one of {_DIVERGENCES}, not {divergence!r}.")
+        for name in solve_options.keys() - set(_OPTIONS):
+            raise TypeError(f"`{name}` is not an option of a flow's solves. They are {', '.join(_OPTIONS)}.")
+        self.field, self.dim, self.divergence = field, as_count("dim", dim, 1), divergence
+        self._options = tuple(sorted((name, _hashable(x)) for name, x in {**_DEFAULTS, **solve_options}.items()))
+        self._checked = _checks_now(field, dim)
+
+    @property
+    def solve_options(self) -> dict[str, Any]:
+        return dict(self._options)
+
+    def with_options(self, **options: Any) -> "CNF":
+        """The same field with another `divergence` or other solve options."""
+        return CNF(self.field, self.dim, **{"divergence": self.divergence, **self.solve_options, **options})
+
+    def log_prob(self, x: Any, *, key: Array | None = None, condition: Any = None) -> Array:
+        """The log-density at `x`. Hutchinson's estimate needs `key`."""
+        return self.integrals(x, key=key, condition=condition)["log_prob"]
+
+    def integrals(
+        self, x: Any, *extra: str, key: Array | None = None, condition: Any = None, **options: Any
+    ) -> dict[str, Array]:
+        """For each point "log_prob", "num_evaluations" of the field, and each of `extra` along its path.
+
+        "kinetic" is the integral of the squared speed, and "jacobian" that of the Jacobian's squared Frobenius norm.
+        `options` override the flow's solve options.
+        """
+        for name in set(extra) - {"kinetic", "jacobian"}:
+            raise ValueError(f'An integral is "kinetic" or "jacobian", not {name!r}.')
+        state, evaluations = self._solve("x", x, 1.0, 0.0, condition, ("divergence", *extra), key, **options)
+        found = {"log_prob": _normal(state["x"]) + state["divergence"], "num_evaluations": evaluations}
+        return found | {name: -state[name] for name in extra}
+
+    def sample(self, n: int, *, key: Array, condition: Any = None) -> Array:
+        """`n` draws, of shape (n, dim)."""
+        return self.forward(self._base(n, key)[0], condition=condition)
+
+    def sample_and_log_prob(self, n: int, *, key: Array, condition: Any = None) -> tuple[Array, Array]:
+        """The draws of `sample` with their log-densities, from one solve."""
+        z, key = self._base(n, key)
+        state, _ = self._solve("z", z, 0.0, 1.0, condition, ("divergence",), key)
+        return state["x"], _normal(z) - state["divergence"]
+
+    def forward(self, z: Any, *, condition: Any = None) -> Array:
+        """From the normal at t = 0 to the data at t = 1."""
+        return self._solve("z", z, 0.0, 1.0, condition).state["x"]
+
+    def inverse(self, x: Any, *, condition: Any = None) -> Array:
+        """From the data at t = 1 to the normal at t = 0."""
+        return self._solve("x", x, 1.0, 0.0, condition).state["x"]
+
+    def trajectory(self, x: Any, ts: Any, *, condition: Any = None) -> Array:
+        """Where points that are at `x` at time `ts[0]` are at each of `ts`, rising or falling. Time comes first."""
+        if np.ndim(ts) != 1 or not len(ts):
+            raise ValueError(f"`ts` must be a list of times, not of shape {np.shape(ts)}.")
+        paths = self._solve("x", x, ts[0], ts[-1], condition, saveat=jnp.asarray(ts)).state["x"]
+        return jnp.moveaxis(paths, -2, 0)
+
+    def _base(self, n: int, key: Array) -> tuple[Array, Array]:
+        for_points, rest = jax.random.split(as_key(key))
+        return jax.random.normal(for_points, (as_count("n", n), self.dim)), rest
+
+    def _solve(
+        self,
+        name: str,
+        x: Any,
+        t0: Any,
+        t1: Any,
+        condition: Any,
+        integrals: tuple[str, ...] = (),
+        key: Any = None,
+        **options: Any,
+    ) -> Ends:
+        rows, leading = as_rows(name, x, self.dim)
+        given = Given(conditions_for(condition, leading), self._probes(rows, key) if integrals else None)
+        self.check_field(rows, given.condition)
+        ends = integrate(Dynamics(self.field, integrals), rows, given, t0, t1, {**self.solve_options, **options})
+        return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
+
+    def check_field(self, rows: Array, conditions: Any) -> None:
+        """Warn of a kink in a potential that needs a condition, and so could not be read when the flow was made."""
+        if not self._checked:
+            _check(self.field, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions)))
+
+    def _probes(self, rows: Array, key: Any) -> Array | None:
+        if self.divergence == "exact":
+            return None
+        if key is None:
+            raise ValueError('`key` is needed, because divergence="hutchinson" is a random estimate.')
+        return jax.random.rademacher(as_key(key), rows.shape, rows.dtype)
+
+
+def _normal(z: Array) -> Array:
+    return -jnp.sum(z**2, -1) / 2 - z.shape[-1] * math.log(2 * math.pi) / 2
+
+
+def _hashable(option: Any) -> Any:
+    """Options are static, so that times and tolerances are not trained."""
+    option = option.tolist() if is_array(option) else option
+    return tuple(option) if isinstance(option, list) else option
+
+
+def _check(field: Any, x: Any, condition: Any) -> None:
+    warn_of_kinks(lambda *args: velocity_at(field, *args), jax.ShapeDtypeStruct((), x.dtype), x, condition)
+
+
+def _checks_now(field: Any, dim: int) -> bool:
+    if not isinstance(field, GradientField):
+        return True
+    with contextlib.suppress(TypeError, ValueError):  # it needs a condition, or its first use will say what is wrong
+        _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
+        return True
+    return False

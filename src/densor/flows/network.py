@@ -1,0 +1,48 @@
+"""The multilayer perceptron of (t, x, condition) that fields and potentials share."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from densor.arguments import as_count, as_key, check_callable
+
+
+class Network(eqx.Module):
+    """`depth` hidden layers of `width`. The first layer's columns are x, t, and then the condition."""
+
+    layers: tuple[eqx.nn.Linear, ...]
+    activation: Callable[[Array], Array]
+    dim: int = eqx.field(static=True)
+    condition_dim: int = eqx.field(static=True)
+
+    def __init__(self, dim: int, width: int, depth: int, outputs: int, key: Array, activation: Any, condition_dim: int):
+        check_callable("activation", activation)
+        self.dim, self.condition_dim = as_count("dim", dim, 1), as_count("condition_dim", condition_dim)
+        sizes = [dim + 1 + condition_dim, *[as_count("width", width, 1)] * as_count("depth", depth, 1), outputs]
+        # No layer starts at 0: a field at rest takes steps that are too long for its derivatives.
+        pairs = zip(itertools.pairwise(sizes), jax.random.split(as_key(key), depth + 1), strict=True)
+        self.layers = tuple(eqx.nn.Linear(m, n, key=each) for (m, n), each in pairs)
+        self.activation = activation
+
+    def inputs(self, t: Any, x: Array, condition: Any) -> Array:
+        x, given = jnp.asarray(x), jnp.ravel(jnp.asarray([] if condition is None else condition))
+        if x.shape != (self.dim,):
+            raise ValueError(f"`x` must be one point of shape ({self.dim},), not {x.shape}. For several, use vmap.")
+        if given.size != self.condition_dim:
+            raise ValueError(
+                f"`condition` has {given.size} numbers for each point, but the network's `condition_dim` is "
+                f"{self.condition_dim}."
+            )
+        parts = [x, jnp.reshape(t, 1), *[given] * bool(given.size)]
+        return jnp.concatenate([part.astype(jnp.result_type(x, 0.0)) for part in parts])
+
+    def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
+        hidden = self.inputs(t, x, condition)
+        for layer in self.layers[:-1]:
+            hidden = jax.vmap(self.activation)(layer(hidden))
+        return self.layers[-1](hidden)

@@ -1,0 +1,88 @@
+"""Finding the kinks of a potential, by reading the jaxpr of its gradient.
+
+The gradient can jump where it depends on a comparison or a rounding of something that depends on x.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from densor.errors import warn
+
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+_STEPS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})
+_COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient"})
+_KEEP_POSITIVE = _COPIES | {"add", "mul", "reduce_sum"}
+_CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"})
+_PLAIN_NAMES = {"gt": "ReLU or a comparison", "ge": "abs or a comparison", "eq": "max or min"}
+
+
+class _Kind(enum.Enum):
+    """What is known of a value. A float is that constant, and a string names the operation that makes it jump."""
+
+    FIXED = enum.auto()
+    VARYING = enum.auto()
+    POSITIVE = enum.auto()  # and varying
+
+
+def _varies(fact: Any) -> bool:
+    return fact in (_Kind.VARYING, _Kind.POSITIVE)
+
+
+def _never_changes(eqn: Any, facts: Sequence[Any]) -> bool:
+    """Of a comparison: it tests for NaN or infinity, or the sign of a sum of exponentials."""
+    constants = [fact for fact in facts if isinstance(fact, float)]
+    settled = any(not math.isfinite(c) or (c <= 0 and _Kind.POSITIVE in facts) for c in constants)
+    return settled or eqn.invars[0] is eqn.invars[1]
+
+
+def _result(eqn: Any, facts: Sequence[Any], inside: str | None) -> Any:
+    name = eqn.primitive.name
+    if jump := next((fact for fact in facts if isinstance(fact, str)), None):
+        return jump
+    if not any(map(_varies, facts)):
+        return facts[0] if name in _COPIES else _Kind.FIXED
+    if name == "is_finite" or (name in _COMPARISONS and _never_changes(eqn, facts)):
+        return _Kind.FIXED
+    if name in _COMPARISONS or (name in _STEPS and _Kind.POSITIVE not in facts):
+        return inside or _PLAIN_NAMES.get(name, "a comparison" if name in _COMPARISONS else name)
+    positive = name == "exp" or (name in _KEEP_POSITIVE and all(fact is _Kind.POSITIVE for fact in facts))
+    return _Kind.POSITIVE if positive else _Kind.VARYING
+
+
+def _follow(jaxpr: Any, given: Sequence[Any], inside: str | None = None) -> list[Any]:
+    known = dict(zip(jaxpr.invars, given, strict=True))
+
+    def read(atom: Any) -> Any:
+        if isinstance(atom, Literal):
+            return float(np.real(atom.val)) if np.ndim(atom.val) == 0 else _Kind.FIXED
+        return known.get(atom, _Kind.FIXED)
+
+    for eqn in jaxpr.eqns:
+        facts, inner = list(map(read, eqn.invars)), list(jaxprs_in_params(eqn.params))
+        if eqn.primitive.name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(facts):
+            results = _follow(inner[0], facts, inside or eqn.params.get("name"))
+        else:
+            # In a loop or a branch, any input is taken to reach any other.
+            fact = _result(eqn, facts, inside)
+            found = [x for each in inner if _varies(fact) for x in _follow(each, [_Kind.VARYING] * len(each.invars))]
+            results = [next((x for x in found if isinstance(x, str)), fact)] * len(eqn.outvars)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def warn_of_kinks(velocity: Callable[..., Any], t: Any, x: Any, condition: Any) -> None:
+    """`velocity(t, x, condition)` is the gradient of a potential. The arguments may be shapes."""
+    jaxpr = jax.make_jaxpr(lambda x, *rest: velocity(rest[0], x, rest[1]))(x, t, condition).jaxpr
+    (fact,) = _follow(jaxpr, [_Kind.VARYING, *[_Kind.FIXED] * (len(jaxpr.invars) - 1)])
+    if isinstance(fact, str):
+        warn(
+            f"The potential is not smooth: it has a kink from {fact} on a path from x. Its gradient or its Laplacian "
+            "is discontinuous there, so solves can stall and the density misses the jump. Use a smooth activation such "
+            "as jax.nn.softplus, jnp.tanh or jax.nn.silu, and jax.nn.logsumexp for max."
+        )

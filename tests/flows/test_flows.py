@@ -1,0 +1,230 @@
+"""Flows against exact Gaussian densities, the Hessian's trace, and each other."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import expm
+from scipy.stats import multivariate_normal
+
+import densor as dn
+from densor.flows import CNF, GradientField, MLPField, MLPPotential, flow_matching_loss, likelihood_loss
+
+KEY = jax.random.key(0)
+A = np.array([[0.3, -0.8], [0.5, -0.4]], np.float32)
+POINTS = np.random.default_rng(0).standard_normal((8, 2), np.float32)
+FIXED = {"controller": dn.ode.ConstantStep(), "dt0": 0.125}
+BOTH = pytest.mark.parametrize("options", [{}, FIXED], ids=["adaptive", "fixed"])
+CLOSE = {"rtol": 0, "atol": 3e-4}  # some tens of times the solves' tolerance
+
+
+def linear(t, x, shift=0.0):
+    """Its map is expm(A), since 2 t integrates to 1."""
+    return 2 * t * A @ (x - shift * t) + shift
+
+
+def gaussian(x, mean=0):
+    return multivariate_normal(cov=expm(A) @ expm(A).T).logpdf(x - mean)
+
+
+def lively(module):
+    return jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, module)
+
+
+def potential_flow(**options):
+    return CNF(GradientField(lively(MLPPotential(2, 8, 2, key=KEY))), 2, **options)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(eqx.filter(tree, eqx.is_array))])
+
+
+@BOTH
+def test_a_linear_field_gives_its_gaussian(options):
+    flow = CNF(linear, 2, **options)
+    assert_allclose(flow.log_prob(POINTS.reshape(2, 4, 2)), gaussian(POINTS).reshape(2, 4), **CLOSE)
+    x, log_prob = flow.sample_and_log_prob(8, key=KEY)
+    assert_allclose(log_prob, gaussian(x), **CLOSE)
+    assert_allclose(flow.sample(8, key=KEY), x, **CLOSE)
+    assert_allclose(flow.forward(POINTS), POINTS @ expm(A).T, **CLOSE)
+    assert_allclose(flow.trajectory(POINTS, [0, 0.5, 1]), [POINTS @ expm(A * t**2).T for t in (0, 0.5, 1)], **CLOSE)
+    assert_allclose(flow.trajectory(POINTS, [1, 0.5, 0])[-1], POINTS @ expm(-A).T, **CLOSE)
+
+
+def test_conditions_for_each_point_or_for_all():
+    flow, shifts = CNF(linear, 2), POINTS[::-1]
+    assert_allclose(flow.log_prob(POINTS, condition=shifts), gaussian(POINTS, shifts), **CLOSE)
+    assert_allclose(flow.log_prob(POINTS, condition=shifts[0]), gaussian(POINTS, shifts[0]), **CLOSE)
+    assert_allclose(flow.log_prob(POINTS[0], condition=shifts[0]), gaussian(POINTS[0], shifts[0]), **CLOSE)
+
+
+def test_a_stiff_solver_and_the_score(x64):
+    score = jax.jit(jax.grad(CNF(linear, 2, solver=dn.ode.Rodas5P()).log_prob))(POINTS[0].astype(float))
+    assert_allclose(score, -np.linalg.solve(expm(A) @ expm(A).T, POINTS[0]), atol=1e-3)
+
+
+@pytest.mark.parametrize("make", [potential_flow, lambda: CNF(lively(MLPField(2, 8, 2, key=KEY)), 2)])
+def test_the_density_integrates_to_one_and_the_maps_invert(make):
+    flow, axis = make(), np.arange(-12, 12.1, 0.2, dtype=np.float32)
+    assert np.exp(flow.log_prob(np.stack(np.meshgrid(axis, axis), -1))).sum() * 0.2**2 == pytest.approx(1, abs=1e-3)
+    assert np.abs(flow.forward(POINTS) - POINTS).max() > 0.1
+    assert_allclose(flow.inverse(flow.forward(POINTS)), POINTS, **CLOSE)
+
+
+def test_a_point_does_not_feel_the_others():
+    flow, others = potential_flow(), np.concatenate([POINTS[:1], 30 * POINTS[1:]])
+    assert flow.log_prob(others)[0] == flow.log_prob(POINTS)[0]
+
+
+@pytest.mark.parametrize(("depth", "activation"), [(1, jnp.tanh), (2, jax.nn.softplus), (4, jax.nn.silu)])
+def test_the_fast_laplacian_is_the_hessians_trace(depth, activation, x64):
+    potential = lively(MLPPotential(5, 7, depth, key=KEY, activation=activation, condition_dim=2))
+    x, condition = jax.random.normal(KEY, (5,)), jnp.array([0.3, -1])
+    gradient, laplacian = eqx.filter_jit(potential.gradient_and_laplacian)(0.4, x, condition)
+    assert_allclose(gradient, jax.jit(jax.grad(lambda x: potential(0.4, x, condition)))(x), rtol=1e-11)
+    assert_allclose(laplacian, np.trace(jax.jit(jax.hessian(lambda x: potential(0.4, x, condition)))(x)), rtol=1e-11)
+
+
+def test_hutchinsons_estimate_is_unbiased():
+    flow = CNF(linear, 2, divergence="hutchinson")
+    estimates = np.asarray(flow.log_prob(np.tile(POINTS[0], (4000, 1)), key=KEY))
+    assert estimates.std() == pytest.approx(abs(A[0, 1] + A[1, 0]), rel=0.01)
+    assert abs(estimates.mean() - gaussian(POINTS[0])) < 4 * estimates.std() / 4000**0.5
+
+
+def test_the_adjoints_and_fixed_steps_agree_on_the_gradient():
+    gradient = eqx.filter_jit(eqx.filter_grad(likelihood_loss))
+    ways = ({}, {"adjoint": dn.ode.BacksolveAdjoint()}, FIXED)
+    first, *others = (flat(gradient(potential_flow(**options), POINTS, KEY)) for options in ways)
+    for other in others:
+        assert_allclose(other, first, atol=1e-3 * np.abs(first).max())
+
+
+def test_the_penalties_of_a_uniform_stretch():
+    loss, metrics = likelihood_loss(CNF(lambda t, x: x / 2, 2), POINTS, KEY, kinetic=0.1, jacobian=3, with_metrics=True)
+    kinetic = np.mean(np.sum(POINTS**2, 1)) * (1 - np.exp(-1)) / 4
+    assert_allclose([metrics["kinetic"], metrics["jacobian"]], [kinetic, 0.5], **CLOSE)
+    assert_allclose(loss, -multivariate_normal(cov=np.e * np.eye(2)).logpdf(POINTS).mean() + 0.1 * kinetic + 1.5, 1e-4)
+    assert metrics["num_evaluations"] >= 7
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [
+        MLPPotential(2, 4, 2, key=KEY, activation=jax.nn.relu),
+        MLPPotential(2, 4, 2, key=KEY, activation=jax.nn.elu),
+        lambda t, x: jnp.sum(jnp.abs(x)),
+        lambda t, x: jnp.max(x),
+        lambda t, x: jnp.sum(jnp.clip(x, -1, 1) ** 2),
+        lambda t, x: jax.lax.scan(lambda h, _: (jnp.maximum(h, 0) + 1, None), x, length=2)[0].sum(),
+    ],
+)
+def test_a_kink_is_warned_of_before_training(potential):
+    with pytest.warns(dn.DensorWarning, match="not smooth.*softplus"):
+        CNF(GradientField(potential), 2)
+
+
+def test_a_kink_in_a_conditional_potential_is_warned_of_at_its_first_use():
+    flow = CNF(GradientField(MLPPotential(2, 4, 1, key=KEY, activation=jax.nn.relu, condition_dim=1)), 2)
+    with pytest.warns(dn.DensorWarning, match="not smooth"):
+        jax.eval_shape(lambda: flow_matching_loss(flow, (POINTS, POINTS[:, :1]), KEY))
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [
+        *(MLPPotential(2, 4, 2, key=KEY, activation=f) for f in (jax.nn.softplus, jax.nn.gelu, jax.nn.silu, jnp.tanh)),
+        lambda t, x: jax.nn.logsumexp(x),
+        lambda t, x: jax.nn.relu(t - 0.5) * jnp.sum(jax.nn.softmax(x) * x),
+    ],
+)
+def test_a_smooth_potential_is_not(potential):
+    assert CNF(GradientField(potential), 2).dim == 2  # a warning would be an error here
+
+
+class Root(eqx.Module):
+    """Not finite where the first coordinate is above 5."""
+
+    rate: jax.Array
+
+    def __call__(self, t, x):
+        return self.rate * jnp.sqrt(5 - x[0]) * jnp.ones(2)
+
+
+@BOTH
+def test_a_failed_solve_names_its_sample_and_is_a_skipped_step(options):
+    flow, bad = CNF(Root(jnp.array(0.1)), 2, **options), POINTS.copy()
+    bad[3, 0] = 9
+    with pytest.raises(dn.SolveError, match=r"(?s)member 3.*not finite"):
+        flow.log_prob(bad)
+    assert np.flatnonzero(np.isnan(flow.with_options(throw=False).log_prob(bad))).tolist() == [3]
+    with pytest.warns(dn.DensorWarning, match="(?s)1 of 3 steps.*member 3.*not finite"):
+        run = dn.train.fit(
+            likelihood_loss, flow, lambda n: bad if n == 1 else POINTS, optax.sgd(0.01), key=KEY, steps=3, devices=2
+        )
+    assert run.skipped.tolist() == [False, True, False]
+    assert np.isfinite(run.model.field.rate)
+
+
+def test_a_trap_on_a_kink_ends():
+    with pytest.warns(dn.DensorWarning, match="not smooth"):
+        flow = CNF(GradientField(lambda t, x: 9 * jnp.sum(jnp.abs(x))), 2, rtol=1e-7, atol=1e-9)
+    with pytest.raises(dn.SolveError, match="DISCONTINUOUS"):
+        flow.forward(POINTS)
+
+
+def test_likelihood_training_on_four_devices_matches_one():
+    loss = functools.partial(likelihood_loss, with_metrics=True)
+    options = {"key": KEY, "steps": 5, "has_aux": True}
+    one, four = (dn.train.fit(loss, potential_flow(), POINTS, optax.sgd(0.02), devices=n, **options) for n in (1, 4))
+    assert_allclose(flat(four.model), flat(one.model), atol=1e-4)
+    assert one.losses[-1] < one.losses[0]
+    assert (one.metrics["num_evaluations"] >= 7).all()
+
+
+@pytest.mark.parametrize("pairing", [None, 0.05])
+def test_flow_matching_learns_a_gaussian(pairing):
+    data = (np.array([2, -1]) + 0.5 * np.random.default_rng(0).standard_normal((4000, 2))).astype(np.float32)
+    loss, optimizer = (
+        functools.partial(flow_matching_loss, pairing=pairing),
+        optax.adam(optax.linear_schedule(0.02, 0, 600)),
+    )
+    run = dn.train.fit(
+        loss, CNF(MLPField(2, 16, 2, key=KEY), 2), data, optimizer, key=KEY, steps=600, batch_size=64, devices=1
+    )
+    entropy = np.log(2 * np.pi * np.e * 0.25)
+    assert -run.model.log_prob(data).mean() < entropy + 0.15  # the untrained flow is 3 nats above
+    # Independent pairs leave the paths' variance, which for a scale of s is pi s / 2 in each dimension.
+    assert (
+        run.losses[-100:].mean() == pytest.approx(np.pi / 2, rel=0.1)
+        if pairing is None
+        else run.losses[-100:].mean() < 0.8
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: CNF(linear, 2).log_prob(np.zeros((4, 3))), ValueError, r"`x` has shape \(4, 3\).*dimension, 2"),
+        (lambda: CNF(linear, 2).log_prob([[0, 0], [np.nan, 0]]), ValueError, r"`x\[1, 0\]` is nan"),
+        (lambda: CNF(linear, 2).forward(POINTS, condition=np.nan), ValueError, "`condition` is nan"),
+        (lambda: likelihood_loss(CNF(linear, 3), POINTS, KEY), ValueError, "`batch` has shape"),
+        (lambda: likelihood_loss(CNF(linear, 2), POINTS, KEY, kinetic=-1), ValueError, "`kinetic`"),
+        (lambda: flow_matching_loss(CNF(linear, 2), (POINTS, POINTS), KEY, pairing=1), ValueError, "`pairing`"),
+        (lambda: CNF(linear, 2, divergence="hutchinson").log_prob(POINTS), ValueError, "`key` is needed"),
+        (lambda: CNF(linear, 2, divergence="trace"), ValueError, "`divergence`"),
+        (lambda: CNF(linear, 2, tol=1), TypeError, "`tol` is not an option"),
+        (lambda: CNF(lambda t, x: x[:1], 2).log_prob(POINTS), ValueError, "`field` must return"),
+        (lambda: CNF(GradientField(linear), 2).log_prob(POINTS), ValueError, "`potential` must return a scalar"),
+        (lambda: CNF(MLPField(2, 4, 1, key=KEY), 2).log_prob(POINTS, condition=1.0), ValueError, "`condition_dim`"),
+        (lambda: MLPField(2, 4, 0, key=KEY), ValueError, "`depth`"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
