@@ -19,7 +19,7 @@ def compare(
     """The divergence, its gradient with respect to the grey matter, and the barycentre."""
     a, b = Grid(grey, spacing), Grid(white, spacing)
     start = time.perf_counter()
-    value, slope = jax.value_and_grad(divergence)(a, b, epsilon=epsilon)
+    value, slope = jax.value_and_grad(divergence)(a, b, epsilon=epsilon, tol=1e-2)
     print(f"divergence {value:.2f} mm², a distance of {value**0.5:.2f} mm, in {time.perf_counter() - start:.0f} s")
     start = time.perf_counter()
     middle = barycenter([a, b], epsilon=epsilon, tol=1e-2)

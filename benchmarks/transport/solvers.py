@@ -74,6 +74,6 @@ def geomloss(work: Workload, scaling: float) -> Call:
     a, b = torch.from_numpy(work.a), torch.from_numpy(work.b)
     options = {"p": 2, "blur": math.sqrt(work.epsilon / 2), "scaling": scaling, "debias": False}
     if work.on_grid:
-        return lambda: 2 * float(geomloss.sinkhorn_divergence(a[None], b[None], **options))
+        return lambda: 2 * float(geomloss.sinkhorn_divergence(a[None, None], b[None, None], **options))
     loss = geomloss.SamplesLoss("sinkhorn", backend="multiscale", diameter=float(np.sqrt(3)), **options)
     return lambda: 2 * float(loss(a, b))
