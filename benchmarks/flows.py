@@ -113,10 +113,10 @@ def _report(name, run, seconds, target):
 
 def quality():
     header("flow and loss", "steps", "skipped", "time", "nats above the best", "target")
-    free = dn.flows.CNF(dn.flows.MLPField(2, 128, 3, key=jax.random.key(0)), 2)
-    _report("`MLPField`, flow matching", *_train(dn.flows.flow_matching_loss, free, 10_000, 3e-3, 512), 0.08)
+    free = dn.flows.CNF(dn.flows.MLPField(2, 64, 3, key=jax.random.key(0)), 2)
+    _report("`MLPField`, flow matching", *_train(dn.flows.flow_matching_loss, free, 20_000, 1e-2, 256), 0.08)
     potential = potential_flow(2, **FIXED)
-    _report("potential, likelihood", *_train(dn.flows.likelihood_loss, potential, 2000, 2e-2, 128), 0.15)
+    _report("potential, likelihood", *_train(dn.flows.likelihood_loss, potential, 3000, 2e-2, 128), 0.15)
 
 
 def endurance():

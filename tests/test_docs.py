@@ -71,3 +71,8 @@ def test_the_digits_are_learnt_despite_nan_batches():
         run, accuracy = runpy.run_path(str(ROOT / "examples/digits.py"))["main"](steps=100)
     assert np.flatnonzero(run.skipped).tolist() == [7, 57]
     assert accuracy > 0.5  # chance is 0.1
+
+
+def test_the_potential_flow_begins_to_learn():
+    run = runpy.run_path(str(ROOT / "examples/potential_flow.py"))["train"](steps=40)
+    assert run.losses[-5:].mean() < run.losses[0] - 1

@@ -11,11 +11,10 @@ from jax import Array
 
 from densor import ode
 from densor.errors import SolveError
+from densor.flows import fixed_steps
 from densor.flows.dynamics import Dynamics, Given
 from densor.jax_compat import is_traced, is_tracing
 from densor.raising import raise_if, warn_if
-
-_HUGE = 1e30
 
 
 class Ends(NamedTuple):
@@ -38,9 +37,7 @@ def integrate(dynamics: Dynamics, x: Array, given: Given, t0: float, t1: float, 
 
 def _integrate(dynamics: Dynamics, x: Array, given: Given, t0: Any, t1: Any, options: Mapping[str, Any]) -> Ends:
     state = {"x": x, **{name: jnp.zeros(len(x), x.dtype) for name in dynamics.integrals}}
-    explicit = isinstance(options.get("solver", ode.Tsit5()), ode.RungeKutta)
-    in_step = explicit and isinstance(options.get("controller"), ode.ConstantStep) and len(x) > 0
-    return (_together if in_step else _each_alone)(dynamics, state, given, t0, t1, options)
+    return (_together if fixed_steps.applies(options) else _each_alone)(dynamics, state, given, t0, t1, options)
 
 
 _compiled = eqx.filter_jit(_integrate)
@@ -54,29 +51,14 @@ def _each_alone(dynamics: Dynamics, state: Any, given: Given, t0: float, t1: flo
     return jax.vmap(one)(state, given)
 
 
-def _all_points(t: Array, state: Any, args: tuple[Dynamics, Given]) -> Any:
-    """A point whose rates are not finite stands still, and counts the time for which it has."""
-    dynamics, given = args
-
-    def one(state: Any, given: Given) -> Any:
-        rates = dynamics(t, state, given)
-        fine = jnp.less(sum(jnp.sum(jnp.abs(rate)) for rate in rates.values()), _HUGE)
-        return {name: jnp.where(fine, rate, 0) for name, rate in rates.items()}, (~fine).astype(state["x"].dtype)
-
-    return jax.vmap(one)(state[0], given)
-
-
 def _together(dynamics: Dynamics, state: Any, given: Given, t0: float, t1: float, options: Mapping[str, Any]) -> Ends:
-    """With fixed steps the batch is one ODE, whose gradient by the parameters is then a few matrix products."""
     broken = ~jnp.isfinite(state["x"]).all(1)
-    start = {**state, "x": jnp.where(broken[:, None], 0, state["x"])}, jnp.zeros(len(broken), state["x"].dtype)
-    solution = ode.solve(_all_points, start, t0, t1, (dynamics, given), **options)
-    failed = broken | (jnp.abs(solution.y1[1]) > 0)
-    ends = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1), solution.ys[0]) if "saveat" in options else solution.y1[0]
+    ends, count = fixed_steps.run(lambda t, y: jax.vmap(dynamics, (None, 0, 0))(t, y, given), state, t0, t1, options)
+    failed = ~jnp.isfinite(jnp.column_stack(list(ends.values()))).all(1)
     ends = jax.tree.map(lambda x: jnp.where(failed.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x), ends)
     if throw := options.get("throw", True):
         ends = (warn_if if throw == "warn" else raise_if)(failed.any(), ends, _not_finite, (failed, broken))
-    return Ends(ends, jnp.full(len(failed), solution.stats["num_evaluations"]))
+    return Ends(ends, jnp.full(len(failed), count))
 
 
 def _not_finite(evidence: tuple[Array, Array]) -> SolveError:
