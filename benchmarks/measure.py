@@ -1,9 +1,11 @@
 """Timing, agreement and tables."""
 
 import multiprocessing
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +29,13 @@ def best_times(calls: Sequence[Callable[[], Any]], rounds: int = 5, seconds: flo
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def resident_bytes(field: str) -> float:
+    """The process's present memory (VmRSS) or its peak (VmHWM), on Linux."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else float("nan")
 
 
 def error(found: Any, exact: Any) -> float:
