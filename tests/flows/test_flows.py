@@ -56,6 +56,16 @@ def test_a_linear_field_gives_its_gaussian(options):
     assert_allclose(flow.trajectory(POINTS, [1, 0.5, 0])[-1], POINTS @ expm(-A).T, **CLOSE)
 
 
+def test_a_fixed_step_longer_than_the_span_is_one_step():
+    flow = CNF(lambda t, x: x, 2, solver=dn.ode.Euler(), controller=dn.ode.ConstantStep(), dt0=1e5)
+    assert_allclose(flow.forward(POINTS), 2 * POINTS)
+
+
+def test_a_weight_of_zero_may_be_an_array():
+    loss = functools.partial(likelihood_loss, CNF(linear, 2, **FIXED), kinetic=np.float32(0), with_metrics=True)
+    assert "kinetic" not in jax.eval_shape(loss, POINTS, KEY)[1]
+
+
 def test_conditions_for_each_point_or_for_all():
     flow, shifts = CNF(linear, 2), POINTS[::-1]
     assert_allclose(flow.log_prob(POINTS, condition=shifts), gaussian(POINTS, shifts), **CLOSE)
@@ -129,8 +139,16 @@ def test_a_kink_is_warned_of_before_training(potential):
         CNF(GradientField(potential), 2)
 
 
-def test_a_kink_in_a_conditional_potential_is_warned_of_at_its_first_use():
-    flow = CNF(GradientField(MLPPotential(2, 4, 1, key=KEY, activation=jax.nn.relu, condition_dim=1)), 2)
+@pytest.mark.parametrize(
+    "potential",
+    [
+        MLPPotential(2, 4, 1, key=KEY, activation=jax.nn.relu, condition_dim=1),
+        lambda t, x, c=None: c.sum() * jnp.abs(x).sum(),
+        lambda t, x, c=None: x @ x if c is None else jnp.abs(x - c).sum(),
+    ],
+)
+def test_a_kink_in_a_conditional_potential_is_warned_of_at_its_first_use(potential):
+    flow = CNF(GradientField(potential), 2)
     with pytest.warns(dn.DensorWarning, match="not smooth"):
         jax.eval_shape(lambda: flow_matching_loss(flow, (POINTS, POINTS[:, :1]), KEY))
 
@@ -222,6 +240,8 @@ def test_flow_matching_learns_a_gaussian(pairing):
         (lambda: CNF(lambda t, x: x[:1], 2).log_prob(POINTS), ValueError, "`field` must return"),
         (lambda: CNF(GradientField(linear), 2).log_prob(POINTS), ValueError, "`potential` must return a scalar"),
         (lambda: CNF(MLPField(2, 4, 1, key=KEY), 2).log_prob(POINTS, condition=1.0), ValueError, "`condition_dim`"),
+        (lambda: CNF(linear, 2).integrals(POINTS, conditon=1), TypeError, "`conditon` is not an option"),
+        (lambda: CNF(MLPField(3, 4, 1, key=KEY), 2).log_prob(POINTS), ValueError, "network's `dim` is 3"),
         (lambda: MLPField(2, 4, 0, key=KEY), ValueError, "`depth`"),
     ],
 )

@@ -63,8 +63,7 @@ class CNF(eqx.Module):
         check_callable("field", field)
         if divergence not in _DIVERGENCES:
             raise ValueError(f"`divergence` must be one of {_DIVERGENCES}, not {divergence!r}.")
-        for name in solve_options.keys() - set(_OPTIONS):
-            raise TypeError(f"`{name}` is not an option of a flow's solves. They are {', '.join(_OPTIONS)}.")
+        _check_options(solve_options)
         self.field, self.dim, self.divergence = field, as_count("dim", dim, 1), divergence
         self._options = tuple(sorted((name, _hashable(x)) for name, x in {**_DEFAULTS, **solve_options}.items()))
         self._checked = _checks_now(field, dim)
@@ -91,6 +90,7 @@ class CNF(eqx.Module):
         """
         for name in set(extra) - {"kinetic", "jacobian"}:
             raise ValueError(f'An integral is "kinetic" or "jacobian", not {name!r}.')
+        _check_options(options)
         state, evaluations = self._solve("x", x, 1.0, 0.0, condition, ("divergence", *extra), key, **options)
         found = {"log_prob": _normal(state["x"]) + state["divergence"], "num_evaluations": evaluations}
         return found | {name: -state[name] for name in extra}
@@ -142,8 +142,8 @@ class CNF(eqx.Module):
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
 
     def check_field(self, rows: Array, conditions: Any) -> None:
-        """Warn of a kink in a potential that needs a condition, and so could not be read when the flow was made."""
-        if not self._checked:
+        """Warn of a kink in a potential with a condition, which could not be read when the flow was made."""
+        if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
             _check(self.field, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions)))
 
     def _probes(self, rows: Array, key: Any) -> Array | None:
@@ -156,6 +156,12 @@ class CNF(eqx.Module):
 
 def _normal(z: Array) -> Array:
     return -jnp.sum(z**2, -1) / 2 - z.shape[-1] * math.log(2 * math.pi) / 2
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"`{name}` is not an option of a flow's solves. They are {', '.join(_OPTIONS)}.")
 
 
 def _hashable(option: Any) -> Any:
@@ -171,7 +177,8 @@ def _check(field: Any, x: Any, condition: Any) -> None:
 def _checks_now(field: Any, dim: int) -> bool:
     if not isinstance(field, GradientField):
         return True
-    with contextlib.suppress(TypeError, ValueError):  # it needs a condition, or its first use will say what is wrong
+    # It needs a condition, or its first use will say what is wrong.
+    with contextlib.suppress(TypeError, ValueError, AttributeError, AssertionError):
         _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
         return True
     return False

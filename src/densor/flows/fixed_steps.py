@@ -1,7 +1,7 @@
 """A few fixed Runge-Kutta steps of a whole batch, as plain scans.
 
-Under `vmap`, `ode.solve` keeps a gradient of the parameters for each point. Here that gradient is a few matrix products,
-and with nothing to control or diagnose the field is compiled once for each pass.
+Under `vmap`, `ode.solve` keeps a gradient of the parameters for each point. Here that gradient is a few matrix
+products, and with nothing to control or diagnose the field is compiled once for each pass.
 """
 
 import math
@@ -44,14 +44,15 @@ def run(
     """The state at `t1`, which is 1 from `t0`, and the number of evaluations. The last step may be shorter."""
     dtype, dt = state["x"].dtype, options["dt0"]
     rows, times = (x.astype(dtype) for x in _weights(options.get("solver", ode.Tsit5()).tableau))
-    grid = t0 + (t1 - t0) * np.append(np.arange(math.ceil(1 / dt - 1e-4)) * dt, 1).astype(dtype)
+    num_steps = max(1, math.ceil(1 / dt - 1e-4))
+    grid = t0 + (t1 - t0) * np.append(np.arange(num_steps) * dt, 1).astype(dtype)
     field = jax.checkpoint(field, prevent_cse=False)
 
     def step(y: Any, ends: tuple[Array, Array]) -> tuple[Any, None]:
         t, h = ends[0], ends[1] - ends[0]
 
         # Row n of `sums` grows into the input of stage n + 1, and the last row into the step's result.
-        def stage(carry: tuple[Any, Any], own: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        def stage(carry: tuple[Any, Any], own: tuple[Any, Any, Any]) -> tuple[Any, None]:
             (sums, at), (n, time, column) = carry, own
             slopes = field(t + time * h, at)
             sums = jax.tree.map(lambda x, k: x + (h * column).reshape(-1, *[1] * k.ndim) * k, sums, slopes)
@@ -61,4 +62,4 @@ def run(
         return lax.scan(stage, vary_like((zeros, y)), (np.arange(len(rows)), times, rows.T))[0][1], None
 
     state = vary_like(state, field(grid[0], state))  # only for its type, so it is compiled away
-    return lax.scan(step, state, (grid[:-1], grid[1:]))[0], len(rows) * (len(grid) - 1)
+    return lax.scan(step, state, (grid[:-1], grid[1:]))[0], len(rows) * num_steps

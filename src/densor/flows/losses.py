@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from densor.arguments import as_key, as_number
 from densor.flows.cnf import CNF
 from densor.flows.dynamics import velocity_at
 from densor.flows.points import as_rows, conditions_for
+from densor.jax_compat import is_traced
 
 
 def _unpacked(flow: CNF, batch: Any) -> tuple[Array, Any]:
@@ -38,7 +40,7 @@ def likelihood_loss(
     """
     x, condition = _unpacked(flow, batch)
     given = {"kinetic": kinetic, "jacobian": jacobian}
-    weights = {name: as_number(name, w) for name, w in given.items() if not (isinstance(w, int | float) and w == 0)}
+    weights = {name: as_number(name, w) for name, w in given.items() if is_traced(w) or not np.array_equal(w, 0)}
     found = flow.integrals(x, *weights, key=key, condition=condition, throw="warn")
     metrics = {"nll": -jnp.mean(found.pop("log_prob"))} | {name: jnp.mean(each) for name, each in found.items()}
     loss = sum((weight * metrics[name] for name, weight in weights.items()), metrics["nll"])

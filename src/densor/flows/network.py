@@ -32,11 +32,12 @@ class Network(eqx.Module):
     def inputs(self, t: Any, x: Array, condition: Any) -> Array:
         x, given = jnp.asarray(x), jnp.ravel(jnp.asarray([] if condition is None else condition))
         if x.shape != (self.dim,):
-            raise ValueError(f"`x` must be one point of shape ({self.dim},), not {x.shape}. For several, use vmap.")
+            hint = " For several points, use vmap." * (x.ndim > 1)
+            raise ValueError(f"`x` has shape {x.shape}, but the network's `dim` is {self.dim}.{hint}")
         if given.size != self.condition_dim:
             raise ValueError(
                 f"`condition` has {given.size} numbers for each point, but the network's `condition_dim` is "
-                f"{self.condition_dim}."
+                f"{self.condition_dim}. To be sure that it is read as meant, give it a row for each point."
             )
         parts = [x, jnp.reshape(t, 1), *[given] * bool(given.size)]
         return jnp.concatenate([part.astype(jnp.result_type(x, 0.0)) for part in parts])
