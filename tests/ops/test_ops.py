@@ -160,3 +160,8 @@ X = np.zeros((3, 2))
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_the_slope_by_a_tiny_scale_does_not_overflow():
+    slope = jax.grad(lambda scale: ops.mixture_log_prob(2e-12, [0.0], scale))(1e-12)
+    assert slope == pytest.approx(3e12, rel=1e-5)

@@ -76,6 +76,16 @@ def test_the_barycentre_of_translates_is_a_translate_with_no_blur():
     assert np.abs(r.density - expected / expected.sum()).sum() < 2e-3
 
 
+def test_the_barycentre_of_sparse_images_converges():
+    a, b = np.zeros((2, 64, 64), np.uint8)
+    a[3, 4], a[60, 60], b[30, 2], b[5, 50] = 255, 255, 1, 200
+    assert barycenter([Grid(a), Grid(b)], epsilon=1, max_iterations=400).converged
+
+
+def test_a_numpy_zero_is_a_tolerance():
+    assert sinkhorn(Cloud([0, 1]), Cloud([2]), epsilon=1, tol=np.float32(0), max_iterations=3).iterations == 3
+
+
 def test_a_barycentre_is_stationary_for_the_divergences(x64):
     grids = [Grid(density) for density in np.random.default_rng(0).uniform(0.2, 1, (2, 4, 5))]
     centre = barycenter(grids, epsilon=0.7, tol=1e-10).density
@@ -112,7 +122,18 @@ def test_a_cloud_against_its_translate(start, shift):
 def test_the_unbalanced_divergence_of_two_masses_at_one_point():
     power = 2 / 3  # (rho + epsilon) / (2 rho + epsilon)
     value = divergence(Cloud([0], [8]), Cloud([0], [27]), epsilon=1, rho=1)
-    assert value == pytest.approx(1.5 * (8**power - 27**power) ** 2, rel=1e-4)
+    assert value + (8 - 27) ** 2 / 2 == pytest.approx(1.5 * (8**power - 27**power) ** 2, rel=1e-4)
+
+
+def test_the_unbalanced_divergence_and_its_slope_are_those_of_the_three_costs(x64):
+    x, a, y, b = dense.clouds()
+
+    def excess(a, epsilon):
+        value, (ab, aa, bb) = divergence(Cloud(x, a), Cloud(y, 3 * b), epsilon=epsilon, rho=0.5, return_info=True)
+        return value - (ab.cost - aa.cost / 2 - bb.cost / 2)
+
+    gap, slopes = jax.value_and_grad(excess, (0, 1))(a, 0.1)
+    np.testing.assert_allclose(np.hstack([gap, *slopes]), 0, atol=1e-10)
 
 
 def test_single_points():

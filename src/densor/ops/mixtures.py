@@ -82,7 +82,7 @@ def _log_prob(x: Array, means: Array, scales: Array, log_weights: Array) -> Arra
     heights = jax.nn.log_softmax(log_weights.astype(dtype)) - dimensions / 2 * math.log(2 * math.pi)
     if scales.ndim < 2:
         kernel = _isotropic if scales.ndim else log_gauss_sum
-        result = kernel(rows, means, heights - dimensions * jnp.log(scales), 0.5 / scales**2)
+        result = kernel(rows, means, heights - dimensions * jnp.log(scales), 0.5 * (1 / scales) ** 2)
     elif scales.ndim == 2:
         result = _diagonal(rows, means, heights - jnp.log(scales).sum(1), 0.5**0.5 / scales)
     else:

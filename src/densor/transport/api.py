@@ -51,11 +51,11 @@ def divergence(
     progress: bool | None = None,
     return_info: bool = False,
 ) -> Any:
-    """The Sinkhorn divergence `cost(a, b) - cost(a, a) / 2 - cost(b, b) / 2`: 0 for equal measures, else positive.
+    """The Sinkhorn divergence `cost(a, b) - cost(a, a) / 2 - cost(b, b) / 2`, which is 0 for equal measures.
 
-    With `rho`, it also holds `epsilon / 2 * (mass(a) - mass(b))^2`, without which it could be negative (Séjourné et
-    al., 2019). The options are those of `sinkhorn`. `return_info=True` gives `(divergence, (ab, aa, bb))`, with the
-    three results.
+    It is otherwise positive, except with `rho` and unequal masses: there, add `epsilon / 2 * (mass(a) - mass(b))^2` to
+    keep it so (Séjourné et al., 2019). The options are those of `sinkhorn`. `return_info=True` gives
+    `(divergence, (ab, aa, bb))`, with the three results.
 
     >>> from densor.transport import Cloud
     >>> round(float(divergence(Cloud([0, 1, 3]), Cloud([2, 3, 5]), epsilon=0.5)), 4)
@@ -69,6 +69,8 @@ def divergence(
         if return_info:
             results.append(make_result(problem, solution))
     value = costs[0] - (costs[1] + costs[2]) / 2
+    if ab.rho is not None:  # what the reduced costs leave out, as one square so that large masses do not cancel
+        value -= ab.epsilon / 2 * (ab.a.weights.sum() - ab.b.weights.sum()) ** 2
     return (value, tuple(results)) if return_info else value
 
 

@@ -17,9 +17,13 @@ from densor.jax_compat import is_traced
 from densor.ops.inputs import as_real, as_scalar, check_one_each, float_type
 from densor.transport import driver
 from densor.transport.measures import Grid, brief, check_masses, is_valid, support_of
-from densor.transport.pace import Limits, Pace, first_pace, misfit, relax
+from densor.transport.pace import MAX_OMEGA, Limits, Pace, first_pace, misfit, relax
 from densor.transport.problem import is_positive, log_of
 from densor.transport.supports import Lattice
+
+# The limit in `relax` does not allow for `d`, and with a high omega the error can swing for ever. So omega has a
+# ceiling, whose excess over 1 shrinks by _RETREAT in each iteration that takes the error further above _SWING * least.
+_SWING, _RETREAT = 1.2, 0.99
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +53,7 @@ class _State(NamedTuple):
     best_f: Array
     log_d: Array
     log_density: Array
+    ceiling: Array  # of omega
     pace: Pace
 
 
@@ -93,7 +98,8 @@ def _start(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) ->
     weights = jnp.expand_dims(weights / weights.sum(), range(1, densities.ndim))
     problem = _Problem(lattice, log_of(densities), weights, jnp.where(valid, epsilon, np.nan))
     each, one = jnp.zeros_like(densities), jnp.zeros_like(pooled)
-    return problem, _State(each, each, each, one, one, first_pace(limits, 2 * spread, problem.epsilon))
+    ceiling = jnp.asarray(MAX_OMEGA, dtype)
+    return problem, _State(each, each, each, one, one, ceiling, first_pace(limits, 2 * spread, problem.epsilon))
 
 
 def _step(problem: _Problem, state: _State) -> _State:
@@ -116,7 +122,9 @@ def _step(problem: _Problem, state: _State) -> _State:
     error_g, size_g = misfit(weights * density, g, best_g, epsilon)
     error_d, size_d = misfit(density, own, mean, jnp.ones_like(epsilon))
     pace = pace.after(error_f + error_g + error_d, size_f + size_g + size_d)
-    return _State(f, g, best_f, log_d, log_density, pace)
+    swinging = pace.error > jnp.maximum(state.pace.error, _SWING * state.pace.least)
+    ceiling = jnp.where(swinging, 1 + _RETREAT * (state.ceiling - 1), state.ceiling)
+    return _State(f, g, best_f, log_d, log_density, ceiling, pace._replace(omega=jnp.minimum(pace.omega, ceiling)))
 
 
 @jax.custom_jvp

@@ -27,9 +27,10 @@ _MOST = 2**30  # iterations, which are counted in int32
 
 
 def as_limits(tol: Any, max_iterations: Any) -> Limits:
-    if isinstance(tol, int | float) and tol < 0:
+    is_number = isinstance(tol, int | float | np.integer | np.floating)
+    if is_number and tol < 0:
         raise ValueError(f"`tol` must be at least 0, not {tol}.")
-    tol = 0.0 if isinstance(tol, int | float) and tol == 0 else as_scalar("tol", tol)
+    tol = 0.0 if is_number and tol == 0 else as_scalar("tol", tol)
     return Limits(tol, min(as_count("max_iterations", max_iterations, 1), _MOST))
 
 
