@@ -116,6 +116,16 @@ def test_weights_add_up_to_one_at_any_level(level, small):
     np.testing.assert_allclose(jax.grad(lambda a: dn.define(CONV)(a, k)[:, 0].sum())(a), 1 / 16, rtol=2e-6)
 
 
+@pytest.mark.parametrize(("operator", "value"), [("/", 0), ("*", np.inf)])
+def test_a_nan_between_the_ends_of_a_tile_is_not_skipped(operator, value, small):
+    kernel = dn.define(f"""def f(float(N) x, float(N) s) -> o {{
+        o(i) +=! exp(-((x(i) - x(j)) * (x(i) - x(j))) {operator} s(i))
+    }}""")
+    x, s = np.arange(128, dtype=np.float32), np.full(128, value, np.float32)
+    assert "skips" in kernel.explain(x, s)
+    assert np.isnan(kernel(x, s)).all()
+
+
 def test_they_can_be_turned_off(monkeypatch):
     shapes = jax.ShapeDtypeStruct((512, 64), np.float32), jax.ShapeDtypeStruct((127,), np.float32)
     assert "shortcut" in dn.define(CONV, backend="cpu").explain(*shapes)

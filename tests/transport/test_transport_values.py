@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import densor as dn
 from densor.transport import Cloud, Grid, barycenter, divergence, sinkhorn
 
 
@@ -156,3 +157,9 @@ def test_partners_follow_the_plan():
     partners = np.asarray(jax.vmap(plan.sample)(jax.random.split(jax.random.key(0), draws)))
     assert (a[partners] > 0).all()
     assert (np.abs(x[partners].mean(0) - plan.destinations()) < 4.5 * x[partners].std(0) / draws**0.5).all()
+
+
+def test_an_epsilon_that_drowns_the_cost_in_rounding_is_warned_of():
+    a, b = (dn.transport.Cloud(np.float32(points)) for points in ([0, 1], [0.2, 0.5]))
+    with pytest.warns(dn.DensorWarning, match="`epsilon` is so large"):
+        dn.transport.sinkhorn(a, b, epsilon=1e6)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from densor.errors import TrainingError, warn
 from densor.progress import deferred_interrupt
@@ -42,6 +43,7 @@ class Loop:
         self.length = 1  # of the next chunk
         self.ahead: Chunk | None = None
         self.failures: list[Exception] = []  # inside the loss, such as a solve's
+        self.dirty: str | None = None  # what was wrong with the batch of the latest skipped step
         self.pressed = threading.Event()
         self.saved_step, self.saved_time = self.run.step, time.monotonic()
         self.skipped = int(self.run.records().skipped.sum())
@@ -67,7 +69,7 @@ class Loop:
         if interrupted:
             warn(f"Training was interrupted after {self.run.step} of {self.steps} steps. The result holds them.")
         if self.run.records().skipped[first:].any():
-            warn(messages.skipped(self.run, self.failures))
+            warn(messages.skipped(self.run, self.dirty, self.failures))
         return self.run.result(interrupted)
 
     def _train(self) -> None:
@@ -131,10 +133,10 @@ class Loop:
         self.skipped += int(records.skipped.sum())
         self.bar.set_postfix_str(messages.status(records, self.skipped), refresh=False)
         self.bar.update(count)
+        if records.skipped.any():
+            self.dirty = messages.dirty_batch(chunk.batches, int(np.flatnonzero(records.skipped)[-1]))
         if self._gave_up():
-            raise messages.gave_up(
-                self.run, jax.tree.map(lambda x: x[min(count, len(x)) - 1], chunk.batches), self.failures
-            )
+            raise messages.gave_up(self.run, self.dirty, self.failures)
 
     def _gave_up(self) -> bool:
         return int(self.run.carry.guard.notfinite_count) > self.trainer.max_consecutive_errors

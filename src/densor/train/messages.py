@@ -22,13 +22,13 @@ def status(records: Record, skipped: int) -> str:
     return ", ".join(parts + [f"skipped={skipped}"] * bool(skipped))
 
 
-def skipped(run: Run, failures: list[Exception]) -> str:
+def skipped(run: Run, dirty: str | None, failures: list[Exception]) -> str:
     steps = np.flatnonzero(run.records().skipped)
     listed = ", ".join(map(str, steps[:5])) + ", ..." * (len(steps) > 5)
     return (
         f"{len(steps)} of {run.step} steps were skipped as not finite (step {listed}); `skipped` marks them. In the "
-        f"last, `{run.carry.guard.bad_leaf}` was not finite. Check those batches, or lower the learning rate."
-        f"{_latest(failures)}"
+        f"last, `{run.carry.guard.bad_leaf}` was not finite. "
+        f"{dirty or 'Check those batches, or lower the learning rate.'}{_latest(failures)}"
     )
 
 
@@ -36,13 +36,13 @@ def _latest(failures: list[Exception]) -> str:
     return f"\nThe latest failure inside the loss: {failures[0]}" if failures else ""
 
 
-def gave_up(run: Run, batch: Any, failures: list[Exception]) -> TrainingError:
+def gave_up(run: Run, dirty: str | None, failures: list[Exception]) -> TrainingError:
     step, count, leaf = run.step - 1, int(run.carry.guard.notfinite_count), run.carry.guard.bad_leaf
     loss = float(run.records().loss[-1])
     kept = f"the model from before step {run.step - count}"
     return TrainingError(
         f"Training gave up at step {step}, after {count} bad steps in a row: `{leaf}` was not finite, and the loss was "
-        f"{loss:.4g}.\n{_advice(batch, loss, leaf, count == run.step)}\nThis error's `model` is {kept}."
+        f"{loss:.4g}.\n{dirty or _advice(loss, leaf, count == run.step)}\nThis error's `model` is {kept}."
         f"{_latest(failures)}",
         step=step,
         leaf=leaf,
@@ -50,10 +50,16 @@ def gave_up(run: Run, batch: Any, failures: list[Exception]) -> TrainingError:
     )
 
 
-def _advice(batch: Any, loss: float, leaf: str, from_the_start: bool) -> str:
-    for name, x in named_leaves("batch", batch):
-        if is_inexact(x) and not all(np.isfinite(shard.data).all() for shard in x.addressable_shards):
+def dirty_batch(batches: Any, number: int) -> str | None:
+    """What is not finite in one of the batches of a call, if anything is. The last batch repeats."""
+    for name, x in named_leaves("batch", batches):
+        shares = (np.asarray(shard.data)[min(number, len(x) - 1)] for shard in x.addressable_shards)
+        if is_inexact(x) and not all(np.isfinite(share).all() for share in shares):
             return f"`{name}` holds values that are not finite. Clean the data."
+    return None
+
+
+def _advice(loss: float, leaf: str, from_the_start: bool) -> str:
     if np.isfinite(loss) and leaf.startswith("gradient"):
         return "Look for sqrt, log or a norm at 0, or for a NaN in the branch that a `where` leaves out."
     if from_the_start:

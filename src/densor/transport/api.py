@@ -2,6 +2,11 @@
 
 from typing import Any
 
+import jax
+import numpy as np
+
+from densor.errors import warn
+from densor.jax_compat import is_traced
 from densor.ops.inputs import as_scalar
 from densor.transport.driver import as_limits
 from densor.transport.measures import Cloud, Grid, Measure
@@ -86,4 +91,20 @@ def _as_problem(a: Any, b: Any, epsilon: Any, rho: Any) -> Problem:
         raise TypeError("`a` and `b` must both be clouds or both be grids. Convert the grid with `.as_cloud()`.")
     if a.dimensions != b.dimensions:
         raise ValueError(f"`a` is in {a.dimensions} dimensions, but `b` in {b.dimensions}: they must share a space.")
-    return make_problem(a, b, as_scalar("epsilon", epsilon), None if rho is None else as_scalar("rho", rho))
+    problem = make_problem(a, b, as_scalar("epsilon", epsilon), None if rho is None else as_scalar("rho", rho))
+    _warn_if_drowned(problem)
+    return problem
+
+
+def _warn_if_drowned(problem: Problem) -> None:
+    """A potential is epsilon times a logarithm, so it carries that many times the logarithm's rounding."""
+    parts = jax.tree.leaves((problem.a.support, problem.b.support))
+    if any(map(is_traced, (problem.epsilon, *parts))):
+        return
+    width = max(float(np.ptp(np.asarray(part), axis=0).max()) for part in parts)
+    rounding = 10 * float(np.finfo(problem.epsilon.dtype).eps) * float(problem.epsilon)
+    if 0 < width**2 < 100 * rounding:
+        warn(
+            f"`epsilon` is so large beside the measures' squared width, {width**2:.3g}, that rounding puts an error of "
+            f"about {rounding:.1g} in the cost. Lower `epsilon`, or use float64."
+        )

@@ -6,6 +6,7 @@ that is computed. NaN is in both ends of an interval or in neither, and it sprea
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -49,10 +50,20 @@ def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interva
     if node.op == "div" and b.low is not b.high:
         return None
     lows, highs = _corners(node, a, b)
-    return Interval(
-        _least(apply(node.op, *pair, *(c.low for c in addend)) for pair in lows),
-        _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs),
-    )
+    low = _least(apply(node.op, *pair, *(c.low for c in addend)) for pair in lows)
+    high = _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs)
+    if node.args[0] is node.args[1] and node.op != "div":
+        return Interval(low, high)
+    # 0 / 0 and 0 * inf can hide between the ends, so a divisor of 0 or an infinite factor makes the bounds NaN.
+    zero = expr.const(0, node.dtype)
+    risky = [end for x in (a, b) for end in x.ends if x.low is x.high and not _is_ordinary(end)]
+    for spoiler in [zero / b.low] * (b.low in risky) if node.op == "div" else [zero * end for end in risky]:
+        low, high = low + spoiler, high + spoiler
+    return Interval(low, high)
+
+
+def _is_ordinary(node: Node) -> bool:
+    return node.op == "const" and 0 < abs(node.attr) < math.inf
 
 
 def _rising(node: Node, *args: Interval) -> Interval:
