@@ -5,6 +5,7 @@ gone, refused, or turned off by `DENSOR_WHOLE_LOOPS=0`, loops are slower and not
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,16 +29,17 @@ _UNSIZED = frozenset((
 ))  # fmt: skip
 _SMALL_OPERATIONS = _UNSIZED | {
     "abs", "acos", "acosh", "add", "add_any", "and", "any_member", "argmax", "argmin", "asin", "asinh", "atan", "atan2",
-    "atanh", "cbrt", "ceil", "clamp", "complex", "concatenate", "conj", "convert_element_type", "copy", "cos", "cosh",
-    "cumsum", "digamma", "div", "dot_general", "empty2", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "gather",
-    "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "lgamma", "log", "log1p", "logistic",
-    "looped_scatter", "lt", "max", "min", "mul", "ne", "neg", "not", "optimization_barrier", "or", "own_turn", "pad",
-    "pow", "pvary", "real", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem",
-    "reshape", "rev", "round", "rsqrt", "select_n", "shift_right_arithmetic", "shift_right_logical", "sign", "sin",
-    "sinh", "slice", "split", "sqrt", "square", "squeeze", "stack", "stop_gradient", "sub", "tan", "tanh", "tile",
-    "transpose", "unstack", "xor",
+    "atanh", "bitcast_convert_type", "cbrt", "ceil", "clamp", "complex", "concatenate", "conj", "convert_element_type",
+    "copy", "cos", "cosh", "cospi", "cumsum", "digamma", "div", "dot_general", "empty2", "eq", "erf", "erfc", "exp",
+    "exp2", "expm1", "floor", "gather", "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "lgamma", "log",
+    "log1p", "logistic", "looped_scatter", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square",
+    "optimization_barrier", "or", "own_turn", "pad", "polynomial", "pow", "pvary", "real", "reduce_and", "reduce_max",
+    "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev", "round", "rsqrt", "select_n",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sinpi", "slice", "split", "sqrt", "square",
+    "squeeze", "stack", "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
 }  # fmt: skip
 _SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, which that emitter cannot call
+_SMALL_SIDE = 7  # and so it does a product of matrices with a longer side
 _MEDIUM_SIZE = 1 << 17  # the limit under the options below. Beyond it, libraries and threads are faster
 _LONGEST_SUM = 1 << 15  # which those options leave to be added up in order, and not as a tree
 _NO_LIBRARIES: dict[str, str | bool] = {
@@ -61,11 +63,21 @@ def _fits(eqn: Any, size: int) -> bool:
     return eqn.primitive.name in _UNSIZED or all(getattr(aval, "size", 0) <= size for aval in avals)
 
 
+def _is_library_product(eqn: Any) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return False
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    left, right = (var.aval for var in eqn.invars)
+    inner, count = (math.prod(left.shape[axis] for axis in axes) or 1 for axes in (summed, batch))
+    sides = left.size // (inner * count), right.size // (inner * count)
+    return min(sides) > 1 and max(inner, *sides) > _SMALL_SIDE
+
+
 def _is_small(jaxpr: Jaxpr, size: int) -> bool:
     return all(eqn.primitive.name in _SMALL_OPERATIONS and _fits(eqn, size) for eqn in _equations(jaxpr))
 
 
-_BRANCHING = ("concatenate", "pad", "stack", "tile")
+_BRANCHING = ("concatenate", "pad", "rev", "stack", "tile")
 _UNFUSED = ("cond", "dot_general", "optimization_barrier", "scan", "while")
 _MAX_BRANCHINGS = 4  # the emitter copies all that feeds each of them, so code grows exponentially with a chain
 
@@ -91,26 +103,26 @@ def _branchings(jaxpr: Jaxpr, given: Sequence[int] = ()) -> tuple[list[int], int
 def _suits_one_function(jaxpr: Jaxpr, size: int) -> bool:
     if set_xla_metadata is None or os.environ.get("DENSOR_WHOLE_LOOPS") == "0":
         return False
-    return (
-        all(getattr(var.aval, "size", 0) for var in jaxpr.invars)
-        and _is_small(jaxpr, size)
-        and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
-    )
+    return _is_small(jaxpr, size) and _branchings(jaxpr)[1] <= _MAX_BRANCHINGS
 
 
 def as_one_function(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
     """Run `jaxpr`, compiled for the CPU as one native function if it is all small, plain operations."""
-    return _hinted(jaxpr, *args) if _suits_one_function(jaxpr.jaxpr, _SMALL_SIZE) else jaxpr_as_fun(jaxpr)(*args)
+    suits = _suits_one_function(jaxpr.jaxpr, _SMALL_SIZE) and not any(map(_is_library_product, _equations(jaxpr.jaxpr)))
+    return _hinted(jaxpr, *args) if suits else jaxpr_as_fun(jaxpr)(*args)
 
 
 def _hinted(jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
-    run = jaxpr_as_fun(jaxpr)
-    # The emitter aborts on a parameter that nothing uses. So each is also a result, and none is a constant that
-    # XLA could move inside.
-    args = jax.lax.optimization_barrier(args)
-    (first, *rest), args = jax.jit(lambda *args: (run(*args), jax.lax.optimization_barrier(args)))(*args)
+    def run(*filled: Array) -> tuple[list[Array], tuple[Array, ...]]:
+        rest = iter(filled)
+        inputs = [next(rest) if x.size else jnp.zeros(x.shape, x.dtype) for x in args]
+        return jaxpr_as_fun(jaxpr)(*inputs), jax.lax.optimization_barrier(filled)
+
+    # The emitter aborts on a parameter that nothing uses. So each is also a result, none is a constant that XLA could
+    # move inside, and none is empty.
+    (first, *rest), filled = jax.jit(run)(*jax.lax.optimization_barrier([x for x in args if x.size]))
     first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-    return jax.lax.optimization_barrier(([first, *rest], args))[0]  # or JAX would drop those results again
+    return jax.lax.optimization_barrier(([first, *rest], filled))[0]  # or JAX would drop those results again
 
 
 def one_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -180,10 +192,12 @@ def _with_looped_scatters(value: Any) -> Any:
         return value.replace(jaxpr=_with_looped_scatters(value.jaxpr)) if isinstance(value, ClosedJaxpr) else value
 
     def rewritten(eqn: Any) -> Any:
-        if eqn.primitive.name not in ("scatter", "scatter-add"):
+        adds = eqn.primitive.name == "scatter-add"
+        sets = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is None  # `.at[].apply` has one
+        if not (adds or sets):
             return eqn.replace(params={name: _with_looped_scatters(x) for name, x in eqn.params.items()})
         layout = {name: eqn.params[name] for name in ("dimension_numbers", "mode")}
-        return eqn.replace(primitive=_looped_scatter_p, params={"adds": eqn.primitive.name != "scatter", **layout})
+        return eqn.replace(primitive=_looped_scatter_p, params={"adds": adds, **layout})
 
     has_scatter = any(eqn.primitive.name.startswith("scatter") for eqn in _equations(value))
     return value.replace(eqns=list(map(rewritten, value.eqns))) if has_scatter else value

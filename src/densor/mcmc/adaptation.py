@@ -107,7 +107,7 @@ class WindowAdaptation(Adaptation):
 
     def update(self, tuning: Tuning, acceptance: Array, draw: Array, num_warmup: Array) -> Tuning:
         """Nesterov's dual averaging, as Hoffman and Gelman (2014) apply it."""
-        count, target = tuning.count + 1, self.target_accept or tuning.default_target
+        count, target = tuning.count + 1, tuning.default_target if self.target_accept is None else self.target_accept
         shortfall = tuning.shortfall + (target - acceptance - tuning.shortfall) / (count + 10)
         root = jnp.sqrt(count)
         log_step = jnp.clip(tuning.centre - root * tuning.gain * shortfall, *_LOG_STEPS)

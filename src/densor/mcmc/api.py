@@ -13,7 +13,7 @@ from densor.jax_compat import is_traced, is_tracing
 from densor.mcmc import finish, start, traced
 from densor.mcmc.adaptation import NONE, Adaptation, WindowAdaptation, tuning_from
 from densor.mcmc.chain import Chain
-from densor.mcmc.compiled import Compiled
+from densor.mcmc.compiled import Compiled, holds_tracers
 from densor.mcmc.dynamics import Point, Stats
 from densor.mcmc.kernel import Kernel
 from densor.mcmc.nuts import NUTS
@@ -83,7 +83,7 @@ def sample(
     words = jax.random.key_data(as_key(key))
     if trace_fn:
         _check_trace_fn(trace_fn, space)
-    if is_tracing() or any(map(is_traced, (words, *values, *packed.leaves))):
+    if is_tracing() or any(map(is_traced, (words, *values, *packed.leaves))) or holds_tracers(program, packed):
         starts = jnp.stack([space.unconstrain(each) for each in positions])
         x, rows = traced.run(
             schedule, starts if init_per_chain else starts[0], num_chains, kernel.step_size, words, packed

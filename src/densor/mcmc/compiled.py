@@ -8,6 +8,7 @@ import numpy as np
 
 from densor import whole_loops
 from densor.arguments import cached
+from densor.jax_compat import closure_of, is_traced
 from densor.mcmc import noise
 from densor.mcmc.adaptation import tuning_from
 from densor.mcmc.dynamics import SEED_WORDS, Point
@@ -19,6 +20,12 @@ from densor.trees import Packed
 @functools.lru_cache(maxsize=16)  # bounded, because a density may hold on to its data
 def _density(program: Program) -> Any:
     return jax.jit(lambda x, args: program.density(x, args))
+
+
+def holds_tracers(program: Program, args: Packed) -> bool:
+    """Whether a transformation such as `vmap` reaches a setting, or a value that the density closes over."""
+    _, closure, _ = closure_of(cached(_density, program), np.zeros(program.space.size, program.space.dtype), args)
+    return any(map(is_traced, (*closure, *vars(program.kernel).values(), *vars(program.adaptation).values())))
 
 
 # Keyed by the density's trace, which `jit` makes anew whenever a type or a setting that matters has changed.
@@ -42,7 +49,7 @@ class Compiled:
         space, length = program.space, noise.block_length(program.space.size)
         zeros = np.zeros(space.size, space.dtype)
         self.device = device
-        self._x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+        self.x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
         self._args = jax.device_put(args, device)
         silence = noise.Noise(np.zeros((length, space.size), space.dtype), np.zeros((length, SEED_WORDS), np.uint32))
         metric = diagonal(zeros + 1, program.adaptation.most_rank(space.size))
@@ -51,7 +58,7 @@ class Compiled:
         )
         self._origin = Point(zeros, zeros[0], zeros)
         leaves, structure = jax.tree.flatten((self._args, self._origin, *self._at_rest, np.zeros(5, np.int32)))
-        where = jax.sharding.SingleDeviceSharding(device)
+        where = jax.tree.leaves(self._at_rest)[0].sharding
         types = tuple(
             jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where, weak_type=jax.typeof(x).weak_type) for x in leaves
         )
@@ -59,11 +66,11 @@ class Compiled:
         self._advance = cached(_compile, program, device, trace, types, structure)
 
     def advance(self, point: Point, tuning: Any, metric: Any, block: noise.Noise, order: Order) -> Any:
-        with jax.enable_x64(self._x64):  # which is a setting of each thread
+        with jax.enable_x64(self.x64):  # which is a setting of each thread
             return self._advance(self._args, point, tuning, metric, block, np.array(order, np.int32))
 
     def put(self, tree: Any) -> Any:
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64(self.x64):
             return jax.device_put(tree, self.device)
 
     def evaluate(self, x: np.ndarray) -> Point:

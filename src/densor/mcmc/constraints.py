@@ -39,6 +39,10 @@ class Constraint(abc.ABC):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> Any:
+        """Those that this module names are compared by identity, which a copy or a pickle must keep."""
+        return self.name if globals().get(self.name) is self else super().__reduce__()
+
 
 def _running_sum(x: Array) -> Array:
     """As `cumsum`, which XLA makes a costly window operation even of two numbers."""

@@ -74,9 +74,10 @@ class Samples:
         run = self._resumable("resume")
         total = self.stats["energy"].shape[1] + as_count("num_draws", num_draws, 1)
         schedule = dataclasses.replace(run.schedule, num_draws=total)
-        return complete(
-            dataclasses.replace(run, schedule=schedule, progress=run.progress if progress is None else progress)
-        )
+        with jax.enable_x64(run.compiled[0].x64):
+            return complete(
+                dataclasses.replace(run, schedule=schedule, progress=run.progress if progress is None else progress)
+            )
 
     def to_arviz(self) -> Any:
         """The draws and statistics as ArviZ's data, with the trace in the posterior group."""

@@ -22,11 +22,22 @@ from densor.trees import Packed
 
 
 def _on_host(function: Callable[..., Any], like: Any, *args: Any) -> Any:
-    def call(*args: Any) -> Any:
-        return function(*jax.tree.map(np.asarray, args))
+    """All crosses as 32-bit words: a callback's thread, where `jax.enable_x64` is not in force, would round float64."""
+    given, wanted = jax.eval_shape(lambda *trees: trees, args, like)
 
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), like)
-    return vary_like(jax.pure_callback(call, types, *args, vmap_method="sequential"), args)
+    def call(words: Any) -> Any:
+        found = function(
+            *jax.tree.map(lambda x, to: np.asarray(x).ravel().view(to.dtype).reshape(to.shape), words, given)
+        )
+        return jax.tree.map(lambda x, to: np.asarray(x, to.dtype).ravel().view(np.uint32), found, wanted)
+
+    def from_words(words: Array, to: Any) -> Array:
+        return lax.bitcast_convert_type(words.reshape(to.shape + (2,) * (to.dtype.itemsize == 8)), to.dtype)
+
+    words = jax.tree.map(lambda x: lax.bitcast_convert_type(x, np.uint32), args)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((x.size * x.dtype.itemsize // 4,), np.uint32), wanted)
+    found = jax.pure_callback(call, types, words, vmap_method="sequential")
+    return vary_like(jax.tree.map(from_words, found, wanted), args)
 
 
 def run(schedule: Schedule, starts: Array, num_chains: int, step_size: Any, words: Array, args: Packed) -> tuple:
