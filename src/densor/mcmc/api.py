@@ -10,7 +10,7 @@ from jax import Array
 
 from densor.arguments import as_count, as_devices, as_key, cached, check_callable
 from densor.jax_compat import is_traced, is_tracing
-from densor.mcmc import finish, start, traced
+from densor.mcmc import captured, finish, start, traced
 from densor.mcmc.adaptation import NONE, Adaptation, WindowAdaptation, tuning_from
 from densor.mcmc.chain import Chain
 from densor.mcmc.compiled import Compiled, holds_tracers
@@ -77,7 +77,7 @@ def sample(
     values = as_values("init", init)
     positions = _per_chain(init, values, num_chains) if init_per_chain else [values]
     space = make_space("init", init, positions[0], constraints)
-    program = Program(log_prob, space, kernel, adaptation or NONE)
+    program = Program(log_prob, space, kernel, adaptation or NONE, captured.snapshot(log_prob))
     counts = as_count("num_warmup", num_warmup), as_count("num_draws", num_draws, 1), as_count("thin", thin, 1)
     schedule, packed = Schedule(program, *counts, not init_per_chain), pack(numbers_as_arrays(tuple(args)))
     words = jax.random.key_data(as_key(key))

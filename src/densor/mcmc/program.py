@@ -37,6 +37,7 @@ class Program:
     space: Space
     kernel: Kernel
     adaptation: Adaptation
+    captured: tuple = ()  # what `log_prob` reads from its surroundings, so that new data there makes a new program
 
     def density(self, x: Array, args: Packed) -> tuple[Array, Array]:
         return self.space.density(self.log_prob, args.unpack())(x)

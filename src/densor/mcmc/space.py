@@ -96,7 +96,7 @@ def _floating(name: str, leaf: Any) -> Any:
         kind = f"an array of {leaf.dtype}" if is_array(leaf) else f"a {type(leaf).__name__}"
         raise TypeError(
             f"`{name}` is {kind}, but only real numbers can be sampled by gradients. Make it floating-point, pass it "
-            "in `args` if it is data, or sum it out of the density if it is a discrete unknown."
+            "in `args` if it is fixed (for a module, see eqx.partition), or sum it out if it is a discrete unknown."
         )
     return leaf if is_traced(leaf) else np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
