@@ -109,11 +109,3 @@ def loop(going: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tr
     """`lax.while_loop`, well typed under `shard_map`."""
     start = vary_like(start)
     return lax.while_loop(going, lambda carry: vary_like(body(carry), start), start)
-
-
-def row(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def with_row(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 
 from densor.arguments import as_count, as_number
-from densor.mcmc.dynamics import Flow, Phase, Point, Stats, Transition, choose, judge, loop, row, uniform, with_row
+from densor.mcmc.dynamics import Flow, Phase, Point, Stats, Transition, choose, judge, loop, uniform
 from densor.mcmc.kernel import Kernel
+from densor.rows import row, with_row
 
 
 class _Span(NamedTuple):

@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from densor.mcmc.adaptation import Adaptation, Tuning
-from densor.mcmc.dynamics import Flow, Point, Rows, Stats, choose, loop, row, with_row
+from densor.mcmc.dynamics import Flow, Point, Rows, Stats, choose, loop
 from densor.mcmc.kernel import Kernel
 from densor.mcmc.metric import Metric
 from densor.mcmc.noise import Noise
 from densor.mcmc.space import Space
+from densor.rows import row, with_row
 from densor.trees import Packed
 
 

@@ -10,10 +10,11 @@ from jax import Array, lax
 from densor.ode.diagnosis import Finding, first_of
 from densor.ode.driver import Ending, Outputs, integrate
 from densor.ode.layout import Layout
-from densor.ode.loops import repeat, row, select, with_row
+from densor.ode.loops import repeat, select
 from densor.ode.options import ConstantStep
 from densor.ode.problem import Data, Problem, System, gap, rms, system_of
 from densor.ode.status import Cause, Report, Status
+from densor.rows import row, with_row
 
 
 class _Walk(NamedTuple):

@@ -64,14 +64,6 @@ def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
     )
 
 
-def row(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def with_row(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-
-
 def with_tangent(value: Array, source: Array) -> Array:
     """`value`, with the derivative of `source`."""
     return lax.stop_gradient(value) + (source - lax.stop_gradient(source))

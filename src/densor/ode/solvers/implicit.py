@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from densor.jax_compat import vary_like
-from densor.ode.loops import repeat, select, when, with_row
+from densor.ode.loops import repeat, select, when
 from densor.ode.solvers import coefficients
 from densor.ode.solvers.base import Context, Solver, Step, combine, interpolate, settled
 from densor.ode.solvers.linear import solver_for
 from densor.ode.solvers.tableau import order_conditions, square
+from densor.rows import with_row
 
 
 def _with_inner_error(
