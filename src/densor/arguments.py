@@ -1,4 +1,4 @@
-"""Checks of the plain arguments that several packages take."""
+"""Checks and conversions of the arguments that several packages take."""
 
 import inspect
 import math
@@ -6,11 +6,53 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from densor.jax_compat import is_traced
-from densor.trees import is_array, is_key
+from densor.trees import in_native_byte_order, is_array, is_key
+
+
+def as_array(name: str, value: object) -> Array | np.ndarray:
+    """Convert a user's argument to an array of numbers or booleans that JAX accepts.
+
+    JAX arrays and tracers pass as they are, and a list that holds tracers is stacked. Everything else becomes a NumPy
+    array in the machine's byte order, with no copy if it already is one. It stays on the host, so its values can be
+    checked even inside `jit`. A Python number becomes an array with no axes, and so loses its weak type.
+
+    A missing value in a pandas Series of numbers becomes NaN. Other missing values, text, dates, ragged lists and
+    masked arrays raise a `TypeError` that calls the argument `name`.
+    """
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ma.MaskedArray):  # NumPy would drop the mask and keep the values under it
+        raise TypeError(f"`{name}` is a masked array. Say what the masked entries hold, with `.filled(value)`.")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # A DataFrame with nullable or mixed columns gives Python numbers.
+            array = np.asarray(array.tolist())
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise TypeError(f"`{name}` must be an array of numbers, not a ragged {type(value).__name__}.") from error
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool) or array.dtype.kind == "m":
+        raise TypeError(f"`{name}` must be an array of numbers, {_why_not_numbers(array)}")
+    return in_native_byte_order(array)
+
+
+def _why_not_numbers(array: np.ndarray) -> str:
+    if array.dtype.kind in "UST":
+        return "but it holds text. Convert the text to numbers, or leave it out."
+    if array.dtype != object:
+        return f"not of {array.dtype}. Convert it to floats or integers."
+    if not array.ndim:
+        return f"not {type(array.item()).__name__}."
+    index = next((index for index, entry in np.ndenumerate(array) if np.asarray(entry).dtype == object), (0,))
+    return (
+        f"but its entry {list(index)} is {array[index]!r:.60}. Drop or fill in any missing values, and convert the "
+        "rest to floats."
+    )
 
 
 def as_count(name: str, value: Any, least: int = 0) -> int:

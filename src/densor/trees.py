@@ -29,6 +29,13 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "USOMm")
 
 
+def in_native_byte_order(leaf: Any) -> Any:
+    """Copy a NumPy array into the machine's byte order, the only one that JAX accepts. Other leaves pass unchanged."""
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+        return leaf.astype(leaf.dtype.newbyteorder("="))
+    return leaf
+
+
 def is_inexact(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
@@ -92,7 +99,8 @@ def pack(tree: Any, moves: Callable[[Any], bool] = is_array) -> Packed:
     """`tree`, with the leaves that `moves` does not accept made static."""
     leaves, structure = jax.tree.flatten(tree)
     fixed = tuple(None if moves(leaf) else _Fixed(leaf) for leaf in leaves)
-    return Packed([leaf for leaf, x in zip(leaves, fixed, strict=True) if x is None], Skeleton(structure, fixed))
+    moving = [in_native_byte_order(leaf) for leaf, x in zip(leaves, fixed, strict=True) if x is None]
+    return Packed(moving, Skeleton(structure, fixed))
 
 
 def numbers_as_arrays(tree: Any, kinds: tuple[type, ...] = (float, complex)) -> Any:
