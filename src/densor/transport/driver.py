@@ -1,22 +1,20 @@
 """Running an iteration to its end, and saying so if it fell short."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from densor.arguments import as_count, as_number
-from densor.errors import warn
+from densor.errors import DensorWarning, warn
 from densor.jax_compat import is_traced, vary_like
 from densor.progress import progress_bar
-from densor.raising import warn_from_callback
+from densor.raising import warn_if
 from densor.transport.pace import Limits, Pace
 
 State = TypeVar("State", bound=Any)  # anything with a `pace`
@@ -38,10 +36,10 @@ def run(step: Callable[[Any, State], State], problem: Any, state: State, name: s
     """Apply `step` until the pace says to stop. This uses up the arrays of `state`."""
     if any(map(is_traced, jax.tree.leaves((problem, state)))):
         state, _ = _advance_traced(step, problem, vary_like(state, problem), _MOST)
-        _report(name, state.pace)
-        return state
+        return warn_if(_fell_short(state.pace), state, _shortfall, state.pace, name)
     state = _in_slices(step, problem, state, name, progress)
-    _warn(warn, name, jax.device_get(state.pace))
+    if _fell_short(jax.device_get(state.pace)):
+        warn(str(_shortfall(state.pace, name)))
     return state
 
 
@@ -78,26 +76,17 @@ def _fell_short(pace: Pace) -> Array:
     return (pace.error > pace.limits.tol) & (pace.limits.tol > 0)
 
 
-def _warn(say: Callable[[str], None], name: str, pace: Pace) -> None:
-    if not _fell_short(pace):
-        return
-    dtype = jnp.result_type(pace.error)
+def _shortfall(pace: Pace, name: str) -> DensorWarning:
+    """The warning for a solve that fell short. Under `vmap`, it describes the first member that did."""
+    pace = jax.device_get(pace)
+    failed = np.asarray(_fell_short(pace))
+    pace = jax.tree.map(lambda x: np.broadcast_to(x, failed.shape)[failed][0], pace)
     if pace.stalled:
-        wider = ", or use float64" if dtype == np.float32 else ""
-        remedy = f"{dtype} cannot resolve less at this `epsilon`. Raise `tol` or `epsilon`{wider}."
+        wider = ", or use float64" if pace.error.dtype == np.float32 else ""
+        remedy = f"{pace.error.dtype} cannot resolve less at this `epsilon`. Raise `tol` or `epsilon`{wider}."
     else:
         remedy = "Raise `max_iterations`, `tol` or `epsilon`."
-    say(
+    return DensorWarning(
         f"{name} did not converge: after {pace.iteration} iterations the marginal error is {pace.error:.2g}, and "
         f"`tol` is {pace.limits.tol:.2g}. {remedy}"
     )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _report(name: str, pace: Pace) -> None:
-    """Warn from compiled code, which calls Python only if there is something to say."""
-
-    def on_host(pace: Pace) -> None:
-        _warn(warn_from_callback, name, jax.device_get(pace))
-
-    lax.cond(_fell_short(pace), lambda: jax.debug.callback(on_host, pace), lambda: None)
