@@ -25,6 +25,7 @@ from densor.ode.solution import Dense, Solution
 from densor.ode.solvers.base import Solver
 from densor.ode.solvers.explicit import Tsit5
 from densor.ode.status import Status
+from densor.throwing import is_throw_forced
 from densor.trees import numbers_as_arrays, pack
 
 
@@ -78,6 +79,7 @@ def solve(
     event = event if event is None or isinstance(event, Event) else Event(event)
     check_callable("f", f)
     _check_settings(solver, controller, adjoint, max_steps, dt0, throw)
+    throw = is_throw_forced() or throw
     if isinstance(adjoint, BacksolveAdjoint) and (save.steps or save.dense):
         raise ValueError("BacksolveAdjoint cannot differentiate steps or a dense solution. Give `saveat` as times.")
     args = numbers_as_arrays(args)
