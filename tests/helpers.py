@@ -43,11 +43,8 @@ def room_for_tiles():
 
 def run_python(code, **environment):
     """The output of `code` in a new process, so that a crash fails one test and no more."""
-    env = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests"), str(ROOT)]),
-        **environment,
-    }
+    paths = [ROOT / "src", ROOT / "tests", ROOT, os.environ.get("PYTHONPATH")]  # JAX itself may be on the old path
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), **environment}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout

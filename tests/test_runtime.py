@@ -53,6 +53,14 @@ def test_a_kernel_pickles():
     np.testing.assert_allclose(kernel(*args), expected, atol=1e-5)
 
 
+def test_results_pickle_and_open_in_another_process():
+    results = dn.define("def f(float a) -> (low, lambda) { low = a - 1  lambda = a + 1 }", backend="xla")(2.0)
+    copy = pickle.loads(data := pickle.dumps(results))
+    assert jax.tree.structure(copy) == jax.tree.structure(results)
+    assert copy == (1, 3)
+    assert run_python(f"import pickle; r = pickle.loads({data!r}); print(r.low, r[1])").split() == ["1.0", "3.0"]
+
+
 DIGEST = """
 import hashlib, os
 if {cores} and hasattr(os, "sched_setaffinity"):

@@ -122,6 +122,13 @@ def test_shard_map_with_default_checks(kind, backend):
     assert_same(found, (plain(*inputs(600, 500)), expected, expected))
 
 
+def test_an_argmin_under_an_explicit_mesh(backend):
+    kernel = dn.define("def f(float(N, M) x) -> n { n(i) argmin=! x(i, j) }", backend=backend)
+    x = np.random.default_rng(0).random((8, 5))
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        assert kernel(x).tolist() == x.argmin(1).tolist()
+
+
 def test_shard_map_with_a_gradient_that_reads_no_array(backend):
     kernel = dn.define("def f(float(N) x) -> (s, t) { s +=! x(i) t(i) = i where exists x(i) }", backend=backend)
     f = jax.shard_map(lambda x: kernel(x).s * kernel(x).t, mesh=mesh(AxisType.Auto), in_specs=P("d"), out_specs=P("d"))

@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
@@ -191,3 +192,14 @@ def test_extremes_of_bytes(op, reduce, dtype, backend):
     a, b = (np.random.default_rng(0).integers(-999, 999, shape).astype(dtype) for shape in ((70, 50), (50, 90)))
     source = f"def f({dtype}(I, K) a, {dtype}(K, J) b) -> o {{ o(i, j) {op}=! a(i, k) * b(k, j) }}"
     assert_array_equal(densor.define(source, backend=backend)(a, b), reduce(a[:, :, None] * b, axis=1))
+
+
+def test_big_endian_arrays_and_data_frames():
+    kernel = define("float(N, C) x, int(N) p", "y(i) +=! x(p(i), c)")
+    x, p = np.array([[1, 2], [3, 5]], ">f4"), np.array([1, 0], ">i2")
+    frame = pd.DataFrame({"a": pd.array([1, 3], "Float64"), "b": pd.array([2, 5], "Int64")})
+    assert kernel(x, p).tolist() == kernel(frame, pd.Series([1, 0], dtype="Int64")).tolist() == [8, 3]
+    assert "x: float32(2, 2)" in kernel.explain(frame, p)
+    frame.loc[1, "b"] = pd.NA
+    with pytest.raises(densor.ProgramError, match=r"`x` .* entry \[1, 1\] is <NA>"):
+        kernel(frame, p)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from densor import jax_compat
+from densor.arguments import as_array
 from densor.compiler.ir import expr
 from densor.compiler.language.parser import normalized
 from densor.compiler.language.program import dimension
@@ -19,7 +20,6 @@ from densor.compiler.language.syntax import Declaration, Definition, nearest
 from densor.compiler.language.types import FIXED, Types
 from densor.printing import counted
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float, jax.ShapeDtypeStruct)
 _KINDS = {"f": (jnp.floating, jnp.integer, jnp.bool), "i": (jnp.integer, jnp.bool), "b": (jnp.bool,)}
 
 
@@ -74,16 +74,12 @@ def prepared(parameter: Declaration, value: Any) -> Any:
         return _size(parameter, value)
     if isinstance(value, jax.Array):
         return value
-    if not isinstance(value, _ARRAYS) and not (hasattr(value, "__array__") or isinstance(value, list | tuple | range)):
-        raise _wrong_type(parameter, type(value).__name__)
-    if not isinstance(value, _ARRAYS):
-        value = _as_array(parameter, value)
+    if not isinstance(value, int | float | jax.ShapeDtypeStruct):  # A Python number keeps its weak type.
+        value = _converted(parameter, value)
     if isinstance(value, int) and not isinstance(value, bool) and _kind(parameter) == "f":
         return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
     if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
         value = np.array(value)  # with a type of its own, it is not converted to the declared one
-    if isinstance(value, np.ma.MaskedArray):
-        raise _wrong_type(parameter, "a masked array")
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
         raise _wrong_type(parameter, f"an array of {value.dtype}")
     return _narrowed(parameter, value)
@@ -93,18 +89,16 @@ def _is_real(dtype: np.dtype) -> bool:
     return dtype.itemsize <= 8 and (dtype.kind in "biuf" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number)))
 
 
-def _as_array(parameter: Declaration, value: Any) -> Any:
-    traced = any(map(jax_compat.is_traced, jax.tree.leaves(value)))
+def _converted(parameter: Declaration, value: object) -> jax.Array | np.ndarray:
+    """Convert an argument to an array, and point at the parameter's declaration if that fails."""
     try:
-        array = jnp.asarray(value) if traced else np.asarray(value)
-    except (TypeError, ValueError):
-        raise _wrong_type(parameter, f"a ragged {type(value).__name__}") from None
+        array = as_array(parameter.name, value)
+    except TypeError as error:
+        raise parameter.span.error(str(error), f"It is declared {parameter.type}.") from None
     return array if array.size or hasattr(value, "dtype") else array.astype(bool)  # `[]` suits every type
 
 
 def _narrowed(parameter: Declaration, value: Any) -> Any:
-    if isinstance(value, np.ndarray) and not value.dtype.isnative:
-        value = value.astype(value.dtype.newbyteorder("="))
     dtype = expr.I64 if type(value) is int else getattr(value, "dtype", expr.F32)
     if dtype.kind not in "iu" or isinstance(value, jax.ShapeDtypeStruct):
         return value

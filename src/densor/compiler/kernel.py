@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +32,22 @@ def _plan(definition: Definition, signature: arguments.Signature) -> _Planned:
 
 
 @functools.cache
-def _result_tuple(names: tuple[str, ...]) -> Any:
+def _result_class(names: tuple[str, ...]) -> type:
     """One class for each list of names, so that results of different kernels have equal tree structures."""
-    return collections.namedtuple("Results", names, rename=True)
+
+    class Results(collections.namedtuple("Results", names, rename=True)):  # type: ignore[misc]
+        __slots__ = ()
+
+        def __reduce__(self) -> tuple[Callable[..., tuple], tuple]:
+            # Pickle cannot look this class up by name, so it stores the names and the class is made again.
+            return _named_results, (names, tuple(self))
+
+    return Results
+
+
+def _named_results(names: tuple[str, ...], values: Sequence[Array]) -> tuple:
+    """Make a kernel's named tuple of results. Pickles refer to this function by its module and name."""
+    return _result_class(names)(*values)
 
 
 @jax.tree_util.register_static
@@ -57,7 +70,7 @@ def _run(definition: Definition, backend: str, checked: bool, *values: Any) -> t
     names = tuple(result.name for result in definition.results)
     checks = plan.checks if checked else []
     return (
-        results[0] if len(results) == 1 else _result_tuple(names)(*results),
+        results[0] if len(results) == 1 else _named_results(names, results),
         _Gathers(check.gather for check in checks),
         [(slots[check.least], slots[check.greatest]) for check in checks],
     )
@@ -67,7 +80,7 @@ def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
     for gather, (least, greatest) in zip(gathers, extremes, strict=True):
         if jax_compat.is_traced(least):
             return
-        low, high = int(least), int(greatest)  # reversed if no branch reached the access
+        low, high = map(int, jax.device_get((least, greatest)))  # reversed if no branch reached the access
         if low <= high and (low < 0 or high >= gather.extent):
             raise gather.error(low if low < 0 else high)
 

@@ -16,7 +16,7 @@ from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.rules.batch import batch
 from densor.compiler.rules.tangent import tangent, term_tangent
 from densor.compiler.rules.transpose import transpose
-from densor.compiler.xla.tiles import has_wide_types
+from densor.compiler.xla.tiles import own_settings
 
 comprehension_p = Primitive("comprehension")
 comprehension_p.multiple_results = True
@@ -100,8 +100,7 @@ def _batch(
 
 def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, correction: bool) -> Any:
     route = backends.choose(comp, backend, platform)
-    # Offsets and accumulators are 64-bit whatever JAX's mode is, where the device has such types.
-    with jax.enable_x64(has_wide_types(platform)):
+    with own_settings(platform):
         return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
 
 

@@ -11,7 +11,7 @@ from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Affine, Index
 from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.ir.expr import F32, F64, Node
-from densor.compiler.xla.tiles import Tiled
+from densor.compiler.xla.tiles import Tiled, own_settings
 
 _SIZE, _BYTE = 2000, np.dtype("int8")
 _LEAST_CAPABILITY = 8.0
@@ -38,7 +38,8 @@ def _cases() -> dict[str, Comprehension]:
 
 
 def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
-    return np.asarray(jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x))(*operands), F64)
+    run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x))
+    return np.asarray(jax.device_get(run(*operands)), F64)
 
 
 def _compare(device: jax.Device) -> str | None:
@@ -48,7 +49,7 @@ def _compare(device: jax.Device) -> str | None:
     operands = values, jax.device_put((np.arange(_SIZE) % 9 - 1).astype(_BYTE), device)
     for name, comp in _cases().items():
         try:
-            with jax.enable_x64(True):
+            with own_settings("cuda"):
                 found, wanted = (_run(route, *operands) for route in (cuda(comp), Tiled(comp, "cuda")))
         except Exception as error:  # XLA promises nothing of its launcher, not even how it fails
             return f"XLA did not launch {name} ({type(error).__name__}: {str(error).strip():.200})"

@@ -1,7 +1,8 @@
 """A comprehension as loops over tiles of its box, so that memory is bounded whatever XLA fuses."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +22,23 @@ _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
 
 def has_wide_types(platform: str) -> bool:
     return platform != "tpu"
+
+
+@contextlib.contextmanager
+def own_settings(platform: str) -> Iterator[None]:
+    """Trace a back end's JAX code under fixed settings, whatever the user has chosen for their own code.
+
+    Offsets and accumulators are 64-bit where the device has such types. Loops stay loops, promotion follows JAX's
+    default rules, and there is no mesh, since a back end sees only whole arrays on one device.
+    """
+    with (
+        jax.enable_x64(has_wide_types(platform)),
+        jax.disable_jit(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+    ):
+        yield
 
 
 def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
