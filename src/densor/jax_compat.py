@@ -3,18 +3,23 @@
 Where an attribute of a type is gone, arrays are taken to be unsharded, and only `shard_map`'s checks are lost.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.typing import ArrayLike
 
 
 def is_traced(value: object) -> bool:
@@ -108,9 +113,13 @@ def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
     return on_mesh.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def mesh_axes(ctx: Any) -> tuple:
-    """The axes of the `shard_map` that is being lowered, if any."""
-    return tuple(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+    """A mesh of all the devices that will run this program. The axes of any enclosing `shard_map` are manual."""
+    context, current = ctx.module_context.axis_context, jax.sharding.get_abstract_mesh()
+    manual = frozenset(getattr(context, "manual_axes", ()))
+    if manual - frozenset(current.manual_axes):  # The equation was traced outside the `shard_map` that now runs it.
+        return context.mesh.abstract_mesh.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
+    return AbstractMesh((getattr(context, "num_devices", 1),), ("devices",)) if current.empty else current
 
 
 def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[Any]) -> Any:
@@ -120,3 +129,132 @@ def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: 
     number = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
     numbers = [stablehlo.convert(number, value) for value in ctx.dim_var_values]
     return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=numbers), *operands)
+
+
+_call_host_p = Primitive("call_host")
+_call_host_p.def_abstract_eval(lambda *_, function: ShapedArray((), np.dtype(bool)))
+
+
+def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
+    """Call `function` on NumPy copies of `operands`, from each device that runs this code. The result is False.
+
+    It is for use in a lowering rule. `jax.pure_callback` would log a traceback for an error that the user goes on to
+    catch, and would copy the operands to a device that may itself be blocked in a callback.
+    """
+    return _call_host_p.bind(*operands, function=function)
+
+
+def _lower_call_host(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function: Callable[..., None]) -> Any:
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
+        function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
+        return (np.array(False),)
+
+    options = {"has_side_effect": False, "returns_token": False}
+    return mlir.emit_python_callback(ctx, callback, None, operands, ctx.avals_in, ctx.avals_out, **options)[0]
+
+
+mlir.register_lowering(_call_host_p, _lower_call_host, cacheable=False)
+
+
+def forget_failed_computations(mentioning: str) -> None:
+    """Keep JAX from raising again, at exit, the run-time errors whose messages contain `mentioning`.
+
+    JAX keeps a token for each device's latest computation that had a host callback. It waits for those tokens at exit,
+    and so raises the error of a failed computation even if the user has already caught it. If JAX no longer keeps them
+    where this function looks, it does nothing.
+    """
+    token_set = getattr(sys.modules.get("jax._src.dispatch"), "runtime_tokens", None)
+    for tokens in getattr(token_set, "output_runtime_tokens", {}), getattr(token_set, "current_tokens", {}):
+        for name, token in list(tokens.items()):
+            try:
+                token.block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                if mentioning in str(error):
+                    del tokens[name]
+
+
+# These primitives run their jaxprs the same number of times on every device.
+_STRAIGHT_CALLS = frozenset(
+    {"checkpoint", "closed_call", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "eval_jaxpr", "jit"}
+    | {"remat2", "scan", "shard_map"}
+)
+
+
+def is_reached_by_all_devices(parameter: object) -> bool:
+    """In a lowering rule: whether all devices run each equation that has `parameter`, and equally often.
+
+    JAX lowers an inner `jit` once and reuses the result wherever it is called. So it is not enough to know the place
+    that is being lowered now, and this searches the whole program for the object `parameter`. The answer is False if
+    the program or the equation cannot be found.
+    """
+    visited = set()
+
+    def search(jaxpr: Jaxpr, shard_map: JaxprEqn | None, uniform: bool) -> Iterator[bool]:
+        if (jaxpr, shard_map is None, uniform) in visited:
+            return
+        visited.add((jaxpr, shard_map is None, uniform))
+        for eqn in jaxpr.eqns:
+            if any(value is parameter for value in eqn.params.values()):
+                yield uniform
+            for inner in _inner_jaxprs(eqn):
+                still_uniform = uniform and (shard_map is None or _runs_uniformly(eqn, shard_map))
+                yield from search(inner, eqn if eqn.primitive.name == "shard_map" else shard_map, still_uniform)
+
+    program = _program_being_lowered()
+    return program is not None and set(search(program, None, True)) == {True}
+
+
+_COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
+
+
+def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
+    """In a lowering rule: whether adding a collective would expose the program to a deadlock of XLA's CPU runtime.
+
+    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread of a pool for each device, and
+    blocks those threads once 32 calls are queued. A collective needs as many threads again. So a Python loop that reads
+    no results deadlocks if the pool has fewer than two threads for each device of the program. The pool has a thread
+    for each core, or for each CPU device if those are more. A program that already has a collective gains no risk.
+    """
+    if jax.__version_info__ >= (0, 12, 2) or "cpu" not in ctx.module_context.platforms:
+        return False
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    local_devices = jax.local_device_count("cpu")
+    if max(int(chosen) if chosen.isdigit() else cores, local_devices) >= 2 * min(devices, local_devices):
+        return False
+
+    @functools.cache
+    def has_collective(jaxpr: Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name.startswith(_COLLECTIVES) or any(map(has_collective, _inner_jaxprs(eqn)))
+            for eqn in jaxpr.eqns
+        )
+
+    program = _program_being_lowered()
+    return program is None or not has_collective(program)
+
+
+def _program_being_lowered() -> Jaxpr | None:
+    """JAX does not pass the whole program to a lowering rule, so it is read from the frame that lowers the module."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "lower_jaxpr_to_module":
+            return next(jaxprs_in_params({"jaxpr": frame.f_locals.get("jaxpr")}), None)
+    return None
+
+
+def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """The jaxprs that `eqn` runs. densor's ODE loop hides its own from JAX, behind a function named `traced`."""
+    hidden = eqn.params.get("traced")
+    return jaxprs_in_params({**eqn.params, "traced": hidden()} if callable(hidden) else eqn.params)
+
+
+def _runs_uniformly(eqn: JaxprEqn, shard_map: JaxprEqn) -> bool:
+    """Whether all devices of `shard_map` that reach `eqn` take the same path through its jaxprs."""
+    if eqn.primitive.name == "cond":
+        predicate = eqn.invars[0].aval
+    elif eqn.primitive.name == "while":
+        predicate = eqn.params["cond_jaxpr"].out_avals[0]
+    else:
+        return eqn.primitive.name in _STRAIGHT_CALLS
+    types_track_variance = shard_map.params.get("check_vma", False) and hasattr(predicate, "manual_axis_type")
+    return types_track_variance and not _varying(predicate)

@@ -6,7 +6,7 @@ traffic, so it is updated in place instead, and after a bad step the good ones s
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 from densor.arguments import cached
 from densor.control import row, with_row
+from densor.raising import Collector, Failure
 from densor.train.step import AXIS, MOST_STEPS, Carry, Record, Trainer
 from densor.trees import is_inexact
 
@@ -55,13 +56,14 @@ def _run(trainer: Trainer, carry: Carry, batches: Any, first: Array, start: Arra
 
 
 @functools.lru_cache(maxsize=4)  # bounded, because a loss may hold on to its data
-def _compile(trainer: Trainer) -> Any:
+def _compile(trainer: Trainer) -> tuple[Any, Collector]:
     def run(*args: Any) -> _Progress:
         return _run(trainer, *args)
 
     whole = PartitionSpec()
     specs = (whole, PartitionSpec(None, AXIS), whole, whole, whole)
-    return jax.jit(jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False))
+    mapped = jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False)
+    return jax.jit(mapped), Collector()
 
 
 def _suits_in_place(carry: Carry) -> bool:
@@ -70,11 +72,16 @@ def _suits_in_place(carry: Carry) -> bool:
 
 
 class Steps:
-    """The compiled steps of a run that starts from `carry`."""
+    """The compiled steps of a run that starts from `carry`.
+
+    Attributes:
+        failures: The latest failure of each check inside the loss, such as a solve's, with the most recent last.
+    """
 
     def __init__(self, trainer: Trainer, carry: Carry):
         self.trainer = dataclasses.replace(trainer, in_place=_suits_in_place(carry))
-        self.compiled = cached(_compile, self.trainer)
+        self.compiled, self.collector = cached(_compile, self.trainer)
+        self.failures: dict[Hashable, Failure] = {}
 
     def record_types(self, carry: Carry, batches: Any) -> Record:
         return self.compiled.eval_shape(carry, batches, np.uint32(0), np.int32(0), np.int32(0)).records
@@ -96,7 +103,12 @@ class Steps:
             start, found = end, launch(carry, end, count)
 
     def _launch(self, batches: Any, first: int, carry: Carry, start: int, stop: int) -> _Progress:
-        return self.compiled(carry, batches, np.uint32(first), np.int32(start), np.int32(stop))
+        with self.collector.collecting() as failures:
+            found = self.compiled(carry, batches, np.uint32(first), np.int32(start), np.int32(stop))
+            if self.collector.has_checks:
+                jax.block_until_ready(found)
+        self.failures = {check: x for check, x in self.failures.items() if check not in failures} | failures
+        return found
 
     def _repaired(self, launch: Callable[..., _Progress], before: Carry, start: int, found: _Progress) -> _Progress:
         """`found`, with the arrays from before its last step if that spoiled them."""

@@ -1,6 +1,7 @@
 """The mesh of devices, and putting arrays on it from one process or several."""
 
 import contextlib
+import pickle
 from collections.abc import Hashable
 from typing import Any
 
@@ -57,3 +58,15 @@ def from_all_processes(mesh: Mesh, numbers: list[int]) -> np.ndarray:
     """One row of `numbers` from each process."""
     row = np.array(numbers, np.int32)
     return multihost_utils.process_allgather(row) if mesh.is_multi_process else row[None]
+
+
+def first_of_any_process(mesh: Mesh, error: Exception | None) -> Exception | None:
+    """The `error` of the first process that has one. A process that has its own keeps it."""
+    if not mesh.is_multi_process:
+        return error
+    pickled = b"" if error is None else pickle.dumps(error)
+    sizes = from_all_processes(mesh, [len(pickled)])[:, 0]
+    if not sizes.any():
+        return None
+    rows = multihost_utils.process_allgather(np.frombuffer(pickled.ljust(sizes.max()), np.uint8))
+    return error or pickle.loads(rows[np.flatnonzero(sizes)[0]].tobytes())

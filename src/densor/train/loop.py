@@ -1,10 +1,9 @@
 """The host's part of `fit`: feed the devices, and between their calls report, save, and decide whether to go on."""
 
-import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ import numpy as np
 
 from densor.errors import TrainingError, warn
 from densor.progress import deferred_interrupt
-from densor.raising import deferred_errors, gathered_warnings
 from densor.train import checkpoints, messages
 from densor.train.calls import Steps
 from densor.train.data import Chunk, Source
@@ -43,8 +41,7 @@ class Loop:
         self.team = Team(self.trainer.mesh)
         self.length = 1  # of the next chunk
         self.ahead: Chunk | None = None
-        self.failures: list[Exception] = []  # inside the loss, such as a solve's
-        self.warned: Iterable[str] = ()  # inside the loss too, such as by an unconverged transport
+        self.cause: Exception | None = None  # the latest failure inside the loss when a step was last skipped
         self.dirty: str | None = None  # what was wrong with the batch of the latest skipped step
         self.pressed = threading.Event()
         self.saved_step, self.saved_time = self.run.step, time.monotonic()
@@ -54,7 +51,7 @@ class Loop:
     def finish(self) -> FitResult:
         interrupted, first = False, self.run.step
         try:
-            with self.bar, deferred_interrupt() as self.pressed, self._listening():
+            with self.bar, deferred_interrupt() as self.pressed:
                 self._train()
         except KeyboardInterrupt:
             interrupted = True
@@ -71,16 +68,11 @@ class Loop:
         if interrupted:
             warn(f"Training was interrupted after {self.run.step} of {self.steps} steps. The result holds them.")
         if self.run.records().skipped[first:].any():
-            warn(messages.skipped(self.run, self.dirty, self.failures))
-        for message in self.warned:
-            warn(f"The loss warned in one or more steps. In the latest: {message}")
+            warn(messages.skipped(self.run, self.dirty, self.cause))
+        for error, _ in self.compiled.failures.values():
+            if error is not self.cause:
+                warn(messages.reported_by_loss(error))
         return self.run.result(interrupted)
-
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        with deferred_errors(and_warnings=True) as self.failures, gathered_warnings() as self.warned:
-            yield
-            jax.block_until_ready(self.run.carry)  # a slower device may still be about to warn
 
     def _train(self) -> None:
         run = self.run
@@ -145,8 +137,10 @@ class Loop:
         self.bar.update(count)
         if records.skipped.any():
             self.dirty = messages.dirty_batch(chunk.batches, int(np.flatnonzero(records.skipped)[-1]))
+            errors = [error for error, _ in self.compiled.failures.values() if not isinstance(error, Warning)]
+            self.cause = errors[-1] if errors else None
         if self._gave_up():
-            raise messages.gave_up(self.run, self.dirty, self.failures)
+            raise messages.gave_up(self.run, self.dirty, self.cause)
 
     def _gave_up(self) -> bool:
         return int(self.run.carry.guard.notfinite_count) > self.trainer.max_consecutive_errors

@@ -24,28 +24,34 @@ def status(records: Record, skipped: int) -> str:
     return ", ".join(parts + [f"skipped={skipped}"] * bool(skipped))
 
 
-def skipped(run: Run, dirty: str | None, failures: list[Exception]) -> str:
+def skipped(run: Run, dirty: str | None, cause: Exception | None) -> str:
     steps = np.flatnonzero(run.records().skipped)
     listed = ", ".join(map(str, steps[:5])) + ", ..." * (len(steps) > 5)
     return (
         f"{len(steps)} of {run.step} steps were skipped as not finite (step {listed}); `skipped` marks them. In the "
         f"last, `{run.carry.guard.bad_leaf}` was not finite. "
-        f"{dirty or 'Check those batches, or lower the learning rate.'}{_latest(failures)}"
+        f"{dirty or 'Check those batches, or lower the learning rate.'}{_latest(cause)}"
     )
 
 
-def _latest(failures: list[Exception]) -> str:
-    return f"\nThe latest failure inside the loss: {failures[0]}" if failures else ""
+def _latest(cause: Exception | None) -> str:
+    return f"\nThe latest failure inside the loss: {cause}" if cause else ""
 
 
-def gave_up(run: Run, dirty: str | None, failures: list[Exception]) -> TrainingError:
+def reported_by_loss(error: Exception) -> str:
+    """For a warning from inside the loss, or a failure there that no other message has named."""
+    what = "The loss warned" if isinstance(error, Warning) else "Something failed inside the loss"
+    return f"{what} in one or more steps. In the latest: {error}"
+
+
+def gave_up(run: Run, dirty: str | None, cause: Exception | None) -> TrainingError:
     step, count, leaf = run.step - 1, int(run.carry.guard.notfinite_count), run.carry.guard.bad_leaf
     loss = float(run.records().loss[-1])
     kept = f"the model from before step {run.step - count}"
     return TrainingError(
         f"Training gave up at step {step}, after {count} bad steps in a row: `{leaf}` was not finite, and the loss was "
         f"{loss:.4g}.\n{dirty or _advice(loss, leaf, count == run.step)}\nThis error's `model` is {kept}."
-        f"{_latest(failures)}",
+        f"{_latest(cause)}",
         step=step,
         leaf=leaf,
         result=run.result(),

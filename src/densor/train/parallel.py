@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from densor.arguments import check_callable
-from densor.errors import ParallelError
-from densor.jax_compat import is_traced
-from densor.raising import deferred_errors
+from densor.errors import ParallelError, warn
+from densor.jax_compat import is_traced, is_tracing
+from densor.raising import Collector, Failure
 from densor.train import nesting
-from densor.train.devices import apart_from_any_mesh, make_mesh, own_stream, place, split_along
+from densor.train.devices import apart_from_any_mesh, first_of_any_process, make_mesh, own_stream, place, split_along
 from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
 from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
@@ -62,8 +62,28 @@ class Parallel:
         _check_options(in_axes, reduce)
         self.fn, self.reduce, self.axis_name = fn, reduce, axis_name
         self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self._mesh = make_mesh(devices, axis_name)
+        self._use_devices(devices)
+
+    def _use_devices(self, devices: Sequence[Any] | int | None) -> None:
+        self._mesh = make_mesh(devices, self.axis_name)
         self._compiled = jax.jit(self._run, static_argnums=1)
+        self._collector = Collector()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices and compiled code cannot be pickled, so the devices are named by their platform and ids."""
+        state = {name: value for name, value in vars(self).items() if name not in ("_mesh", "_compiled", "_collector")}
+        return {**state, "_devices": (self.devices[0].platform, [device.id for device in self.devices])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        platform, ids = vars(self).pop("_devices")
+        available = {device.id: device for device in jax.devices(platform)}
+        if not available.keys() >= set(ids):
+            raise ParallelError(
+                f"This Parallel was pickled with the {platform} devices {ids}, but JAX has {list(available)} here. "
+                "Pickle its `fn` instead, and make a new Parallel from that."
+            )
+        self._use_devices([available[n] for n in ids])
 
     @property
     def devices(self) -> list[Any]:
@@ -82,12 +102,26 @@ class Parallel:
         check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
         axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
         packed = pack(arguments)
-        with apart_from_any_mesh(), deferred_errors() as errors:
+        # It is compiled even under `disable_jit`, where JAX would share each operation's code between all Parallels.
+        with apart_from_any_mesh(), jax.disable_jit(False):
             packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
-            results = jax.tree.map(lambda x: settled(x, self._mesh), self._compiled(packed, axes))
-        if errors:
-            raise errors[0]
+            self._compiled.trace(packed, axes)  # Threads take turns below, but `fn` itself need not wait for its turn.
+            with self._collector.collecting() as failures:
+                results = self._compiled(packed, axes)
+                results = jax.tree.map(lambda x: settled(x, self._mesh, self._collector.has_checks), results)
+            if self._collector.has_checks and not is_tracing():
+                self._report(list(failures.values()))
         return results.unpack()
+
+    def _report(self, failures: list[Failure]) -> None:
+        """Give the warnings of a call, and raise its first error. Every process raises, or none does."""
+        first_error = next((failure.error for failure in failures if failure.fatal), None)
+        first_error = first_of_any_process(self._mesh, first_error)
+        for failure in failures:
+            if not failure.fatal:
+                warn(str(failure.error))
+        if first_error is not None:
+            raise first_error
 
     def _axis_of_each_leaf(self, args: tuple, kwargs: dict) -> Axes:
         if isinstance(self.in_axes, tuple) and len(self.in_axes) != len(args):
