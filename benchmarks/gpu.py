@@ -23,7 +23,7 @@ from benchmarks.sections import SECTIONS
 
 ROOT = Path(__file__).parent.parent
 SETTINGS = {
-    "DENSOR_CUDA": "1",
+    "DENSOR_CUDA": "1",  # whatever the shell says, and with a warning if the card is too old
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the card
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # or references and peers would round their factors to 11 bits
     "PYTHONUNBUFFERED": "1",

@@ -61,7 +61,7 @@ define internal float @ex2(float %x) {
   ret float %result
 }
 
-define internal void @stage0(ptr %buffers, i64 %task) {
+define internal void @stage0(ptr %buffers, i64 %task, ptr %workspace) {
 entry:
   %handles = alloca [$threads x ptr]
   %statuses = alloca [$threads x i32]
@@ -219,7 +219,7 @@ def compile_for_host(kernel):
 
 @functools.cache
 def registered(kernel):
-    ptx = launch.ptx(kernel.llvm_ir)
+    ptx = launch.named_ptx(kernel)
     assert shared_bytes(kernel) <= 48 << 10
     for architecture in instructions.ARCHITECTURES if instructions.tool("ptxas") else ():
         instructions.assemble(ptx, architecture)

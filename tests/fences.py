@@ -66,8 +66,8 @@ def fenced_kernels(monkeypatch, seed):
         return [np.array(output) for output in outputs]
 
     def call(self, correction, results, *buffers, input_output_aliases=()):
-        name = jit.register(self.llvm_ir(correction), self.target)
-        return fenced_call(jit._engine().get_function_address(name), results, buffers, input_output_aliases)
+        address = jit.handler_address(self.llvm_ir(correction), self.target)
+        return fenced_call(address, results, buffers, input_output_aliases)
 
     def launched(kernel, results, buffers, aliases):
         return fenced_call(emulator.registered(kernel)[1], results, buffers, aliases)

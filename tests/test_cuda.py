@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import re
+from types import SimpleNamespace
 
 import emulator
 import jax
@@ -18,7 +19,7 @@ from programs.statements import PROGRAMS, check_statement
 
 import densor as dn
 from benchmarks.kernels import instructions
-from densor.compiler import backends
+from densor.compiler import backends, explain
 from densor.compiler import kernel as kernel_module
 from densor.compiler.cuda import device, launch, scheduler, trial
 from densor.compiler.cuda.schedule import Axis, Schedule
@@ -203,7 +204,6 @@ def test_explain_shows_a_launch_that_suits_the_shape(body, shape, parts):
 )
 def test_what_threads_share_is_computed_or_loaded_once(gradient, dims, wanted, monkeypatch):
     plans, choose = [], scheduler.choose_schedule
-    monkeypatch.setenv("DENSOR_CUDA", "1")
     monkeypatch.setattr(scheduler, "choose_schedule", lambda nest: plans.append(choose(nest)) or plans[-1])
     lowered(gradient, *shapes(*dims))
     assert re.search(wanted, "\n".join(plans[-1].describe()[1:])), plans[-1].describe()
@@ -235,7 +235,8 @@ def test_a_split_logsumexp_under_strict_promotion(cuda):
 
 def test_explain_shows_the_ptx():
     kernel, args = dn.define(CLOUD, backend="cuda"), shapes((4000, 3), (5000, 3), (5000,))
-    assert ".visible .entry densor(" in kernel.explain(*args, assembly=True)
+    name = re.search(r"\.visible \.entry (densor_cloud_out_\w+)\(", kernel.explain(*args, assembly=True))[1]
+    assert name in lowered(kernel, *args)
     assert "define ptx_kernel void" in kernel.explain(*args, ir=True)
 
 
@@ -252,7 +253,8 @@ def test_the_launch_is_an_mlir_dictionary_that_holds_the_ptx():
     kernel = trial.cuda(trial._cases()["a logsumexp with tiles"]).kernel(False)
     with ir.Context():
         fields = ir.DictAttr(ir.Attribute.parse(launch.configuration(kernel)))
-        assert fields["kernel_data"].value == launch.ptx(kernel.llvm_ir)
+        assert fields["kernel_data"].value == launch.named_ptx(kernel)
+        assert f".entry {fields['name'].value}(" in fields["kernel_data"].value
         assert (fields["grid_x"].value, fields["block_x"].value) == (kernel.blocks, kernel.threads)
 
 
@@ -261,13 +263,89 @@ def test_cuda_is_refused_on_a_cpu():
         dn.define("def f(float(N) x) -> o { o +=! x(i) * 0.123 }", backend="cuda")(np.ones(3))
 
 
-def test_auto_takes_cuda_only_when_asked(monkeypatch):
+@pytest.mark.parametrize(
+    ("setting", "generates"), [(None, True), ("", True), ("1", True), ("0", False), ("off", False)]
+)
+def test_auto_takes_cuda_unless_it_is_turned_off(setting, generates, monkeypatch):
     monkeypatch.delenv("DENSOR_CUDA", raising=False)
+    if setting is not None:
+        monkeypatch.setenv("DENSOR_CUDA", setting)
     args = shapes((400, 3), (50, 3), (50,))
+    assert (launch.TARGET in lowered(dn.define(CLOUD), *args)) == generates
+    assert launch.TARGET in lowered(dn.define(CLOUD, backend="cuda"), *args)
+    assert "custom_call" not in lowered(dn.define(CLOUD, backend="xla"), *args)
+
+
+@pytest.mark.parametrize(
+    ("body", "operation"),
+    [
+        ("o(i, j) +=! x(i, k) * x(k, j)", "dot_general"),
+        ("o(i, j) +=! x(i + k, j + l) * w(k, l)", "convolution"),
+        ("o(i) +=! lgamma(x(i, j))", "reduce"),
+    ],
+)
+def test_auto_leaves_to_xla_what_it_does_better(body, operation):
+    text = lowered(dn.define(f"def f(float(N, N) x, float(K, K) w) -> o {{ {body} }}"), *shapes((64, 64), (3, 3)))
+    assert f"stablehlo.{operation}" in text
+    assert launch.TARGET not in text
+
+
+def test_an_old_card_gets_xla_and_a_warning_only_if_kernels_were_asked_for(monkeypatch):
+    cards = [SimpleNamespace(compute_capability=c, device_kind=kind) for c, kind in (("10.0", "B200"), ("7.5", "T4"))]
+    monkeypatch.setattr(trial, "cards", lambda: cards)
+    monkeypatch.delenv("DENSOR_CUDA", raising=False)
+    backends._warn_once.cache_clear()
+    args, reason = shapes((400, 3), (50, 3), (50,)), "the T4 has a compute capability under 8.0"
     assert "custom_call" not in lowered(dn.define(CLOUD), *args)
+    with pytest.raises(dn.DensorError, match=reason):
+        lowered(dn.define(CLOUD, backend="cuda"), *args)
     monkeypatch.setenv("DENSOR_CUDA", "1")
-    assert launch.TARGET in lowered(dn.define(CLOUD), *args)
-    assert launch.TARGET not in lowered(dn.define(CLOUD, backend="xla"), *args)
+    with pytest.warns(dn.DensorWarning, match=reason):
+        assert "custom_call" not in lowered(dn.define(CLOUD), *args)
+
+
+def test_explain_describes_the_device_that_a_call_would_run_on(monkeypatch):
+    """The second CPU device plays the card."""
+    cpu, card = jax.devices("cpu")[:2]
+    monkeypatch.setattr(explain, "cards", lambda: [card])
+    monkeypatch.setattr(explain, "default_devices", lambda: [jax.config.jax_default_device])
+    monkeypatch.delenv("DENSOR_CUDA", raising=False)
+    kernel, x = dn.define("def f(float(N) x) -> s { s +=! x(i) }"), np.ones(9, np.float32)
+    with jax.default_device(card):
+        uncommitted = jnp.asarray(x)
+        assert "back end    cuda" in kernel.explain(x)
+        assert "back end    cpu" in kernel.explain(jax.device_put(x, cpu))
+    with jax.default_device(cpu):
+        assert "back end    cpu" in kernel.explain(x)
+        assert "back end    cpu" in kernel.explain(uncommitted)
+        placed = jax.ShapeDtypeStruct((9,), np.float32, sharding=jax.sharding.SingleDeviceSharding(card))
+        assert "back end    cuda" in kernel.explain(placed)
+        monkeypatch.setenv("DENSOR_CUDA", "0")
+        assert "xla, since DENSOR_CUDA is 0" in kernel.explain(jax.device_put(x, card))
+
+
+def entry_names(function, *args):
+    return re.findall(r"\.entry ([^(]+)\(", lowered(function, *args))
+
+
+def test_each_kernel_has_a_name_of_its_own():
+    kernel, args = dn.define(CLOUD), shapes((400, 3), (50, 3), (50,))
+    names = entry_names(jax.grad(lambda *args: kernel(*args).sum(), (0, 1, 2)), *args)
+    names += entry_names(lambda *args: jax.jvp(kernel, args, args)[1], *shapes((401, 3), (50, 3), (50,)))
+    assert len(set(names)) == 6
+    kinds = [re.fullmatch(r"densor_cloud_out(\w*)_[0-9a-f]+", name)[1] for name in names]
+    assert sorted(kinds) == ["", "", "_jvp", "_vjp", "_vjp", "_vjp"]
+
+
+@pytest.mark.parametrize("function", ["données", "数据", "σ₁", "densor", "f" * 3000], ids=range(5))
+def test_any_name_is_valid_in_ptx_and_equal_kernels_are_compiled_once(function, cuda):
+    source, x = "def {}(float(N) x) -> Δ {{ Δ +=! x(i) }}", np.ones(37, np.float32)
+    assert dn.define(source.format("other"), backend="cuda")(x) == 37
+    compiled = launch.ptx.cache_info().misses
+    kernel = dn.define(source.format(function), backend="cuda")
+    assert kernel(x) == 37
+    assert launch.ptx.cache_info().misses == compiled
+    assert re.search(r"\.entry densor_[0-9A-Za-z_]{1,150}\(", kernel.explain(x, assembly=True))
 
 
 def test_more_operands_than_a_launch_takes_go_to_xla(monkeypatch):
@@ -280,7 +358,7 @@ def pretend_card(monkeypatch):
     """The trial runs anew, with the CPU as its card."""
     monkeypatch.setattr(trial, "card", lambda: jax.devices("cpu")[0])
     monkeypatch.setattr(trial, "failure", functools.cache(trial.failure.__wrapped__))
-    monkeypatch.setenv("DENSOR_CUDA", "1")
+    monkeypatch.delenv("DENSOR_CUDA", raising=False)
     backends._warn_once.cache_clear()
 
 

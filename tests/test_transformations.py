@@ -156,9 +156,8 @@ def test_derivatives_need_linear_memory(source, order, backend):
     assert compiled.memory_analysis().temp_size_in_bytes < n * n * 4 / 20 + room_for_tiles()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_back_end_follows_the_platform(platform, monkeypatch):
-    monkeypatch.delenv("DENSOR_CUDA", raising=False)
+@pytest.mark.parametrize("platform", ["rocm", "tpu"])
+def test_the_back_end_follows_the_platform(platform):
     args = [x.astype(jnp.float32) for x in inputs()]
 
     def lowered(backend, platform):
@@ -171,8 +170,18 @@ def test_the_back_end_follows_the_platform(platform, monkeypatch):
         lowered("cpu", platform)
 
 
-def test_export_for_several_platforms():
+@pytest.mark.parametrize("platforms", [None, ("cpu", "cuda")])
+@pytest.mark.parametrize("name", ["auto", "xla"])
+def test_export(name, platforms):
     with jax.enable_x64(False):
-        args = [np.asarray(x, np.float32) for x in inputs(24, 300)]
-        exported = jax.export.export(jax.jit(dn.define(CLOUD, backend="xla")), platforms=("cpu", "cuda"))(*args)
+        args, kernel = [np.asarray(x, np.float32) for x in inputs(24, 300)], jax.jit(dn.define(CLOUD, backend=name))
+        kernel(*args)  # What JAX caches for a call must not be used for the export.
+        exported = jax.export.export(kernel, platforms=platforms)(*args)
+        assert "custom_call" not in exported.mlir_module()
         np.testing.assert_allclose(exported.call(*args), plain(*args), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_export_of_generated_code_is_refused_with_advice(name):
+    with pytest.raises(ValueError, match='Define the kernel with backend="xla"'):
+        jax.export.export(jax.jit(dn.define(CLOUD, backend=name)), platforms=[name])(*inputs())

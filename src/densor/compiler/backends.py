@@ -57,13 +57,15 @@ class Empty:
 
 
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
+    """The route for `comp`. `platform` is "cpu", "cuda", "tpu", or "gpu" for any other device, such as AMD's."""
     if backend not in ("auto", "xla", platform):
         raise ValueError(
             f'backend="{backend}" cannot be compiled for a {platform}. Use backend="auto", or {_REMEDIES[backend]}.'
         )
     if comp.num_terms == 0 or comp.size == 0:
         return Empty(comp)
-    generates = backend == platform or (backend == "auto" and _generates_by_default(platform))
+    generates = backend != "xla" and platform in ("cpu", "cuda")
+    # On a GPU, XLA's routines are NVIDIA's own libraries, so they are taken at every size.
     routine = library.match(comp) if backend != platform else None
     if routine and (not generates or platform == "cuda" or routine.beats_native_code):
         return routine
@@ -74,9 +76,18 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
 
 
-def _generates_by_default(platform: str) -> bool:
-    # CUDA kernels are opt-in until the test suite has passed on a real card.
-    return platform == "cpu" or (platform == "cuda" and os.environ.get("DENSOR_CUDA") == "1")
+def for_export(backend: str) -> str:
+    """The back end that `jax.export` gets in place of `backend`.
+
+    Native code exists only in this process, and XLA does not promise to keep its launcher of PTX, so JAX refuses to
+    save a call of either.
+    """
+    if backend in ("auto", "xla"):
+        return "xla"
+    raise ValueError(
+        f'jax.export cannot save a kernel with backend="{backend}", because its generated code is tied to this '
+        'process. Define the kernel with backend="xla", or with backend="auto", which exports as "xla".'
+    )
 
 
 def _on_cpu(comp: Comprehension) -> Route:
@@ -86,12 +97,18 @@ def _on_cpu(comp: Comprehension) -> Route:
 
 
 def _on_cuda(comp: Comprehension, backend: str) -> Route:
-    if failure := trial.failure():
+    setting = os.environ.get("DENSOR_CUDA", "")
+    if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
+        return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
+    too_old = trial.too_old()
+    if too_old and backend == "auto" and setting != "1":  # Nothing is wrong, and nobody has asked for these kernels.
+        return Tiled(comp, "cuda", too_old)
+    if failure := too_old or trial.failure():
         problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."
         if backend == "cuda":
             raise DensorError(f'{problem} Use backend="auto" or "xla".')
-        _warn_once(f"{problem} Kernels use the slower xla back end.")
-        return Tiled(comp, "cuda", "CUDA kernels failed their trial")
+        _warn_once(f"{problem} Kernels use the slower xla back end. Set DENSOR_CUDA=0 to choose it without a warning.")
+        return Tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
     route = cuda(comp)
     return route if route.can_launch else Tiled(comp, "cuda", "it has too many operands or blocks for one launch")
 

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from densor import jax_compat
+from densor.arguments import default_devices
 from densor.compiler import backends
 from densor.compiler.arguments import Signature
 from densor.compiler.cpu.backend import Native
 from densor.compiler.cuda.backend import Cuda
-from densor.compiler.cuda.trial import card
+from densor.compiler.cuda.trial import cards
 from densor.compiler.ir.text import format_comprehension
 from densor.compiler.language.fusion import Fused
 from densor.compiler.language.plan import Plan, Summary
@@ -22,13 +23,31 @@ from densor.compiler.language.syntax import Definition
 
 
 def platform_of(values: Sequence[Any], backend: str) -> str:
-    """Where a call would run. A back end that has only one platform is explained for it, even if it is not here."""
+    """Where a call would run: on the device that an argument is committed to, or else on JAX's default device.
+
+    A back end that has only one platform is explained for it, even if there is no such device here.
+    """
     if backend in ("cpu", "cuda"):
         return backend
-    arrays = [value for value in values if isinstance(value, jax.Array) and not jax_compat.is_traced(value)]
-    platforms = {device.platform for array in arrays for device in array.devices()}
-    platform = max(platforms, key=lambda platform: platform != "cpu", default=jax.default_backend())
-    return "cuda" if platform == "gpu" and card() else platform
+    devices = [device for value in values for device in _committed_devices(value)] or default_devices()
+    if devices[0] in cards():
+        return "cuda"
+    return devices[0].platform if devices[0].platform in ("cpu", "tpu") else "gpu"
+
+
+def _committed_devices(value: object) -> set[jax.Device]:
+    """The devices that an argument ties a call to. JAX moves an uncommitted array to the default device."""
+    if isinstance(value, jax.ShapeDtypeStruct):
+        is_abstract = isinstance(getattr(value.sharding, "mesh", None), jax.sharding.AbstractMesh)
+        return set() if value.sharding is None or is_abstract else value.sharding.device_set
+    if isinstance(value, jax.Array) and not jax_compat.is_traced(value) and value.committed:
+        return value.devices()
+    return set()
+
+
+def step_name(definition: Definition, plan: Plan, slot: int) -> str:
+    """The name of one step of a program, from those of the user's function and of the tensor that it computes."""
+    return f"{definition.name}_{plan.tensors[slot].name}"
 
 
 def _bytes(count: int) -> str:
@@ -46,6 +65,7 @@ def _typed(tensor: Tensor) -> str:
 
 @dataclass
 class Report:
+    definition: Definition
     plan: Plan
     fused: Fused
     backend: str
@@ -54,15 +74,17 @@ class Report:
     assembly: bool = False
 
     def __post_init__(self) -> None:
-        steps = self.fused.steps.items()
-        self.routes = {slot: backends.choose(comp.compact()[0], self.backend, self.platform) for slot, comp in steps}
+        self.routes: dict[int, backends.Route] = {}
+        for slot, comp in self.fused.steps.items():
+            named = replace(comp.compact()[0], name=step_name(self.definition, self.plan, slot))
+            self.routes[slot] = backends.choose(named, self.backend, self.platform)
         self.results = {tensor.slot for tensor in self.plan.results}
         self.checks = {slot for check in self.plan.checks for slot in (check.least, check.greatest)}
 
-    def text(self, definition: Definition, signature: Signature) -> str:
+    def text(self, signature: Signature) -> str:
         parameters = self.plan.tensors[: len(signature.dtypes)]
         lines = [
-            f"{definition.name}, for the {self.platform} platform",
+            f"{self.definition.name}, for the {self.platform} platform",
             f"  parameters  {', '.join(map(_typed, parameters)) or 'none'}",
             f"  sizes       {', '.join(f'{name} = {size}' for name, size in signature.sizes) or 'none'}",
             f"  results     {', '.join(map(_typed, self.plan.results)) or 'none'}",

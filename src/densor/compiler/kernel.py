@@ -62,7 +62,8 @@ def _run(definition: Definition, backend: str, checked: bool, *values: Any) -> t
     pairs = zip(tensors, signature.dtypes, strict=True)
     slots = {n: jax.numpy.asarray(tensor).astype(dtype) for n, (tensor, dtype) in enumerate(pairs)}
     for slot, comp in fused.steps.items():
-        (slots[slot],) = primitive.bind(comp, slots, backend)
+        name = explain.step_name(definition, plan, slot)
+        (slots[slot],) = primitive.bind(comp, slots, backend, name)
     results = [slots[tensor.slot] for tensor in plan.results]
     for n, declared in enumerate(definition.results):
         if signature.half is not None and results[n].dtype == np.float32 and declared.type != "float32":
@@ -135,8 +136,8 @@ class Kernel:
         values = self._values(args, kwargs)
         signature = arguments.signature(self._definition, values)
         plan, fused = _plan(self._definition, signature)
-        report = explain.Report(plan, fused, self.backend, explain.platform_of(values, self.backend), **extras)
-        return report.text(self._definition, signature)
+        platform = explain.platform_of(values, self.backend)
+        return explain.Report(self._definition, plan, fused, self.backend, platform, **extras).text(signature)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Kernel, backend=self.backend), (self.source, self.name)
@@ -168,7 +169,8 @@ def define(source: str, name: str | None = None, *, backend: str = "auto") -> Ke
     """Compile index notation into a differentiable JAX function.
 
     `name` picks one `def` of several. `backend` is "cpu" for native vector code, "cuda" for kernels on an NVIDIA
-    GPU, "xla" for tiled JAX operations on any device, or "auto", which chooses by the platform being compiled for.
+    GPU, "xla" for tiled JAX operations on any device, or "auto", which chooses by the platform being compiled for:
+    generated code on a CPU or an NVIDIA GPU, and "xla" on other devices and under `jax.export`.
 
     >>> matvec = define("def matvec(float(M, N) a, float(N) x) -> (y) { y(i) +=! a(i, j) * x(j) }")
     >>> matvec(np.eye(2), x=np.array([3.0, 4.0])).tolist()

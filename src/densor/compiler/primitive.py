@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,8 +23,8 @@ comprehension_p = Primitive("comprehension")
 comprehension_p.multiple_results = True
 
 
-def bind(comp: Comprehension, slots: Any, backend: str, correction: bool = False) -> list[Array]:
-    """Compute `comp`, whose reads name the arrays in `slots`.
+def bind(comp: Comprehension, slots: Any, backend: str, name: str, correction: bool = False) -> list[Array]:
+    """Compute `comp`, whose reads name the arrays in `slots`. A profiler shows the kernel under `name`.
 
     With `correction`, a logsumexp also gives the factor that makes its weights `exp(term - out)` add up to 1.
     It is far from 1 when the terms are so large that `out` has lost the logarithm of their sum to rounding.
@@ -31,7 +32,7 @@ def bind(comp: Comprehension, slots: Any, backend: str, correction: bool = False
     """
     comp, used = comp.compact()
     operands = jax_compat.alike([slots[slot] for slot in used])
-    return comprehension_p.bind(*operands, comp=comp, backend=backend, correction=correction)
+    return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, correction=correction)
 
 
 def _abstract_eval(*operands: Any, comp: Comprehension, backend: str, correction: bool) -> list[Any]:
@@ -63,12 +64,13 @@ def _jvp(
 
     moving = {n: keep(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     t = term_tangent(comp, moving) if comp.dtype.kind == "f" else None
-    results = bind(comp, slots, backend, correction or (t is not None and comp.op == "logsumexp"))
+    results = bind(comp, slots, backend, comp.name, correction or (t is not None and comp.op == "logsumexp"))
     wanted = results[: 1 + correction]
     if t is None:
         return wanted, [_zero(result) for result in wanted]
-    derivative = tangent(comp, t, keep(results[0]), lambda part: keep(bind(part, slots, backend)[0]))
-    scaled = functools.reduce(operator.mul, [*bind(derivative, slots, backend), *results[1:]])
+    name = f"{comp.name}_jvp"
+    derivative = tangent(comp, t, keep(results[0]), lambda part: keep(bind(part, slots, backend, name)[0]))
+    scaled = functools.reduce(operator.mul, [*bind(derivative, slots, backend, name), *results[1:]])
     return wanted, [scaled, *map(_zero, wanted[1:])]
 
 
@@ -78,7 +80,8 @@ def _transpose(
     linear = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear, len(operands))
     slots = [*operands, cotangents[0]]
-    sums = [[bind(part, slots, backend)[0] for part in parts.get(n, ())] for n in range(len(operands))]
+    name = f"{comp.name.removesuffix('_jvp')}_vjp"
+    sums = [[bind(part, slots, backend, name)[0] for part in parts.get(n, ())] for n in range(len(operands))]
     return [
         jax_compat.as_cotangent(functools.reduce(operator.add, terms), operand.aval) if terms else None
         for terms, operand in zip(sums, operands, strict=True)
@@ -94,12 +97,17 @@ def _batch(
     correction: bool,
 ) -> tuple[list[Array], list[int]]:
     size = jax_compat.batch_size(operands, axes)
-    results = bind(batch(comp, size, axes), operands, backend, correction)
+    results = bind(batch(comp, size, axes), operands, backend, comp.name, correction)
     return results, [0] * len(results)
 
 
+def _is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether `jax.export` is doing the lowering. If JAX stops saying so, its own error refuses generated code."""
+    return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
+
+
 def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, correction: bool) -> Any:
-    route = backends.choose(comp, backend, platform)
+    route = backends.choose(comp, backends.for_export(backend) if _is_export(ctx) else backend, platform)
     with own_settings(platform):
         return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
 

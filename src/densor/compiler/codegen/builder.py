@@ -10,11 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from densor.compiler.codegen.machine import UNOPTIMISED
+from densor.compiler.codegen.spilling import slot_bytes, spill
 from densor.compiler.codegen.target import Target
 from densor.compiler.codegen.values import POINTER, Value, literal, together, type_name
 from densor.compiler.ir.expr import BOOL, I64
 
 BYTE = np.dtype("uint8")
+ARRAY_ALIGNMENT = 64  # of the widest vector
+# A function's arrays go on the stack up to this total, and in a workspace on the heap beyond it. It holds the buffers
+# that the scheduler sizes for the nearest cache, which LLVM then addresses for free or keeps in registers.
+STACK_ARRAY_BYTES = 32 << 10
 # Without the widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
 # Stack probes must stay off: in a large frame, those of LLVM 22 can overwrite a live register.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -39,22 +45,50 @@ class Variable(NamedTuple):
         self.builder.store(self.address, value.spread(self.lanes))
 
 
+class Procedure(NamedTuple):
+    """The text of a function that returns nothing, and how much heap memory it needs to be given."""
+
+    text: str
+    workspace_bytes: int
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, str] = {}  # the other functions and the constants that this one uses
         self.known: dict[Hashable, Value] = {}  # values that dominate this point, oldest first
+        self._stack_array_bytes = self._workspace_bytes = 0
+        self._values: dict[str, Value] = {}
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._names = itertools.count()
 
     def body(self, result: Value | None = None) -> str:
-        return "\n  ".join(["entry:", *self._stack, *self._lines, f"ret {result or 'void'}"])
+        return self._joined(self._lines, result)
 
-    def definition(self, name: str, parameters: str, result: Value | None = None) -> str:
-        """The finished function."""
-        body = self.body(result)
-        return f"define internal {result.type if result else 'void'} @{name}({parameters}) {_ATTRIBUTES} {{\n{body}\n}}"
+    def _joined(self, lines: Sequence[str], result: Value | None) -> str:
+        return "\n  ".join(["entry:", *self._stack, *lines, f"ret {result or 'void'}"])
+
+    def definition(self, name: str, parameters: str, result: Value) -> str:
+        """The finished function, for a small one that returns a value and has no workspace."""
+        return f"define internal {result.type} @{name}({parameters}) {_ATTRIBUTES} {{\n{self.body(result)}\n}}"
+
+    @property
+    def most_frame_bytes(self) -> int:
+        """About the size of the stack frame if LLVM gave every value a slot of its own."""
+        return self._stack_array_bytes + sum(map(slot_bytes, self._values.values()))
+
+    def procedure(self, name: str, parameters: str, spills: bool) -> Procedure:
+        """The finished function, which has `%workspace` among its parameters.
+
+        With `spills`, it keeps its long-lived values there, and asks to be compiled without optimisation.
+        """
+        lines, workspace_bytes, attributes = self._lines, self._workspace_bytes, _ATTRIBUTES
+        if spills:
+            lines, workspace_bytes = spill(lines, self._values, workspace_bytes)
+            attributes += f" {UNOPTIMISED}"
+        text = f"define internal void @{name}({parameters}) {attributes} {{\n{self._joined(lines, None)}\n}}"
+        return Procedure(text, workspace_bytes)
 
     def outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
         """`emit(*args)`, as a call of a function that has the arguments' type."""
@@ -78,6 +112,7 @@ class Builder:
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
         value = Value(self, f"%v{next(self._names)}", dtype, lanes)
+        self._values[value.ref] = value
         self._lines.append(f"{value.ref} = {instruction}")
         return value
 
@@ -102,9 +137,15 @@ class Builder:
         return self.pure(self._call(name, type_name(dtype, lanes), args), dtype, lanes)
 
     def array(self, size: int) -> Value:
-        """`size` bytes of stack."""
+        """`size` bytes that belong to this call of the function. Their contents start undefined."""
         address = Value(self, f"%s{len(self._stack)}", POINTER)
-        self._stack.append(f"{address.ref} = alloca [{size} x i8], align 64")
+        size += -size % ARRAY_ALIGNMENT
+        if self._stack_array_bytes + size <= STACK_ARRAY_BYTES:
+            self._stack.append(f"{address.ref} = alloca [{size} x i8], align {ARRAY_ALIGNMENT}")
+            self._stack_array_bytes += size
+        else:
+            self._stack.append(f"{address.ref} = getelementptr i8, ptr %workspace, i64 {self._workspace_bytes}")
+            self._workspace_bytes += size
         return address
 
     def variable(self, start: Value) -> Variable:

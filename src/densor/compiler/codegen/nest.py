@@ -20,7 +20,7 @@ from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import conjuncts, rewrite, substitute, walk
 
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400  # limits for writing a reduction out term by term
-_STACK_BYTES = 1 << 19
+_SPILLED_BYTES = 1 << 19
 _MAX_GUARDS = 8
 OUTPUT = -1  # the slot in the output's address
 NO_INDEX = Index(-1, 1, "nothing")
@@ -74,8 +74,8 @@ class Nest:
 
     def lanes(self, vector_bytes: int) -> int:
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
-        # Any value may need a place on the stack, so an enormous term gets narrower vectors.
-        affordable = 1 << (_STACK_BYTES // len(self.nodes)).bit_length() >> 1
+        # Any value may need a place in memory, so an enormous term gets narrower vectors.
+        affordable = 1 << (_SPILLED_BYTES // len(self.nodes)).bit_length() >> 1
         return max(min(vector_bytes, affordable) // max(4, self.term.dtype.itemsize, *sizes), 1)
 
 

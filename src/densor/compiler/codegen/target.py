@@ -20,6 +20,10 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
     def is_gpu(self) -> bool:
         return self.triple.startswith("nvptx")
 

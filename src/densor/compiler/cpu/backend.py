@@ -37,13 +37,13 @@ class Native:
         return [f"cpu ({self.target.name})", *self.plan.describe()]
 
     def llvm_ir(self, correction: bool = False) -> str:
-        return jit.module_text(self.stages(correction))
+        return jit.module_text(self.stages(correction), self.target)
 
     def assembly(self) -> str:
         return machine.assembly(self.llvm_ir(), self.target)
 
     def _call(self, correction: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: Any) -> list:
-        name = jit.register(self.llvm_ir(correction), self.target)
+        name = jit.register(self.llvm_ir(correction), self.target, self.comp.name)
         return list(jax.ffi.ffi_call(name, results, **options)(*buffers))
 
 

@@ -20,7 +20,7 @@ _Body = Callable[[list[Point], Value, bool], None]
 
 
 class _Buffer:
-    """The values of `nodes` at each step of a chunk, on the stack."""
+    """The values of `nodes` at each step of a chunk, in an array."""
 
     def __init__(self, emitter: Emitter, nodes: Sequence[Node], steps: int) -> None:
         self.emitter, self.nodes, self.steps = emitter, nodes, steps

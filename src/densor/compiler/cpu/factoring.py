@@ -21,7 +21,7 @@ from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import conjuncts
 
 _MOST_NODES = 200
-_STACK_BYTES, _SCRATCH_BYTES = 1 << 19, 1 << 22
+_BLOCK_BYTES, _SCRATCH_BYTES = 1 << 19, 1 << 22
 _LEAST_REUSE = 16  # outputs that share an exponential
 
 
@@ -151,7 +151,7 @@ def _pays(nest: Nest, found: Factoring) -> bool:
     arrays = sum(access.attr[1] * access.dtype.itemsize for access in (nest.output, *nest.loads))
     return (
         volume(small.others) * small.lead.index.extent >= _LEAST_REUSE
-        and found.block_bytes(large) <= _STACK_BYTES
+        and found.block_bytes(large) <= _BLOCK_BYTES
         and found.shared_bytes <= max(_SCRATCH_BYTES, 2 * arrays)  # so that memory stays linear
     )
 

@@ -14,7 +14,7 @@ from densor.compiler.cpu.schedule import TRIMMED_STEPS
 
 
 class _Saved:
-    """The terms of a chunk, on the stack."""
+    """The terms of a chunk, in an array."""
 
     def __init__(self, reducer: "TwoPasses", count: int) -> None:
         self.builder, self.dtype, self.lanes, self.count = reducer.builder, reducer.dtype, reducer.lanes, count

@@ -2,10 +2,19 @@
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
-declare i32 @sched_yield()
+declare i32 @$yield_function()
 
-; The next task, the tasks done, the threads that hold the job, the tasks in all, their code and its buffers.
-%job = type { i64, i64, i64, i64, ptr, ptr }
+; The next task, the tasks done, the threads that hold the job, the tasks in all, their code, its buffers,
+; and the bytes to allocate for a thread's workspace, which include room to align it.
+%job = type { i64, i64, i64, i64, ptr, ptr, i64 }
+
+@out_of_memory = private constant [53 x i8] c"densor could not allocate the workspace of a kernel.\00"
+
+define private ptr @aligned(ptr %memory) {
+  %beyond = getelementptr i8, ptr %memory, i64 $alignment
+  %aligned = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -$alignment)
+  ret ptr %aligned
+}
 
 define private ptr @pointer(ptr %base, i64 %offset) {
   %field = getelementptr i8, ptr %base, i64 %offset
@@ -37,7 +46,7 @@ end:
   ret i1 %ok
 }
 
-define private void @work(ptr %job) {
+define private void @work(ptr %job, ptr %workspace) {
 entry:
   %fields = getelementptr %job, ptr %job, i32 0, i32 3
   %done = getelementptr %job, ptr %job, i32 0, i32 1
@@ -50,7 +59,7 @@ claim:
   %left = icmp slt i64 %task, %tasks
   br i1 %left, label %run, label %end
 run:
-  call void %code(ptr %buffers, i64 %task)
+  call void %code(ptr %buffers, i64 %task, ptr %workspace)
   %before = atomicrmw add ptr %done, i64 1 release
   br label %claim
 end:
@@ -70,14 +79,26 @@ end:
   ret void
 }
 
+; A helper that gets no workspace leaves the tasks to the other threads.
 define private void @help(ptr %job) {
-  call void @work(ptr %job)
+entry:
+  %size_field = getelementptr %job, ptr %job, i32 0, i32 6
+  %size = load i64, ptr %size_field
+  %memory = call ptr @malloc(i64 %size)
+  %no_memory = icmp eq ptr %memory, null
+  br i1 %no_memory, label %end, label %join
+join:
+  %workspace = call ptr @aligned(ptr %memory)
+  call void @work(ptr %job, ptr %workspace)
+  call void @free(ptr %memory)
+  br label %end
+end:
   call void @release(ptr %job)
   ret void
 }
 
 ; The caller works too, and waits only for tasks that are running, so a busy pool cannot block it.
-define private void @stage(ptr %frame, ptr %code, ptr %buffers, i64 %tasks) {
+define private void @stage(ptr %frame, ptr %code, ptr %buffers, i64 %tasks, ptr %workspace, i64 %workspace_size) {
 entry:
   %threads = alloca i64
   %many = icmp sgt i64 %tasks, 1
@@ -86,20 +107,21 @@ count:
   %has_pool = call i1 @ask(ptr %frame, i64 $Api_XLA_FFI_ThreadPool_NumThreads, i64 32, ptr %threads, ptr null)
   br i1 %has_pool, label %allocate, label %alone
 allocate:
-  %job = call ptr @malloc(i64 48)
+  %job = call ptr @malloc(i64 56)
   %no_memory = icmp eq ptr %job, null
   br i1 %no_memory, label %alone, label %fill
 alone:
   %task = phi i64 [0, %entry], [0, %count], [0, %allocate], [%following, %alone]
-  call void %code(ptr %buffers, i64 %task)
+  call void %code(ptr %buffers, i64 %task, ptr %workspace)
   %following = add i64 %task, 1
   %more = icmp slt i64 %following, %tasks
   br i1 %more, label %alone, label %end
 fill:
-  %j0 = insertvalue %job { i64 0, i64 0, i64 1, i64 0, ptr null, ptr null }, i64 %tasks, 3
+  %j0 = insertvalue %job { i64 0, i64 0, i64 1, i64 0, ptr null, ptr null, i64 0 }, i64 %tasks, 3
   %j1 = insertvalue %job %j0, ptr %code, 4
   %j2 = insertvalue %job %j1, ptr %buffers, 5
-  store %job %j2, ptr %job
+  %j3 = insertvalue %job %j2, i64 %workspace_size, 6
+  store %job %j3, ptr %job
   %done = getelementptr %job, ptr %job, i32 0, i32 1
   %holders = getelementptr %job, ptr %job, i32 0, i32 2
   %available = load i64, ptr %threads
@@ -118,14 +140,14 @@ refused:
   call void @release(ptr %job)
   br label %join
 join:
-  call void @work(ptr %job)
+  call void @work(ptr %job, ptr %workspace)
   br label %wait
 wait:
   %finished = load atomic i64, ptr %done acquire, align 8
   %all = icmp eq i64 %finished, %tasks
   br i1 %all, label %leave, label %yield
 yield:
-  %ignored = call i32 @sched_yield()
+  %ignored = call i32 @$yield_function()
   br label %wait
 leave:
   call void @release(ptr %job)
@@ -155,8 +177,9 @@ end:
 }
 
 ; Answer XLA's question about versions, or run `stages`: pairs of code and tasks, up to a null.
-define ptr @densor_run(ptr %frame, ptr %stages) {
+define ptr @densor_run(ptr %frame, ptr %stages, i64 %workspace_size) {
 entry:
+  %arguments = alloca { i64, ptr, ptr, i32 }
   %extension = call ptr @pointer(ptr %frame, i64 $CallFrame_extension_start)
   %plain = icmp eq ptr %extension, null
   br i1 %plain, label %execute, label %inspect
@@ -180,7 +203,21 @@ execute:
   %num_args = load i64, ptr %args_size
   %num_rets = load i64, ptr %rets_size
   %total = add i64 %num_args, %num_rets
-  %table = alloca ptr, i64 %total
+  ; One allocation holds the table of the buffers' addresses, and then this thread's workspace.
+  %table_size = mul i64 %total, 8
+  %size = add i64 %table_size, %workspace_size
+  %table = call ptr @malloc(i64 %size)
+  %no_memory = icmp eq ptr %table, null
+  br i1 %no_memory, label %fail, label %fill
+fail:
+  store { i64, ptr, ptr, i32 } { i64 32, ptr null, ptr @out_of_memory, i32 $resource_exhausted }, ptr %arguments
+  %api = call ptr @pointer(ptr %frame, i64 $CallFrame_api)
+  %create = call ptr @pointer(ptr %api, i64 $Api_XLA_FFI_Error_Create)
+  %error = call ptr %create(ptr %arguments)
+  ret ptr %error
+fill:
+  %rest = getelementptr i8, ptr %table, i64 %table_size
+  %workspace = call ptr @aligned(ptr %rest)
   %results = getelementptr ptr, ptr %table, i64 %num_args
   %arg_list = call ptr @pointer(ptr %args, i64 $Args_args)
   %ret_list = call ptr @pointer(ptr %rets, i64 $Rets_rets)
@@ -188,16 +225,17 @@ execute:
   call void @collect(ptr %ret_list, i64 %num_rets, ptr %results)
   br label %test
 test:
-  %pair = phi ptr [%stages, %execute], [%following, %run]
+  %pair = phi ptr [%stages, %fill], [%following, %run]
   %code = load ptr, ptr %pair
   %over = icmp eq ptr %code, null
   br i1 %over, label %end, label %run
 run:
   %tasks_field = getelementptr i8, ptr %pair, i64 8
   %tasks = load i64, ptr %tasks_field
-  call void @stage(ptr %frame, ptr %code, ptr %table, i64 %tasks)
+  call void @stage(ptr %frame, ptr %code, ptr %table, i64 %tasks, ptr %workspace, i64 %workspace_size)
   %following = getelementptr i8, ptr %pair, i64 16
   br label %test
 end:
+  call void @free(ptr %table)
   ret ptr null
 }

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from densor.compiler.codegen.builder import Builder
+from densor.compiler.codegen.builder import ARRAY_ALIGNMENT, Builder
 from densor.compiler.codegen.emit import Emitter, Point, Position
 from densor.compiler.codegen.values import Value
 from densor.compiler.cpu.schedule import Loop
 from densor.compiler.ir.expr import BOOL, I64
 
+# The table of XLA's buffers, the number of a task, and heap memory that belongs to the calling thread.
+PARAMETERS = f"ptr %buffers, i64 %task, ptr noalias align {ARRAY_ALIGNMENT} %workspace"
+
 
 class Stage(NamedTuple):
-    """The body of a function `(ptr %buffers, i64 %task)`. All its tasks end before the next stage starts."""
+    """The body of a function with `PARAMETERS`. All its tasks end before the next stage starts."""
 
     builder: Builder
     tasks: int

@@ -40,7 +40,7 @@ class Cuda:
         return self.kernel(False).llvm_ir
 
     def assembly(self) -> str:
-        return launch.ptx(self.llvm_ir())
+        return launch.named_ptx(self.kernel(False))
 
     def _buffers(self, operands: tuple[Array, ...]) -> list[Array]:
         return [operands[slot] for slot in slots_of(self.nest)]
@@ -58,7 +58,7 @@ class CudaDense(Cuda):
         return sum(part.size * part.dtype.itemsize for part in self._parts)
 
     def kernel(self, correction: bool) -> Launch:
-        return Grid(self.nest, self.plan).dense(1 + correction)
+        return Grid(self.nest, self.plan).dense(1 + correction)._replace(name=self.comp.name)
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
@@ -87,7 +87,7 @@ class CudaScatter(Cuda):
         return [*super().describe(), f"scatters with atomics{copies}"]
 
     def kernel(self, correction: bool) -> Launch:
-        return Grid(self.nest, self.plan).scatter(self.result)
+        return Grid(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp, (dtype, copies) = self.comp, self.result

@@ -13,7 +13,7 @@ from densor.compiler.codegen.values import POINTER, Value
 from densor.compiler.ir import expr
 from densor.compiler.ir.expr import BOOL, I32
 
-NAME = "densor"
+NAME = "densor"  # of every kernel in LLVM text, so that equal kernels are compiled once. `launch.py` renames them.
 _ALIGNMENT = 16  # lets a thread read four floats with one instruction
 _ORDER = 'syncscope("device") monotonic'
 # The processor's own atomics, by reduction and kind of type. The others compare and swap.
@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     llvm_ir: str
     blocks: int
     threads: int
+    name: str = ""  # of the comprehension
 
 
 class Device(Builder):

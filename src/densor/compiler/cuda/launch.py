@@ -21,9 +21,19 @@ def ptx(llvm_ir: str) -> str:
     return machine.assembly(llvm_ir, CUDA)
 
 
+def entry_name(kernel: Launch) -> str:
+    """The name under which a profiler shows the kernel."""
+    return machine.symbol(kernel.name, kernel.llvm_ir)
+
+
+def named_ptx(kernel: Launch) -> str:
+    """The PTX that is launched. Its entry point and that function's parameters take the kernel's own name."""
+    return ptx(kernel.llvm_ir).replace(NAME, entry_name(kernel))
+
+
 def configuration(kernel: Launch) -> str:
     """An MLIR dictionary. `shared_mem_bytes` counts only what the PTX does not declare."""
-    texts = {"name": NAME, "kernel_type": "ptx", "kernel_data": ptx(kernel.llvm_ir)}
+    texts = {"name": entry_name(kernel), "kernel_type": "ptx", "kernel_data": named_ptx(kernel)}
     sizes = {"grid_x": kernel.blocks, "block_x": kernel.threads, "shared_mem_bytes": 0}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
     fields = [f'{key} = "{text.translate(_ESCAPES)}"' for key, text in texts.items()]

@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -43,11 +44,10 @@ def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.nda
 
 
 def _compare(device: jax.Device) -> str | None:
-    if float(getattr(device, "compute_capability", _LEAST_CAPABILITY)) < _LEAST_CAPABILITY:
-        return f"the {device.device_kind} has a compute capability under {_LEAST_CAPABILITY}"
     values = jax.device_put(np.sin(np.arange(_SIZE, dtype=F32)) * 3, device)
     operands = values, jax.device_put((np.arange(_SIZE) % 9 - 1).astype(_BYTE), device)
-    for name, comp in _cases().items():
+    for name, case in _cases().items():
+        comp = replace(case, name="trial")
         try:
             with own_settings("cuda"):
                 found, wanted = (_run(route, *operands) for route in (cuda(comp), Tiled(comp, "cuda")))
@@ -58,12 +58,28 @@ def _compare(device: jax.Device) -> str | None:
     return None
 
 
-def card() -> jax.Device | None:
-    """This process's first NVIDIA GPU."""
+def cards() -> list[jax.Device]:
+    """This process's NVIDIA GPUs. JAX calls AMD's cards "gpu" too, but they are not among these."""
     try:
-        return jax.local_devices(backend="cuda")[0]
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return None
+        return []
+
+
+def card() -> jax.Device | None:
+    """The GPU on which the trial runs, if there is one."""
+    return next(iter(cards()), None)
+
+
+def too_old() -> str | None:
+    """Why a card of this process cannot run the PTX, or None if all can.
+
+    Lowering does not know which card a program is for, so one old card rules generated kernels out for all.
+    """
+    for device in cards():
+        if float(getattr(device, "compute_capability", _LEAST_CAPABILITY)) < _LEAST_CAPABILITY:
+            return f"the {device.device_kind} has a compute capability under {_LEAST_CAPABILITY}"
+    return None
 
 
 @functools.cache

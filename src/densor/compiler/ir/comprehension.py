@@ -24,7 +24,8 @@ class Comprehension:
     The output starts from the identity of `op`, and a term whose subscripts are out of range is dropped.
     It is *dense* if its subscripts are distinct indices that span it, and otherwise a scatter. `op` is
     sum, prod, max or min; a dense one may also be logsumexp, argmin or argmax. With nothing to reduce, a
-    dense comprehension is its term, and its `op` is sum.
+    dense comprehension is its term, and its `op` is sum. `name` says where it came from, for profilers, and is given
+    when it is bound to the JAX primitive.
     """
 
     op: str
@@ -32,6 +33,7 @@ class Comprehension:
     subscripts: tuple[Node, ...]
     indices: tuple[Index, ...]
     term: Node
+    name: str = ""
 
     @staticmethod
     def over(axes: Sequence[Index], term: Node, op: str = "sum", reduced: Sequence[Index] = ()) -> Comprehension:
