@@ -1,6 +1,7 @@
 """Range inference, seen through `explain` and through values."""
 
 import re
+import warnings
 
 import jax
 import numpy as np
@@ -17,7 +18,9 @@ def ranges(statements, **sizes):
     n = SIZES | sizes
     shapes = [[n[name] for name in names] for names in ("U", "W", "PQ", "PQR", "AB")]
     args = [*(jax.ShapeDtypeStruct(shape, np.float32) for shape in [*shapes, [1]]), np.zeros(n["L"], np.int32)]
-    text = densor.define(f"def k({PARAMETERS}) -> (o) {{ {statements} }}", backend="xla").explain(*args)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* spans both")  # These cases mix sizes on purpose.
+        text = densor.define(f"def k({PARAMETERS}) -> (o) {{ {statements} }}", backend="xla").explain(*args)
     line = re.findall(r"^  ranges .*", text, re.MULTILINE)[-1]
     return {name: (int(start), int(stop)) for name, start, stop in re.findall(r"(\w+) in (-?\d+):(-?\d+)", line)}
 
@@ -144,3 +147,52 @@ def test_ranges_overrule_a_declared_shape_with_a_warning():
     kernel = densor.define("def f(float(U) u) -> (float(U) o) { o(i) = u(i+1) }")
     with pytest.warns(densor.DensorWarning, match=r"declared with shape \(3,\), but its ranges give it \(2,\)"):
         assert kernel(np.arange(3.0)).tolist() == [1, 2]
+
+
+def call_with_sizes(statements):
+    """The result on arrays of ones, with N = 600, M = 50 and L = 599."""
+    parameters = "float(N, C) x, float(M, C) y, float(N) a, float(M) b, float(L) h, float(N, 3) z"
+    kernel = densor.define(f"def f({parameters}) -> o {{\n{statements}\n}}", backend="xla")
+    return kernel(*(np.ones(shape) for shape in ((600, 2), (50, 2), 600, 50, 599, (600, 3))))
+
+
+def test_an_index_that_spans_two_sizes_gets_a_warning_with_the_place_and_the_remedy():
+    statements = "d(i, j) +=! pow(x(i, c) - y(j, c), 2)\no(i) +=! exp(-d(i, j)) * b(i)"
+    with pytest.warns(densor.DensorWarning) as caught:
+        assert call_with_sizes(statements).tolist() == [50] * 50
+    heading, line, caret, fix = str(caught.pop().message).split("\n")
+    assert heading.startswith("line 3: index `i` spans both `N` = 600 (axis 0 of `d`) and `M` = 50 (axis 0 of `b`)")
+    assert line[: caret.index("^") + 1].endswith("* b(i")
+    assert call_with_sizes(f"{statements} {fix.split('`')[1]}").tolist() == [50] * 50
+
+
+@pytest.mark.parametrize(
+    ("statements", "sizes"),
+    [
+        ("o +=! a(i) * b(i)", "`N` = 600 .* and `M` = 50"),
+        ("o(i) +=! x(i, c) * z(i, c)", r"`c` spans both 3 \(axis 1 of `z`\) and `C` = 2"),
+        ("t(i) = i where i in 0:N  u(i) = t(i) + 1  o(k) = u(k) * b(j) where j = k", "`k` spans both `N`"),
+        ("o(i) = a(i) > 0 ? b(i) : 0", "`i` spans both"),
+    ],
+)
+def test_other_slips_of_an_index_get_the_warning(statements, sizes):
+    with pytest.warns(densor.DensorWarning, match=sizes):
+        call_with_sizes(statements)
+
+
+@pytest.mark.parametrize(
+    ("statements", "length"),
+    [
+        ("o(i) +=! a(i + k) * b(k)", 551),
+        ("o(i) = x(i, 0) * (a(i + 1) - a(i)) / h(i)", 599),
+        ("t(i) = a(i + 1) - a(i)  o(i) = t(i) * a(i)", 599),
+        ("t(i) +=! a(i + k) * b(k)  o(i) = t(i) + a(i)", 551),
+        ("o(i) = a(i) * b(i) where i in 0:M", 50),
+        ("o(i) = a(i) where exists b(i)", 50),
+        ("o(i) = a(i) + (i < M ? b(i) : 0)", 50),
+        ("o(i) = a(i)  o(i) += b(i)", 600),
+    ],
+)
+def test_an_index_that_is_meant_to_cover_a_part_gets_no_warning(statements, length):
+    with warnings.catch_warnings(action="error", category=densor.DensorWarning):
+        assert len(call_with_sizes(statements)) == length

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import densor
+from densor.compiler.language import parser
 
 X, M, P = np.ones(4, np.float32), np.ones((2, 3), np.float32), np.zeros(4, np.int32)
 
@@ -73,6 +74,16 @@ def check(error, marked, phrases):
         ("def f(float a, @float a) -> (y) { y = a }", ["already taken"]),
         ("def f(float(N) x, @int N) -> (y) { y = N }", ["already taken"]),
         ("def f(float a) -> (@total) { totl = a }", ["never defined", "Did you mean `totl`?"]),
+        ("y(i) = 2 * @pi * x(i)", ["`pi` is not defined", "`where pi = 3.141592653589793`"]),
+        ("y +=! x(i) / @M_PI", ["`where M_PI = 3.141592653589793`"]),
+        ("y(i) = matrix(i, j) * @π", ["`where π = 3.14159"]),
+        ("y argmin=! pow(@e, x(i))", ["`where e = 2.718281828459045`", "`float e`"]),
+        ("y(i) = x(int(@pi * i))", ["`where pi = 3.14159"]),
+        ("y(i) = x(i) < 0 ? -@Inf : 0", ["Write `inf`"]),
+        ("y = @True", ["Write `bool(1)`"]),
+        ("y = @pi()", ["parentheses", "`where pi = 3.14159"]),
+        ("y = np@.pi", ["`where pi = 3.14159"]),
+        ("y(i) = matrix(i, @e)", ["`e` is on the right of `=` but not on the left"]),
         # Statements.
         ("y(i) = matrix(i, @j)", ["`j` is on the right of `=` but not on the left", "+=!"]),
         ("y(i) @+= x(i)", ["no value yet", "Write `+=!`"]),
@@ -195,3 +206,32 @@ def test_limits(statement, message):
     with pytest.raises(densor.ProgramError, match=message) as caught:
         densor.define(program(statement))
     assert len(str(caught.value)) < 700
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "-" * 1_000_000 + "1",
+        "!" * 1_000_000 + "b",
+        "- # a comment\n" * 50_000 + "1",
+        "b ? 1 : " * 100_000 + "1",
+        "b ? " * 100_000 + "1" + " : 0" * 100_000,
+        "(" * 500_000 + "1" + ")" * 500_000,
+        "int(" * 100_000 + "1" + ")" * 100_000,
+        " + ".join(["-" * 150 + "abs(" + "b ? 1 : " * 50 + "1)"] * 1000),
+        "1 + " * 100_000 + "-" * 201 + "1",
+    ],
+    ids=["signs", "nots", "comments", "else", "then", "parentheses", "casts", "mixed", "at the end"],
+)
+def test_deep_nesting_is_refused_before_the_parser_runs(value, monkeypatch):
+    monkeypatch.setattr(parser, "_grammar", None)
+    with pytest.raises(densor.ProgramError, match="nested over 200 deep"):
+        densor.define(program(f"y = {value}"))
+
+
+def test_a_syntax_error_ends_the_reading(monkeypatch):
+    tokens, lex = [], parser._grammar().lex
+    monkeypatch.setattr(parser._grammar(), "lex", lambda text: (tokens.append(token) or token for token in lex(text)))
+    with pytest.raises(densor.ProgramError, match="syntax error"):
+        densor.define(program("y = " + "+" * 1_000_000))
+    assert len(tokens) < 100

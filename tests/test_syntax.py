@@ -1,12 +1,16 @@
 """Tokens, grammar and operator binding."""
 
+import itertools
 import math
+import random
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import densor
+from densor.compiler.language import parser
 
 X = np.array([1, 2, 4], np.float32)
 DOUBLED = "def f(float(N) x) -> (y) {\n    y(i) = 2 * x(i)  # twice\n}\n"
@@ -108,6 +112,42 @@ def test_no_results():
 )
 def test_deep_and_long_text_within_the_limits(value):
     assert jax.eval_shape(define(f"def f(float(N) x) -> (y) {{ y(i) = {value} }}"), X).shape == (3,)
+
+
+def test_the_quick_count_of_nesting_never_exceeds_the_exact_one(monkeypatch):
+    rng = random.Random(0)
+    forms = ["-{}", "!{}", "({})", "f({}, {})", "{} ? {} : {}", "{} - {}", "{} != {}", "{} <= {} # -(\n"]
+
+    def expression(depth):
+        if not depth or rng.random() < 0.15:
+            return rng.choice(["a", "1e-3", "s()", ".5", "σ"])
+        return rng.choice(forms).format(*(expression(rng.randrange(depth // 2, depth)) for _ in range(3)))
+
+    form = "y({}) +=!{} <=> g({}) where k in {}:{}, exists {}, t = {} z({}) max=! {} w({}) = {}; u = {}"
+    for _ in range(200):
+        source = f"def f() -> () {{ {form.format(*(expression(rng.randrange(6)) for _ in range(12)))} }}"
+        with monkeypatch.context() as patch:
+            depths, node = [], parser._Builder._node
+            patch.setattr(parser._Builder, "_node", lambda *args, d=depths, n=node: d.append(n(*args)) or d[-1])
+            parser.parse(source)
+            parentheses = itertools.accumulate((c == "(") - (c == ")") for c in re.sub("#.*", "", source))
+            patch.setattr(parser, "MAX_NESTING", max(*parentheses, *(each.depth for each in depths)))
+            parser._check_nesting(source)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "statement", "expected"),
+    [
+        ("", "y +=! x(pi) * x(e) * pi", 70),
+        ("", "y +=! x(i) * e where e in 0:3", 21),
+        (", float pi = 2", "y +=! x(i) * pi", 14),
+        ("", "y +=! x(i) * pi where pi = 3.141592653589793", 7 * math.pi),
+    ],
+)
+def test_the_names_of_constants_are_free_for_any_use(parameters, statement, expected):
+    declared, _, value = parameters.partition(" = ")
+    kernel = define(f"def f(float(N) x{declared}) -> y {{ {statement} }}")
+    assert kernel(X, *map(float, value)) == pytest.approx(expected, rel=1e-6)
 
 
 def test_32_indices():

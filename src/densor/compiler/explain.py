@@ -94,6 +94,7 @@ class Report:
         for summary in self.plan.summaries:
             lines += ["", *self._statement(summary)]
         stored = sum(_nbytes(self.plan.tensors[slot]) for slot in self.routes if slot not in self.results)
+        stored += sum(_nbytes(self.plan.tensors[slot]) for slot in self.fused.residuals)
         scratch = max((route.scratch_bytes for route in self.routes.values()), default=0)
         total = f"scratch memory: {_bytes(stored)} of stored temporaries, and at most {_bytes(scratch)} for one step"
         return "\n".join([*lines, "", total])
@@ -124,6 +125,7 @@ class Report:
             yield f"  {'' if n else 'schedule':12}{line}"
         yield f"  scratch     {_bytes(route.scratch_bytes)}"
         names = [tensor.name for tensor in self.plan.tensors]
+        names += [f"residual of {name}" for name in names]
         listings = ["\n".join(format_comprehension(self.fused.steps[slot], names[slot], names))] if self.ir else []
         if isinstance(route, Native | Cuda):
             listings += [route.llvm_ir()] if self.ir else []

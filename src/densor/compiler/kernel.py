@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -60,10 +61,15 @@ def _run(definition: Definition, backend: str, checked: bool, *values: Any) -> t
     plan, fused = _plan(definition, signature)
     tensors = [value for p, value in zip(definition.parameters, values, strict=True) if p.type != "size"]
     pairs = zip(tensors, signature.dtypes, strict=True)
-    slots = {n: jax.numpy.asarray(tensor).astype(dtype) for n, (tensor, dtype) in enumerate(pairs)}
+    slots = {n: jnp.asarray(tensor).astype(dtype) for n, (tensor, dtype) in enumerate(pairs)}
     for slot, comp in fused.steps.items():
         name = explain.step_name(definition, plan, slot)
-        (slots[slot],) = primitive.bind(comp, slots, backend, name)
+        if slot in fused.residuals:
+            slots[slot], correction = primitive.bind(comp, slots, backend, name, correction=True)
+            # The correction is exp(-residual). A logsumexp that is not finite has no residual.
+            slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
+        else:
+            (slots[slot],) = primitive.bind(comp, slots, backend, name)
     results = [slots[tensor.slot] for tensor in plan.results]
     for n, declared in enumerate(definition.results):
         if signature.half is not None and results[n].dtype == np.float32 and declared.type != "float32":

@@ -30,6 +30,15 @@ def _shift(top: Node) -> Node:
     return expr.select(expr.apply("abs", top) < math.inf, top, 0)
 
 
+def residual(value: Node) -> Node | None:
+    """If `value` is a logsumexp as `by_parts` writes it, its rounding error: the exact result less that one."""
+    out = value.args[1] if value.op == "select" else value
+    if out.op != "add" or out.args[0].op != "select" or out.args[0].args[1].op != "stop" or out.args[1].op != "log":
+        return None
+    shift, log_sum = out.args
+    return expr.select(expr.apply("abs", out) < math.inf, log_sum - (out - shift), 0)
+
+
 def by_parts(op: str, term: Node, position: Node | None, fold: Fold) -> Node:
     """The result of any reduction, from calls of `fold` on simple ones."""
     if op in expr.COMBINE:

@@ -9,7 +9,7 @@ from densor.compiler.ir.affine import Affine
 from densor.compiler.ir.expr import Node
 from densor.compiler.language import builtins, operators
 from densor.compiler.language.scope import LITERALS, Names, Tensor
-from densor.compiler.language.syntax import Expr, nearest
+from densor.compiler.language.syntax import Expr, advice_on_constant, nearest
 from densor.compiler.language.types import TYPE_NAMES, Value, convert, kind
 from densor.errors import ProgramError
 from densor.printing import counted
@@ -148,6 +148,8 @@ class Elaboration:
             fix = f"`{name}` is a single number here, and takes no subscripts. To multiply, write `*`."
         elif name in ("sum", "prod", "logsumexp", "argmin", "argmax"):
             fix = "A reduction is a statement of its own, such as `s(i) +=! a(i, j)` or `s(i) logsumexp=! a(i, j)`."
+        elif not node.args and (advice := advice_on_constant(name)):
+            fix = f"Leave out the parentheses. {advice}"
         else:
             close = nearest(name, [*builtins.ARITY, *TYPE_NAMES, *self.scope.tensors])
             fix = f"{close}A tensor must be a parameter, or the target of an earlier statement."

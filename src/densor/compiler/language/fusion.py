@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from densor.compiler.ir import expr
 from densor.compiler.ir.affine import Index, volume
-from densor.compiler.ir.composite import Folded, by_parts
+from densor.compiler.ir.composite import Folded, by_parts, residual
 from densor.compiler.ir.comprehension import Comprehension
 from densor.compiler.ir.expr import Node
 from densor.compiler.ir.rewrite import substitute, walk
 from densor.compiler.language.plan import Plan
+from densor.compiler.language.residuals import compensated
 
 LARGE = 4  # a tensor this many times the inputs and results is recomputed
 # Recomputing multiplies work and code. Past these limits a tensor is stored, however large it is.
@@ -20,10 +21,14 @@ _CHEAP_NODES = 200  # the limit for an expression that is fused only to save a p
 
 
 class Fused(NamedTuple):
-    """The steps to run, and the slots whose readers recompute them. A result may be both."""
+    """The steps to run, and the slots whose readers recompute them. A result may be both.
+
+    `residuals` maps the slot of a stored logsumexp to a further slot, from which later steps read its rounding error.
+    """
 
     steps: dict[int, Comprehension]
     inlined: set[int]
+    residuals: dict[int, int]
 
 
 class _Formula(NamedTuple):
@@ -31,6 +36,10 @@ class _Formula(NamedTuple):
 
     axes: Sequence[Index]
     value: Node
+
+    def at(self, read: Node) -> Node:
+        """The element that `read` asks for."""
+        return expr.cast(substitute(self.value, dict(zip(self.axes, read.args, strict=True))), read.dtype)
 
 
 def _formula(comp: Comprehension) -> _Formula:
@@ -109,17 +118,27 @@ def fuse(plan: Plan) -> Fused:
     formulas: dict[int, _Formula] = {}
     costs: dict[int, _Cost] = {}
 
+    steps: dict[int, Comprehension] = {}
+
     def inline(read: Node) -> Node:
-        if read.attr[0] not in formulas:
-            return read
-        axes, value = formulas[read.attr[0]]
-        return expr.cast(substitute(value, dict(zip(axes, read.args, strict=True))), read.dtype)
+        return formulas[read.attr[0]].at(read) if read.attr[0] in formulas else read
+
+    def residual_slot(slot: int) -> int:
+        return len(plan.tensors) + slot
+
+    def residual_of(read: Node) -> Node | None:
+        slot, shape = read.attr
+        if slot not in steps:
+            return None
+        if slot in formulas or steps[slot].is_pointwise:  # A scatter's logsumexp ends in a pointwise step.
+            axes, value = formulas.get(slot) or _formula(steps[slot])
+            return _Formula(axes, found).at(read) if (found := residual(value)) else None
+        return expr.read(residual_slot(slot), shape, read.dtype, read.args) if steps[slot].op == "logsumexp" else None
 
     outputs = {tensor.slot for tensor in plan.results}
     outputs.update(slot for check in plan.checks for slot in (check.least, check.greatest))
-    steps = {}
     for slot, comp in _live(plan.steps, outputs).items():
-        steps[slot] = comp.map_reads(inline)
+        steps[slot] = compensated(comp, residual_of).map_reads(inline)
         if slot not in allowed:
             continue
         formula, cost = _formula(steps[slot]), _estimate(comp, costs)
@@ -127,4 +146,7 @@ def fuse(plan: Plan) -> Fused:
             cost = _cost(formula.value)
         if cost.within(allowed[slot]):
             formulas[slot], costs[slot] = formula, cost
-    return Fused(_live(steps, outputs), set(formulas))
+    steps = _live(steps, outputs)
+    read_slots = {read.attr[0] for comp in steps.values() for read in comp.reads}
+    residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
+    return Fused(steps, set(formulas), residuals)

@@ -1,6 +1,9 @@
 """From text to a syntax tree, with readable syntax errors."""
 
+import collections
 import functools
+import itertools
+import re
 import unicodedata
 from collections.abc import Iterator
 from importlib import resources
@@ -28,6 +31,7 @@ _HABITS = {
     "/=": "Write `*= 1 / (...)`.",
     "=<": "Write `<=`.",
     "..": "Write a range as `k in 0:N`.",
+    ".pi": "Write `pi`, and end the statement with `where pi = 3.141592653589793`.",
     "p.": "Builtins need no module: write `exp(x)`.",  # after np or jnp
     "if ": "Write `c ? a : b`.",
     "where(": "Write `c ? a : b`.",
@@ -45,6 +49,10 @@ _NO_ASSIGNMENT = (
     "If no new statement starts here, an operator is missing earlier."
 )
 _SUBSCRIPT_DIGITS = "₀₁₂₃₄₅₆₇₈₉"
+_KEYWORDS = ("def", "where", "in", "exists")
+# Coarser tokens than the grammar's, and far quicker to find: comments, words and operators.
+_ROUGH_TOKEN = re.compile(r"#.*|(?:[^\s\ufeff\x00-\x7f]|[\w.])+|<=>|=!|!=|[-!()?:,;+*/%<=>&|{}]")
+_ROUGH_OPERATORS = frozenset([*"-!()?:,;+*/%<=>&|{}", "<=>", "=!", "!="])
 _REDUCTIONS = {"+": "sum", "*": "prod"}
 
 
@@ -65,6 +73,49 @@ def _span(source: str, token: Token) -> Span:
 
 def _too_deep(span: Span) -> ProgramError:
     return span.error(f"this is nested over {MAX_NESTING} deep.", "Name its parts with `where t = ...`.")
+
+
+def _check_nesting(source: str) -> None:
+    """Refuse text that is nested too deep, before the parser spends seconds and a gigabyte on building its tree.
+
+    One pass counts the parentheses around each token, and the calls, prefix operators and `?:` that enclose it. It
+    cannot know that an operand will turn out to be the condition of a later `?`, so it may count too few, but never too
+    many. `_Builder` makes the exact count.
+    """
+    groups: list[tuple[int, list[str]]] = []  # `outer` and `branches` as they were before each open parenthesis
+    outer = 0  # the depth of the innermost open parenthesis
+    branches: list[str] = []  # for each `?:` that is open within it, which of its two signs came last
+    prefixes, after_operand = 0, False
+    for number, token in enumerate(_ROUGH_TOKEN.findall(source)):
+        if token not in _ROUGH_OPERATORS:
+            if token[0] == "#":
+                continue
+            if after_operand:  # Two operands in a row: a new statement or clause starts.
+                branches, prefixes = [], 0
+            after_operand = token not in _KEYWORDS
+        elif token in ("-", "!") and not after_operand:
+            prefixes += 1
+        elif token == "(":
+            groups.append((outer, branches))
+            outer += len(branches) + prefixes + after_operand
+            branches, prefixes, after_operand = [], 0, False
+        else:
+            prefixes, after_operand = 0, token == ")"
+            if token == "?":
+                branches.append("?")
+            elif token == ":":
+                while branches and branches[-1] == ":":
+                    branches.pop()
+                if branches:  # Otherwise this is the colon of a range.
+                    branches[-1] = ":"
+            elif token in (",", ";", "}", "<=>"):
+                branches = []
+            elif token == ")" and groups:
+                outer, branches = groups.pop()
+        # A call counts only once it has an argument.
+        if len(groups) > MAX_NESTING or (outer + len(branches) + prefixes > MAX_NESTING and token != "("):
+            found = next(itertools.islice(_ROUGH_TOKEN.finditer(source), number, None))
+            raise _too_deep(Span(source, *found.span()))
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive):
@@ -147,17 +198,18 @@ def _check_name(source: str, token: Token, before: Token) -> None:
 
 
 def _tokens(source: str) -> Iterator[Token]:
-    """The tokens, less trailing commas."""
-    tokens = list(_grammar().lex(source))
-    depth = 0
-    for n, token in enumerate(tokens):
+    """The tokens, less trailing commas. They are read as they are needed, so an error ends the reading."""
+    tokens, depth = _grammar().lex(source), 0
+    before, upcoming = Token("$START", ""), collections.deque(itertools.islice(tokens, 2))
+    while upcoming:
+        upcoming.extend(itertools.islice(tokens, 1))
+        token = upcoming.popleft()
         depth += (token == "(") - (token == ")")
-        if depth > MAX_NESTING:
-            raise _too_deep(_span(source, token))
         if token.type == "NAME":
-            _check_name(source, token, tokens[n - 1])
-        if token == "," and n and tokens[n - 1] != "(":
-            ahead = [other.type for other in tokens[n + 1 : n + 3]] + ["$END"]
+            _check_name(source, token, before)
+        follows_item, before = before not in ("", "("), token
+        if token == "," and follows_item:
+            ahead = [other.type for other in upcoming] + ["$END"]
             next_statement = depth == 0 and ahead[:2] in (["NAME", "LPAR"], ["NAME", "REDUCE"])
             if next_statement or ahead[0] in ("RPAR", "RBRACE", "SEMICOLON"):
                 continue
@@ -198,12 +250,12 @@ def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
 
 def parse(source: str) -> tuple[Definition, ...]:
     """The definitions in `source`."""
-    size = len(source.encode(errors="replace"))
-    if size > MAX_BYTES:
+    if len(source) > MAX_BYTES or len(source.encode(errors="replace")) > MAX_BYTES:
         raise Span(source, 0, 1).error(
-            f"the text is {size:,} bytes long, over the limit of 1 MB.", "Split it into several kernels."
+            f"the text has {len(source):,} characters, and is over the limit of 1 MB.", "Split it into several kernels."
         )
     source = source.replace("\r\n", "\n").replace("\r", "\n")
+    _check_nesting(source)
     parser = _grammar().parse_interactive("")
     try:
         last = None

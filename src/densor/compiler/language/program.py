@@ -41,7 +41,11 @@ def lower(definition: Definition, scope: Scope, dtypes: Sequence[np.dtype]) -> P
         shape = tuple(dimension(node, scope.sizes) or 0 for node in parameter.dims or ())
         plan.tensors.append(Tensor(parameter.name, slot, shape, dtype))
         scope.tensors[parameter.name] = plan.tensors[-1]
+        scope.declared_sizes[parameter.name] = tuple(node.text for node in parameter.dims or ())
     declared = {result.name: _declared(result, scope) for result in definition.results}
+    scope.declared_sizes |= {
+        result.name: tuple(node.text for node in result.dims or ()) for result in definition.results
+    }
     for statement in definition.statements:
         lower_statement(statement, scope, plan, declared.get(statement.target.text))
     plan.results += [scope.tensors[result.name] for result in definition.results]

@@ -1,13 +1,16 @@
 """Range inference: each index gets the largest range that keeps the reads in bounds."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from densor.compiler.graph import postorder
 from densor.compiler.ir.affine import UNKNOWN, Affine, Index
 from densor.compiler.ir.expr import I32, I64, Node
 from densor.compiler.language.elaborate import Elaboration
 from densor.compiler.language.guards import guards
 from densor.compiler.language.scope import Names
-from densor.compiler.language.syntax import Expr, Statement
+from densor.compiler.language.syntax import Expr, Statement, advice_on_constant
 
 _UNBOUNDED = 1 << 80  # the extent of a left index that is known only to start at 0
 _MAX_DEPTH = 6  # of a subscript with a division in it; a deeper one bounds no index
@@ -29,6 +32,19 @@ class Range(tuple[int, int]):
 
     def __str__(self) -> str:
         return f"{self[0]}:{self[1]}"
+
+
+class Spanned(NamedTuple):
+    """An axis of a declared size, in a read whose subscript there is an index and nothing more."""
+
+    read: Expr
+    axis: int
+    size: str
+    extent: int
+
+    def __str__(self) -> str:
+        size = self.size if self.size.isdigit() else f"`{self.size}` = {self.extent}"
+        return f"{size} (axis {self.axis} of `{self.read.text}`)"
 
 
 def describe(ranges: Mapping[str, Range]) -> str:
@@ -89,7 +105,8 @@ class Inference:
         self.explicit = {name: Range(*map(self._bound, pair)) for name, pair in names.ranges.items()}
         self.binding = [unknowns[name] for name in names.left if name and name not in names.ranges]
         self.guarded: list[Affine] = []  # those that a condition around the read already ensures
-        for node, guard in guards(self.done, [*names.roots, *names.exists]).items():
+        self._guards = guards(self.done, [*names.roots, *names.exists])
+        for node, guard in self._guards.items():
             if node in self.done.reads:
                 for inequality in self._within(node, self.done.reads[node].shape):
                     (self.guarded if guard.implies(inequality) else self.binding).append(inequality)
@@ -129,11 +146,41 @@ class Inference:
             solved |= found
         return {name: solved[name] for name in self.names.used}
 
+    def spanned_axes(self) -> dict[str, list[Spanned]]:
+        """For each index with an inferred range, the axes of declared sizes that it seems meant to cover in full.
+
+        An index that is also shifted or scaled somewhere, as in a stencil or a convolution, is meant to cover only a
+        part of some axes, and so is left out. So is a read whose guard keeps it in bounds.
+        """
+        found: dict[str, list[Spanned]] = defaultdict(list)
+        partial = set(self.explicit)
+        for node in postorder(self.names.roots, self.names.children):
+            if (tensor := self.done.reads.get(node)) is None:
+                continue
+            sizes = self.names.scope.declared_sizes[tensor.name]
+            for axis, (arg, size, extent) in enumerate(zip(node.args, sizes, tensor.shape, strict=True)):
+                value = self.done.subscript(arg).affine or Affine()
+                if value.plain is None:
+                    partial.update(index.name for index in value.indices)
+                elif size and not self._guards[node].implies(-value + (extent - 1)):
+                    found[value.plain.name].append(Spanned(node, axis, size, extent))
+        return {name: axes for name, axes in found.items() if name not in partial}
+
+    def _in_subscripts(self) -> set[str]:
+        return {index.name for each in self.binding + self.guarded for index in each.indices}
+
+    def advice_on_constant(self, name: str) -> str:
+        """Any unknown name becomes an index. If this one is in no subscript and looks like `pi`, say what to write."""
+        return "" if name in self._in_subscripts() or name in self.explicit else advice_on_constant(name)
+
     def _stuck(self, missing: list[str]) -> Exception:
-        subscripts = {index.name for each in self.binding + self.guarded for index in each.indices}
+        subscripts = self._in_subscripts()
         name = next((name for name in missing if name not in subscripts), missing[0])
+        span = self.names.needed[name].span
+        if advice := self.advice_on_constant(name):
+            return span.error(f"`{name}` is not defined.", advice)
         close = "" if name in subscripts else self.names.misspelling(name)
-        return self.names.needed[name].span.error(
+        return span.error(
             f"the range of index `{name}` cannot be inferred.",
             f"{close}An index gets its range from a subscript in which it is the only unknown. "
             f"Otherwise give one: `where {name} in 0:N`.",

@@ -37,6 +37,8 @@ class Scope:
     sizes: dict[str, int]
     sized: bool
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    # For each axis of a tensor, the declared size that it has, such as "N" or "3", or None if it has some other extent.
+    declared_sizes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors or name in self.sizes

@@ -1,6 +1,7 @@
 """One statement: its refusals, its ranges, and the steps that compute its target."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from densor.compiler.language.bounds import check_accesses
 from densor.compiler.language.checks import add_checks
 from densor.compiler.language.elaborate import Elaboration
 from densor.compiler.language.plan import Plan, Summary
-from densor.compiler.language.ranges import Inference, Range, describe
+from densor.compiler.language.ranges import Inference, Range, Spanned, describe
 from densor.compiler.language.scope import MAX_INDICES, Names, Scope
 from densor.compiler.language.syntax import Statement
 from densor.compiler.language.types import Value, convert, kind
@@ -46,18 +47,21 @@ class _Lowering:
         self.reduced = [name for name in self.names.used if name not in self.left]
         self.is_scatter = None in self.left or len(set(self.left)) < len(self.left)
         self.old = scope.tensors.get(self.name)
+        self._known_shape = self.old.shape if self.old else declared.shape if declared else None
 
     def run(self) -> None:
         inference = Inference(self.statement, self.names)
-        self._check_operator()
+        self._check_operator(inference)
         self._check_target()
         ranges, shape = self._ranges_and_shape(inference)
         indices = {name: self._index(name, span.extent) for name, span in ranges.items()}
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
         box, first = tuple(indices.values()), len(self.plan.tensors)
         done = Elaboration(self.names, self.names.roots, values)
+        spanned = inference.spanned_axes()
         if self.scope.sized:
             self._check_size(ranges, shape)
+            self._check_spans(spanned)
         if self.scope.sized and volume(box):
             gathers, safe = check_accesses(done, self.target, shape, ranges)
             add_checks(self.plan, gathers, self.scope.types)
@@ -71,18 +75,23 @@ class _Lowering:
         if self.declared:
             result = writes.retyped(self.plan, result, self.declared.dtype)
         self.scope.tensors[self.name] = result
+        if shape != self._known_shape:
+            self.scope.declared_sizes[self.name] = tuple(self._size_of(name, ranges, spanned) for name in self.left)
         self.plan.summaries.append(Summary(self.statement, ranges, result, range(first, result.slot + 1)))
 
     def _index(self, name: str, extent: int) -> Index:
         return Index(self.left.index(name), extent, name) if name in self.left else self.plan.index(extent, name)
 
-    def _check_operator(self) -> None:
+    def _check_operator(self, inference: Inference) -> None:
         statement, operator = self.statement, self.statement.operator
         if statement.op is None and self.is_scatter:
             raise self.target.span.error(
                 "with `=`, the subscripts on the left must be distinct indices.",
                 "To scatter, use a reduction such as `+=!`. To write a part, narrow the index with `where`.",
             )
+        for name in self.reduced:
+            if advice := inference.advice_on_constant(name):
+                raise self.names.used[name].span.error(f"`{name}` is not defined.", advice)
         if statement.op is None and self.reduced:
             raise self.names.used[self.reduced[0]].span.error(
                 f"index `{self.reduced[0]}` is on the right of `=` but not on the left.",
@@ -118,7 +127,7 @@ class _Lowering:
             )
 
     def _ranges_and_shape(self, inference: Inference) -> tuple[dict[str, Range], tuple[int, ...]]:
-        known = self.old.shape if self.old else self.declared.shape if self.declared else None
+        known = self._known_shape
         if self.is_scatter or not self.statement.resets:
             assert known is not None
             return inference.solve(known, clip=True), known
@@ -147,6 +156,25 @@ class _Lowering:
             message = f"`{self.name}` is declared with shape {self.declared.dims}, but its ranges give it {shape}."
             fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
             warn(self.target.span.show(message, fix))
+
+    def _check_spans(self, spanned: Mapping[str, Sequence[Spanned]]) -> None:
+        """Warn of an index on axes of different sizes. That is legal, but usually a slip such as `b(i)` for `b(j)`."""
+        for name, axes in spanned.items():
+            short, long = (pick(axes, key=lambda axis: axis.extent) for pick in (min, max))
+            if short.extent < long.extent:
+                message = f"index `{name}` spans both {long} and {short}, so it stops at {short.extent}."
+                fix = f"Check the subscripts. If that is meant, say so with `where {name} in 0:{short.size}`."
+                warn(short.read.args[short.axis].span.show(message, fix))
+
+    def _size_of(
+        self, name: str | None, ranges: Mapping[str, Range], spanned: Mapping[str, Sequence[Spanned]]
+    ) -> str | None:
+        """The declared size that a new axis inherits from the range of its index, if any."""
+        assert name is not None  # A scatter never changes the shape.
+        if name in self.names.ranges:
+            stop = self.names.ranges[name][1].text
+            return stop if self.scope.sizes.get(stop) == ranges[name].extent else None
+        return next((axis.size for axis in spanned.get(name, ()) if axis.extent == ranges[name].extent), None)
 
     def _check_size(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:

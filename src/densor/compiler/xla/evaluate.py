@@ -17,8 +17,9 @@ from densor.compiler.ir.expr import Node
 from densor.compiler.xla.ops import OPS, rounded
 
 _UNROLLED = 8  # a nested reduction of up to this many terms needs no loop
-# Any other operation may end in a multiplication, once XLA has expanded it.
-_NEVER_PRODUCTS = {"const", "read", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "share"}
+# Any other operation may end in a multiplication, once XLA has expanded it. So may a read, since XLA can fuse the
+# code that computes an operand into its reader.
+_NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "share"}
 
 
 class Window(NamedTuple):

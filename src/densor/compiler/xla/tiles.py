@@ -59,7 +59,7 @@ class Tiled:
         self.sizes = _tile_sizes(self.order, TILE_POINTS[platform])
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
         # Where terms are compared with a stored result, or that result is made, rounding must be repeatable.
-        compares = any(node.op in ("share", "eq", "reduce") for node in comp.nodes)
+        compares = any(node.op in ("share", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(has_wide_types(platform)):
             self.wide = accumulator_type(comp.op, comp.dtype, volume(comp.reduced))
