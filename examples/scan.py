@@ -5,6 +5,7 @@ The scan is the MNI152 template (ICBM 2009a, McConnell Brain Imaging Centre), wh
 
 import argparse
 import functools
+import re
 import time
 from collections.abc import Callable
 
@@ -25,8 +26,7 @@ log_blur = dn.define(
         along_x(x, y, z) logsumexp=! log_A(p, y, z) + kx(X - 1 + x - p)
         along_y(x, y, z) logsumexp=! along_x(x, p, z) + ky(Y - 1 + y - p)
         log_B(x, y, z)   logsumexp=! along_y(x, y, p) + kz(Z - 1 + z - p)
-    }""",
-    backend="cpu",
+    }"""
 )
 
 
@@ -53,7 +53,7 @@ def tiled_log_blur(volume: Array, *filters: Array) -> Array:
 def log_of_plain_blur(volume: Array, *filters: Array) -> Array:
     volume = jnp.exp(volume)
     for taps in filters:
-        volume = jnp.tensordot(volume, jnp.exp(as_matrix(taps)), (0, 1))
+        volume = jnp.tensordot(volume, jnp.exp(as_matrix(taps)), (0, 1), precision="highest")
     return jnp.log(volume)
 
 
@@ -61,11 +61,14 @@ def measured(name: str, function: Callable[..., Array], *args: Array) -> tuple[n
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
     ready = time.perf_counter()
-    result = np.asarray(compiled(*args))
-    seconds, plan = time.perf_counter() - ready, compiled.memory_analysis()
+    if jax.default_backend() != "cpu":
+        compiled(*args).block_until_ready()  # A GPU loads its code in the first run, which is therefore not timed.
+    started = time.perf_counter()
+    result = compiled(*args).block_until_ready()
+    seconds, plan = time.perf_counter() - started, compiled.memory_analysis()
     megabytes = (plan.temp_size_in_bytes + plan.output_size_in_bytes) / 1e6
-    print(f"{name:10} {ready - start:9.2f} s {seconds:7.2f} s {megabytes:8.0f} MB")
-    return result, seconds
+    print(f"{name:10} {ready - start:9.2f} s {seconds:7.3f} s {megabytes:8.0f} MB")
+    return np.asarray(result), seconds
 
 
 def draw(scan: np.ndarray, plain: np.ndarray, exact: np.ndarray) -> Figure:
@@ -87,7 +90,10 @@ def draw(scan: np.ndarray, plain: np.ndarray, exact: np.ndarray) -> Figure:
 def compare(scan: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
     """Print densor beside tiled JAX, and give the plain result and densor's."""
     args = [jnp.log(scan), *(log_gaussian(size, sigma) for size in scan.shape)]
-    print(f"{' x '.join(map(str, scan.shape))} voxels, {scan.size * sum(scan.shape) / 1e9:.1f} billion terms\n")
+    print(f"{' x '.join(map(str, scan.shape))} voxels, {scan.size * sum(scan.shape) / 1e9:.1f} billion terms")
+    (device,) = args[0].devices()
+    backends = dict.fromkeys(re.findall(r"back end +(.*)", log_blur.explain(*args)))
+    print(f"Device: {device.device_kind}. Back end: {'; '.join(backends)}.\n")
     print(f"{'':10} {'compile':>11} {'run':>9} {'memory':>11}")
     ours, seconds = measured("densor", log_blur, *args)
     theirs, their_seconds = measured("tiled JAX", tiled_log_blur, *args)
@@ -104,8 +110,7 @@ def main(small: bool, sigma: float = 2.0, picture: str = "build/scan.png") -> tu
 
     stride = 2 if small else 1
     scan = load_mni152_template(resolution=1).get_fdata(dtype=np.float32)[::stride, ::stride, ::stride]
-    with jax.default_device(jax.devices("cpu")[0]):
-        plain, ours = compare(scan, sigma / stride)
+    plain, ours = compare(scan, sigma / stride)
     save(draw(scan, plain, ours), picture)
     return plain, ours
 

@@ -204,6 +204,7 @@ def test_explain_shows_a_launch_that_suits_the_shape(body, shape, parts):
 )
 def test_what_threads_share_is_computed_or_loaded_once(gradient, dims, wanted, monkeypatch):
     plans, choose = [], scheduler.choose_schedule
+    monkeypatch.delenv("DENSOR_CUDA", raising=False)
     monkeypatch.setattr(scheduler, "choose_schedule", lambda nest: plans.append(choose(nest)) or plans[-1])
     lowered(gradient, *shapes(*dims))
     assert re.search(wanted, "\n".join(plans[-1].describe()[1:])), plans[-1].describe()
@@ -329,7 +330,7 @@ def entry_names(function, *args):
 
 
 def test_each_kernel_has_a_name_of_its_own():
-    kernel, args = dn.define(CLOUD), shapes((400, 3), (50, 3), (50,))
+    kernel, args = dn.define(CLOUD, backend="cuda"), shapes((400, 3), (50, 3), (50,))
     names = entry_names(jax.grad(lambda *args: kernel(*args).sum(), (0, 1, 2)), *args)
     names += entry_names(lambda *args: jax.jvp(kernel, args, args)[1], *shapes((401, 3), (50, 3), (50,)))
     assert len(set(names)) == 6

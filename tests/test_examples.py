@@ -128,14 +128,14 @@ def test_the_cloud_arrives(load):
     assert values[-1] < values[0] / 100
 
 
-@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-def test_the_demo_on_a_point_source(load, backend):
+def test_the_demo_on_a_point_source(load, capsys):
     scan = np.zeros((40, 9, 7), np.float32)
     scan[0, 0, 0] = 1
     plain, ours = load("scan").compare(scan, 1.0)
     squares = np.sum(np.indices(scan.shape) ** 2, axis=0)
     assert_allclose(ours, -squares / 2 - 1.5 * np.log(2 * np.pi), rtol=1e-5)
     assert np.isinf(plain[-1]).all()
+    assert re.search(r"Back end: (cpu|cuda) \(", capsys.readouterr().out)
 
 
 def test_the_brain_example_on_two_balls(load):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -187,7 +188,8 @@ def check_program(
     which takes most of the time. `batches` adds `vmap`.
     """
     case = _case(seed)
-    with _described_on_failure(case, backend), jax.enable_x64(case.x64):
+    with _described_on_failure(case, backend), jax.enable_x64(case.x64), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* spans both")  # The generator mixes sizes on purpose.
         function = _function(case.program, backend)
         _check_values(case, function)
         # The NaN of a stray read has no derivative.

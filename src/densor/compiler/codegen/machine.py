@@ -51,7 +51,7 @@ def optimised(text: str, target: Target, level: int) -> tuple[llvm.ModuleRef, ll
     """The emitter has hoisted, blocked and vectorised already, so few passes are needed."""
     level = 0 if is_unoptimised(text) and not target.is_gpu else level
     machine, module = _shared_machine(target, level), llvm.parse_assembly(text)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     if level:
         passes = llvm.create_new_module_pass_manager()
