@@ -73,9 +73,15 @@ def many_live_values(count):
     return f"def f(float(N, M) x) -> y {{ y(i) +=! {total} where t0 = x(i, j){links} }}"
 
 
-def test_values_that_would_overflow_the_frame_go_to_the_heap(monkeypatch):
+def many_constants(count):
+    """LLVM itself would move a vector of each constant out of the loop, and then spill it."""
+    return f"def f(float(N, M) x) -> y {{ y(i, j) = {' + '.join(f'(x(i, j) - {n}.5)' for n in range(count))} }}"
+
+
+@pytest.mark.parametrize("source", [many_live_values, many_constants])
+def test_values_that_would_overflow_the_frame_go_to_the_heap(source, monkeypatch):
     cpu = TARGETS["AVX-512"]
-    (text,) = modules(monkeypatch, cpu, many_live_values(2500), [(64, 640)], np.float32)
+    (text,) = modules(monkeypatch, cpu, source(2400), [(64, 640)])
     assert frame(text, cpu) <= jit.MAX_FRAME_BYTES
 
 

@@ -59,15 +59,17 @@ class Builder:
         self.known: dict[Hashable, Value] = {}  # values that dominate this point, oldest first
         self._stack_array_bytes = self._workspace_bytes = 0
         self._values: dict[str, Value] = {}
-        self._stack: list[str] = []
+        self._variables: dict[str, Value] = {}  # the first value of each, by the name of its address
+        self._arrays: list[str] = []
         self._lines: list[str] = []
         self._names = itertools.count()
 
     def body(self, result: Value | None = None) -> str:
-        return self._joined(self._lines, result)
+        variables = [f"{address} = alloca {first.type}" for address, first in self._variables.items()]
+        return self._joined([*variables, *self._lines], result)
 
-    def _joined(self, lines: Sequence[str], result: Value | None) -> str:
-        return "\n  ".join(["entry:", *self._stack, *lines, f"ret {result or 'void'}"])
+    def _joined(self, lines: Sequence[str], result: Value | None = None) -> str:
+        return "\n  ".join(["entry:", *self._arrays, *lines, f"ret {result or 'void'}"])
 
     def definition(self, name: str, parameters: str, result: Value) -> str:
         """The finished function, for a small one that returns a value and has no workspace."""
@@ -83,11 +85,12 @@ class Builder:
 
         With `spills`, it keeps its long-lived values there, and asks to be compiled without optimisation.
         """
-        lines, workspace_bytes, attributes = self._lines, self._workspace_bytes, _ATTRIBUTES
         if spills:
-            lines, workspace_bytes = spill(lines, self._values, workspace_bytes)
-            attributes += f" {UNOPTIMISED}"
-        text = f"define internal void @{name}({parameters}) {attributes} {{\n{self._joined(lines, None)}\n}}"
+            lines, workspace_bytes = spill(self._lines, self._values, self._variables, self._workspace_bytes)
+            attributes, body = f"{_ATTRIBUTES} {UNOPTIMISED}", self._joined(lines)
+        else:
+            attributes, body, workspace_bytes = _ATTRIBUTES, self.body(), self._workspace_bytes
+        text = f"define internal void @{name}({parameters}) {attributes} {{\n{body}\n}}"
         return Procedure(text, workspace_bytes)
 
     def outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
@@ -138,19 +141,19 @@ class Builder:
 
     def array(self, size: int) -> Value:
         """`size` bytes that belong to this call of the function. Their contents start undefined."""
-        address = Value(self, f"%s{len(self._stack)}", POINTER)
+        address = Value(self, f"%s{next(self._names)}", POINTER)
         size += -size % ARRAY_ALIGNMENT
         if self._stack_array_bytes + size <= STACK_ARRAY_BYTES:
-            self._stack.append(f"{address.ref} = alloca [{size} x i8], align {ARRAY_ALIGNMENT}")
+            self._arrays.append(f"{address.ref} = alloca [{size} x i8], align {ARRAY_ALIGNMENT}")
             self._stack_array_bytes += size
         else:
-            self._stack.append(f"{address.ref} = getelementptr i8, ptr %workspace, i64 {self._workspace_bytes}")
+            self._arrays.append(f"{address.ref} = getelementptr i8, ptr %workspace, i64 {self._workspace_bytes}")
             self._workspace_bytes += size
         return address
 
     def variable(self, start: Value) -> Variable:
-        address = Value(self, f"%s{len(self._stack)}", POINTER)
-        self._stack.append(f"{address.ref} = alloca {start.type}")
+        address = Value(self, f"%s{next(self._names)}", POINTER)
+        self._variables[address.ref] = start
         variable = Variable(self, address, start.dtype, start.lanes)
         variable.set(start)
         return variable

@@ -10,6 +10,7 @@ from densor.compiler.codegen import memory
 from densor.compiler.codegen.builder import Builder
 from densor.compiler.codegen.nest import Nest, is_product, offset_of
 from densor.compiler.codegen.ops import FACTORED, OPS
+from densor.compiler.codegen.target import Target
 from densor.compiler.codegen.values import POINTER, Value
 from densor.compiler.graph import postorder
 from densor.compiler.ir import expr
@@ -39,8 +40,10 @@ def _shift(value: Affine, point: Point) -> int:
     return value.const + sum(point[index].shift * coefficient for index, coefficient in value.terms)
 
 
-def _is_long(node: Node) -> bool:
-    return node.op in OPS and OPS[node.op].cost > 10
+def _is_long(node: Node, target: Target) -> bool:
+    """Whether an operation takes many instructions. On the oldest processors, rounding is a C call for each lane."""
+    is_call = node.op in ("floor", "ceil", "trunc") and not target.has_fma
+    return is_call or (node.op in OPS and OPS[node.op].cost > 10)
 
 
 class Emitter:
@@ -48,7 +51,7 @@ class Emitter:
 
     def __init__(self, builder: Builder, nest: Nest, vector: Index, lanes: int) -> None:
         self.builder, self.vector, self.lanes = builder, vector, lanes
-        self.outlines = sum(map(_is_long, nest.nodes)) > _MAX_INLINED
+        self.outlines = sum(_is_long(node, builder.target) for node in nest.nodes) > _MAX_INLINED
         self._tabulated: dict[Node, Index] = {}
         self._anywhere = Position(Value(builder, "any", expr.I64))  # under this key a load has its table
         self.active = min(lanes, vector.extent)
@@ -175,7 +178,7 @@ class Emitter:
             case "load":
                 return self._load(node, point)
         args = [self.builder.known[self.key(arg, point)] for arg in node.args]
-        if self.outlines and _is_long(node):
+        if self.outlines and _is_long(node, self.builder.target):
             return self.builder.outlined(node.op, OPS[node.op].emit, args)
         return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)
 
