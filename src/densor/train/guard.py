@@ -60,7 +60,13 @@ def counted(state: ApplyIfFiniteState, good: Array, bad_leaf: Array) -> ApplyIfF
 def as_optimizer(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise TypeError(f"`{name}` must be an optax optimizer, such as optax.adam(1e-3), not {type(value).__name__}.")
-    return optax.with_extra_args_support(value)
+    optimizer = optax.with_extra_args_support(value)
+
+    def update(*args: Any, **extra: Any) -> tuple[Any, Any]:
+        with jax.numpy_dtype_promotion("standard"):  # optax's Adam, for one, fails under strict promotion.
+            return optimizer.update(*args, **extra)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def apply_if_finite(
@@ -91,6 +97,12 @@ def apply_if_finite(
         as_count("max_consecutive_errors", max_consecutive_errors)
     check_choice("on_give_up", on_give_up, _ON_GIVE_UP)
 
+    # Outside `jit`, every constant in the code is a transfer to the device, which a transfer guard would refuse.
+    @jax.transfer_guard("allow")
+    def init(params: Any) -> ApplyIfFiniteState:
+        return initial(inner.init(params))
+
+    @jax.transfer_guard("allow")
     def update(updates: Any, state: ApplyIfFiniteState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         # The inner optimizer always runs, so that devices that disagree never wait for each other inside it.
         proposed, inner_state = inner.update(updates, state.inner_state, params, **extra)
@@ -107,7 +119,7 @@ def apply_if_finite(
         state = state._replace(inner_state=finite.keep_if(accept, inner_state, state.inner_state))
         return _raise_if(given_up, proposed, state) if on_give_up == "raise" else (proposed, state)
 
-    return optax.GradientTransformationExtraArgs(lambda params: initial(inner.init(params)), update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _check_structure(new: Any, old: Any) -> None:
@@ -123,7 +135,8 @@ def _raise_if(given_up: Array, updates: Any, state: ApplyIfFiniteState) -> tuple
     failed = jnp.isnan(raise_if(given_up, jnp.float32(0), _gave_up, evidence))
     # Whichever of the two results is used must depend on the check. This changes neither.
     updates = jax.tree.map(lambda x: jnp.where(failed & given_up, 0, x) if is_inexact(x) else x, updates)
-    return updates, state._replace(notfinite_count=jnp.maximum(state.notfinite_count, failed & given_up))
+    count = jnp.maximum(state.notfinite_count, (failed & given_up).astype(np.int32))
+    return updates, state._replace(notfinite_count=count)
 
 
 def _gave_up(evidence: tuple[Array, Array]) -> TrainingError:
