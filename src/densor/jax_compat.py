@@ -3,6 +3,7 @@
 Where an attribute of a type is gone, arrays are taken to be unsharded, and only `shard_map`'s checks are lost.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -14,11 +15,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, take_current_trace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 
@@ -29,6 +30,18 @@ def is_traced(value: object) -> bool:
 def is_tracing() -> bool:
     """Whether operations are being staged, as inside `jit`, even if they have no traced input."""
     return is_traced(jax.device_put(np.zeros(())))
+
+
+def concrete_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call `get_mesh`."""
+    with take_current_trace():
+        return jax.sharding.get_mesh()
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """Set aside the mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call that function."""
+    with take_current_trace():
+        return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
 def _varying(aval: Any) -> frozenset:
@@ -115,7 +128,8 @@ def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
 
 def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
     """A mesh of all the devices that will run this program. The axes of any enclosing `shard_map` are manual."""
-    context, current = ctx.module_context.axis_context, jax.sharding.get_abstract_mesh()
+    context: Any = ctx.module_context.axis_context
+    current = jax.sharding.get_abstract_mesh()
     manual = frozenset(getattr(context, "manual_axes", ()))
     if manual - frozenset(current.manual_axes):  # The equation was traced outside the `shard_map` that now runs it.
         return context.mesh.abstract_mesh.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
@@ -144,7 +158,7 @@ def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     return _call_host_p.bind(*operands, function=function)
 
 
-def _lower_call_host(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function: Callable[..., None]) -> Any:
+def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Any:
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
         function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
         return (np.array(False),)

@@ -1,15 +1,21 @@
-"""What long loops share: a progress bar, and a Ctrl-C that waits for a safe point."""
+"""What long loops share: a progress bar, and a Ctrl-C and a SIGTERM that wait for a safe point."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from densor.arguments import check_choice
+
+# How long a SIGTERM waits for a safe point. Kubernetes and Slurm send SIGKILL after 30 s by default, and Docker after
+# 10 s, so this leaves time to save.
+_GRACE_SECONDS = 5.0
 
 
 def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: int = 0) -> Any:
@@ -45,3 +51,53 @@ def deferred_interrupt() -> Iterator[threading.Event]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -> Iterator[None]:
+    """Make SIGTERM set `stop` at once, and end the process only when the block is left.
+
+    A block that does not stop within a few seconds, for example because it waits for data, gets a `KeyboardInterrupt`,
+    though never while `is_saving()`. Nothing changes outside the main thread, or if the program has its own handler.
+    """
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received, overdue, finished = False, threading.Event(), threading.Event()
+    owner = os.getpid()
+
+    def insist() -> None:
+        while not finished.wait(_GRACE_SECONDS):
+            overdue.set()
+            os.kill(owner, signal.SIGTERM)  # Only a signal can wake the main thread from a blocking call.
+
+    def handle(*_: object) -> None:
+        nonlocal received
+        if os.getpid() != owner:  # A forked child, such as a data loader's worker, has inherited this handler.
+            _terminate()
+        if not received:
+            received = True
+            stop.set()
+            threading.Thread(target=insist, daemon=True).start()
+        elif overdue.is_set() and not finished.is_set() and not is_saving():
+            overdue.clear()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    except Exception:
+        if received:  # The process ends before any caller could report it.
+            traceback.print_exc()
+        raise
+    finally:
+        finished.set()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            _terminate()
+
+
+def _terminate() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    raise SystemExit(128 + signal.SIGTERM)  # The first process of a container is immune to the default action.

@@ -25,7 +25,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -73,18 +73,22 @@ class Collector:
     Make every call of that function inside `collecting`. The function is then lowered there too, which binds its
     callbacks to this collector and to no other.
 
+    Args:
+        keep: Which failure to keep of a check that fails more than once in a call. The first may have caused the rest.
+
     Attributes:
         has_checks: Whether any check has been bound. If so, a call must wait for its results inside `collecting`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Literal["first", "latest"]) -> None:
+        self._keep = keep
         self.has_checks = False
         self._one_call = threading.RLock()
         self._failures: dict[Hashable, Failure] | None = None
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[dict[Hashable, Failure]]:
-        """Yield a dict that gets the latest failure of each check, in the order in which the checks first failed.
+        """Yield a dict that gets one failure of each check, in the order in which the checks first failed.
 
         A callback cannot tell which call it belongs to, so calls from several threads take turns.
         """
@@ -100,7 +104,7 @@ class Collector:
     def _accept(self, check: Hashable, failure: Failure) -> bool:
         """Keep `failure` if a call is collecting, and return whether one was."""
         failures = self._failures
-        if failures is not None:
+        if failures is not None and (self._keep == "latest" or check not in failures):
             failures[check] = failure
         return failures is not None
 

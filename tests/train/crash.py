@@ -1,16 +1,19 @@
-"""`python crash.py DIRECTORY DATA MOMENT` trains with checkpoints, and sends itself SIGKILL at that moment."""
+"""`python crash.py DIRECTORY DATA MOMENT` trains with checkpoints, and gets SIGKILL or SIGTERM at that moment."""
 
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import jax
 import toys
 
+from densor import progress
+
 
 def run(directory, data, **options):
-    data = {"arrays": toys.ROWS, "function": toys.batch_at}[data]
+    data = {"arrays": toys.ROWS, "function": toys.batch_at}.get(data, data)
     return toys.fit_noisy(data, steps=30, checkpoint_dir=directory, checkpoint_every=4, **options)
 
 
@@ -23,7 +26,17 @@ def main(directory, data, moment):
         if moment == "saving" and event == "open" and str(args[0]).endswith("manifest.json") and args[1] == "w":
             die_if(Path(directory, "step-000000012").exists())
 
+    def terminated(step):
+        if step == 13 and moment == "terminated":
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif step == 14:
+            progress._GRACE_SECONDS = 0.1
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()
+        return toys.batch_at(step)
+
     jax.config.update("jax_num_cpu_devices", 8)
+    data = terminated if moment.startswith("terminated") else data
     sys.addaudithook(watch)
     run(directory, data, callback=lambda so_far: die_if(moment == "training" and so_far.step == 14), callback_every=7)
 

@@ -14,6 +14,7 @@ import toys
 
 import densor as dn
 from densor import train
+from densor.raising import raise_if
 
 ADDRESS = "127.0.0.1:7654"  # free, since each pair has a network namespace of its own
 HEARTBEAT = 10
@@ -79,8 +80,27 @@ def endings(directory, rank):
         "last error": in_callback(lambda: 1 / 0, 12),
         "short data": ending(map(toys.batch_at, range(7 if rank else 99))),
         "bad data": ending(lambda step: 1 / 0 if rank and step == 7 else toys.batch_at(step)),
+        "failures": failures(),
         "unshared": ending(steps=30, checkpoint_dir=directory / ("elsewhere" if rank else "run")),
     }
+
+
+def failures():
+    """The errors that this process gets when a check fails on the last device, which is the second process's."""
+
+    def checked(x):
+        return raise_if(jnp.any(x > 2), x, lambda x: dn.SolveError(f"{x.max()} is too large"), x)
+
+    mesh, x = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,)), np.arange(4.0, dtype=np.float32)
+    split = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("d")), x.__getitem__)
+    summed = jax.shard_map(lambda x: jax.lax.psum(checked(x), "d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    found = []
+    for function in lambda _: train.Parallel(checked)(x), checked, jax.jit(checked), jax.jit(summed):
+        try:
+            function(split).block_until_ready()
+        except (dn.SolveError, jax.errors.JaxRuntimeError) as error:
+            found.append((type(error).__name__, "3.0 is too large" in str(error)))
+    return found
 
 
 def resume(directory, rank):

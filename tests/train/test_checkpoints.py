@@ -1,5 +1,6 @@
 """Resuming, and refusing to."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import crash
 import jax
@@ -84,6 +86,29 @@ def test_after_kill_9_the_same_call_ends_bit_identical(tmp_path, data, moment):
     assert seen == list(range(13, 31))
     assert_identical(contents(result), contents(crash.run(None, data)))
     assert names(tmp_path) == ["step-000000028", "step-000000030"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals from another process")
+@pytest.mark.parametrize("moment", ["terminated", "terminated while waiting for data"])
+@on_cpu()
+def test_sigterm_saves_the_run_and_then_ends_the_process(tmp_path, moment):
+    command = [*script("crash.py"), tmp_path, "function", moment]
+    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=HANG)
+    assert child.returncode == -signal.SIGTERM, child.stderr
+    assert "Training was interrupted after 14 of 30 steps" in child.stderr
+    assert names(tmp_path)[-1] == "step-000000014"
+    assert_identical(contents(crash.run(tmp_path, "function")), contents(crash.run(None, "function")))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_programs_own_handler_of_sigterm_is_kept_and_its_exit_saves_the_run(tmp_path):
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    try:
+        with pytest.raises(SystemExit, match="3"):
+            resume(tmp_path, callback=lambda _: signal.raise_signal(signal.SIGTERM), callback_every=5)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert names(tmp_path) == ["step-000000005"]
 
 
 def test_the_disk_is_fit_to_resume_from_at_every_moment_of_a_save(saved, tmp_path, monkeypatch):
@@ -230,9 +255,9 @@ def test_a_checkpoint_of_another_model(saved, change, message):
 
 
 def test_a_newer_format(saved):
-    (saved / "step-000000006" / "manifest.json").write_text('{"format_version": 2}')
+    (saved / "step-000000006" / "manifest.json").write_text('{"format_version": 3}')
     message = refusal(saved)
-    assert "format version 2" in message and "Upgrade densor" in message
+    assert "format version 3" in message and "Upgrade densor" in message
 
 
 def test_a_directory_that_cannot_be_made(saved):
@@ -246,7 +271,7 @@ def test_without_orbax_the_install_command_is_named(tmp_path, monkeypatch):
         resume(tmp_path)
 
 
-def test_the_layout_of_format_version_1(original):
+def test_the_layout_of_format_version_2(original):
     """Checkpoints like this one are on users' disks. A change here needs a new version and a reader for the old."""
     directory, result = original
     folder = directory / "step-000000006"
@@ -270,12 +295,14 @@ def test_the_layout_of_format_version_1(original):
         ("key", "key<fry>[]", [0, 0]),
     ]
     history = {"history.loss": result.losses, "history.metrics['size']": result.metrics["size"], "history.skipped": 0}
+    data = b"['x'] float32 (40, 3)" + ROWS["x"].tobytes() + b"['y'] float32 (40,)" + ROWS["y"].tobytes()
     assert manifest == {
-        "format_version": 1,
+        "format_version": 2,
         "files": {f"arrays/{name}": hashlib.sha256(x).hexdigest() for name, x in files(folder / "arrays").items()},
         "notes": {
             "step": 6,
             "position": 48,
+            "data": {"of": "arrays", "digest": hashlib.sha256(data).hexdigest()},
             "leaves": [[name, kind] for name, kind, _ in leaves],
             "functions": {},
             "history": list(history),
@@ -309,3 +336,102 @@ def test_a_last_checkpoint_that_cannot_be_written_keeps_the_work(tmp_path, endin
     with pytest.raises(OSError) as caught:
         fit_plain(callback=callback, callback_every=3, checkpoint_dir=tmp_path / "run", checkpoint_every=10)
     assert caught.value.result.step == 3
+
+
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
+    """densor 0.1.0 wrote this archive's checkpoint, with `fit_noisy(steps=6, devices=1)`."""
+    shutil.unpack_archive(Path(__file__).with_name("checkpoint_version_1.zip"), tmp_path)
+    assert json.loads((tmp_path / "step-000000006" / "manifest.json").read_text())["format_version"] == 1
+    for steps in 6, 12:
+        assert_close(contents(resume(tmp_path, steps=steps, devices=1)), contents(fit_noisy(steps=steps, devices=1)))
+    assert "other `data`" in refusal(tmp_path, data=one_entry_changed(), devices=1)
+
+
+def one_entry_changed():
+    return {**ROWS, "y": np.where(np.arange(40) == 17, np.float32(0), ROWS["y"])}
+
+
+@pytest.mark.parametrize("steps", [6, 12])
+@pytest.mark.parametrize("data", [one_entry_changed(), jax.tree.map(lambda x: x[:32], ROWS)], ids=["entry", "fewer"])
+def test_a_checkpoint_of_a_run_on_other_arrays(original, saved, data, steps):
+    assert "belongs to a run on other `data`" in refusal(saved, data=data, steps=steps)
+    with pytest.raises(dn.TrainingError) as caught:
+        resume(saved, data=data, steps=steps)
+    assert_identical(caught.value.model, original[1].model)
+
+
+def test_the_same_values_in_another_form_are_the_same_data(saved):
+    data = {"x": np.asfortranarray(ROWS["x"]).astype(">f8"), "y": jnp.asarray(ROWS["y"])}
+    assert_identical(contents(resume(saved, data=data)), contents(fit_noisy()))
+
+
+def test_data_too_large_to_read_whole_is_recognised_by_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("densor.train.data._HASHED_BYTES", 100)
+    for steps in 2, 4:
+        resume(tmp_path, steps=steps)
+    assert "other `data`" in refusal(tmp_path, data={**ROWS, "x": np.concatenate([ROWS["x"][:20], -ROWS["x"][20:]])})
+
+
+def test_a_run_that_skipped_steps_may_go_on_with_cleaned_arrays(tmp_path):
+    with pytest.warns(dn.DensorWarning, match="Clean the data"):
+        resume(tmp_path, data={**ROWS, "y": np.where(np.arange(40) == 17, np.nan, ROWS["y"])}, steps=5)
+    assert "other `data`" in refusal(tmp_path, steps=5)
+    with pytest.warns(dn.DensorWarning, match="5 steps in the checkpoint .* other `data`"):
+        resume(tmp_path, steps=8)
+    assert resume(tmp_path).skipped.sum() == 1
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("iterator", 4), ("iterator", 8), ("function", 4), ("arrays", 8)])
+def test_a_checkpoint_of_a_run_on_another_stream_is_warned_of(tmp_path, kind, steps):
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 100}
+    for done in 2, 4, 4:
+        fit_plain(batch_at, steps=done, **options)
+    other = {"iterator": map(batch_at, range(1, 99)), "function": lambda n: batch_at(n + 1), "arrays": batch_at(0)}
+    with pytest.warns(dn.DensorWarning, match="4 steps in the checkpoint .* other `data`"):
+        assert fit_plain(other[kind], steps=steps, **options).step == steps
+
+
+def test_a_live_iterator_loses_no_batch_when_a_run_is_resumed(tmp_path):
+    batches = map(batch_at, range(99))
+    for steps in 5, 12:
+        result = fit_plain(lambda _: next(batches), steps=steps, checkpoint_dir=tmp_path, checkpoint_every=100)
+    assert_identical(contents(result), contents(fit_plain()))
+
+
+def test_a_directory_that_another_run_is_writing_can_only_be_read(original, saved):
+    def meanwhile(_):
+        assert "Another run is writing" in refusal(saved)
+        assert_identical(contents(resume(saved, steps=6)), contents(original[1]))
+        raise StopIteration
+
+    assert resume(saved, callback=meanwhile, callback_every=8).step == 8
+    assert_identical(contents(resume(saved)), contents(fit_noisy()))
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket", "file:///run", "cache::s3://b", Path("gs://bucket")])
+def test_a_url_is_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="`checkpoint_dir` must be a path on this machine, not the URL"):
+        resume(url)
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (os, "fsync", OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+        (ocp.Checkpointer, "save", ValueError(f"RESOURCE_EXHAUSTED: Failed to write: {os.strerror(errno.ENOSPC)}")),
+    ],
+)
+def test_a_full_disk_gives_advice_and_loses_nothing(saved, monkeypatch, owner, name, error):
+    def fail(*_):
+        raise error
+
+    before = files(saved), names(saved)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        with pytest.raises(dn.TrainingError, match=r"(?s)step 8 could not be written.*disk is full\. Free") as caught:
+            resume(saved, checkpoint_every=4)
+    assert_identical(contents(caught.value.result), contents(fit_noisy(steps=8)))
+    assert (files(saved), names(saved)) == before
+    assert_identical(contents(resume(saved)), contents(fit_noisy()))

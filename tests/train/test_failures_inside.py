@@ -153,3 +153,11 @@ def test_fit_tells_of_a_failure_that_skips_no_step():
     with pytest.warns(dn.DensorWarning, match="Something failed inside the loss.*4 is too large"):
         run = dn.train.fit(loss, 1.0, np.full(8, 4.0), optax.sgd(0.1), key=jax.random.key(0), steps=2, has_aux=True)
     assert np.isnan(run.metrics).all() and not run.skipped.any()
+
+
+def test_parallel_raises_the_failure_that_caused_the_others():
+    def checked(x):
+        return raise_if(~jnp.all(x < 1), x, too_large, x)
+
+    with pytest.raises(dn.SolveError, match="2 is too large"):
+        dn.train.Parallel(lambda x: checked(checked(x)), devices=1)(np.full(1, 2.0))

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import on_cpu, or_one
 from numpy.testing import assert_allclose, assert_array_equal
-from toys import MODEL, ROWS, assert_close, assert_identical, batch_at, contents, fit_plain, squared_error
+from toys import ADAM, MODEL, ROWS, assert_close, assert_identical, batch_at, contents, fit_plain, squared_error
 
 import densor as dn
 from densor.train import batch_moments
@@ -486,3 +487,51 @@ def test_a_loss_that_gathers_the_whole_batch_has_its_gradient():
     x = np.arange(8, dtype=np.float32)
     run = dn.train.fit(variance, jnp.ones(()), x, SGD, key=jax.random.key(0), steps=1, devices=or_one(4))
     assert_allclose([run.losses[0], run.model], [x.var(), 1 - 0.1 * 2 * x.var()], atol=1e-6)
+
+
+def spent(*_, **__):
+    return next(iter([]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"loss": spent},
+        {"optimizer": optax.GradientTransformation(optax.identity().init, spent)},
+        {"optimizer": optax.GradientTransformation(spent, optax.identity().update)},
+        {"optimizer": optax.sgd(spent)},
+    ],
+    ids=["loss", "update", "init", "schedule"],
+)
+def test_stop_iteration_from_the_users_code_is_their_error(change):
+    with pytest.raises(StopIteration) as caught:
+        fit_plain(**change)
+    assert "spent" in [entry.name for entry in caught.traceback]
+
+
+def big_endian(tree):
+    return jax.tree.map(lambda x: x.astype(">f4"), tree)
+
+
+def as_frames(batch):
+    return {"x": pd.DataFrame(batch["x"]).astype("Float32"), "y": pd.Series(batch["y"], dtype="Float32")}
+
+
+@pytest.mark.parametrize("convert", [big_endian, as_frames])
+def test_data_as_users_have_it_gives_the_same_run(convert):
+    for given, plain, options in [
+        (convert(ROWS), ROWS, {"batch_size": 8}),
+        (convert(batch_at(0)), batch_at(0), {}),
+        (lambda step: convert(batch_at(step)), batch_at, {}),
+    ]:
+        found, expected = fit_plain(given, model=big_endian(MODEL), **options), fit_plain(plain, **options)
+        assert_identical(contents(found), contents(expected))
+
+
+def test_a_transfer_guard_applies_to_the_callback_and_not_to_fit():
+    options = {"key": jax.random.key(0), "steps": 12, "devices": 1}
+    with jax.transfer_guard("disallow"):
+        result = dn.train.fit(squared_error, MODEL, batch_at, ADAM, **options)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
+            dn.train.fit(squared_error, MODEL, batch_at, ADAM, callback=lambda _: jnp.sin(np.ones(3)), **options)
+    assert_trained_on(result, first(12))

@@ -83,3 +83,4 @@ def test_two_processes_outlive_a_death_and_give_the_one_process_result(tmp_path)
         assert second[name].startswith(f"ZeroDivisionError after {step}")
     assert first["last error"] == "ended after 12" and second["last error"].startswith("ZeroDivisionError after 12")
     assert first["unshared"] == second["unshared"] and "checkpoints of steps [30, 0]" in first["unshared"]
+    assert first["failures"] == second["failures"] == [("SolveError", True)] * 2 + [("JaxRuntimeError", True)] * 2

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import on_cpu, run_python
 from jax import lax
@@ -375,3 +377,55 @@ for gradient in [inside] * 40 + [around] * 10:
 print(loss(w, x) < loss(jnp.eye(600), x))
 """
     assert run_python(code, JAX_PLATFORMS="cpu").strip() == "True"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "centre", "spread", "result_type"),
+    [
+        (np.float16, 0, 200, np.float32),
+        (np.float16, 40_000, 3000, np.float32),  # Neither the variance nor the sum of two means fits float16.
+        (np.float16, 0, 1e-4, np.float32),  # The squares would underflow.
+        (jnp.bfloat16, 1000, 5, jnp.bfloat16),
+        (np.int8, 0, 40, np.float32),
+        (np.uint8, 128, 40, np.float32),
+        (np.int32, 2e9, 10, np.float32),  # Its neighbours in float32 are 128 apart.
+        (np.int32, 0, 6e8, np.float32),
+        (bool, 0, 1, np.float32),
+    ],
+)
+def test_batch_statistics_of_narrow_types_and_integers(dtype, centre, spread, result_type):
+    noise = np.random.RandomState(0).randn(512, 2).clip(-3, 3)
+    x = noise > 0 if dtype is bool else (centre + spread * noise).astype(dtype)
+    mean, variance = Parallel(batch_moments, reduce="first", devices=4)(x)
+    exact, tolerance = x.astype(float), max(float(jnp.finfo(result_type).eps), 1e-5)
+    assert mean.dtype == variance.dtype == result_type
+    np.testing.assert_allclose(np.asarray(mean, float), exact.mean(0), rtol=tolerance, atol=tolerance * spread)
+    np.testing.assert_allclose(np.asarray(variance, float), exact.var(0), rtol=tolerance)
+
+
+def test_big_endian_arrays_and_data_frames():
+    table, w = X.reshape(4, 2), np.array([1, -2], ">f4")
+    product = Parallel(lambda w, x: x @ w, in_axes=(None, 0), devices=2)
+    for x in table.astype(">f8"), pd.DataFrame(table).astype("Float64"):
+        np.testing.assert_array_equal(product(w, x), table @ w)
+
+
+def test_stop_iteration_in_a_reduction_is_the_users_error():
+    with pytest.raises(StopIteration):
+        Parallel(jnp.sin, reduce=lambda _: next(iter([])))(X)
+
+
+def test_a_pickled_parallel_keeps_its_options_and_devices():
+    devices = jax.devices("cpu")[3:1:-1]
+    copy = pickle.loads(pickle.dumps(Parallel(squared_error, in_axes=(None, 0, None), reduce="mean", devices=devices)))
+    assert copy.devices == devices
+    assert_close(copy(MODEL, batch_at(0), None), squared_error(MODEL, batch_at(0), None))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_results_and_gradients_combine_with_arrays_on_the_users_mesh(transform):
+    mesh = jax.make_mesh((2,), ("mine",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, jax.P("mine"))
+        found = transform(jax.grad(lambda x: jnp.sum(Parallel(jnp.square, devices=2)(x) * x)))(x)
+    np.testing.assert_array_equal(found, 3 * X**2)

@@ -1,5 +1,6 @@
 """`fit`: check the arguments, and start or resume a run."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +16,24 @@ from densor.errors import TrainingError
 from densor.jax_compat import is_traced, is_tracing
 from densor.progress import progress_bar
 from densor.train import checkpoints, guard, nesting
-from densor.train.data import as_source, is_stream
-from densor.train.devices import apart_from_any_mesh, from_all_processes, local_copy, make_mesh, place, split_along
+from densor.train.data import Source, as_source, is_stream
+from densor.train.devices import (
+    first_of_any_process,
+    from_all_processes,
+    is_first_process,
+    local_copy,
+    make_mesh,
+    own_settings,
+    place,
+    split_along,
+    under_present_settings,
+)
 from densor.train.loop import Loop
 from densor.train.result import FitResult
 from densor.train.run import Run
 from densor.train.step import AXIS, Carry, Trainer, trainable
 from densor.train.storage import Storage
-from densor.trees import is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
+from densor.trees import in_native_byte_order, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
 
 
 def fit(
@@ -62,7 +73,7 @@ def fit(
         callback: Called with the result so far, every `callback_every` steps and at the end. It may raise
             `StopIteration` to end the run.
         devices: A list of devices, or a number of them. All by default, in every process.
-        checkpoint_dir: Where to keep checkpoints. If it holds one, the run goes on from there.
+        checkpoint_dir: A local directory for checkpoints. If it holds one, the run goes on from there.
         checkpoint_every: The steps between checkpoints. By default, a tenth of the run or a minute if that is less.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
 
@@ -79,18 +90,20 @@ def fit(
         raise TypeError("fit is a Python loop that compiles its own steps. Call it outside jit, grad and vmap.")
     if callback is not None:
         check_callable("callback", callback)
+        callback = under_present_settings(callback)
     steps, callback_every = as_count("steps", steps), as_count("callback_every", callback_every, 1)
     checkpoint_every = None if checkpoint_every is None else as_count("checkpoint_every", checkpoint_every, 1)
     limit = as_count("max_consecutive_errors", max_consecutive_errors)
     mesh = make_mesh(devices, AXIS)
     if 1 < len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise ValueError("`devices` must be those of one process, or include some of every process.")
-    with apart_from_any_mesh():
+    with own_settings(), contextlib.ExitStack() as locks:
         source = as_source(data, batch_size, mesh)
         run = Run(_first_carry(model, state, optimizer, key))
         storage = None if checkpoint_dir is None else Storage(checkpoint_dir)
         if storage:
-            run = _resumed(storage, run, steps, mesh)
+            _lock(locks, storage, steps, mesh)
+            run = _resumed(storage, run, source, steps, mesh)
         run = run._replace(carry=jax.tree.map(lambda x: place(x, split_along(mesh, None)), run.carry))
         trainer = Trainer(loss_fn, optimizer, bool(has_aux), state is not None, min(limit, 2**31 - 1), mesh)
         bar = progress_bar(progress, "fit", steps, "step", run.step)
@@ -101,7 +114,7 @@ def _settled(leaf: Any) -> Any:
     """An array that is tied to no devices and has the type that it will keep."""
     if not is_array(leaf):
         return leaf
-    return local_copy(leaf) if is_key(leaf) else jax.device_put(np.asarray(leaf))
+    return local_copy(leaf) if is_key(leaf) else jax.device_put(in_native_byte_order(np.asarray(leaf)))
 
 
 def _first_carry(model: Any, state: Any, optimizer: Any, key: Any) -> Carry:
@@ -118,8 +131,22 @@ def _first_carry(model: Any, state: Any, optimizer: Any, key: Any) -> Carry:
     return Carry(pack(model), pack(state), guard.initial(inner), _settled(as_key(key)))
 
 
-def _resumed(storage: Storage, fresh: Run, steps: int, mesh: Mesh) -> Run:
-    from_all_processes(mesh, [0])  # waits for the one that may still be saving an earlier run
+def _lock(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:
+    """Take the directory for this run, unless the run is finished and will only be read.
+
+    Every process waits here for the one that writes, which may still be saving an earlier run, and shares its refusal.
+    """
+    refusal = None
+    try:
+        if is_first_process(mesh) and storage.latest_step() < steps:
+            locks.enter_context(storage.locked())
+    except TrainingError as error:
+        refusal = error
+    if error_anywhere := first_of_any_process(mesh, refusal):
+        raise error_anywhere
+
+
+def _resumed(storage: Storage, fresh: Run, source: Source, steps: int, mesh: Mesh) -> Run:
     folders = storage.folders()
     run = checkpoints.load(storage, folders[-1], fresh.carry) if folders else fresh
     found = from_all_processes(mesh, [run.step]).ravel()
@@ -128,6 +155,8 @@ def _resumed(storage: Storage, fresh: Run, steps: int, mesh: Mesh) -> Run:
             f"The processes found checkpoints of steps {found.tolist()}. `checkpoint_dir` must be one directory that "
             "all of them share."
         )
+    if folders:
+        checkpoints.check_data(folders[-1], run, source.fingerprint, steps)
     if run.step > steps:
         raise ValueError(
             f"`steps` is {steps}, but the checkpoint {folders[-1]} has done {run.step}. Ask for at least that many, "

@@ -63,7 +63,7 @@ def _compile(trainer: Trainer) -> tuple[Any, Collector]:
     whole = PartitionSpec()
     specs = (whole, PartitionSpec(None, AXIS), whole, whole, whole)
     mapped = jax.shard_map(run, mesh=trainer.mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    return jax.jit(mapped), Collector()
+    return jax.jit(mapped), Collector(keep="latest")
 
 
 def _suits_in_place(carry: Carry) -> bool:

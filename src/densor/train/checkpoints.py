@@ -2,8 +2,12 @@
 
 The arrays are numbered in the order of the notes' "leaves", which give each one's name and type. The history's arrays
 follow them. Everything is whole, so the number of devices does not matter.
+
+Format version 2 added the note "data", the fingerprint of the data. A checkpoint of version 1 has none, so it is
+resumed with whatever data it is given.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from densor.errors import TrainingError, warn
+from densor.train.data import Fingerprint
 from densor.train.run import Run, StoredMetrics
 from densor.train.step import Carry, Record
 from densor.train.storage import Storage
@@ -45,6 +50,7 @@ def save(storage: Storage, run: Run) -> None:
     notes = {
         "step": run.step,
         "position": run.position,
+        "data": run.data and run.data._asdict(),
         "leaves": _types(run.carry),
         "functions": _functions(run.carry),
         "history": [name for name, _ in history],
@@ -69,7 +75,25 @@ def load(storage: Storage, folder: Path, fresh: Carry) -> Run:
         warn(f"The checkpoint {folder} was made with another `key`, and the run goes on with that one.")
     metrics = {name: stored[name] for name in notes["history"] if name.startswith("history.metrics")}
     history = Record(stored["history.loss"], StoredMetrics(metrics) if metrics else None, stored["history.skipped"])
-    return Run(carry, notes["step"], notes["position"], (history,))
+    data = Fingerprint(**notes["data"]) if notes.get("data") else None
+    return Run(carry, notes["step"], notes["position"], (history,), data)
+
+
+def check_data(folder: Path, run: Run, data: Fingerprint | None, steps: int) -> None:
+    """Refuse to resume `run` with other arrays than those that it was trained on.
+
+    There are two exceptions, which get a warning in the loop instead. A stream may be random, so another first batch
+    proves nothing. And a run that skipped steps may go on with data that has been cleaned, as its warning advised.
+    """
+    if not (run.data and data) or run.data == data or {run.data.of, data.of} != {"arrays"}:
+        return
+    if run.step < steps and run.records().skipped.any():
+        return
+    raise TrainingError(
+        f"The checkpoint {folder} belongs to a run on other `data`. It was left as it is.\nUse another "
+        "`checkpoint_dir` for this run. To start it from the model in that checkpoint, pass this error's `model`.",
+        result=dataclasses.replace(run.result(), metrics=None),
+    )
 
 
 def _check_model(folder: Path, notes: dict[str, Any], fresh: Carry) -> None:

@@ -1,25 +1,27 @@
 """The three kinds of data, as runs of batches stacked along a new first axis."""
 
-import collections
 import dataclasses
+import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from densor.arguments import as_count
+from densor.arguments import as_array, as_count
 from densor.train.devices import place, split_along
 from densor.train.shares import Split, check_divides, check_shares, common_size
 from densor.train.step import MOST_STEPS
-from densor.trees import is_array, is_key, named_leaves
+from densor.trees import in_native_byte_order, is_array, is_key, named_leaves
 
 _BUFFER_BYTES = 1 << 22
 _SHUFFLED_ROWS = 1 << 14  # small data is shuffled for many epochs at once
+_HASHED_BYTES = 1 << 28  # of each array, which bounds the work for a huge memory map to about a second
 _NOT_A_BATCH = "Let `loss_fn` close over what is the same for all rows."
 
 
@@ -32,11 +34,46 @@ class Chunk:
     error: BaseException | None = None
 
 
+class Fingerprint(NamedTuple):
+    """Identifies the data of a run, so that a checkpoint is not resumed with other data by mistake.
+
+    Attributes:
+        of: "arrays" if it was taken of the data as a whole, or "first batch" for a function or an iterable.
+        digest: A SHA-256 of the arrays' names, shapes and values.
+    """
+
+    of: str
+    digest: str
+
+
+def _digest(tree: Any) -> str:
+    """Values count as JAX will see them, so byte order, memory layout and precision that JAX drops do not matter.
+
+    Of an array larger than `_HASHED_BYTES`, only evenly spaced rows are read.
+    """
+    digest = hashlib.sha256()
+    for name, leaf in named_leaves("", tree):
+        array = np.atleast_1d(leaf)
+        dtype = jax.dtypes.canonicalize_dtype(in_native_byte_order(array[:0]).dtype)
+        digest.update(f"{name} {dtype} {array.shape}".encode())
+        size = max(array.size * dtype.itemsize, 1)
+        rows = array[:: math.ceil(size / _HASHED_BYTES)]
+        for part in np.array_split(rows, math.ceil(min(size, _HASHED_BYTES) / _BUFFER_BYTES)):
+            digest.update(part.astype(dtype).tobytes())
+    return digest.hexdigest()
+
+
 class Source:
     stride = 1  # how far one step moves the position
+    arrays: Any = None  # all of the data, unless it is a stream
 
     def __init__(self, mesh: Mesh):
         self.mesh = mesh
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint | None:
+        """A stream has None until it has given its first batch, which a resumed function is not asked for."""
+        return Fingerprint("arrays", _digest(self.arrays))
 
     def seek(self, step: int, position: int, key: Array) -> None:
         """Go to where a run with this key was before `step`."""
@@ -46,7 +83,7 @@ class Source:
         raise NotImplementedError
 
     def _placed(self, batches: Any) -> Any:
-        return jax.tree.map(lambda x: place(x, split_along(self.mesh, 1)), batches)
+        return jax.tree.map(lambda x: place(in_native_byte_order(x), split_along(self.mesh, 1)), batches)
 
 
 def _capacity(batch_bytes: int) -> int:
@@ -58,6 +95,7 @@ class _Whole(Source):
 
     def __init__(self, mesh: Mesh, arrays: Any):
         super().__init__(mesh)
+        self.arrays = arrays
         self.batches = self._placed(jax.tree.map(lambda x: x[None], arrays))
 
     def take(self, count: int, hurried: Callable[[], bool]) -> Chunk:
@@ -105,19 +143,31 @@ def _gather(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
 class _Stream(Source):
     """Batches that the user makes. A batch of a new shape starts a new chunk."""
 
-    def __init__(self, mesh: Mesh, start: Callable[[int], Iterator[Any]], batch_size: int | None):
+    def __init__(self, mesh: Mesh, data: Callable[[int], Any] | Iterable[Any], batch_size: int | None):
         super().__init__(mesh)
-        self.start, self.batch_size = start, batch_size
+        self.data, self.batch_size = data, batch_size
+        self.fingerprint = None
         self.held: list[Any] = []
 
     def seek(self, step: int, position: int, key: Array) -> None:
-        self.batches = self.start(step)
+        if callable(self.data):
+            self.batches: Iterator[Any] = map(self._noted, itertools.count(step), map(self.data, itertools.count(step)))
+        else:
+            self.batches = itertools.islice(map(self._noted, itertools.count(), _epochs(self.data)), step, None)
+
+    def _noted(self, step: int, batch: Any) -> Any:
+        if step == 0:
+            batch = _on_host("batch", batch)
+            self.fingerprint = Fingerprint(
+                "first batch", _digest(jax.tree.map(lambda x: x if is_array(x) else None, batch))
+            )
+        return batch
 
     def take(self, count: int, hurried: Callable[[], bool]) -> Chunk:
         buffer = None
         try:
             while buffer is None or (buffer.count < min(count, buffer.capacity) and not hurried()):
-                batch = self.held.pop() if self.held else _on_host(next(self.batches))
+                batch = self.held.pop() if self.held else _on_host("batch", next(self.batches))
                 if buffer is None:
                     self._check(batch)
                     buffer = _Buffer(batch)
@@ -164,13 +214,17 @@ class _Buffer:
         return jax.tree.unflatten(self.structure, self.arrays)
 
 
-def _on_host(tree: Any) -> Any:
-    def convert(leaf: Any) -> Any:
+def _on_host(root: str, tree: Any) -> Any:
+    """NumPy arrays are kept in their own byte order until they are batched, since they may be huge memory maps."""
+
+    def convert(path: tuple, leaf: Any) -> Any:
         if is_key(leaf):
             raise TypeError("`data` holds a random key. Use the key that `loss_fn` is given, or pass its key_data.")
-        return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
+        if type(leaf) in (np.ndarray, np.memmap) and leaf.dtype != object:
+            return np.asarray(leaf)
+        return np.asarray(as_array(root + jax.tree_util.keystr(path), leaf)) if hasattr(leaf, "__array__") else leaf
 
-    return jax.tree.map(convert, tree)
+    return jax.tree.map_with_path(convert, tree)
 
 
 def _splits(root: str, tree: Any) -> list[Split]:
@@ -181,21 +235,15 @@ def _splits(root: str, tree: Any) -> list[Split]:
     return splits
 
 
-def _epochs(data: Iterable[Any], step: int) -> Iterator[Any]:
-    """The batches from `step` on. An iterator ends; anything else starts again, unless it is empty."""
-
-    def batches() -> Iterator[Any]:
-        while True:
-            empty = True
-            for batch in data:
-                empty = False
-                yield batch
-            if empty:
-                return
-
-    rest = batches()
-    collections.deque(itertools.islice(rest, step), maxlen=0)
-    yield from rest
+def _epochs(data: Iterable[Any]) -> Iterator[Any]:
+    """The batches of `data`. An iterator ends; anything else starts again, unless it is empty."""
+    while True:
+        empty = True
+        for batch in data:
+            empty = False
+            yield batch
+        if empty:
+            return
 
 
 def is_stream(data: Any) -> bool:
@@ -207,11 +255,9 @@ def as_source(data: Any, batch_size: int | None, mesh: Mesh) -> Source:
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size, 1)
         check_divides(f"`batch_size` is {batch_size}", batch_size, mesh.size)
-    if callable(data):
-        return _Stream(mesh, lambda step: map(data, itertools.count(step)), batch_size)
-    if is_stream(data):
-        return _Stream(mesh, lambda step: _epochs(data, step), batch_size)
-    arrays = _on_host(data)
+    if callable(data) or is_stream(data):
+        return _Stream(mesh, data, batch_size)
+    arrays = _on_host("data", data)
     splits = _splits("data", arrays)
     if batch_size is None or not splits:
         check_shares(splits, mesh.size, _NOT_A_BATCH)

@@ -2,17 +2,17 @@
 
 import contextlib
 import pickle
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from densor.arguments import as_devices, default_devices
-from densor.jax_compat import is_tracing
+from densor.jax_compat import concrete_mesh, is_traced, is_tracing, without_mesh
 from densor.raising import DEFERRING
 from densor.trees import is_key
 
@@ -23,9 +23,35 @@ def make_mesh(devices: Any, axis_name: Hashable) -> Mesh:
     return Mesh(np.array(chosen)[:, None], (axis_name, DEFERRING))
 
 
-def apart_from_any_mesh() -> contextlib.AbstractContextManager:
-    """Sets aside a mesh that the user has set, which would clash with ours. Under `jit` that cannot be done."""
-    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty or is_tracing() else jax.set_mesh(None)
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Set aside those of the user's JAX settings under which `fit` and `Parallel` could not do their own work.
+
+    They have their own mesh. Moving data to the devices and results back is their job, so no transfer guard applies.
+    They always compile, because under `disable_jit` JAX shares the code of each operation, and so its callbacks,
+    between all calls of `shard_map`.
+    """
+    with without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
+        yield
+
+
+def under_present_settings(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function`, made to keep the present transfer guards and `disable_jit` when it is called under `own_settings`."""
+    names = ["disable_jit", *(f"transfer_guard_{x}" for x in ("host_to_device", "device_to_device", "device_to_host"))]
+    values = {name: getattr(jax.config, f"jax_{name}") for name in names}
+
+    def call(argument: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for name, value in values.items():
+                stack.enter_context(getattr(jax, name)(value))
+            return function(argument)
+
+    return call
+
+
+def is_first_process(mesh: Mesh) -> bool:
+    """Whether this process has the first device of `mesh`, and so writes the checkpoints."""
+    return jax.process_index() == mesh.devices.flat[0].process_index
 
 
 def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:
@@ -39,6 +65,25 @@ def place(array: Any, sharding: NamedSharding) -> Array:
     if is_key(array):
         return jax.random.wrap_key_data(place(jax.random.key_data(array), sharding), impl=jax.random.key_impl(array))
     return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
+
+
+def mesh_in_use(tree: Any) -> Mesh | AbstractMesh | None:
+    """The mesh that the user has set, or else a mesh with explicit axes that an array of `tree` is on.
+
+    It is abstract where JAX does not say which devices it has, as under `jit`.
+    """
+    if not jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.get_abstract_mesh() if is_tracing() or concrete_mesh().empty else concrete_mesh()
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
+            sharding = jax.typeof(leaf).sharding if is_traced(leaf) else leaf.sharding
+            return cast(NamedSharding, sharding).mesh
+    return None
+
+
+def replicated_on(mesh: Mesh | AbstractMesh, array: Array) -> Array:
+    move = jax.device_put if isinstance(mesh, Mesh) else jax.sharding.reshard
+    return move(array, NamedSharding(mesh, PartitionSpec()))
 
 
 def local_copy(array: Array) -> Array:

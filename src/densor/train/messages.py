@@ -1,5 +1,6 @@
 """What `fit` says."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,10 +76,17 @@ def _advice(loss: float, leaf: str, from_the_start: bool) -> str:
     return "Lower the learning rate, or clip the gradients with optax.clip_by_global_norm."
 
 
-def lost_contact(run: Run, error: Exception) -> TrainingError:
+def lost_contact(run: Run, error: BaseException) -> TrainingError:
     return TrainingError(
         f"Training stopped after {run.step} steps, probably because another process has died: "
         f"{str(error).splitlines()[0][:300]}\nStart all the processes again. With `checkpoint_dir` they resume.",
         step=run.step,
         result=run.result(),
+    )
+
+
+def maybe_other_data(run: Run, directory: Path) -> str:
+    return (
+        f"The {run.step} steps in the checkpoint in {directory} were made with other `data`, or with batches in "
+        "another order, and the result builds on them. For a new run, use another `checkpoint_dir`."
     )

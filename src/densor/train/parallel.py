@@ -10,12 +10,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from densor.arguments import check_callable
+from densor.arguments import as_array, check_callable
 from densor.errors import ParallelError, warn
 from densor.jax_compat import is_traced, is_tracing
 from densor.raising import Collector, Failure
 from densor.train import nesting
-from densor.train.devices import apart_from_any_mesh, first_of_any_process, make_mesh, own_stream, place, split_along
+from densor.train.devices import (
+    first_of_any_process,
+    make_mesh,
+    mesh_in_use,
+    own_settings,
+    own_stream,
+    place,
+    replicated_on,
+    split_along,
+)
 from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
 from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
@@ -67,7 +76,7 @@ class Parallel:
     def _use_devices(self, devices: Sequence[Any] | int | None) -> None:
         self._mesh = make_mesh(devices, self.axis_name)
         self._compiled = jax.jit(self._run, static_argnums=1)
-        self._collector = Collector()
+        self._collector = Collector(keep="first")
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices and compiled code cannot be pickled, so the devices are named by their platform and ids."""
@@ -96,22 +105,29 @@ class Parallel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         nesting.refuse_if_nested(self.fn, "Parallel")
-        arguments = numbers_as_arrays((args, kwargs))
-        leaves, axes = jax.tree.leaves(arguments), self._axis_of_each_leaf(*arguments)
-        named = zip(self._names(*arguments), leaves, axes, strict=True)
+        users_mesh = mesh_in_use((args, kwargs))
+        with own_settings():
+            results = self._call(*numbers_as_arrays((args, kwargs)))
+            if users_mesh is not None:  # JAX would refuse to combine arrays on our mesh with the user's.
+                results = jax.tree.map(lambda x: replicated_on(users_mesh, x), results)
+        return results.unpack()
+
+    def _call(self, args: tuple, kwargs: dict) -> Packed:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        names, axes = self._names(args, kwargs), self._axis_of_each_leaf(args, kwargs)
+        leaves = list(map(_converted, names, leaves, axes))
+        named = zip(names, leaves, axes, strict=True)
         check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
         axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
-        packed = pack(arguments)
-        # It is compiled even under `disable_jit`, where JAX would share each operation's code between all Parallels.
-        with apart_from_any_mesh(), jax.disable_jit(False):
-            packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
-            self._compiled.trace(packed, axes)  # Threads take turns below, but `fn` itself need not wait for its turn.
-            with self._collector.collecting() as failures:
-                results = self._compiled(packed, axes)
-                results = jax.tree.map(lambda x: settled(x, self._mesh, self._collector.has_checks), results)
-            if self._collector.has_checks and not is_tracing():
-                self._report(list(failures.values()))
-        return results.unpack()
+        packed = pack(jax.tree.unflatten(structure, leaves))
+        packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
+        self._compiled.trace(packed, axes)  # Threads take turns below, but `fn` itself need not wait for its turn.
+        with self._collector.collecting() as failures:
+            results = self._compiled(packed, axes)
+            results = jax.tree.map(lambda x: settled(x, self._mesh, self._collector.has_checks), results)
+        if self._collector.has_checks and not is_tracing():
+            self._report(list(failures.values()))
+        return results
 
     def _report(self, failures: list[Failure]) -> None:
         """Give the warnings of a call, and raise its first error. Every process raises, or none does."""
@@ -151,6 +167,8 @@ class Parallel:
         return [name for root, tree in trees for name, _ in named_leaves(root, tree)]
 
     def _on_mesh(self, leaf: Any, axis: int | None) -> Any:
+        if is_traced(leaf) and jax.typeof(leaf).sharding.mesh.explicit_axes:  # Its type names another mesh.
+            leaf = jax.device_put(leaf, split_along(self._mesh, None))
         # Under `vmap` a traced array has other axes than it seems to, so `jit` is left to split it.
         return settled(leaf, self._mesh) if is_traced(leaf) else place(leaf, split_along(self._mesh, axis))
 
@@ -179,6 +197,11 @@ class Parallel:
         return results
 
 
+def _converted(name: str, leaf: Any, axis: int | None) -> Any:
+    """A DataFrame or the like becomes an array if it is to be split. If it is replicated, `fn` gets it as it is."""
+    return as_array(name, leaf) if axis is not None and hasattr(leaf, "__array__") else leaf
+
+
 def _check_options(in_axes: Any, reduce: Any) -> None:
     if not all(type(axis) is int for axis in jax.tree.leaves(in_axes)) or isinstance(in_axes, dict):
         raise TypeError(f"`in_axes` must be an int, None, or a tuple with an entry for each argument, not {in_axes!r}.")
@@ -196,7 +219,8 @@ def _reduced(reduce: Any, stacked: Any) -> Any:
             f"`reduce` is {reduce!r}, which is no prefix of the results' tree, {jax.tree.structure(stacked)}."
         ) from None
     names = ["result" + jax.tree_util.keystr(path) for path, _ in rules]
-    return jax.tree.unflatten(structure, map(_apply, [rule for _, rule in rules], names, parts))
+    triples = zip(rules, names, parts, strict=True)
+    return jax.tree.unflatten(structure, [_apply(x, name, part) for (_, x), name, part in triples])
 
 
 def _apply(rule: Any, root: str, stacked: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from densor.train.data import Fingerprint
 from densor.train.devices import local_copy
 from densor.train.result import FitResult
 from densor.train.step import Carry, Record
@@ -27,13 +28,14 @@ class Run(NamedTuple):
     step: int = 0
     position: int = 0  # in the data
     history: tuple[Record, ...] = ()
+    data: Fingerprint | None = None  # of the data that the steps were made with, if that is known
 
     def after(self, carry: Carry, records: Record, stride: int) -> "Run":
         history = [*self.with_metrics_like(records).history, records]
         while len(history) > 1 and len(history[-1].loss) >= len(history[-2].loss):  # merged like a binary counter
             history[-2:] = [_joined(history[-2:])]
         count = len(records.loss)
-        return Run(carry, self.step + count, self.position + count * stride, tuple(history))
+        return Run(carry, self.step + count, self.position + count * stride, tuple(history), self.data)
 
     def with_metrics_like(self, like: Record) -> "Run":
         """A metric that the steps so far did not have is NaN for them."""

@@ -13,6 +13,10 @@ from densor.train.devices import from_all_processes
 _MOST_NUMBERS = 3  # all messages have one size, so that a farewell answers whichever the others wait for
 
 
+class Stopped(Exception):
+    """Ends a run early with no error. It is not `StopIteration`, which the user's own code may raise by mistake."""
+
+
 class _Plan(enum.IntEnum):
     STAY = 0
     STOP = 1
@@ -24,13 +28,13 @@ class Team:
         self.mesh, self.parted = mesh, False
 
     def share(self, *numbers: int) -> np.ndarray:
-        """Each of `numbers`, from every process. Raises `StopIteration` or `TrainingError` if one has left."""
+        """Each of `numbers`, from every process. Raises `Stopped` or `TrainingError` if one has left."""
         self.parted = True  # also if the exchange fails
         plans, *columns = self._exchange(_Plan.STAY, *numbers)
         if plans.max() == _Plan.FAIL:
             raise TrainingError(f"Training stopped because process {plans.argmax()} failed. Its output says why.")
         if plans.max() == _Plan.STOP:
-            raise StopIteration
+            raise Stopped
         self.parted = False
         return np.array(columns[: len(numbers)])
 
@@ -43,7 +47,7 @@ class Team:
             if not self.lost_contact(error):  # then there is no one left to tell
                 raise
 
-    def lost_contact(self, error: Exception) -> bool:
+    def lost_contact(self, error: BaseException) -> bool:
         """Whether `error` is a failure on the devices. For a function that has run before, JAX gives a ValueError."""
         has_status = type(error) is ValueError and re.match(r"(UNKNOWN|INTERNAL|UNAVAILABLE|ABORTED): ", str(error))
         return self.mesh.is_multi_process and bool(has_status or isinstance(error, jax.errors.JaxRuntimeError))
