@@ -18,6 +18,7 @@ TABLE = [[1, 2], [3, 4]]
         (TABLE, np.int64),
         (np.array(TABLE, ">f4"), np.float32),
         (np.array(TABLE, ">i2"), np.int16),
+        (np.ma.masked_equal(TABLE, 0), np.int64),
         (np.array(TABLE, ">c8"), np.complex64),
         (np.array(TABLE, jnp.bfloat16), jnp.bfloat16),
         (pd.DataFrame(TABLE, dtype="Float64"), np.float64),

@@ -238,6 +238,7 @@ def plane(dim=2):
         (lambda: dn.plot.flow(plane(), limits=(0, 1, 0, 1)), ValueError, "`limits`"),
         (lambda: dn.plot.flow(plane(), resolution=1), ValueError, "`resolution`"),
         (lambda: dn.plot.slices(VOLUME[0]), ValueError, r"`volume` must have three axes.*volume\[..., None\]"),
+        (lambda: dn.plot.slices("scan.nii"), TypeError, "`volume` must be an array of numbers"),
         (lambda: dn.plot.slices(VOLUME * 1j), TypeError, "`volume` must be a real array"),
         (lambda: dn.plot.slices(VOLUME, axis=3), ValueError, "`axis` must be from -3 to 2"),
         (lambda: dn.plot.slices(VOLUME, indices=[0, 12]), ValueError, r"`indices\[1\]` must be from -12 to 11"),
@@ -266,3 +267,10 @@ def test_a_missing_matplotlib_names_the_install_command(monkeypatch, name):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         getattr(dn.plot, name)(None)
+
+
+def test_a_big_endian_volume_with_masked_cells(ax):
+    volume = np.ma.masked_equal(VOLUME.astype(">i2"), 0)
+    image, _ = dn.plot.slices(volume, indices=[0], ax=ax).images
+    np.testing.assert_array_equal(image.get_array().filled(0), VOLUME[..., 0].T)
+    assert legend(ax) == ["NaN (1 in all)"]

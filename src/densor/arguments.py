@@ -22,11 +22,11 @@ def as_array(name: str, value: object) -> Array | np.ndarray:
     checked even inside `jit`. A Python number becomes an array with no axes, and so loses its weak type.
 
     A missing value in a pandas Series of numbers becomes NaN. Other missing values, text, dates, ragged lists and
-    masked arrays raise a `TypeError` that calls the argument `name`.
+    masked entries raise a `TypeError` that calls the argument `name`.
     """
     if isinstance(value, Array):
         return value
-    if isinstance(value, np.ma.MaskedArray):  # NumPy would drop the mask and keep the values under it
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # NumPy would keep what the mask hides
         raise TypeError(f"`{name}` is a masked array. Say what the masked entries hold, with `.filled(value)`.")
     try:
         array = np.asarray(value)

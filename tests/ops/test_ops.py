@@ -5,6 +5,7 @@ import doctest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import room_for_tiles
 from scipy import ndimage, special, stats
@@ -166,3 +167,23 @@ def test_refusals(call, message):
 def test_the_slope_by_a_tiny_scale_does_not_overflow():
     slope = jax.grad(lambda scale: ops.mixture_log_prob(2e-12, [0.0], scale))(1e-12)
     assert slope == pytest.approx(3e12, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda x: x.astype(">f4"), lambda x: (pd.DataFrame if x.ndim == 2 else pd.Series)(x, dtype="Float64")],
+    ids=["big-endian", "nullable"],
+)
+def test_arrays_as_users_have_them(rng, convert):
+    def results(x, w):
+        return ops.log_conv(x, w), ops.softmin(x, x, w, 0.5), ops.mixture_log_prob(x, x, x, w)
+
+    x, w = rng.uniform(1, 2, (3, 2)), rng.normal(size=3)
+    assert all(map(np.array_equal, results(convert(x), convert(w)), results(x, w)))
+
+
+@pytest.mark.parametrize(("shape", "taps"), [((20_000,), 4001), ((20_000,), 20_001), ((20_000, 16), 39_999)])
+def test_log_conv_along_a_long_axis_takes_linear_memory(shape, taps):
+    gradient = jax.jit(jax.value_and_grad(lambda a, k: ops.log_conv(a, k, axes=0).sum(), (0, 1)))
+    compiled = gradient.lower(*(jax.ShapeDtypeStruct(each, np.float32) for each in (shape, (taps,)))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20_000**2 / 10 + room_for_tiles()

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from densor.compiler.kernel import define
-from densor.ops.inputs import as_real, float_type
+from densor.ops.inputs import as_operand, as_real, float_type
 
 _over_axis = define("""
 def over_axis(float(U, X, W) a, float(T) k) -> (out) {
@@ -40,7 +40,8 @@ def log_conv(log_a: Any, log_k: Any, *, axes: int | Sequence[int] | None = None)
     """
     log_a = as_real("log_a", log_a)
     chosen = _as_axes(axes, np.ndim(log_a))
-    return _convolve(log_a, _as_filters(log_k, len(chosen)), chosen)
+    with jax.transfer_guard("allow"):  # for filters given as lists
+        return _convolve(log_a, _as_filters(log_k, len(chosen)), chosen)
 
 
 def as_lines(array: Array, axis: int) -> Array:
@@ -51,10 +52,10 @@ def as_lines(array: Array, axis: int) -> Array:
 @functools.partial(jax.jit, static_argnums=2)
 def _convolve(log_a: Array, filters: list[Array], axes: tuple[int, ...]) -> Array:
     dtype = float_type(log_a, *filters)
-    result = log_a.astype(dtype)
+    result = as_operand(log_a, dtype)
     for axis, taps in zip(axes, filters, strict=True):
         if result.size:
-            result = _along_lines(as_lines(result, axis), taps.astype(dtype)).reshape(result.shape)
+            result = _along_lines(as_lines(result, axis), as_operand(taps, dtype)).reshape(result.shape)
     return result
 
 

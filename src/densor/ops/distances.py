@@ -9,7 +9,7 @@ from jax import Array
 
 from densor.arguments import as_number
 from densor.compiler.kernel import define
-from densor.ops.inputs import as_points, as_real, check_one_each, float_type
+from densor.ops.inputs import as_operand, as_points, as_real, check_one_each, float_type
 from densor.ops.ordering import MAX_DIMENSIONS, spatial_order, unsorted
 
 # Subtracting before scaling keeps the difference of two nearby points exact, wherever they are.
@@ -37,7 +37,8 @@ def softmin(x: Any, y: Any, log_w: Any, epsilon: Any) -> Array:
     if x.shape[1] != y.shape[1]:
         raise ValueError(f"`x` is in {x.shape[1]} dimensions, but `y` in {y.shape[1]}. Give each point a row.")
     check_one_each("log_w", log_w, len(y), "point of `y`")
-    return _softmin(x, y, log_w, as_number("epsilon", epsilon))
+    with jax.transfer_guard("allow"):  # for the number `epsilon`
+        return _softmin(x, y, log_w, as_number("epsilon", epsilon))
 
 
 def log_gauss_sum(x: Array, y: Array, log_w: Array, precision: Array) -> Array:
@@ -51,6 +52,6 @@ def log_gauss_sum(x: Array, y: Array, log_w: Array, precision: Array) -> Array:
 @jax.jit
 def _softmin(x: Array, y: Array, log_w: Array, epsilon: Array) -> Array:
     dtype = float_type(x, y, log_w)
-    x, y, log_w, epsilon = (array.astype(dtype) for array in (x, y, log_w, epsilon))
-    epsilon *= jnp.where(epsilon > 0, 1, np.nan)
+    x, y, log_w, epsilon = (as_operand(array, dtype) for array in (x, y, log_w, epsilon))
+    epsilon *= jnp.where(epsilon > 0, 1, np.nan).astype(dtype)
     return -epsilon * log_gauss_sum(x, y, log_w, 1 / epsilon)

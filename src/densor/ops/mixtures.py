@@ -12,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from densor.compiler.kernel import define
 from densor.jax_compat import is_traced
 from densor.ops.distances import log_gauss_sum
-from densor.ops.inputs import as_points, as_real, check_one_each, float_type
+from densor.ops.inputs import as_operand, as_points, as_real, check_one_each, float_type
 
 # Each subtracts the mean first, and so is as accurate far from the origin as near it.
 _SOURCE = """
@@ -46,20 +46,20 @@ def mixture_log_prob(x: Any, means: Any, scales: Any, log_weights: Any = None) -
     -1.4189
     """
     x, means, scales = as_real("x", x), as_real("means", means), as_real("scales", scales)
-    if np.ndim(means) == 1:
-        x = jnp.asarray(x)[..., None]
+    on_a_line = np.ndim(means) == 1
     means = as_points("means", means)
     count, dimensions = means.shape
     if not count:
         raise ValueError("`means` must hold at least one component.")
-    if np.shape(x)[-1:] != (dimensions,):
+    if not on_a_line and np.shape(x)[-1:] != (dimensions,):
         raise ValueError(f"`x` must have shape (..., {dimensions}) to match `means`, not {np.shape(x)}.")
     _check_scales(scales, count, dimensions)
     log_weights = np.zeros(count, bool) if log_weights is None else as_real("log_weights", log_weights)
     check_one_each("log_weights", log_weights, count, "component")
-    if not is_traced(log_weights) and not np.isfinite(np.asarray(log_weights).max()):
+    if not is_traced(log_weights) and not np.isfinite(jax.device_get(log_weights).max()):
         raise ValueError("`log_weights` must have a finite entry, and no NaN or +inf.")
-    return _log_prob(x, means, scales, log_weights)
+    with jax.transfer_guard("allow"):  # for a number as `scales`, and for the default weights
+        return _log_prob(x, means, scales, log_weights, np.shape(x) if on_a_line else np.shape(x)[:-1])
 
 
 def _check_scales(scales: Any, count: int, dimensions: int) -> None:
@@ -68,18 +68,20 @@ def _check_scales(scales: Any, count: int, dimensions: int) -> None:
         raise ValueError(f"`scales` must have one of the shapes {str(shapes)[1:-1]}, not {np.shape(scales)}.")
     if is_traced(scales):
         return
-    factors = np.ndim(scales) == 3
-    least = np.min(np.asarray(scales).diagonal(0, 1, 2) if factors else np.asarray(scales))
+    scales = np.asarray(jax.device_get(scales))
+    factors = scales.ndim == 3
+    least = np.min(scales.diagonal(0, 1, 2) if factors else scales)
     if not least > 0:
         where = " on the diagonal" if factors else ""
         raise ValueError(f"`scales` must be above 0{where}, but holds {least}. To fit scales, optimise their logs.")
 
 
-@jax.jit
-def _log_prob(x: Array, means: Array, scales: Array, log_weights: Array) -> Array:
+@jax.jit(static_argnums=4)
+def _log_prob(x: Array, means: Array, scales: Array, log_weights: Array, shape: tuple[int, ...]) -> Array:
     dtype, dimensions = float_type(x, means, scales, log_weights), means.shape[1]
-    rows, means, scales = (array.astype(dtype) for array in (x.reshape(-1, dimensions), means, scales))
-    heights = jax.nn.log_softmax(log_weights.astype(dtype)) - dimensions / 2 * math.log(2 * math.pi)
+    x, means, scales, log_weights = (as_operand(array, dtype) for array in (x, means, scales, log_weights))
+    rows = x.reshape(-1, dimensions)
+    heights = jax.nn.log_softmax(log_weights) - dimensions / 2 * math.log(2 * math.pi)
     if scales.ndim < 2:
         kernel = _isotropic if scales.ndim else log_gauss_sum
         result = kernel(rows, means, heights - dimensions * jnp.log(scales), 0.5 * (1 / scales) ** 2)
@@ -89,4 +91,4 @@ def _log_prob(x: Array, means: Array, scales: Array, log_weights: Array) -> Arra
         identity = jnp.broadcast_to(jnp.eye(dimensions, dtype=dtype), scales.shape)
         whitening = solve_triangular(scales, 0.5**0.5 * identity, lower=True)
         result = _full(rows, means, heights - jnp.log(scales.diagonal(0, 1, 2)).sum(1), whitening)
-    return result.reshape(x.shape[:-1])
+    return result.reshape(shape)

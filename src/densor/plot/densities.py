@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from densor.arguments import as_count
+from densor.arguments import as_array, as_count
 from densor.flows import CNF
 from densor.plot import canvas
 from densor.plot.canvas import Axes
@@ -78,7 +78,7 @@ def _box_of_draws(flow: CNF, condition: Any) -> np.ndarray:
 
 def _for_each(condition: Any, count: int) -> Any:
     """A flow would split a shared condition that happens to be `count` long among the points."""
-    return jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), condition)
+    return jax.tree.map(lambda x: np.broadcast_to(as_array("condition", x), (count, *np.shape(x))), condition)
 
 
 def _centres(box: np.ndarray, counts: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from densor.arguments import as_array
 from densor.plot import canvas
 from densor.plot.canvas import Axes
 from densor.transport import Grid
@@ -54,10 +55,13 @@ def slices(
 def _as_volume(volume: Any) -> tuple[np.ndarray, np.ndarray]:
     """The values, and the sides of a cell."""
     canvas.check_concrete("volume", volume)
-    values = np.asarray(volume.density if isinstance(volume, Grid) else volume)
+    values = volume.density if isinstance(volume, Grid) else volume
+    # A masked cell is drawn as NaN, and not as the value that the mask hides.
+    if isinstance(values, np.ma.MaskedArray):
+        values = np.where(np.ma.getmaskarray(values), np.nan, values.data)
+    values = np.asarray(as_array("volume", values))
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
-        seen = f"an array of {values.dtype}" if values.ndim else type(volume).__name__
-        raise TypeError(f"`volume` must be a real array or a dn.transport.Grid, not {seen}.")
+        raise TypeError(f"`volume` must be a real array or a dn.transport.Grid, not an array of {values.dtype}.")
     if values.ndim != 3 or not values.size:
         hint = " For one image, pass volume[..., None]." * (values.ndim == 2)
         raise ValueError(f"`volume` must have three axes and at least one cell, not shape {values.shape}.{hint}")
