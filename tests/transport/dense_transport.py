@@ -41,3 +41,38 @@ def clouds(n=7, m=5, seed=0):
 
 def cells(shape, spacing=1.0, origin=0.0):
     return np.indices(shape).reshape(len(shape), -1).T * np.asarray(spacing) + origin
+
+
+def newton(x, a, y, b, epsilon, rho=None, start=None):
+    """As `solve`, but by damped Newton steps on the dual, for plans so nearly diagonal that Sinkhorn's steps crawl."""
+    if rho is None:
+        a, b = a / a.sum(), b / b.sum()
+    squares, weights, n = np.sum((x[:, None] - y) ** 2, axis=-1), np.r_[a, b], len(a)
+
+    def evaluate(h):
+        plan = np.outer(a, b) * np.exp((h[:n, None] + h[n:] - squares) / epsilon)
+        gains = h if rho is None else -rho * np.expm1(-h / rho)
+        return weights @ gains - epsilon * (plan.sum() - a.sum() * b.sum()), plan
+
+    h = np.zeros(len(weights)) if start is None else start
+    for _ in range(40):
+        value, plan = evaluate(h)
+        found, wanted = np.r_[plan.sum(1), plan.sum(0)], weights if rho is None else weights * np.exp(-h / rho)
+        curvature = np.diag(found / epsilon + (1e-12 if rho is None else wanted / rho))
+        curvature[:n, n:], curvature[n:, :n] = plan / epsilon, plan.T / epsilon
+        step = np.linalg.solve(curvature, wanted - found)
+        step /= max(1, np.abs(step).max() / epsilon)
+        while evaluate(h + step)[0] < value - 1e-14 * abs(value):
+            step /= 2
+        h = h + step
+    assert np.abs(wanted - found).sum() < 1e-11 * found.sum()
+    return Dense(value, plan, h[:n], h[n:])
+
+
+def divergence(x, a, y, b, epsilon, rho=None):
+    """The divergence and its gradient by `x`."""
+    aa, bb = newton(x, a, x, a, epsilon, rho), newton(y, b, y, b, epsilon, rho)
+    ab = newton(x, a, y, b, epsilon, rho, np.r_[aa.f + aa.g, bb.f + bb.g] / 2)
+    mass_term = 0 if rho is None else epsilon / 2 * (a.sum() - b.sum()) ** 2
+    slope = 2 * ((ab.plan.sum(1) - aa.plan.sum(1))[:, None] * x - ab.plan @ y + aa.plan @ x)
+    return ab.cost - (aa.cost + bb.cost) / 2 + mass_term, slope

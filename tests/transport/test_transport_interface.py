@@ -64,7 +64,8 @@ def test_bad_traced_values_spoil_only_their_own_member_of_a_batch():
         return r.cost, r
 
     weights, epsilons = np.stack([A, -A, 0 * A, A * np.nan, A]), np.array([0.01, 0.01, 0.01, 0.01, 0])
-    slopes, r = jax.jit(jax.vmap(jax.grad(one, has_aux=True)))(weights, epsilons)
+    with pytest.warns(dn.DensorWarning, match="sinkhorn gave NaN, because `a` is not a valid measure"):
+        slopes, r = jax.block_until_ready(jax.jit(jax.vmap(jax.grad(one, has_aux=True)))(weights, epsilons))
     assert r.converged.tolist() == [True, False, False, False, False]
     assert r.cost[0] == pytest.approx(float(solve().cost), rel=1e-5)
     assert np.isfinite(slopes[0]).all()
@@ -73,7 +74,8 @@ def test_bad_traced_values_spoil_only_their_own_member_of_a_batch():
 
 
 def test_barycentres_under_vmap():
-    r = jax.vmap(lambda w: barycenter([Grid(A), Grid(A[::-1])], w, epsilon=0.3))(np.array([[1.0, 0], [2, -1]]))
+    with pytest.warns(dn.DensorWarning, match="barycenter gave NaN, because `weights`"):
+        r = jax.vmap(lambda w: barycenter([Grid(A), Grid(A[::-1])], w, epsilon=0.3))(np.array([[1.0, 0], [2, -1]]))
     assert r.converged.tolist() == [True, False]
     np.testing.assert_allclose(r.density[0], A / A.sum(), atol=5e-3)
     assert np.isnan(r.density[1]).all()

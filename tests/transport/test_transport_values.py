@@ -123,15 +123,15 @@ def test_a_cloud_against_its_translate(start, shift):
 def test_the_unbalanced_divergence_of_two_masses_at_one_point():
     power = 2 / 3  # (rho + epsilon) / (2 rho + epsilon)
     value = divergence(Cloud([0], [8]), Cloud([0], [27]), epsilon=1, rho=1)
-    assert value + (8 - 27) ** 2 / 2 == pytest.approx(1.5 * (8**power - 27**power) ** 2, rel=1e-4)
+    assert value == pytest.approx(1.5 * (8**power - 27**power) ** 2, rel=1e-4)
 
 
-def test_the_unbalanced_divergence_and_its_slope_are_those_of_the_three_costs(x64):
+def test_the_unbalanced_divergence_and_its_slope_are_those_of_the_three_costs_and_the_mass_term(x64):
     x, a, y, b = dense.clouds()
 
     def excess(a, epsilon):
         value, (ab, aa, bb) = divergence(Cloud(x, a), Cloud(y, 3 * b), epsilon=epsilon, rho=0.5, return_info=True)
-        return value - (ab.cost - aa.cost / 2 - bb.cost / 2)
+        return value - (ab.cost - aa.cost / 2 - bb.cost / 2 + epsilon / 2 * (a.sum() - 3 * b.sum()) ** 2)
 
     gap, slopes = jax.value_and_grad(excess, (0, 1))(a, 0.1)
     np.testing.assert_allclose(np.hstack([gap, *slopes]), 0, atol=1e-10)
@@ -159,7 +159,8 @@ def test_partners_follow_the_plan():
     assert (np.abs(x[partners].mean(0) - plan.destinations()) < 4.5 * x[partners].std(0) / draws**0.5).all()
 
 
-def test_an_epsilon_that_drowns_the_cost_in_rounding_is_warned_of():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_epsilon_that_drowns_the_cost_in_rounding_is_warned_of(wrap):
     a, b = (dn.transport.Cloud(np.float32(points)) for points in ([0, 1], [0.2, 0.5]))
     with pytest.warns(dn.DensorWarning, match="`epsilon` is so large"):
-        dn.transport.sinkhorn(a, b, epsilon=1e6)
+        wrap(lambda a: sinkhorn(a, b, epsilon=1e6).cost)(a).block_until_ready()

@@ -5,6 +5,8 @@ Plan k is `a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon)`, where the 
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,12 +18,13 @@ from jax import Array
 from densor import printing
 from densor.arguments import as_number
 from densor.jax_compat import is_traced
-from densor.ops.inputs import as_real, check_one_each, float_type
+from densor.ops.inputs import as_operand, as_real, check_one_each, float_type
 from densor.transport import driver
-from densor.transport.measures import Grid, check_masses, is_valid, support_of
+from densor.transport.diagnosis import Flaw, Flaws, any_flaw, report
+from densor.transport.measures import Grid, check_masses, is_valid, normalised, support_of
 from densor.transport.pace import MAX_OMEGA, Limits, Pace, first_pace, misfit, relax
 from densor.transport.problem import is_positive, log_of
-from densor.transport.result import convergence
+from densor.transport.result import are_finite, convergence
 from densor.transport.supports import Lattice
 
 # The limit in `relax` does not allow for `d`, and with a high omega the error can swing for ever. So omega has a
@@ -80,29 +83,39 @@ def barycenter(
     weights = np.ones(len(grids), bool) if weights is None else as_real("weights", weights)
     check_one_each("weights", weights, len(grids), "grid")
     check_masses("weights", weights)
-    inputs = _constant((list(grids), weights, as_number("epsilon", epsilon)))
-    problem, state = _start(*inputs, driver.as_limits(tol, max_iterations))
-    state = driver.run(_step, problem, state, "barycenter", progress)
-    pace = state.pace
-    return Barycenter(jax.nn.softmax(state.log_density, axis=None), pace.converged, pace.iteration, pace.error)
+    with jax.transfer_guard("allow"):  # for the options, and for reading the progress of the solve
+        inputs = _constant((list(grids), weights, as_number("epsilon", epsilon)))
+        problem, state, flaws = _start(*inputs, driver.as_limits(tol, max_iterations))
+        state = driver.run(_step, problem, state, "barycenter", progress)
+        pace, density = state.pace, jax.nn.softmax(state.log_density, axis=None)
+        is_finite = are_finite(density)
+        result = Barycenter(density, pace.converged & is_finite, pace.iteration, pace.error)
+        return report("barycenter", result, flaws | {Flaw.OVERFLOW: ~is_finite}, {"barycenter": pace})
 
 
 @jax.jit
-def _start(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State]:
+def _start(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State, Flaws]:
     dtype = float_type(*(grid.density for grid in grids))
-    grids, weights, epsilon = jax.tree.map(lambda x: x.astype(dtype), (grids, weights, epsilon))
-    valid = is_positive(epsilon) & is_positive(weights.sum()) & jnp.all(weights >= 0)
-    for grid in grids:
-        valid &= is_valid(grid) & _coincide(jnp, grid, grids[0])
-    densities = jnp.stack([grid.density / grid.density.sum() for grid in grids])
-    lattice, pooled = support_of(grids[0], grids[0].origin), densities.mean(0)
+    densities, weights = jnp.stack([normalised(grid.density, dtype) for grid in grids]), normalised(weights, dtype)
+    grids, epsilon = jax.tree.map(lambda x: as_operand(x, dtype), (grids, epsilon))
+    first = grids[0]
+    are_valid = [
+        is_valid(grid, density) & _coincide((grid.spacing, grid.origin), (first.spacing, first.origin))
+        for grid, density in zip(grids, densities, strict=True)
+    ]
+    flaws = {
+        Flaw.INVALID_GRIDS: ~functools.reduce(operator.and_, are_valid),
+        Flaw.INVALID_WEIGHTS: ~jnp.all(weights >= 0),
+        Flaw.INVALID_EPSILON: ~is_positive(epsilon),
+    }
+    epsilon = jnp.where(any_flaw(flaws), np.nan, epsilon)
+    lattice, pooled = support_of(first, first.origin), densities.mean(0)
     assert isinstance(lattice, Lattice)
     spread = lattice.spread(pooled) - jnp.sum(lattice.mean(pooled) ** 2)
-    weights = jnp.expand_dims(weights / weights.sum(), range(1, densities.ndim))
-    problem = _Problem(lattice, log_of(densities), weights, jnp.where(valid, epsilon, np.nan))
+    problem = _Problem(lattice, log_of(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
     each, one = jnp.zeros_like(densities), jnp.zeros_like(pooled)
-    ceiling = jnp.asarray(MAX_OMEGA, dtype)
-    return problem, _State(each, each, each, one, one, ceiling, first_pace(limits, 2 * spread, problem.epsilon))
+    ceiling = jnp.full_like(epsilon, MAX_OMEGA)
+    return problem, _State(each, each, each, one, one, ceiling, first_pace(limits, 2 * spread, epsilon)), flaws
 
 
 def _step(problem: _Problem, state: _State) -> _State:
@@ -115,14 +128,14 @@ def _step(problem: _Problem, state: _State) -> _State:
     f = relax(state.f, state.best_f, pace.omega, epsilon)
     arrived = blur(problem.log_densities + f / epsilon)
     mean = jnp.sum(weights * arrived, axis=0)
-    best_g = epsilon * (mean - arrived)
+    best_g = epsilon * (mean[None] - arrived)
     g = relax(state.g, best_g, pace.omega, epsilon)
     log_density, own = state.log_d + mean, blur(state.log_d)
     log_d = state.log_d + (mean - own) / 2
-    best_f = -epsilon * blur(state.log_d + g / epsilon)
+    best_f = -epsilon * blur(state.log_d[None] + g / epsilon)
     density = jnp.exp(log_density)
     error_f, size_f = misfit(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
-    error_g, size_g = misfit(weights * density, g, best_g, epsilon)
+    error_g, size_g = misfit(weights * density[None], g, best_g, epsilon)
     error_d, size_d = misfit(density, own, mean, jnp.ones_like(epsilon))
     pace = pace.after(error_f + error_g + error_d, size_f + size_g + size_d)
     swinging = pace.error > jnp.maximum(state.pace.error, _SWING * state.pace.least)
@@ -150,11 +163,13 @@ def _check_grids(grids: Any) -> None:
         raise ValueError("`grids` must hold at least one Grid.")
     for n, grid in enumerate(grids):
         grid.check(f"grids[{n}].")
-        traced = any(map(is_traced, (grid.spacing, grid.origin, grids[0].spacing, grids[0].origin)))
-        if grid.density.shape != grids[0].density.shape or not (traced or _coincide(np, grid, grids[0])):
+        cells = [(each.spacing, each.origin) for each in (grid, grids[0])]
+        traced = any(map(is_traced, jax.tree.leaves(cells)))
+        if grid.density.shape != grids[0].density.shape or not (traced or _coincide(*jax.device_get(cells))):
             raise ValueError(f"`grids[{n}]` is {grid}, but `grids[0]` is {grids[0]}. Resample them to the same cells.")
 
 
-def _coincide(numpy: Any, a: Grid, b: Grid) -> Any:
-    step, other_step, start, other_start = map(numpy.asarray, (a.spacing, b.spacing, a.origin, b.origin))
-    return numpy.all((abs(step - other_step) <= 1e-5 * step) & (abs(start - other_start) <= 1e-3 * step))
+def _coincide(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    """Whether two pairs of spacing and origin are the same, but for rounding."""
+    (step, start), (other_step, other_start) = a, b
+    return ((abs(step - other_step) <= 1e-5 * step) & (abs(start - other_start) <= 1e-3 * step)).all()

@@ -65,10 +65,10 @@ def _optimum_jvp(primals: tuple[Problem, Solution], tangents: tuple[Problem, Sol
 
     slope = _tangent(dual, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
     # The weights' part needs no pass over the pairs, and in this form it is right at a weight of 0.
-    for potential, weights in ((f, change.a.weights), (g, change.b.weights)):
+    for facing, potential, weights in ((problem, f, change.a.weights), (problem.flipped, g, change.b.weights)):
         if not isinstance(weights, SymbolicZero):
-            entropic = 0 if problem.rho is None else problem.epsilon * problem.share(potential)
-            slope += jnp.sum(weights * (problem.gain(potential) - entropic))
+            entropic = 0 if problem.rho is None else problem.epsilon * facing.share(potential)
+            slope += jnp.sum(weights * (facing.gain(potential) - entropic))
     return optimum(problem, solution), slope
 
 

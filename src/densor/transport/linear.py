@@ -44,7 +44,7 @@ def _conjugate_gradients(operator: Operator, target: Array, weights: Array, limi
     def dot(u: Array, v: Array) -> Array:
         return jnp.sum(weights * u * v)
 
-    rounding = 8 * jnp.finfo(target.dtype).eps
+    rounding = 8 * float(jnp.finfo(target.dtype).eps)
     unit = jnp.maximum(jnp.max(weights * jnp.abs(target)), jnp.finfo(target.dtype).tiny)  # squares must not underflow
     target = jnp.where(weights > 0, target / unit, 0)
     goal = jnp.maximum(jnp.where(limits.tol > 0, limits.tol / 10, 1e-4), rounding) ** 2 * dot(target, target)
@@ -59,6 +59,6 @@ def _conjugate_gradients(operator: Operator, target: Array, weights: Array, limi
         return _State(state.x + length * state.direction, residual, direction, square, state.steps + 1)
 
     most = jnp.maximum(limits.max_iterations, _LEAST_ITERATIONS)
-    first = _State(jnp.zeros_like(target), target, target, dot(target, target), jnp.zeros((), np.int32))
+    first = _State(jnp.zeros_like(target), target, target, dot(target, target), jnp.zeros_like(unit, np.int32))
     last = loop(lambda s: (s.square > goal) & (s.steps < most), step, first, weights)
     return jnp.where(last.square <= goal, unit * last.x, np.nan)

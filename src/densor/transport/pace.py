@@ -28,6 +28,8 @@ class Limits(NamedTuple):
 
 class Pace(NamedTuple):
     limits: Limits
+    goal: Array  # the error to stop at: `tol`, or less for the divergence of close measures
+    resolution: Array  # the least error that rounding lets the iteration show
     heat: Array  # the log of the first epsilon over the last
     stages: Array  # the iterations that anneal
     iteration: Array
@@ -39,7 +41,14 @@ class Pace(NamedTuple):
 
     @property
     def converged(self) -> Array:
-        return self.error <= self.limits.tol
+        """A goal below `tol` is pursued only until rounding may be all that is left."""
+        near_rounding = (self.error <= NEAR_ROUNDING * self.resolution) & (self.error <= self.limits.tol)
+        return (self.error <= self.goal) | near_rounding
+
+    @property
+    def fell_short(self) -> Array:
+        """Whether to warn. `tol=0` asks for a fixed number of iterations."""
+        return ~self.converged & (self.limits.tol > 0)
 
     @property
     def stalled(self) -> Array:
@@ -53,13 +62,13 @@ class Pace(NamedTuple):
     def anneal(self, epsilon: Array) -> Array:
         """The epsilon of this iteration."""
         left = jnp.maximum(self.stages - self.iteration, 0).astype(epsilon.dtype)
-        return epsilon * jnp.exp(self.heat * left / jnp.maximum(self.stages, 1))
+        return epsilon * jnp.exp(self.heat * left / jnp.maximum(self.stages, 1).astype(epsilon.dtype))
 
     def after(self, error: Array, size: Array) -> "Pace":
         """The pace after an iteration, given its `misfit`."""
         age = self.iteration - self.stages
         # Rounded updates can reach an exact fixed point, which is no evidence of an error below the resolution.
-        resolution = jnp.finfo(error.dtype).eps * (1 + size / 4)
+        resolution = float(jnp.finfo(error.dtype).eps) * (1 + size / 4)
         error = jnp.where((age < 0) & ~jnp.isnan(error), np.inf, jnp.maximum(error, resolution))
         better = error < 0.99 * self.least
         idle = jnp.where(better | (age < 0) | (error > NEAR_ROUNDING * resolution), 0, self.idle + 1)
@@ -68,6 +77,7 @@ class Pace(NamedTuple):
         return self._replace(
             iteration=self.iteration + 1,
             error=error,
+            resolution=resolution,
             omega=jnp.where(idle > PATIENCE // 2, 1, omega),  # over-relaxation amplifies rounding
             mark=jnp.where(review, error, self.mark),
             least=jnp.where(better, error, self.least),
@@ -78,9 +88,25 @@ class Pace(NamedTuple):
 def first_pace(limits: Limits, spread: Array, epsilon: Array) -> Pace:
     """Anneal from `spread`, a squared length, within half the iterations."""
     heat = jnp.log(jnp.maximum(spread / epsilon, 1))
-    stages = jnp.minimum(jnp.nan_to_num(jnp.ceil(heat / -float(np.log(COOLING)))), limits.max_iterations // 2)
-    zero, unknown = jnp.zeros((), np.int32), jnp.full_like(heat, np.inf)
-    return Pace(limits, heat, stages.astype(np.int32), zero, unknown, jnp.ones_like(heat), unknown, unknown, zero)
+    # Every field is derived from `heat`, so that it lies on the same mesh. Otherwise `vmap` could not batch the loop
+    # along an explicit axis.
+    zero, unknown = jnp.zeros_like(heat, np.int32), jnp.full_like(heat, np.inf)
+    tol = jnp.zeros_like(heat) + jnp.asarray(limits.tol, heat.dtype)
+    most = zero + jnp.asarray(limits.max_iterations, np.int32)
+    halvings = jnp.nan_to_num(jnp.ceil(heat / -float(np.log(COOLING))))
+    return Pace(
+        Limits(tol, most),
+        goal=tol,
+        resolution=jnp.zeros_like(heat),
+        heat=heat,
+        stages=jnp.minimum(halvings, (most // 2).astype(heat.dtype)).astype(np.int32),
+        iteration=zero,
+        error=unknown,
+        omega=jnp.ones_like(heat),
+        mark=unknown,
+        least=unknown,
+        idle=zero,
+    )
 
 
 def relax(old: Array, best: Array, omega: Array, scale: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from densor.arguments import as_key
-from densor.ops.inputs import as_real
+from densor.ops.inputs import as_operand, as_real
 from densor.transport.derivatives import row_means
 from densor.transport.problem import Problem
 from densor.transport.supports import Points
@@ -47,12 +47,12 @@ class Plan:
                 f"`values` must have a shape that starts with {shape}, that of the second measure, not "
                 f"{np.shape(values)}. For values on the first, use `plan.T`."
             )
-        return _average(self, values)
+        with jax.transfer_guard("allow"):  # for values given as a list or a NumPy array
+            return _average(self, values)
 
     def destinations(self) -> Array:
         """The mean position that each point of `a` goes to: the barycentric map."""
-        b = self._unbatched()._problem.b
-        return _average(self, b.to_user(b.support.positions())) + b.centre
+        return _destinations(self._unbatched())
 
     def marginal(self) -> Array:
         """The mass that leaves each point of `a`."""
@@ -85,9 +85,16 @@ def _scale_rows(factors: Array, values: Array) -> Array:
 def _average(plan: Plan, values: Array) -> Array:
     problem, g = plan._problem, plan._g
     further = values.shape[g.ndim :]
-    channels = problem.b.from_user(values).astype(g.dtype).reshape(*g.shape, math.prod(further))
+    channels = problem.b.from_user(as_operand(values, g.dtype)).reshape(*g.shape, math.prod(further))
     means = jax.vmap(row_means(problem, g), -1, -1)(channels)
     return problem.a.to_user(means).reshape(plan._f.shape + further)
+
+
+@jax.jit
+def _destinations(plan: Plan) -> Array:
+    b = plan._problem.b
+    means = _average(plan, b.to_user(b.support.positions()))
+    return means + jnp.broadcast_to(b.centre, means.shape)
 
 
 @jax.jit
@@ -100,7 +107,7 @@ def _dense(plan: Plan) -> Array:
     problem = plan._problem
     x, y = (side.to_user(side.support.positions()).reshape(side.weights.size, -1) for side in problem[:2])
     u, v = problem.a.to_user(problem.flipped.logits(plan._f)), problem.b.to_user(problem.logits(plan._g))
-    squares = jnp.sum((x[:, None] - y) ** 2, axis=-1)
+    squares = jnp.sum((x[:, None] - y[None]) ** 2, axis=-1)
     return jnp.exp(u.reshape(-1, 1) + v.reshape(1, -1) - squares / problem.epsilon).reshape(u.shape + v.shape)
 
 

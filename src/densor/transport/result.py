@@ -1,6 +1,8 @@
 """What `sinkhorn` returns, in the user's order and coordinates."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -24,7 +26,7 @@ class Transport:
         cost: The least `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P, with the penalties if unbalanced.
         f, g: The dual potentials, shaped like the weights of `a` and of `b`. If balanced, their means are equal.
         plan: The plan, which can be applied without being formed.
-        converged: Whether `marginal_error` is at most `tol`.
+        converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite.
         iterations: How many were run, with those that anneal.
         marginal_error: A bound on the L1 error of the plan's two marginals together, relative to its mass.
     """
@@ -78,4 +80,10 @@ def make_result(problem: Problem, solution: Solution) -> Transport:
         f, g = f - excess, g + excess
     else:
         cost += problem.epsilon * a.weights.sum() * b.weights.sum()
-    return Transport(cost, a.to_user(f), b.to_user(g), plan, pace.converged, pace.iteration, pace.error)
+    converged = pace.converged & are_finite(cost, f, g)
+    return Transport(cost, a.to_user(f), b.to_user(g), plan, converged, pace.iteration, pace.error)
+
+
+@jax.jit
+def are_finite(*arrays: Array) -> Array:
+    return functools.reduce(operator.and_, (jnp.isfinite(array).all() for array in arrays))

@@ -1,5 +1,7 @@
 """Sinkhorn's iteration in the log domain, as a state and a pure step. Nothing here is differentiated."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -29,25 +31,28 @@ class Solution(NamedTuple):
 
 
 def solve(problem: Problem, limits: Limits, name: str, progress: bool | None) -> Solution:
-    symmetric = problem.a is problem.b
+    problem = as_constants(problem)
+    return finish(problem, driver.run(step, problem, start(problem, limits, False), name, progress))
+
+
+def as_constants(problem: Problem) -> Problem:
+    """The problem as the steps take it: cut off from differentiation, and with the logarithms of its weights."""
     problem = lax.stop_gradient(problem)
-    a = problem.a._replace(logs=_logs(problem.a.weights))
-    problem = problem._replace(a=a, b=a if symmetric else problem.b._replace(logs=_logs(problem.b.weights)))
-    step = _symmetric_step if symmetric else _step
-    solution = _finish(problem, driver.run(step, problem, _start(problem, limits, symmetric), name, progress))
-    return solution._replace(g=solution.f) if symmetric else solution
+    a, b = (side._replace(logs=_logs(side.weights)) for side in (problem.a, problem.b))
+    return problem._replace(a=a, b=b)
 
 
 @jax.jit(static_argnums=2)
-def _start(problem: Problem, limits: Limits, symmetric: bool) -> State:
+def start(problem: Problem, limits: Limits, symmetric: bool) -> State:
+    """The first state for `step`, or for `symmetric_step` if the two sides are known to be one."""
     a, b = problem.a, problem.b
-    alike = jnp.array(True) if symmetric else _are_equal(a, b)
-    spread = jnp.where(alike, 0, a.support.spread(a.weights) + b.support.spread(b.weights))
+    alike = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(a, b)
+    spread = jnp.where(alike, 0, sum(side.support.spread(side.weights / side.weights.max()) for side in (a, b)))
     f, g = jnp.zeros_like(a.weights), None if symmetric else jnp.zeros_like(b.weights)
     return State(f, g, f, alike, first_pace(lax.stop_gradient(limits), spread, problem.epsilon))
 
 
-def _step(problem: Problem, state: State) -> State:
+def step(problem: Problem, state: State) -> State:
     f, g, best_f, alike, pace = state
     assert g is not None
     problem = problem._replace(epsilon=pace.anneal(problem.epsilon))
@@ -66,7 +71,7 @@ def _step(problem: Problem, state: State) -> State:
     return State(f, g, best_f, alike, pace.after(error_a + error_b, size_a + size_b))
 
 
-def _symmetric_step(problem: Problem, state: State) -> State:
+def symmetric_step(problem: Problem, state: State) -> State:
     f = _averaged(problem, state)
     best_f = problem.best_f(f)
     error, size = _misfit(problem, f, best_f)
@@ -101,16 +106,19 @@ def _misfit(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _finish(problem: Problem, state: State) -> Solution:
+def finish(problem: Problem, state: State) -> Solution:
+    """Read the potentials and the dual objective off the last state, with no pass over the pairs."""
     f, g = state.best_f, state.f if state.g is None else state.g
+    if f.shape == g.shape:
+        # For equal measures, this mean of the two has the same dual objective to first order in their difference.
+        mean = f + problem.damping / (1 + problem.damping) * (g - f)
+        f, g = jnp.where(state.alike, mean, f), jnp.where(state.alike, mean, g)
     value = problem.gains(f, g)
     if problem.rho is not None:
-        value -= problem.epsilon * jnp.sum(problem.a.weights * problem.share(f))
-    if f.shape == g.shape:
-        f, g = (jnp.where(state.alike, (f + g) / 2, potential) for potential in (f, g))
+        value -= problem.epsilon * jnp.sum(problem.marginal(f))
     return Solution(f, g, value, state.pace)
 
 
-def _are_equal(a: Side, b: Side) -> Array:
+def are_equal(a: Side, b: Side) -> Array:
     pairs = zip(jax.tree.leaves((a.support, a.weights)), jax.tree.leaves((b.support, b.weights)), strict=True)
-    return jnp.all(jnp.stack([jnp.array_equal(x, y) for x, y in pairs]))
+    return functools.reduce(operator.and_, (jnp.array_equal(x, y) for x, y in pairs))
