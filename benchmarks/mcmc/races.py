@@ -12,7 +12,10 @@ from scipy.stats import gmean
 
 import densor as dn
 from benchmarks.mcmc import posteriors, samplers
-from benchmarks.measure import duration, header, in_new_process, row, verdict
+from benchmarks.measure import best_times, duration, header, in_new_process, row, verdict
+from densor.mcmc.density import Density
+from densor.mcmc.finish import Finisher
+from densor.mcmc.space import as_values, make_space
 
 RUNS, SECONDS = 5, 15  # after the first call: so many runs, or as many as start within that time
 
@@ -76,6 +79,22 @@ def against_jax_samplers():
     ):
         row(f"ESS a second, {label}", f"{value:.1f}", verdict(value, at_least=least))
     row("first call, geometric mean", f"{gmean(firsts):.2f}", verdict(gmean(firsts), at_most=0.75))
+
+
+def tracing_again():
+    """What each call of `sample` pays to see its density's present data. Compiled code is reused, and is not timed."""
+    posterior = posteriors.POSTERIORS["eight schools"]
+    data = {"y": np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), "sigma": np.array([15.0, 10, 16, 11, 9, 11, 10, 18])}
+    space = make_space("init", posterior.init, as_values("init", posterior.init), posterior.constraints)
+
+    def trace():
+        code, _ = Density(posterior.log_prob, space, (data,)).split()
+        Finisher(space, None, transformed=False)
+        return hash(code)
+
+    (seconds,) = best_times([trace])
+    header("posterior", "tracing in each call", "target, in ms")
+    row("eight schools", duration(seconds), verdict(1000 * seconds, at_most=20))
 
 
 def against_nutpie():

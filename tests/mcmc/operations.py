@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 
 import densor as dn
 from densor import whole_loops
+from densor.mcmc import compiled
 from densor.mcmc.adaptation import NONE
-from densor.mcmc.compiled import Compiled
+from densor.mcmc.density import Density
 from densor.mcmc.program import Program
 from densor.mcmc.space import make_space
 from densor.trees import pack
@@ -96,10 +97,12 @@ IN_PARTS = {
 def compare(log_prob, *args, size=6, reference=None):
     """Checks the value and the gradient, and returns whether they came from one native function."""
     x, packed, compile_whole, found = np.float32(RANDOM.uniform(-1, 1, size)), pack(args), whole_loops.compile_whole, []
-    program = Program(log_prob, make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NONE)
+    program = Program(make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NONE)
+    code, constants = Density(log_prob, program.space, args).split()
+    compiled._compile.cache_clear()
     whole_loops.compile_whole = lambda *args: found.append(compile_whole(*args)) or found[0]
     try:
-        point = Compiled(program, packed, jax.devices("cpu")[0]).evaluate(x)
+        point = compiled.Compiled(program, code, constants, jax.devices("cpu")[0]).evaluate(x)
     finally:
         whole_loops.compile_whole = compile_whole
     value, gradient = jax.jit(jax.value_and_grad(lambda x, args: (reference or log_prob)(x, *args.unpack())))(x, packed)

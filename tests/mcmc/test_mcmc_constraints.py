@@ -15,6 +15,7 @@ CASES = [
     (interval(-2, 5), (2,)),
     (interval(-np.inf, -1), (2,)),
     (MIXED, (4,)),
+    (interval([-3, -3, 1, 0, -np.inf], [np.inf, 40, 2, np.inf, 7]), (5,)),
     (interval([[0], [1]], [2, 3, 4]), (2, 3)),
     *((each, (size,)) for each in (ordered, positive_ordered) for size in (1, 4, 18)),
     *((simplex, (size,)) for size in (2, 5)),
@@ -60,6 +61,43 @@ def test_far_out_the_jacobian_and_its_gradient_are_finite_in_float32(constraint)
 def test_an_interval_keeps_its_resolution_at_a_bound_of_zero():
     value, _ = jax.jit(interval([0, -1], [1, 0]).constrain)(np.float32([-40, 40]))
     assert_allclose(value, [np.exp(-40), -np.exp(-40)], rtol=1e-5)
+
+
+FAR_BOUNDS = [(-1e6, 1e6), (-1e6, np.inf), (-np.inf, 1e6), (-1e6, 10), (-3, 1e7), (-1e8, 1e5), (0, 1e6), (-1e12, 1e12)]
+
+
+@pytest.mark.parametrize("bounds", [*FAR_BOUNDS, (-3e38, 3e30)], ids=str)
+def test_an_interval_keeps_the_resolution_of_float32_far_from_its_bounds(bounds):
+    constraint, values = interval(*bounds), np.linspace(1.5, 2.5, 101, dtype=np.float32)
+    back, _ = jax.jit(constraint.constrain)(constraint.unconstrain(values))
+    assert_allclose(back, values, rtol=32 * np.finfo(np.float32).eps)  # exp(x) magnifies a rounding of x by |x| < 16
+
+
+def test_a_narrow_posterior_far_from_its_bounds_has_good_draws_in_float32():
+    constraint = interval(*np.transpose(FAR_BOUNDS))
+    init = np.ones(len(FAR_BOUNDS), np.float32)
+    result = sample(lambda x: -jnp.sum(((x - 2) / 0.1) ** 2) / 2, init, constraints=constraint)
+    assert result.warnings == ()
+    assert_moments(result.draws, 2, 0.1**2)
+    assert all(len(np.unique(column)) > 2000 for column in result.as_matrix().T)
+
+
+def test_empty_and_fixed_values_keep_their_shapes_beside_a_parameter_that_varies():
+    starts = [
+        (corr_cholesky, np.eye(0)),
+        (corr_cholesky, np.eye(1)),
+        (corr_cholesky, np.zeros((0, 2, 2))),
+        (corr_cholesky, np.zeros((2, 0, 0))),
+        (simplex, np.ones(1)),
+        (simplex, np.zeros((0, 3))),
+        *((each, np.zeros(0)) for each in (ordered, positive_ordered, positive, interval(0, 1), interval([], []))),
+    ]
+    constraints, values = map(list, zip(*starts, strict=True))
+    result = sample(lambda p: -(p[0] ** 2) / 2, (0.0, values), constraints=(None, constraints))
+    assert result.warnings == () and result.summary().names == ["x.0", "x.1.1[0, 0]", "x.1.4[0]"]
+    assert_moments(result.draws[0], 0, 1)
+    for draws, value in zip(result.draws[1], values, strict=True):
+        assert_array_equal(draws, np.broadcast_to(np.float32(value), (4, 1000, *value.shape)), strict=True)
 
 
 @pytest.mark.parametrize("bounds", [(1, 1), (2, 1), (np.nan, 1), ([0, 3], 2)])

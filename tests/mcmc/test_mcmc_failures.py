@@ -60,6 +60,27 @@ def test_a_coordinate_whose_steps_are_lost_in_rounding_is_warned_of():
     assert_one_warning(result, "stuck", "`b`", "float64")
 
 
+@pytest.mark.parametrize(
+    ("constraint", "centre", "sd"),
+    [(None, 1e6, 0.3), (interval(1e6, np.inf), 1e6 + 2, 0.1), (interval(1e5, np.inf), 1e6, 3.0)],
+    ids=["free", "rounded in the value", "rounded in the logarithm"],
+)
+def test_draws_that_are_too_coarse_for_their_type_are_warned_of(constraint, centre, sd):
+    result = warned(pair, {"a": 0.0, "b": centre}, args=(sd, centre), constraints={"b": constraint})
+    count = len(np.unique(result.draws["b"]))
+    assert_one_warning(result, "too coarse", f"`b` took only {count} distinct values", "float32", "float64")
+
+
+def test_a_bound_too_far_for_any_step_is_named_when_the_chains_are_stuck():
+    result = warned(pair, PAIR, args=(0.1, 2.0), constraints={"b": interval(-1e30, np.inf)}, num_draws=50)
+    assert_one_warning(result, "stuck", "`b` has a bound of size 1e+30", "np.inf")
+
+
+def test_a_log_density_that_is_too_coarse_for_its_type_is_warned_of():
+    result = warned(lambda p, offset: offset - p["a"] ** 2 / 2, {"a": 0.0}, args=(-1e7,))
+    assert_one_warning(result, "log-density is about -1e+07", "float32", "multiples of 1,", "float64")
+
+
 def test_a_slow_parameter_is_named_by_the_warnings_of_r_hat_and_ess():
     result = warned(pair, PAIR, args=(300.0, 0.0), adaptation=None, num_warmup=0, num_draws=200)
     assert_one_warning(result, "R-hat is", "`b`", "`num_draws`")
@@ -186,6 +207,23 @@ def test_a_bad_start_of_one_chain_is_refused_by_its_number(refusal):
 
 def test_nans_in_the_data_are_suspected_when_no_leaf_is_to_blame(refusal):
     assert "NaNs in the data" in refusal(dn.SamplingError, normal, {"x": 0.0}, args=(np.nan,))
+
+
+def saved_too_late(rate, last):
+    times = jnp.stack([0.5, last])
+    options = {"solver": dn.ode.Euler(), "controller": dn.ode.ConstantStep(), "dt0": 0.5, "throw": False}
+    return dn.ode.solve(lambda t, y, k: -k * y, 1.0, 0.0, 1.0, rate, saveat=times, **options)
+
+
+def test_a_solve_that_fails_at_the_start_gives_its_own_explanation(refusal):
+    @jax.jit
+    def log_prob(rate, lasts):
+        return -jnp.sum(jax.vmap(lambda last: saved_too_late(rate, last).ys)(lasts) ** 2)
+
+    lasts = np.float32([1, 2])
+    explanation = jax.vmap(lambda last: saved_too_late(1.0, last))(lasts).explain()
+    message = refusal(dn.SamplingError, log_prob, 1.0, args=(lasts,), kernel=HMC(1, 1), adaptation=None)
+    assert message.startswith("The log-density is nan at the start") and message.endswith(explanation)
 
 
 @pytest.mark.parametrize("leaf", [jnp.zeros(2, np.int32), np.int64(1), np.array([True]), True, 1j, "a", KEY], ids=repr)

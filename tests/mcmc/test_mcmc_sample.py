@@ -23,6 +23,7 @@ from densities import (
     assert_mean,
     assert_moments,
     assert_same,
+    compilations,
     gaussian,
     normal,
     quietly,
@@ -132,6 +133,35 @@ def test_arviz_gets_the_draws_the_trace_and_the_statistics():
     assert_array_equal(data.sample_stats["lp"], result.stats["log_prob"])
     assert_array_equal(data.sample_stats["diverging"], result.stats["diverging"])
     assert_allclose(arviz.ess(data, var_names=["mu"])["mu"], result.summary()["mu", "ess_bulk"], rtol=1e-4)
+
+
+def test_arviz_keeps_every_variable_whose_name_is_taken_or_not_allowed():
+    arviz = pytest.importorskip("arviz")
+    init = dict.fromkeys(["draw", "draw_", "chain", "trace", "lin/w", "lin.w", "v_dim_0", "a.b"], 0.0)
+    init |= {"v": np.zeros(2), "energy": np.zeros(3), "a": {"b": 0.0}}
+
+    def log_prob(p):
+        return -sum(jnp.sum(x**2) for x in jax.tree.leaves(p))
+
+    result = sample(log_prob, init, trace_fn=lambda p, _: 2 * p["chain"], num_warmup=0, num_draws=10)
+    data, draws, old = result.to_arviz(), result.draws, arviz.__version__.startswith("0.")
+    expected = {name: draws[name] for name in ("draw_", "trace", "lin.w", "v", "v_dim_0", "energy")}
+    expected |= {"draw__": draws["draw"], "chain_": draws["chain"], "trace_": result.trace}
+    expected |= {"lin/w" if old else "lin.w_": draws["lin/w"], "a.b": draws["a"]["b"], "a.b_": draws["a.b"]}
+    assert_same({name: x.values for name, x in data.posterior.data_vars.items()}, expected)
+    assert_array_equal(data.sample_stats["energy"], result.stats["energy"])
+    assert result.summary()["a.b_", "mean"] == pytest.approx(float(draws["a.b"].mean()), abs=1e-6)
+
+
+def test_big_endian_arrays_and_pandas_tables_give_the_draws_of_clean_arrays():
+    pd = pytest.importorskip("pandas")
+    big = [x.astype(">f8") for x in GAUSSIAN]
+    tables = pd.Series(MEAN, dtype="Float64"), pd.DataFrame(GAUSSIAN[1], dtype="Float64")
+    assert_same(sample_gaussian(init=np.zeros(3, ">f4"), args=big, num_draws=50), first(50))
+    assert_same(sample_gaussian(init=pd.Series([0, 0, 0], dtype="Float32"), args=tables, num_draws=50), first(50))
+    expected = NUTS().init(gaussian, np.ones(3), GAUSSIAN)
+    for args in (big, tables):
+        jax.tree.map(functools.partial(assert_allclose, rtol=1e-5), NUTS().init(gaussian, np.ones(3), args), expected)
 
 
 def test_without_arviz_the_error_says_what_to_install(monkeypatch):
@@ -246,20 +276,7 @@ def test_chains_are_dealt_among_the_devices():
     assert_same(result, sample_gaussian(num_draws=100, devices=devices[1:]))
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def test_new_args_starts_keys_and_step_sizes_compile_nothing(compilations):
+def test_new_args_starts_keys_and_step_sizes_compile_nothing():
     def log_prob(x, data, rate, power):
         return jnp.sum(data["shape"] * jnp.log(x) - rate * x**power)
 
@@ -270,11 +287,11 @@ def test_new_args_starts_keys_and_step_sizes_compile_nothing(compilations):
         )
 
     keys = list(jax.random.split(KEY))
-    run(3.0, 1.0, keys[0])
-    assert compilations
-    compilations.clear()
-    result = run(7.0, 2.0, keys[1], kernel=NUTS(0.1), num_warmup=300)
-    assert not compilations
+    with compilations() as first_call:
+        run(3.0, 1.0, keys[0])
+    with compilations() as second_call:
+        result = run(7.0, 2.0, keys[1], kernel=NUTS(0.1), num_warmup=300)
+    assert first_call and not second_call
     assert_moments(result.draws, 4, 2)
 
 

@@ -92,6 +92,13 @@ def test_vmap_may_reach_the_settings_alone():
     assert careful < 0.5 < bold
 
 
+def test_a_run_that_no_traced_value_reaches_stays_on_the_host_under_vmap():
+    def run():
+        return sample(normal, {"x": 0}, args=(1.0,), **PLAIN).draws["x"]
+
+    assert_array_equal(jax.vmap(lambda scale: scale * run())(np.ones(1))[0], run())
+
+
 def by_parallel(function):
     return dn.train.Parallel(function, devices=jax.devices("cpu")[:2])
 

@@ -1,5 +1,6 @@
 """`sample`: check the arguments, start the chains, and hand them to a driver."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,21 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from densor.arguments import as_count, as_devices, as_key, cached, check_callable
+from densor.arguments import as_count, as_devices, as_key, check_callable
 from densor.jax_compat import is_traced, is_tracing
-from densor.mcmc import captured, finish, start, traced
+from densor.mcmc import finish, placement, start, traced
 from densor.mcmc.adaptation import NONE, Adaptation, WindowAdaptation, tuning_from
 from densor.mcmc.chain import Chain
-from densor.mcmc.compiled import Compiled, holds_tracers
-from densor.mcmc.dynamics import Point, Stats
+from densor.mcmc.compiled import Compiled, is_x64, on_host
+from densor.mcmc.density import Density
+from densor.mcmc.dynamics import Point
 from densor.mcmc.kernel import Kernel
 from densor.mcmc.nuts import NUTS
 from densor.mcmc.program import Program
 from densor.mcmc.result import Run, Samples, complete
 from densor.mcmc.schedule import Schedule
-from densor.mcmc.space import Space, as_values, make_space
-from densor.trees import named_leaves, numbers_as_arrays, pack
+from densor.mcmc.space import as_values, make_space
+from densor.trees import named_leaves
 
 
 def sample(
@@ -44,13 +47,15 @@ def sample(
 ) -> Samples:
     """Draw from the density `exp(log_prob(position, *args))`, and warn if the draws cannot be trusted.
 
-    It also works under `jit` and `vmap`, there without progress, checks of values, or warnings.
+    `log_prob` and `trace_fn` are traced in every call, so they always see the present data, however they reach it.
+    New data of the same shapes compiles nothing. It also works under `jit` and `vmap`, there without progress,
+    checks of values, or warnings.
 
     Args:
         log_prob: A differentiable JAX function that returns a scalar. It need not be normalised.
         init: A position: any pytree of real arrays, in the constrained space. Each chain starts somewhere near it.
         key: A random key.
-        args: Further arguments of `log_prob`. New arrays and floats of the same shapes do not recompile.
+        args: Further arguments of `log_prob`.
         num_draws: The draws to keep from each chain.
         num_warmup: The draws to tune with, which are dropped.
         num_chains: How many chains to run. They share all the cores.
@@ -61,8 +66,8 @@ def sample(
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         thin: Keep one draw in every `thin`, and so run that many times longer.
         init_per_chain: Whether each leaf of `init` has a first axis over the chains, which then start exactly there.
-        devices: A list of devices for the chains, or a number of them. By default all accelerators, or else one CPU
-            device, which has all the cores.
+        devices: A list of devices for the chains, or a number of them. By default a small posterior runs on one CPU
+            device, which has all the cores, and a large one on all accelerators if there are any.
 
     >>> import densor as dn
     >>> def log_prob(p):
@@ -74,31 +79,46 @@ def sample(
     check_callable("log_prob", log_prob)
     _check_kinds(args, kernel, adaptation, trace_fn)
     num_chains = as_count("num_chains", num_chains, 1)
-    values = as_values("init", init)
-    positions = _per_chain(init, values, num_chains) if init_per_chain else [values]
-    space = make_space("init", init, positions[0], constraints)
-    program = Program(log_prob, space, kernel, adaptation or NONE, captured.snapshot(log_prob))
     counts = as_count("num_warmup", num_warmup), as_count("num_draws", num_draws, 1), as_count("thin", thin, 1)
-    schedule, packed = Schedule(program, *counts, not init_per_chain), pack(numbers_as_arrays(tuple(args)))
-    words = jax.random.key_data(as_key(key))
-    if trace_fn:
-        _check_trace_fn(trace_fn, space)
-    if is_tracing() or any(map(is_traced, (words, *values, *packed.leaves))) or holds_tracers(program, packed):
-        starts = jnp.stack([space.unconstrain(each) for each in positions])
-        x, rows = traced.run(
-            schedule, starts if init_per_chain else starts[0], num_chains, kernel.step_size, words, packed
-        )
-        draws, stats = finish.constrained(space, x, finish.named_stats(rows, schedule.thin))
-        return Samples(draws, stats, trace_fn and cached(finish.tracer, trace_fn)(draws, stats), space)
-    whose = [f" of chain {n}" if init_per_chain else "" for n in range(len(positions))]
-    for each, chain in zip(positions, whose, strict=True):
-        start.check_values(space, each, chain)
-    compiled = [Compiled(program, packed, device) for device in _devices(devices)[:num_chains]]
-    points = [compiled[0].evaluate(space.unconstrain(each)) for each in positions]
-    for point, chain in zip(points, whose, strict=True):
-        start.check_point(space, point, compiled[0].evaluate, chain)
-    chains = _chains(schedule, compiled[0], points, num_chains, np.asarray(words))
-    return complete(Run(schedule, compiled, chains, trace_fn, progress))
+    adaptation = adaptation or NONE
+    with jax.transfer_guard("allow"), jax.disable_jit(False):
+        given = jax.tree.leaves((init, key, args, vars(kernel), vars(adaptation)))
+        transformed = is_tracing() or any(map(is_traced, given))
+        values = as_values("init", init)
+        positions = _per_chain(init, values, num_chains) if init_per_chain else [values]
+        space = make_space("init", init, positions[0], constraints)
+        schedule = Schedule(Program(space, kernel, adaptation), *counts, not init_per_chain)
+        words = jax.random.key_data(as_key(key))
+        # On the host each chain runs on one device, so it is traced without the caller's mesh.
+        with contextlib.nullcontext() if transformed else use_abstract_mesh(AbstractMesh((), ())):
+            density = Density(log_prob, space, args)
+            transformed = transformed or density.holds_tracers
+            finisher = finish.Finisher(space, trace_fn, transformed)
+        if transformed:
+            starts = jnp.stack([space.unconstrain(each) for each in positions])
+            x, rows = traced.run(schedule, density, starts if init_per_chain else starts[0], num_chains, words)
+            return Samples(*finisher(x, finish.named_stats(rows, schedule.thin)), space)
+    with on_host(is_x64()):
+        whose = [f" of chain {n}" if init_per_chain else "" for n in range(len(positions))]
+        for each, chain in zip(positions, whose, strict=True):
+            start.check_values(space, each, chain)
+        compiled = _compiled(schedule.program, density, devices, num_chains)
+        points = [compiled[0].evaluate(space.unconstrain(each)) for each in positions]
+        for point, chain in zip(points, whose, strict=True):
+            start.check_point(density, point, compiled[0].evaluate, chain)
+        chains = _chains(schedule, compiled[0], points, num_chains, np.asarray(words))
+        return complete(Run(schedule, compiled, chains, finisher, progress))
+
+
+def _compiled(program: Program, density: Density, devices: Any, num_chains: int) -> list[Compiled]:
+    """The program on each device that will run a chain."""
+    *preferred, last = placement.candidates(density.jaxpr) if devices is None else [as_devices(devices)]
+    code, constants = density.split()
+    for chosen in preferred:
+        # The density may hold code for an accelerator only. Any other error is raised again by the last attempt.
+        with contextlib.suppress(ValueError, RuntimeError):
+            return [Compiled(program, code, constants, device) for device in chosen[:num_chains]]
+    return [Compiled(program, code, constants, device) for device in last[:num_chains]]
 
 
 def _chains(schedule: Schedule, compiled: Compiled, given: list[Point], count: int, words: np.ndarray) -> list[Chain]:
@@ -131,19 +151,3 @@ def _per_chain(init: Any, values: list[Any], num_chains: int) -> list[list[Any]]
                 "of `num_chains`."
             )
     return [[value[n, ...] for value in values] for n in range(num_chains)]
-
-
-def _check_trace_fn(trace_fn: Callable[..., Any], space: Space) -> None:
-    """So that a mistake in it shows before the sampling and not after."""
-    draws = [jax.ShapeDtypeStruct((1, 1, *leaf.shape), leaf.dtype) for leaf in space.leaves]
-    stats = finish.named_stats(np.zeros((1, 1, len(Stats._fields)), space.dtype), 1)
-    cached(finish.tracer, trace_fn).eval_shape(jax.tree.unflatten(space.structure, draws), stats)
-
-
-def _devices(devices: Any) -> list[Any]:
-    if devices is not None:
-        return as_devices(devices)
-    (default,) = jax.device_put(0).devices()
-    if default.platform == "cpu":  # each further one would compile again, for the same cores
-        return [default]
-    return sorted(jax.local_devices(backend=default.platform), key=lambda device: device != default)

@@ -6,13 +6,18 @@ Vectors lie along the last axis, and matrices along the last two. Axes before th
 import abc
 import dataclasses
 import math
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from densor.arguments import as_array
+
 Shape = tuple[int, ...]
+
+# A bound this near 0 costs little resolution there, and shifting the map by its logarithm would cost some elsewhere.
+_NEARLY_ZERO = 1e-3
 
 
 class Constraint(abc.ABC):
@@ -35,6 +40,14 @@ class Constraint(abc.ABC):
     def free_shape(self, shape: Shape) -> Shape | None:
         """None if a value cannot have this shape."""
         return shape
+
+    def varies(self, shape: Shape) -> np.ndarray:
+        """Which entries of a value are sampled, rather than fixed by the constraint or by the other entries."""
+        return np.ones(shape, bool)
+
+    def farthest_bound(self) -> float:
+        """The size of the largest finite bound, or 0 if there is none."""
+        return 0.0
 
     def __repr__(self) -> str:
         return self.name
@@ -74,49 +87,101 @@ class _Free(Constraint):
         return True
 
 
+class _Ends(NamedTuple):
+    """The bounds of an interval, in the dtype of a value and ready to be broadcast against it."""
+
+    lo: np.ndarray  # 0 where it is infinite
+    hi: np.ndarray
+    has_lo: np.ndarray
+    has_hi: np.ndarray
+    shifted: np.ndarray  # whether the map takes 0 to 0
+
+
 @final
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Interval(Constraint):
-    """Strictly between two bounds, by a logistic map, or by an exponential if one is infinite as for `positive`."""
+    """Strictly between two bounds, by a logistic map, or by an exponential if one is infinite as for `positive`.
 
-    bounds: tuple[tuple[float, float], ...]  # flat, so that equal intervals share compiled code
+    Floating-point numbers are densest near 0, and the plain maps lose that by adding a term to a bound: in float32,
+    `-1e6 + 2e6 * sigmoid(x)` takes only multiples of 1/16. So where 0 is inside the interval, the map is shifted to
+    take 0 to 0, and written with `expm1` so that nothing cancels. A shift changes nothing else for the sampler.
+    """
+
+    bounds: tuple[tuple[float, float], ...]  # flat, so that equal intervals compare equal
     shape: Shape
     name: str
     requirement: str
 
-    def _ends(self, dtype: Any) -> tuple[np.ndarray, ...]:
-        """The bounds with 0 for an infinite one, and whether each is finite."""
-        lo, hi = np.array(self.bounds, dtype).T.reshape(2, *self.shape)
-        return np.nan_to_num(lo, neginf=0), np.nan_to_num(hi, posinf=0), np.isfinite(lo), np.isfinite(hi)
+    def _ends(self, like: Any) -> _Ends:
+        shape = (1,) * (like.ndim - len(self.shape)) + self.shape if self.shape else ()
+        with np.errstate(over="ignore"):  # a bound beyond the range of the dtype is infinite
+            lo, hi = np.array(self.bounds, like.dtype).T.reshape(2, *shape)
+        has_lo, has_hi = np.isfinite(lo), np.isfinite(hi)
+        shifted = (lo < -_NEARLY_ZERO) & (hi > _NEARLY_ZERO)
+        return _Ends(np.nan_to_num(lo, neginf=0), np.nan_to_num(hi, posinf=0), has_lo, has_hi, shifted)
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
-        lo, hi, has_lo, has_hi = self._ends(free.dtype)
-        both, one = has_lo & has_hi, has_lo ^ has_hi
+        ends = self._ends(free)
         value, log_slope = free, jnp.zeros_like(free)
-        if one.any():
-            exponent = _pick(one, free, 0)
-            value = _pick(one, lo + hi + np.where(has_lo, 1, -1).astype(free.dtype) * jnp.exp(exponent), value)
-            log_slope = exponent + log_slope
-        if both.any():
-            width, below, above = np.where(both, hi - lo, 1), _log_sigmoid(free), _log_sigmoid(-free)
-            # From the nearer end, so that a bound at 0 keeps its resolution.
-            inside = jnp.where(free < 0, lo + width * jnp.exp(below), hi - width * jnp.exp(above))
-            value, log_slope = _pick(both, inside, value), _pick(both, np.log(width) + below + above, log_slope)
+        for mask, mapping in ((ends.has_lo ^ ends.has_hi, _exponential), (ends.has_lo & ends.has_hi, _logistic)):
+            if mask.any():
+                mapped, its_log_slope = mapping(ends, mask, _pick(mask, free, 0))
+                value, log_slope = _pick(mask, mapped, value), _pick(mask, its_log_slope, log_slope)
         return value, jnp.sum(log_slope)
 
     def unconstrain(self, value: Any) -> Any:
         xp = value.__array_namespace__()
-        lo, hi, has_lo, has_hi = self._ends(value.dtype)
-        logs = xp.log(xp.where(has_lo, value - lo, 1)) - xp.log(xp.where(has_hi, hi - value, 1))
+        lo, hi, has_lo, has_hi, shifted = self._ends(value)
+
+        def log_distance(bound: np.ndarray, finite: np.ndarray, sign: int) -> Any:
+            """From the bound to `value`. Where the map is shifted, it is in units of the bound's distance from 0."""
+            plain = xp.log(xp.where(finite & ~shifted, sign * (value - bound), 1))
+            return plain + xp.log1p(xp.where(finite & shifted, -value, 0) / np.where(finite & shifted, bound, 1))
+
+        logs = log_distance(lo, has_lo, 1) - log_distance(hi, has_hi, -1)
         return xp.where(has_lo, logs, xp.where(has_hi, -logs, value))
 
     def holds(self, value: Any) -> Any:
-        lo, hi, has_lo, has_hi = self._ends(value.dtype)
+        lo, hi, has_lo, has_hi, _ = self._ends(value)
         return (((value > lo) | ~has_lo) & ((value < hi) | ~has_hi)).all()
 
     def free_shape(self, shape: Shape) -> Shape | None:
         fits = all(n in (1, m) for n, m in zip(self.shape[::-1], shape[::-1], strict=False))
         return shape if fits and len(self.shape) <= len(shape) else None
+
+    def farthest_bound(self) -> float:
+        return max((abs(bound) for pair in self.bounds for bound in pair if math.isfinite(bound)), default=0.0)
+
+
+def _exponential(ends: _Ends, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
+    """The map onto a half-line and the log of its slope, which are meant only where `mask` is true."""
+    bound, shifted = np.where(ends.has_lo, ends.lo, ends.hi), ends.shifted & mask
+    value = jnp.exp(free) * np.where(ends.has_lo, 1, -1).astype(free.dtype) + bound
+    if not shifted.any():
+        return value, free
+    return _pick(shifted, jnp.expm1(free) * -bound, value), free + np.log(np.where(shifted, abs(bound), 1))
+
+
+def _logistic(ends: _Ends, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
+    """The map onto a bounded interval and the log of its slope, which are meant only where `mask` is true.
+
+    With the shift s = log(-lo / hi), `lo + (hi - lo) * sigmoid(x + s)` equals both `-lo * expm1(x) * sigmoid(-x - s)`
+    and `-hi * expm1(-x) * sigmoid(x + s)`. The first is used for negative x and the second otherwise, so that neither
+    overflows.
+    """
+    lo, hi, shifted = ends.lo, ends.hi, ends.shifted & mask
+    half_width, negative = np.where(mask, hi / 2 - lo / 2, 1), free < 0
+    logit = free + (np.log(np.where(shifted, -lo, 1)) - np.log(np.where(shifted, hi, 1))) if shifted.any() else free
+    below, above = _log_sigmoid(logit), _log_sigmoid(-logit)
+    log_slope = below + above + (np.log(half_width) + math.log(2))
+    value = free
+    if not shifted.all():  # from the nearer end, so that a bound at 0 keeps its resolution
+        step = half_width * (2 * jnp.exp(jnp.where(negative, below, above)))
+        value = jnp.where(negative, lo + step, hi - step)
+    if shifted.any():
+        share = jnp.expm1(jnp.where(negative, free, -free)) * jnp.exp(jnp.where(negative, above, below))
+        value = _pick(shifted, jnp.where(negative, -lo, -hi) * share, value)
+    return value, log_slope
 
 
 def _pick(mask: np.ndarray, then: Array, otherwise: Any) -> Array:
@@ -125,7 +190,7 @@ def _pick(mask: np.ndarray, then: Array, otherwise: Any) -> Array:
 
 def interval(lo: Any, hi: Any) -> Constraint:
     """Strictly between `lo` and `hi`. These are numbers or concrete arrays, and may be infinite."""
-    lo, hi = np.broadcast_arrays(np.asarray(lo, float), np.asarray(hi, float))
+    lo, hi = np.broadcast_arrays(np.asarray(as_array("lo", lo), float), np.asarray(as_array("hi", hi), float))
     if not np.all(lo < hi):
         raise ValueError(f"`lo` must be below `hi`, but they are {lo} and {hi}.")
     bounds = tuple(zip(lo.ravel().tolist(), hi.ravel().tolist(), strict=True))
@@ -139,7 +204,7 @@ class _Ordered(Constraint):
     def __init__(self, from_zero: bool):
         self.from_zero = from_zero
         self.name = "positive_ordered" if from_zero else "ordered"
-        self.requirement = "a strictly increasing vector" + " of positive numbers" * from_zero
+        self.requirement = "a strictly increasing vector" + (" of positive numbers" if from_zero else "")
 
     def _is_gap(self, size: int) -> np.ndarray:
         return (np.arange(size) > 0) | self.from_zero
@@ -176,7 +241,7 @@ class _Simplex(Constraint):
         """Swaps the last unit vector with the direction of -(1, ..., 1)."""
         size = x.shape[-1]
         normal = np.full(size, size**-0.5) + (np.arange(size) == size - 1)
-        normal = (normal * np.sqrt(2 / (normal @ normal))).astype(x.dtype)
+        normal = (normal * np.sqrt(2 / (normal @ normal))).astype(x.dtype).reshape((1,) * (x.ndim - 1) + (size,))
         return x - (x * normal).sum(-1, keepdims=True) * normal
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
@@ -193,6 +258,9 @@ class _Simplex(Constraint):
 
     def free_shape(self, shape: Shape) -> Shape | None:
         return (*shape[:-1], shape[-1] - 1) if shape and shape[-1] else None
+
+    def varies(self, shape: Shape) -> np.ndarray:
+        return np.full(shape, shape[-1] > 1)
 
 
 @final
@@ -211,7 +279,7 @@ class _CorrCholesky(Constraint):
         angles = jnp.zeros((*free.shape[:-1], size, size), free.dtype).at[(..., *np.nonzero(below))].set(free)
         log_sech = jnp.where(below, math.log(2) - jnp.logaddexp(angles, -angles), 0)
         log_left = _running_sum(log_sech) - log_sech
-        factor = (jnp.tanh(angles) + np.eye(size, dtype=free.dtype)) * jnp.exp(log_left)
+        factor = jnp.where(np.eye(size, dtype=bool), 1, jnp.tanh(angles)) * jnp.exp(log_left)
         return factor, jnp.sum(jnp.where(below, 2 * log_sech + log_left, 0))
 
     def unconstrain(self, value: Any) -> Any:
@@ -226,8 +294,11 @@ class _CorrCholesky(Constraint):
         return unit & (xp.triu(value, 1) == 0).all() & (xp.diagonal(value, axis1=-2, axis2=-1) > 0).all()
 
     def free_shape(self, shape: Shape) -> Shape | None:
-        square = len(shape) >= 2 and shape[-1] == shape[-2] > 0
+        square = len(shape) >= 2 and shape[-1] == shape[-2]
         return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2) if square else None
+
+    def varies(self, shape: Shape) -> np.ndarray:
+        return np.broadcast_to(np.tri(shape[-1], k=-1, dtype=bool), shape)
 
 
 free: Constraint = _Free()

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import fft, special
 
+from densor.arguments import as_array
 from densor.mcmc.pool import cores
 
 _BATCH = 1 << 16  # numbers at a time, which stay in the cache
@@ -40,6 +41,10 @@ class Chains:
         scores = _normal_scores(_pick(order, again), _pick(folded, again))
         return np.fmax(_r_hat(self._scores), _r_hat(scores.reshape(self.halves.shape)))
 
+    def distinct(self) -> np.ndarray:
+        """The number of different values."""
+        return 1 + np.count_nonzero(np.diff(self._sorted[1]), axis=1)
+
     def ess_bulk(self) -> np.ndarray:
         return _ess(self._scores)
 
@@ -59,7 +64,7 @@ class Chains:
 
 def measure(draws: Any, *diagnostics: Callable[[Chains], np.ndarray]) -> list[np.ndarray]:
     """Each diagnostic of each quantity in an array of (chain, draw, ...)."""
-    draws = np.asarray(draws)
+    draws = np.asarray(as_array("draws", draws))
     if draws.ndim < 2:
         raise ValueError(f"`draws` must have the axes (chain, draw, ...), not shape {draws.shape}.")
     found = np.full((len(diagnostics), *draws.shape[2:]), np.nan)

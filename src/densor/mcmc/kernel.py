@@ -12,7 +12,7 @@ from jax import Array
 from densor.arguments import as_key
 from densor.mcmc.dynamics import SEED_WORDS, Hamiltonian, Point, Transition
 from densor.mcmc.metric import IDENTITY
-from densor.mcmc.space import Space, as_values, make_space
+from densor.mcmc.space import Space, as_values, make_space, using_args
 
 
 class State(NamedTuple):
@@ -39,25 +39,28 @@ class Kernel(abc.ABC):
 
     def init(self, log_prob: Callable[..., Any], position: Any, args: tuple = ()) -> State:
         """The state at `position`, for the density `log_prob(position, *args)`."""
-        space, x = _flat(position)
-        return _state(space, Point(x, *space.density(log_prob, args)(x)))
+        with jax.transfer_guard("allow"):  # outside `jit`, the position is checked and flattened on the host
+            space, x = _flat(position)
+            return _state(space, Point(x, *using_args(lambda args: space.density(log_prob, args)(x), args)))
 
     def step(
         self, log_prob: Callable[..., Any], state: State, key: Array, args: tuple = (), *, step_size: Any = None
     ) -> tuple[State, dict[str, Array]]:
         """The next state and its statistics. `step_size` overrides the kernel's, and may be traced."""
-        space, x = _flat(state.position)
-        point = Point(x, state.log_prob, _flat(state.gradient)[1])
-        for_momentum, for_seed = jax.random.split(as_key(key))
-        found = self.transition(
-            Hamiltonian(space.density(log_prob, args), IDENTITY),
-            point,
-            jax.random.normal(for_momentum, x.shape, x.dtype),
-            jax.random.bits(for_seed, (SEED_WORDS,), np.uint32),
-            jnp.asarray(self.step_size if step_size is None else step_size, x.dtype),
-            self.most_steps,
-        )
-        return _state(space, found.point), found.stats._asdict()
+        with jax.transfer_guard("allow"):
+            space, x = _flat(state.position)
+            point = Point(x, state.log_prob, _flat(state.gradient)[1])
+            for_momentum, for_seed = jax.random.split(as_key(key))
+            momentum = jax.random.normal(for_momentum, x.shape, x.dtype)
+            seed = jax.random.bits(for_seed, (SEED_WORDS,), np.uint32)
+            step = jnp.asarray(self.step_size if step_size is None else step_size, x.dtype)
+
+            def transition(args: tuple) -> Transition:
+                system = Hamiltonian(space.density(log_prob, args), IDENTITY)
+                return self.transition(system, point, momentum, seed, step, self.most_steps)
+
+            found = using_args(transition, args)
+            return _state(space, found.point), found.stats._asdict()
 
 
 def _flat(position: Any) -> tuple[Space, Array]:

@@ -35,9 +35,9 @@ class Metric(NamedTuple):
         if not rows:
             return Maps(self.scale.__mul__, self.scale.__mul__)
         if size <= SMALL:
-            bend = jnp.matmul(self.directions.T * self.stretch, self.directions, precision="highest")
+            bend = jnp.matmul(self.directions.T * self.stretch[None], self.directions, precision="highest")
             factor = self.scale[:, None] * (np.eye(size, dtype=self.scale.dtype) + bend)
-            return Maps(lambda p: jnp.sum(factor * p, 1), lambda g: jnp.sum(factor * g[:, None], 0))
+            return Maps(lambda p: jnp.sum(factor * p[None], 1), lambda g: jnp.sum(factor * g[:, None], 0))
         return Maps(lambda p: self.scale * self._stretched(p), lambda g: self._stretched(self.scale * g))
 
     def _stretched(self, vector: Array) -> Array:
@@ -47,7 +47,7 @@ class Metric(NamedTuple):
                 lax.dynamic_slice_in_dim(x, row, BLOCK, allow_negative_indices=False)
                 for x in (self.directions, self.stretch)
             )
-            weights = jnp.sum(block * vector, 1) * stretch
+            weights = jnp.sum(block * vector[None], 1) * stretch
             return row + BLOCK, total + sum(weights[n] * block[n] for n in range(BLOCK))
 
         return loop(lambda carry: carry[0] < self.rank, add_block, (jnp.int32(0), vector), self)[1]

@@ -9,7 +9,7 @@ import numpy as np
 
 from densor.mcmc import strays
 from densor.mcmc.chain import Chain
-from densor.mcmc.compiled import Compiled
+from densor.mcmc.compiled import Compiled, on_host
 from densor.mcmc.schedule import Schedule
 from densor.progress import deferred_interrupt, progress_bar
 
@@ -26,13 +26,17 @@ def run(
     bar = progress_bar(progress, "sample", len(chains) * schedule.total, "draw", sum(chain.done for chain in chains))
     pool = ThreadPoolExecutor(max(cores(), len(compiled)), "densor-chain")
 
+    def advance(chain: Chain) -> Chain:
+        with on_host(compiled[0].x64):
+            return chain.advance(compiled[chain.index % len(compiled)], schedule)
+
     def advance_to(stop: int, pressed: threading.Event) -> None:
         running: set[Future[Chain]] = set()
         ready = chains
         while True:
             for chain in ready:
                 if chain.done < stop and not pressed.is_set():
-                    running.add(pool.submit(chain.advance, compiled[chain.index % len(compiled)], schedule))
+                    running.add(pool.submit(advance, chain))
             if not running:
                 return
             finished, running = wait(running, 0.2, FIRST_COMPLETED)

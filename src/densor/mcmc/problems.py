@@ -1,7 +1,7 @@
 """Reasons not to trust the draws: one message for each kind, with a parameter and a remedy."""
 
 import dataclasses
-import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,18 @@ from densor.mcmc.diagnostics import Chains
 from densor.mcmc.nuts import NUTS
 from densor.mcmc.schedule import Schedule
 from densor.mcmc.summary import as_columns, column_names
+from densor.printing import counted
 
 _R_HAT = 1.01
 _ESS_PER_CHAIN = 100
 _E_BFMI = 0.3
 _STUCK = 0.01  # the share of draws that moved
 _SATURATED = 0.01  # the share of draws at the greatest depth
+# Draws of a normal span about 7 standard deviations, so this many values are 1/40 of one apart. That is about the
+# Monte Carlo error of a quantile from a few thousand draws.
+_FEWEST_VALUES = 256
+_COARSEST_LOG_PROB = 0.5  # a rounding error of this size changes acceptance probabilities by tens of percent
+_FAR_BOUND = 1e20  # N(2, 0.1) is sampled well between bounds of this size, and not at all between bounds of 1e30
 _REPARAMETRISE = "write a hierarchy in non-centred form (theta = mu + tau * z)"
 
 
@@ -28,9 +34,9 @@ class _Evidence:
     free: np.ndarray  # the same, unconstrained
     stats: dict[str, np.ndarray]  # of every draw, thinned away or not
 
-    @functools.cached_property
-    def measured(self) -> list[np.ndarray]:
-        return diagnostics.measure(self.x, Chains.r_hat, Chains.ess_bulk, Chains.ess_tail)
+    def __post_init__(self) -> None:
+        measures = Chains.r_hat, Chains.ess_bulk, Chains.ess_tail, Chains.distinct
+        *self.measured, self.distinct = diagnostics.measure(self.x, *measures)
 
     def name(self, scores: np.ndarray) -> str:
         """Of the quantity with the highest score."""
@@ -62,7 +68,7 @@ def _stuck(e: _Evidence) -> str | None:
         how = "hardly moved" if moves[chains].any() else "never moved"
         return (
             f"{which} {how} with step size {e.step_size(chains)}: {e.slowest()} is stuck, like every other parameter. "
-            f"{e.smaller_steps()}, and check that the density is finite and smooth around the start."
+            f"{e.smaller_steps()}, and check that the density is finite and smooth around the start.{_far_bound(e)}"
         )
     for leaf, part in e.schedule.program.space.parts(changed.any(1)):
         if not part.all():
@@ -71,6 +77,51 @@ def _stuck(e: _Evidence) -> str | None:
                 f"{e.step_size()} are lost in rounding there. Centre and rescale it, or use float64."
             )
     return None
+
+
+def _far_bound(e: _Evidence) -> str:
+    leaf = max(e.schedule.program.space.leaves, key=lambda leaf: leaf.constraint.farthest_bound())
+    if leaf.constraint.farthest_bound() < _FAR_BOUND:
+        return ""
+    return (
+        f" `{leaf.label}` has a bound of size {leaf.constraint.farthest_bound():.3g}, which may need smaller steps "
+        "than the warm-up can find. If it stands for no bound, write np.inf."
+    )
+
+
+def _coarse_draws(e: _Evidence) -> str | None:
+    """Rounding, in a parameter's own type or in its constraint's map, has left it far fewer values than moves."""
+    if e.x.shape[1] < 4:
+        return None
+    space = e.schedule.program.space
+    moves = (e.free[:, 1:] != e.free[:, :-1]).any(2).sum()
+    varies = np.concatenate([leaf.constraint.varies(leaf.shape).ravel() for leaf in space.leaves])
+    distinct = np.where(np.ptp(e.x, (0, 1)) == 0, 1, e.distinct)
+    coarse = varies & (distinct < min(moves / 2, _FEWEST_VALUES))
+    if not coarse.any():
+        return None
+    scores = np.where(coarse, -distinct, -np.inf)
+    worst = np.argmax(scores)
+    dtype = [leaf.dtype for leaf in space.leaves for _ in range(math.prod(leaf.shape))][worst]
+    return (
+        f"{e.name(scores)}{_others(coarse)} took only {counted(int(distinct[worst]), 'distinct value')} in "
+        f"{e.x[..., 0].size} draws: {dtype} is too coarse for its spread near {np.median(e.x[..., worst]):.6g}. "
+        f"Sample its offset from that value, in units of its spread{_or_float64(dtype)}."
+    )
+
+
+def _coarse_density(e: _Evidence) -> str | None:
+    size = np.median(np.abs(e.stats["log_prob"]))
+    if not np.spacing(size) >= _COARSEST_LOG_PROB:
+        return None
+    return (
+        f"The log-density is about {np.median(e.stats['log_prob']):.3g}, which {size.dtype} rounds to multiples of "
+        f"{np.spacing(size):.3g}, so the draws may be biased. Leave out its constant terms{_or_float64(size.dtype)}."
+    )
+
+
+def _or_float64(dtype: np.dtype) -> str:
+    return "" if dtype == np.float64 else ', or give `init` in float64 after jax.config.update("jax_enable_x64", True)'
 
 
 def _divergences(e: _Evidence) -> str | None:
@@ -161,5 +212,6 @@ def _others(flags: np.ndarray) -> str:
 def find(schedule: Schedule, draws: Any, free: np.ndarray, stats: dict[str, np.ndarray]) -> list[str]:
     evidence = _Evidence(schedule, as_columns(schedule.program.space, draws), free, stats)
     with np.errstate(all="ignore"):
-        checks = (_stuck, _divergences, _tree_depth, _r_hat, _ess, _e_bfmi, _still_adapting)
-        return [message for check in checks if (message := check(evidence))]
+        checks = (_coarse_density, _divergences, _tree_depth, _r_hat, _ess, _e_bfmi, _still_adapting)
+        messages = [_stuck(evidence) or _coarse_draws(evidence), *(check(evidence) for check in checks)]
+    return [message for message in messages if message]

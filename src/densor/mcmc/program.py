@@ -4,7 +4,6 @@ Warm-up, sampling and the checks of the start all use it, so the density is comp
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,6 @@ from densor.mcmc.kernel import Kernel
 from densor.mcmc.metric import Metric
 from densor.mcmc.noise import Noise
 from densor.mcmc.space import Space
-from densor.trees import Packed
 
 
 class Order(NamedTuple):
@@ -34,14 +32,11 @@ class Order(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    log_prob: Callable[..., Any]
-    space: Space
+    """The sampler's settings. They are a key of the compiled code, for which `space` matters only by its types."""
+
+    space: Space = dataclasses.field(compare=False)
     kernel: Kernel
     adaptation: Adaptation
-    captured: tuple = ()  # what `log_prob` reads from its surroundings, so that new data there makes a new program
-
-    def density(self, x: Array, args: Packed) -> tuple[Array, Array]:
-        return self.space.density(self.log_prob, args.unpack())(x)
 
     def advance(
         self, density: Any, fuse: Any, point: Point, tuning: Tuning, metric: Metric, noise: Noise, order: Array

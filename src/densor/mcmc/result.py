@@ -1,21 +1,21 @@
 """What `sample` returns, and how a run on the host becomes that."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from densor import printing
-from densor.arguments import as_count, cached
+from densor.arguments import as_count
 from densor.errors import warn
 from densor.mcmc import finish, pool, problems
 from densor.mcmc.chain import Chain
-from densor.mcmc.compiled import Compiled
+from densor.mcmc.compiled import Compiled, on_host
 from densor.mcmc.dynamics import Stats
 from densor.mcmc.schedule import Schedule
-from densor.mcmc.space import Space
+from densor.mcmc.space import Space, distinct_names
 from densor.mcmc.summary import Summary, as_columns, summarise
 
 _ARVIZ_NAMES = {"log_prob": "lp", "num_steps": "n_steps"}
@@ -29,7 +29,7 @@ class Run:
     schedule: Schedule
     compiled: Sequence[Compiled]
     chains: Sequence[Chain]
-    trace_fn: Callable[..., Any] | None
+    finisher: finish.Finisher
     progress: bool | None
 
 
@@ -79,24 +79,42 @@ class Samples:
         run = self._resumable("resume")
         total = self.stats["energy"].shape[1] + as_count("num_draws", num_draws, 1)
         schedule = dataclasses.replace(run.schedule, num_draws=total)
-        with jax.enable_x64(run.compiled[0].x64):
+        with on_host(run.compiled[0].x64):
             return complete(
                 dataclasses.replace(run, schedule=schedule, progress=run.progress if progress is None else progress)
             )
 
     def to_arviz(self) -> Any:
-        """The draws and statistics as ArviZ's data, with the trace in the posterior group."""
+        """The draws and statistics as ArviZ's data, with the trace in the posterior group.
+
+        A name that is taken, such as "chain" or "draw", gets an underscore appended. From ArviZ 1.0 on, a name cannot
+        hold "/", which becomes ".".
+        """
         try:
             import arviz
         except ImportError:
             raise ImportError("`to_arviz` needs ArviZ: pip install arviz") from None
+        before_1_0 = arviz.__version__.startswith("0.")
+        traced = jax.tree.leaves_with_path({"trace": self._single().trace})
         labels = [leaf.label for leaf in self._space.leaves]
-        posterior = dict(zip(labels, map(np.asarray, jax.tree.leaves(self.draws)), strict=True))
-        for path, leaf in jax.tree.leaves_with_path({"trace": self.trace}):
-            posterior[jax.tree_util.keystr(path, simple=True, separator=".")] = np.asarray(leaf)
+        labels += [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in traced]
+        names = distinct_names(labels if before_1_0 else [x.replace("/", ".") for x in labels], ("chain", "draw"))
+        posterior = dict(zip(names, map(np.asarray, jax.tree.leaves((self.draws, self.trace))), strict=True))
+        # These are ArviZ's own names for the axes, unless a variable has one of them.
+        dims = {
+            name: distinct_names([f"{name}_dim_{axis}" for axis in range(x.ndim - 2)], names)
+            for name, x in posterior.items()
+        }
         stats = {_ARVIZ_NAMES.get(name, name): np.asarray(x) for name, x in self.stats.items()}
-        groups: Any = {"posterior": posterior, "sample_stats": stats}
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        if before_1_0:
+            groups = {
+                "posterior": arviz.dict_to_dataset(posterior, dims=dims),
+                "sample_stats": arviz.dict_to_dataset(stats),
+            }
+            return arviz.InferenceData(**groups)
+        data = arviz.from_dict({"posterior": posterior}, dims=dims)
+        data["sample_stats"] = arviz.dict_to_dataset(stats)  # apart, since a variable may have a statistic's name
+        return data
 
     def __repr__(self) -> str:
         diverging = self.stats["diverging"]
@@ -143,8 +161,7 @@ def complete(run: Run) -> Samples:
     count = min(schedule.num_draws, *(sum(map(len, chain.draws)) for chain in chains))
     x = _stacked([chain.draws for chain in chains], count, space.size, space.dtype)
     rows = _stacked([chain.stats for chain in chains], count * schedule.thin, len(Stats._fields), space.dtype)
-    draws, stats = jax.device_put(finish.constrained(space, x, finish.named_stats(rows, schedule.thin)))
-    trace = run.trace_fn and cached(finish.tracer, run.trace_fn)(draws, stats)
+    draws, stats, trace = run.finisher(x, finish.named_stats(rows, schedule.thin))
     messages = problems.find(schedule, draws, x, finish.named_stats(rows, 1)) if count else []
     interrupted = count < schedule.num_draws
     if interrupted:

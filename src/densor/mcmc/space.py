@@ -1,20 +1,23 @@
 """A position as the user sees it, and as the one unconstrained vector that the kernels move."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import call
-from densor.jax_compat import is_traced
+from densor.arguments import as_array, call
+from densor.jax_compat import alike, is_traced
 from densor.mcmc.constraints import Constraint, Shape, free
 from densor.printing import counted
-from densor.trees import is_array, named_leaves, subtrees
+from densor.trees import in_native_byte_order, is_array, named_leaves, subtrees
+
+Result = TypeVar("Result")
 
 
 class Leaf(NamedTuple):
@@ -63,15 +66,15 @@ class Space:
         parts = [leaf.constraint.unconstrain(value.astype(self.dtype)).reshape(-1) for leaf, value in pairs]
         return values[0].__array_namespace__().concatenate(parts).astype(self.dtype)
 
+    def log_density(self, log_prob: Callable[..., Any], args: tuple, vector: Array) -> Array:
+        """The log-density of an unconstrained vector."""
+        position, log_jacobian = self.constrain(vector)
+        form = f"log_prob(position, *args), here with {counted(len(args), 'item')} in `args`"
+        return _scalar(call("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
+
     def density(self, log_prob: Callable[..., Any], args: tuple) -> Callable[[Array], tuple[Array, Array]]:
         """The unconstrained log-density and its gradient."""
-
-        def unconstrained(vector: Array) -> Array:
-            position, log_jacobian = self.constrain(vector)
-            form = f"log_prob(position, *args), here with {counted(len(args), 'item')} in `args`"
-            return _scalar(call("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
-
-        return jax.value_and_grad(unconstrained)
+        return jax.value_and_grad(functools.partial(self.log_density, log_prob, args))
 
 
 def _scalar(value: Any, dtype: np.dtype) -> Array:
@@ -85,12 +88,35 @@ def _scalar(value: Any, dtype: np.dtype) -> Array:
 
 
 def as_values(root: str, position: Any) -> list[Any]:
-    """The leaves as floating-point arrays: NumPy's, unless one is traced."""
+    """The leaves as floating-point arrays: NumPy's, unless one is traced. None is split along a mesh."""
     values = [_floating(name, leaf) for name, leaf in named_leaves(root, position)]
-    return [jnp.asarray(x) for x in values] if any(map(is_traced, values)) else [np.asarray(x) for x in values]
+    return alike([jnp.asarray(x) for x in values]) if any(map(is_traced, values)) else values
+
+
+def using_args(use: Callable[[tuple], Result], args: Sequence[Any]) -> Result:
+    """Call `use` on a density's `args`, in a form that the density accepts.
+
+    A density may take columns from a pandas table, so it gets the table itself first. If it fails with that, it may be
+    treating the table as an array, which JAX's operations do not allow, so it gets the table's values.
+    """
+    args = jax.tree.map(in_native_byte_order, tuple(args))
+    try:
+        return use(args)
+    except Exception:
+        if not any(map(_is_table, jax.tree.leaves(args))):
+            raise
+        leaves = [jnp.asarray(as_array(name, x)) if _is_table(x) else x for name, x in named_leaves("args", args)]
+        return use(jax.tree.unflatten(jax.tree.structure(args), leaves))
+
+
+def _is_table(leaf: object) -> bool:
+    """Whether `leaf` is a container such as a pandas DataFrame or Series, which NumPy can convert and JAX cannot."""
+    return hasattr(leaf, "__array__") and not isinstance(leaf, Array | np.ndarray | np.generic)
 
 
 def _floating(name: str, leaf: Any) -> Any:
+    if _is_table(leaf) or (isinstance(leaf, np.ndarray) and is_array(leaf)):
+        leaf = as_array(name, leaf)
     if isinstance(leaf, int | float) and not isinstance(leaf, bool):
         return np.asarray(leaf, jax.dtypes.canonicalize_dtype(float))
     if is_traced(leaf) and leaf.weak_type and leaf.dtype.kind == "i":  # a Python int that has crossed `jit`
@@ -108,14 +134,17 @@ def make_space(root: str, position: Any, values: list[Any], constraints: Any = N
     """The space of `position`'s tree, with the shapes and types of `values`."""
     leaves = []
     paths = [path for path, _ in jax.tree.leaves_with_path(position)]
-    for path, value, constraint in zip(paths, values, _spread(constraints, position, ""), strict=True):
+    labels = distinct_names([_label(path) for path in paths])
+    for path, label, value, constraint in zip(paths, labels, values, _spread(constraints, position, ""), strict=True):
         name, free_shape = root + jax.tree_util.keystr(path), constraint.free_shape(value.shape)
         if free_shape is None:
             raise ValueError(
                 f"`{name}` has shape {value.shape}, which does not suit its constraint {constraint}: it must be "
                 f"{constraint.requirement}."
             )
-        leaves.append(Leaf(name, _label(path), value.shape, value.dtype, constraint, free_shape))
+        if not value.size:  # there is nothing to constrain
+            constraint, free_shape = free, value.shape
+        leaves.append(Leaf(name, label, value.shape, value.dtype, constraint, free_shape))
     space = Space(jax.tree.structure(position), tuple(leaves))
     if not space.size:
         raise ValueError(f"`{root}` holds no number that is free to vary, so there is nothing to sample.")
@@ -125,6 +154,19 @@ def make_space(root: str, position: Any, values: list[Any], constraints: Any = N
 def _label(path: tuple) -> str:
     label = jax.tree_util.keystr(path, simple=True, separator=".")
     return label if label and not label[0].isdigit() else f"x.{label}".rstrip(".")
+
+
+def distinct_names(wanted: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
+    """Each of `wanted`, with underscores appended if it is reserved or has come before."""
+    names: list[str] = []
+    taken, others = set(reserved), set(wanted)
+    for first_choice in wanted:
+        name = first_choice
+        while name in taken or (name != first_choice and name in others):
+            name += "_"
+        names.append(name)
+        taken.add(name)
+    return names
 
 
 def _children(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:

@@ -9,6 +9,7 @@ from densor.errors import SamplingError
 from densor.mcmc import fisher, noise
 from densor.mcmc.adaptation import WindowAdaptation
 from densor.mcmc.constraints import free
+from densor.mcmc.density import Density
 from densor.mcmc.dynamics import Point
 from densor.mcmc.metric import Metric, diagonal
 from densor.mcmc.program import Program
@@ -59,8 +60,12 @@ def check_values(space: Space, values: list[np.ndarray], whose: str) -> None:
             )
 
 
-def check_point(space: Space, point: Point, evaluate: Callable[[np.ndarray], Point], whose: str) -> None:
+def check_point(density: Density, point: Point, evaluate: Callable[[np.ndarray], Point], whose: str) -> None:
+    space = density.space
     steep = [f"`{leaf.name}`" for leaf, part in space.parts(point.gradient) if not np.isfinite(part).all()]
+    if (steep or not np.isfinite(point.log_prob)) and (failure := density.failure_at(point)):
+        what = "The gradient is not finite" if np.isfinite(point.log_prob) else f"The log-density is {point.log_prob}"
+        raise SamplingError(f"{what} at the start{whose}, where a solve in `log_prob` failed:\n{failure}")
     if not np.isfinite(point.log_prob):
         raise SamplingError(
             f"The log-density is {point.log_prob} at the start{whose}. {_cause(space, point, evaluate, steep)}"
@@ -83,7 +88,7 @@ def _cause(space: Space, point: Point, evaluate: Callable[[np.ndarray], Point], 
             )
     suspects = f"Its gradient is not finite in {_listed(steep)}.\n" if steep else ""
     return (
-        f"{suspects}Look for NaNs in the data and for a failed solve. If one of "
+        f"{suspects}Look for NaNs in the data. If one of "
         f"{_listed([f'`{leaf.name}`' for leaf in space.leaves])} is outside its support, declare a constraint."
     )
 

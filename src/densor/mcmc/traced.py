@@ -16,10 +16,10 @@ from densor.control import loop, select
 from densor.jax_compat import vary_like
 from densor.mcmc import noise, start
 from densor.mcmc.adaptation import tuning_from
+from densor.mcmc.density import Density
 from densor.mcmc.dynamics import Point, Rows
 from densor.mcmc.program import Order, Program
 from densor.mcmc.schedule import Schedule
-from densor.trees import Packed
 
 
 def _on_host(function: Callable[..., Any], like: Any, *args: Any) -> Any:
@@ -41,11 +41,11 @@ def _on_host(function: Callable[..., Any], like: Any, *args: Any) -> Any:
     return vary_like(jax.tree.map(from_words, found, wanted), args)
 
 
-def run(schedule: Schedule, starts: Array, num_chains: int, step_size: Any, words: Array, args: Packed) -> tuple:
+def run(schedule: Schedule, target: Density, starts: Array, num_chains: int, words: Array) -> tuple:
     """The thinned unconstrained draws and all their statistics. One start is dispersed, unless `starts` has rows."""
     program, space = schedule.program, schedule.program.space
-    density = jax.jit(lambda x: program.density(x, args))
-    starts, indices = vary_like((starts, np.arange(num_chains, dtype=np.int32)), words, args)
+    density = jax.jit(lambda x: target.value_and_gradient(x))
+    starts, indices = vary_like((starts, np.arange(num_chains, dtype=np.int32)), words, target.args)
 
     def evaluate(x: Array) -> Point:
         return Point(x, *density(x))
@@ -59,7 +59,8 @@ def run(schedule: Schedule, starts: Array, num_chains: int, step_size: Any, word
     first_metric = functools.partial(start.first_metric, program)
     blank = np.zeros((1, space.size), space.dtype)
     metric = _on_host(first_metric, first_metric(blank, blank), seen.x, seen.gradient)
-    step, log = jnp.asarray(step_size, space.dtype), jnp.log(jnp.asarray(step_size, space.dtype))
+    step = jnp.asarray(program.kernel.step_size, space.dtype)
+    log = jnp.log(step)
     tuning = tuning_from(1, space.dtype)._replace(step_size=step, centre=log, log_average=log)
     return lax.map(
         lambda chain: _chain(schedule, chain[0], chain[1], tuning, metric, words, density), (indices, points)
@@ -107,11 +108,11 @@ def _chain(schedule: Schedule, index: Array, point: Point, tuning: Any, metric: 
         random = _on_host(block, block(np.zeros(1, np.uint32), 0, 0), words, index, first // length)
         point, tuning, rows = program.advance(density, None, point, tuning, metric, random, order)
         if schedule.windows:
-            at = first - first % length + np.arange(length)
+            at = first - first % length + np.arange(length, dtype=np.int32)
             at = jnp.where(at >= first, at, len(history[0]))
             history = jax.tree.map(lambda xs, x: xs.at[at].set(x, mode="drop"), history, rows)
             metric, tuning = lax.cond(
-                jnp.any(first + count == np.array(list(schedule.windows))),
+                jnp.any(first + count == np.array(list(schedule.windows), np.int32)),
                 lambda: _on_host(refit, (metric, tuning), first + count, metric, tuning, history),
                 lambda: (metric, tuning),
             )

@@ -1,0 +1,107 @@
+"""The user's density, traced anew in each call of `sample` and split into a template and its data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor import jaxprs
+from densor.errors import SolveError
+from densor.jax_compat import is_traced
+from densor.mcmc.dynamics import Point
+from densor.mcmc.space import Space, using_args
+from densor.throwing import forced_throw
+from densor.trees import Packed, Skeleton, numbers_as_arrays, pack
+
+ValueAndGradient = Callable[[Array], tuple[Array, Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What the compiled sampler needs to know of a density. Equal ones share their compiled code."""
+
+    template: jaxprs.Template
+    has_gradient: bool  # whether the template gives the gradient too, or has yet to be differentiated
+
+    def bind(self, constants: jaxprs.Constants) -> ValueAndGradient:
+        function = self.template.bind(constants)
+        if self.has_gradient:
+            return lambda x: tuple(function(x))  # type: ignore[return-value]
+        return jax.value_and_grad(lambda x: function(x)[0])
+
+
+class Density:
+    """The log-density of an unconstrained vector, with the data that it read when this object was made."""
+
+    def __init__(self, log_prob: Callable[..., Any], space: Space, args: tuple):
+        self.log_prob, self.space = jaxprs.always_fresh(log_prob), space
+        self.args, self.jaxpr = using_args(self._trace, args)
+
+    def _trace(self, args: tuple) -> tuple[Packed, Any]:
+        """The arguments, and the closed jaxpr of the value as a function of the position and their arrays."""
+        packed = pack(numbers_as_arrays(args))
+
+        return packed, jax.make_jaxpr(functools.partial(self._value, packed.skeleton))(
+            *_input_types(self.space, packed)
+        )
+
+    def _value(self, skeleton: Skeleton, x: Array, arrays: list[Array]) -> Array:
+        return self.space.log_density(self.log_prob, skeleton.fill(arrays), x)
+
+    @property
+    def holds_tracers(self) -> bool:
+        """Whether a transformation such as `vmap` reaches `args`, or a value that the density closes over."""
+        return any(map(is_traced, (*self.args.leaves, *self.jaxpr.consts)))
+
+    def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        """Call the user's function again, for use under the transformations that are around `sample`."""
+        with jaxprs.fresh_traces():
+            return self.space.density(self.log_prob, jax.tree.map(jnp.asarray, self.args).unpack())(x)
+
+    def split(self) -> tuple[Code, jaxprs.Constants]:
+        """The part that is compiled, and the part that is passed to the compiled code.
+
+        Differentiating costs several times as much as tracing, so it is left until something must be compiled. Custom
+        rules do not show in the trace of the value, so a density that has any is differentiated every time. So is one
+        that closes over sharded arrays, because the rules that a template keeps would not run on a single device.
+        """
+        jaxpr = self.jaxpr
+        is_sharded = any(isinstance(x, Array) and len(x.sharding.device_set) > 1 for x in jaxpr.consts)
+        has_gradient = is_sharded or jaxprs.has_hidden_rules(jaxpr)
+        if has_gradient:
+            both = jax.jit(jax.value_and_grad(functools.partial(self._value, self.args.skeleton)))
+            with jaxprs.fresh_traces():
+                jaxpr = both.trace(*_input_types(self.space, self.args)).lojax.jaxpr
+        template, constants = jaxprs.split(jaxpr, self.args.leaves, differentiable=not has_gradient)
+        return Code(template, has_gradient), constants
+
+    def failure_at(self, point: Point) -> str | None:
+        """The explanation of the first solve that fails at `point`, even if it was told not to throw."""
+        if not jaxprs.has_hidden_rules(self.jaxpr):  # then it has no solve, and a compilation is spared
+            return None
+        value = functools.partial(self._value, self.args.skeleton)
+        failing = jax.value_and_grad(value) if np.isfinite(point.log_prob) else value
+        try:
+            with forced_throw(), jaxprs.fresh_traces():
+                jax.block_until_ready(jax.jit(failing)(point.x, jax.device_get(self.args.leaves)))
+        except (RuntimeError, ValueError) as error:  # Compiled code passes on only the text of the traceback.
+            _, found, explanation = str(error).rpartition(f"{SolveError.__name__}: ")
+            if not found:
+                raise
+            return explanation.strip()
+        return None
+
+
+def _input_types(space: Space, args: Packed) -> tuple[jax.ShapeDtypeStruct, list[Any]]:
+    """The position and the arrays in `args`. Concrete ones lose their sharding, since they will be gathered."""
+
+    def unsharded(x: Any) -> Any:
+        is_placed = isinstance(x, Array) and not is_traced(x)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type) if is_placed else x
+
+    return jax.ShapeDtypeStruct((space.size,), space.dtype), list(map(unsharded, args.leaves))
