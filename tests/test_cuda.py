@@ -319,7 +319,7 @@ def test_explain_describes_the_device_that_a_call_would_run_on(monkeypatch):
     with jax.default_device(cpu):
         assert "back end    cpu" in kernel.explain(x)
         assert "back end    cpu" in kernel.explain(uncommitted)
-        placed = jax.ShapeDtypeStruct((9,), np.float32, sharding=jax.sharding.SingleDeviceSharding(card))
+        placed = jax.ShapeDtypeStruct((9,), np.float32, sharding=jax.device_put(x, card).sharding)
         assert "back end    cuda" in kernel.explain(placed)
         monkeypatch.setenv("DENSOR_CUDA", "0")
         assert "xla, since DENSOR_CUDA is 0" in kernel.explain(jax.device_put(x, card))
