@@ -16,6 +16,13 @@ from densor.mcmc import HMC, SimpleStepSizeAdaptation, WindowAdaptation, positiv
 PLAIN = {"kernel": HMC(0.5, 3), "adaptation": None, "num_warmup": 50}
 
 
+@pytest.fixture
+def on_cpu():
+    """Under a transformation the chains cannot move to the CPU, and a long run would take a GPU many launches."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def test_a_short_run_with_index_lookups_works_inside_jit():
     @jax.jit
     def run(key):
@@ -38,7 +45,7 @@ def test_a_short_run_with_index_lookups_works_inside_jit():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_default_warm_up_works_inside_jit(dtype):
+def test_the_default_warm_up_works_inside_jit(on_cpu, dtype):
     with jax.enable_x64(dtype == np.float64):
         result = jax.jit(lambda: dn.mcmc.sample(gaussian, np.zeros(3), key=KEY, args=GAUSSIAN))()
     assert result.draws.dtype == dtype
@@ -47,7 +54,7 @@ def test_the_default_warm_up_works_inside_jit(dtype):
 
 
 @pytest.mark.parametrize("per_chain", [False, True])
-def test_inside_jit_the_draws_are_those_of_the_host(per_chain):
+def test_inside_jit_the_draws_are_those_of_the_host(on_cpu, per_chain):
     options = {"thin": 3, "num_draws": 400, "init_per_chain": per_chain, **PLAIN}
     run = functools.partial(sample, normal, args=(1.0,), **options)
     init = {"x": np.arange(4.0) if per_chain else 1}
@@ -66,7 +73,7 @@ def draw_gamma(shape):
     return dn.mcmc.sample(gamma, 1.0, key=KEY, args=(shape,), constraints=positive, num_chains=2)
 
 
-def test_vmap_gives_a_batch_of_results():
+def test_vmap_gives_a_batch_of_results(on_cpu):
     results = jax.jit(jax.vmap(draw_gamma))(SHAPES)
     for n, shape in enumerate(SHAPES):
         one = jax.tree.map(lambda x, n=n: x[n], results)
@@ -76,7 +83,7 @@ def test_vmap_gives_a_batch_of_results():
         results.summary()
 
 
-def test_vmap_may_reach_the_density_through_its_closure_alone():
+def test_vmap_may_reach_the_density_through_its_closure_alone(on_cpu):
     def run(mean):
         return dn.mcmc.sample(lambda x: -((x - mean) ** 2) / 2, 0.0, key=KEY, **PLAIN).draws
 
