@@ -11,7 +11,7 @@ from densor.jax_compat import vary_like
 Tree = TypeVar("Tree")
 
 
-def row(array: Array, index: Array) -> Array:
+def row(array: Array, index: Array | int) -> Array:
     """`array[index]` for an index that is never negative, which spares a loop the check."""
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 

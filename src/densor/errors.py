@@ -1,6 +1,5 @@
 """The exceptions and the warning that densor raises."""
 
-import os
 import sys
 import warnings
 from typing import Any
@@ -54,10 +53,12 @@ class DensorWarning(UserWarning):
     """The category of densor's warnings."""
 
 
+_LIBRARIES = ("contextlib", "densor", "equinox", "jax")
+
+
 def warn(message: str) -> None:
-    """A `DensorWarning` that points at the nearest caller outside densor."""
-    package = os.path.dirname(__file__) + os.sep
+    """A `DensorWarning` that points at the nearest caller outside densor and JAX."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DensorWarning, stacklevel=level)

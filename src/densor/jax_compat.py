@@ -59,14 +59,19 @@ def _vary(array: Array, axes: frozenset) -> Array:
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
-def _whole(array: Array) -> Array:
+def whole(array: Any) -> Any:
+    """The array, gathered onto every device if it is split along an explicit mesh axis."""
     aval = jax.typeof(array)
     return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
 
 
+def _split_as(array: Array, aval: Any) -> Array:
+    return jax.sharding.reshard(array, aval.sharding) if _is_split(aval) else array
+
+
 def alike(operands: Sequence[Array]) -> list[Array]:
     """The operands, each whole on every device and all varying along the same axes."""
-    return vary_like([_whole(operand) for operand in operands])
+    return vary_like([whole(operand) for operand in operands])
 
 
 def vary_like(tree: Any, *others: Any) -> Any:
@@ -86,7 +91,9 @@ def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    """Run `jaxpr`, whose constants may now vary along more axes of `shard_map` than when it was traced."""
+    """Run `jaxpr`, whose constants may have been gathered, or may vary along more axes, since it was traced."""
+    consts = [_split_as(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)]
+    args = tuple(_split_as(value, var.aval) for var, value in zip(jaxpr.invars, args, strict=True))
     pairs = list(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     if all(_varying(var.aval) == _varying(jax.typeof(value)) for var, value in pairs):
         return jax.core.eval_jaxpr(jaxpr, consts, *args)
@@ -113,6 +120,12 @@ def batch_size(operands: Sequence[Any], axes: Sequence[int | None]) -> int:
     return next(np.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
 
 
+def split_as_batch(array: Array, batch: Any) -> Array:
+    """In a batching rule: `array`, with its first axis split along the `vmap`'s explicit mesh axis, if it has one."""
+    axis = getattr(batch, "explicit_mesh_axis", None)
+    return array if axis is None else jax.sharding.reshard(array, PartitionSpec(axis))
+
+
 def as_cotangent(array: Array, aval: Any) -> Array:
     return _vary(array, _varying(aval))
 
@@ -134,6 +147,17 @@ def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
     if manual - frozenset(current.manual_axes):  # The equation was traced outside the `shard_map` that now runs it.
         return context.mesh.abstract_mesh.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
     return AbstractMesh((getattr(context, "num_devices", 1),), ("devices",)) if current.empty else current
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether `jax.export` is doing the lowering. If JAX stops saying so, its own error refuses generated code."""
+    return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA, and not a `shard_map`, will split the code that is being lowered among several devices."""
+    mesh = mesh_being_lowered(ctx)
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
 def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[Any]) -> Any:

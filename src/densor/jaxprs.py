@@ -139,6 +139,26 @@ def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = Fal
     return template, Constants(list(reader.arrays.values()), vectors)
 
 
+def interned(jaxpr: Jaxpr) -> Jaxpr:
+    """Under `fresh_traces`, an earlier jaxpr that is the same function of its constants and inputs, if there is one.
+
+    Work that is cached by the identity of a jaxpr, such as the trace of an ODE solve, is then not repeated.
+    """
+    if _trace_token.value is None or has_hidden_rules(jaxpr):
+        return jaxpr
+    reader, binders = _Reader(keeps_rules=True), [*jaxpr.constvars, *jaxpr.invars]
+    steps: list[Step] = []
+    outputs = reader.inline(jaxpr, reader.variables(len(binders)), steps, nested=False)
+    avals = tuple(atom.aval for atom in (*binders, *jaxpr.outvars))
+    program = len(jaxpr.constvars), avals, tuple(reader.setup), tuple(steps), outputs
+    return _first_with((program, value_key((reader.arrays, reader.scalars)))).setdefault("jaxpr", jaxpr)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_with(_key: Hashable) -> dict[str, Jaxpr]:
+    return {}
+
+
 def has_hidden_rules(jaxpr: Jaxpr) -> bool:
     """Whether differentiating `jaxpr` may run Python code that its equations do not show, such as a `custom_jvp` rule.
 
@@ -220,9 +240,10 @@ class _Reader:
 
     def inline(self, jaxpr: Jaxpr, inputs: Sequence[int], steps: list[Step], nested: bool) -> tuple[int, ...]:
         """Append the equations of `jaxpr` to `steps` or to the setup, and return the variables of its results."""
-        numbers = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
-            numbers[var] = self.constant(value, var.aval)
+        if len(inputs) == len(jaxpr.invars):  # Otherwise the caller gives the constants too.
+            pairs = zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True)
+            inputs = [*(self.constant(value, var.aval) for var, value in pairs), *inputs]
+        numbers = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
         def read(atoms: Sequence[Any]) -> tuple[int, ...]:
             return tuple(self.literal(atom) if isinstance(atom, Literal) else numbers[atom] for atom in atoms)

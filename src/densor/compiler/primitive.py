@@ -101,13 +101,8 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _is_export(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether `jax.export` is doing the lowering. If JAX stops saying so, its own error refuses generated code."""
-    return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
-
-
 def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, correction: bool) -> Any:
-    route = backends.choose(comp, backends.for_export(backend) if _is_export(ctx) else backend, platform)
+    route = backends.choose(comp, backends.for_export(backend) if jax_compat.is_export(ctx) else backend, platform)
     with own_settings(platform):
         return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
 

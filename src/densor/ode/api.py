@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from densor import jax_compat
 from densor.arguments import check_callable, check_choice
 from densor.control import select
 from densor.ode import derivatives, events, inputs, tracing
+from densor.ode.collectives import Group, collective_axes
 from densor.ode.driver import Ending, Outputs
 from densor.ode.failure import raise_if_failed
 from densor.ode.layout import Layout
@@ -29,6 +31,8 @@ from densor.throwing import is_throw_forced
 from densor.trees import numbers_as_arrays, pack
 
 
+@jax.disable_jit(False)  # A solve is always compiled, since its loops have no Python form.
+@jax.transfer_guard("allow")  # Times and tolerances are usually Python numbers.
 def solve(
     f: Callable[..., Any],
     y0: Any,
@@ -52,7 +56,7 @@ def solve(
     """Solve y' = f(t, y, args) from y(t0) = y0 to t1, which may be before t0.
 
     The result can be differentiated in either mode, with respect to `y0`, `args`, the arrays that `f` holds or closes
-    over, and all times.
+    over, and all times. A differentiated solve controls the error of its derivatives too, and so takes more steps.
 
     >>> round(float(solve(lambda t, y, k: -k * y, 1.0, 0.0, 2.0, 0.5).y1), 4)
     0.3679
@@ -90,15 +94,16 @@ def solve(
     condition, event_constants = (None, []) if event is None else tracing.trace("event", event.g, args, times["t0"], y)
     if condition is not None:
         inputs.check_event(condition.output)
+    axes = frozenset().union(*(collective_axes(each.jaxpr) for each in (field, condition) if each))
     problem = Problem(
         layout, field, condition, event.direction if event else 0, solver, controller, adjoint,
         None if max_steps is None else int(max_steps), 0, False, bool(detect_stalls),
-        throw if throw == "warn" else bool(throw),
+        throw if throw == "warn" else bool(throw), Group(tuple(sorted(axes, key=str))),
     )  # fmt: skip
     tolerances = inputs.tolerance("rtol", rtol, layout), inputs.tolerance("atol", atol, layout)
     if all(isinstance(x, float) and x == 0 for x in tolerances):
         raise ValueError("`rtol` and `atol` cannot both be 0.")
-    # Every device of a `shard_map` takes its own steps, so nothing in the loop may be shared between them.
+    # The devices of a `shard_map` may each take their own steps, so all that is in the loop varies among them.
     data = jax_compat.vary_like(
         _data(layout, y, times, *tolerances)._replace(constants=constants, event_constants=event_constants)
     )
@@ -114,7 +119,7 @@ def solve(
 
 def check_options(options: Mapping[str, Any]) -> None:
     """What can be told of keyword arguments of `solve` before there is a state."""
-    given = {**(solve.__kwdefaults__ or {}), **options}
+    given = {**inspect.unwrap(solve).__kwdefaults__, **options}
     _check_settings(*(given[name] for name in ("solver", "controller", "adjoint", "max_steps", "dt0", "throw")))
     for name in ("rtol", "atol"):
         if isinstance(given[name], int | float):

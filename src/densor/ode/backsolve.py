@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from densor.control import row, select, with_row
 from densor.ode.diagnosis import Finding, first_of
@@ -13,7 +13,7 @@ from densor.ode.driver import Ending, Outputs, integrate
 from densor.ode.layout import Layout
 from densor.ode.loops import repeat
 from densor.ode.options import ConstantStep
-from densor.ode.problem import Data, Problem, System, gap, rms, system_of
+from densor.ode.problem import Data, Inputs, Probing, Problem, System, gap, system_of
 from densor.ode.status import Cause, Report, Status
 
 
@@ -29,8 +29,8 @@ class _Walk(NamedTuple):
     going: Array
 
 
-def forward(problem: Problem, data: Data) -> tuple[Outputs, Ending, None]:
-    return integrate(system_of(problem, data))
+def observer(problem: Problem) -> None:
+    """The forward pass stores nothing."""
 
 
 class _Backward:
@@ -38,19 +38,18 @@ class _Backward:
         self.problem, self.data, self.outputs, self.seeds = problem, data, outputs, seeds
         self.system, self.size = system_of(problem, data), len(data.y0)
         self.numbers = [n for n, want in enumerate(wanted.constants) if want]
-        self.constants = [data.constants[n] for n in self.numbers]
-        self.layout = Layout.of(self.constants, "constants")
+        self.layout = Layout.of([data.constants[n] for n in self.numbers], "constants")
         self.extra = sum(self.layout.sizes)
         self.ts = jnp.concatenate([data.t0[None], *([] if data.ts is None else [data.ts])])
 
-    def _field(self, s: Array, z: Array) -> Array:
+    def _field(self, back: Data, s: Array, z: Array) -> Array:
         """In the time s = -t."""
 
         def field(y: Array, constants: list[Array]) -> Array:
-            merged = dict(enumerate(self.data.constants)) | dict(zip(self.numbers, constants, strict=True))
+            merged = dict(enumerate(back.constants)) | dict(zip(self.numbers, constants, strict=True))
             return system_of(self.problem, self.data._replace(constants=list(merged.values()))).field(-s, y)
 
-        slope, pull = jax.vjp(field, z[: self.size], self.constants)
+        slope, pull = jax.vjp(field, z[: self.size], [back.constants[n] for n in self.numbers])
         by_y, by_constants = pull(z[self.size : 2 * self.size])
         return jnp.concatenate([-slope, by_y, self.layout.pack(by_constants).astype(z.dtype)])
 
@@ -60,9 +59,17 @@ class _Backward:
         parts = [(given, self.size), (tightest, self.size), (tightest, self.extra)]
         return jnp.concatenate([jnp.broadcast_to(x * (size / total) ** 0.5, (size,)) for x, size in parts])
 
+    def _probing(self) -> Probing | None:
+        """The adjoint is part of the backward state, so only derivatives of the gradient need probes."""
+        probing = self.problem.probing
+        if probing is None or probing.order == 1:
+            return None
+        moving = Inputs(True, False, False, probing.moving.jumps, probing.moving.constants)
+        return Probing(probing.order - 1, moving, is_nested=True)
+
     def _solve(self, t: Array, z: Array, stop: Array) -> tuple[Array, Report]:
         data = self.data
-        problem = dataclasses.replace(self.problem, event=None)
+        problem = dataclasses.replace(self.problem, event=None, probing=self._probing())
         back = data._replace(
             y0=z, t0=-t, t1=-stop, ts=None, jumps=None if data.jumps is None else -data.jumps,
             direction=-data.direction, rtol=self._tolerance(data.rtol), atol=self._tolerance(data.atol),
@@ -72,14 +79,14 @@ class _Backward:
 
     def _stray(self, y: Array, expected: Array, report: Report) -> Report:
         """The report, as a failure if the state is too far from the forward pass's to trust the gradient."""
-        data = self.data
-        size = jnp.maximum(jnp.abs(expected), rms(expected))
+        data, group = self.data, self.problem.group
+        size = jnp.maximum(jnp.abs(expected), group.rms(expected))
         relative = 0.05 if isinstance(self.problem.controller, ConstantStep) else jnp.sqrt(data.rtol)
         misses = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
-        found = first_of([Finding(jnp.array(True), Cause.STRAYED, misses, expected)], y)
-        strayed = report._replace(status=jnp.int32(Status.PRECISION), evidence=found, value=row(y, found.component))
+        found = first_of([Finding(jnp.array(True), Cause.STRAYED, misses, expected)], y, group)
+        strayed = report._replace(status=jnp.int32(Status.PRECISION), evidence=found)
         return select(
-            (report.status == Status.SUCCESS) & (rms(jnp.where(y == expected, 0, misses)) > 1), strayed, report
+            (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, misses)) > 1), strayed, report
         )
 
     def to_next_break(self, walk: _Walk) -> _Walk:
@@ -115,7 +122,7 @@ def backward(
     """The cotangents of `data` given `seeds` for `outputs`, and the report of the backward pass."""
     # The adjoint is solved at size 1, where the absolute tolerance means something.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]
-    scale = lax.stop_gradient(jnp.max(jnp.stack(parts)))
+    scale = problem.group.max(jnp.max(jnp.stack(parts)))
     needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)  # a NaN seed spoils all
     unit = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
     back, size, ok = _Backward(problem, data, wanted, outputs, unit), len(data.y0), ending.report.status <= Status.EVENT

@@ -16,15 +16,16 @@ import numpy as np
 from jax import Array, lax
 
 from densor.control import row, select, with_row
-from densor.ode.driver import Ending, Outputs, integrate, interpolant_if
+from densor.ode.driver import Ending, Observer, Outputs, interpolant_if
 from densor.ode.loops import own_turn, repeat
-from densor.ode.options import CheckpointAdjoint
+from densor.ode.options import CheckpointAdjoint, ConstantStep
+from densor.ode.probes import extended, with_direction
 from densor.ode.problem import Data, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Status
-from densor.ode.stepping import Point, after, attempt, take_step
+from densor.ode.stepping import Attempt, Point, after, attempt, take_step
 
-_BUDGET_BYTES, _FEWEST, _MOST = 8 << 20, 24, 384
+_BUDGET_BYTES, _FEWEST, _MOST = 8 << 20, 24, 512
 
 
 class Checkpoint(NamedTuple):
@@ -53,21 +54,30 @@ def _put(slots: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint:
     return jax.tree.map(lambda buffer, value: with_row(buffer, slot, value), slots, checkpoint)
 
 
-def forward(problem: Problem, data: Data) -> tuple[Outputs, Ending, Store]:
+def observer(problem: Problem) -> Observer:
+    """What fills the store during the forward pass."""
+
+    def stored(point: Point) -> Point:
+        # Constant steps do not depend on the probe. And the store's type must not change when a gradient that has been
+        # traced is differentiated again, so it has no room for probes of higher order.
+        return point._replace(probes=() if isinstance(problem.controller, ConstantStep) else point.probes[:1])
+
     def start(point: Point) -> Store:
+        point = stored(point)
         slots = _sizes(problem, point)[1]
         return Store(
             jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t)), jnp.int32(1)
         )
 
-    def observe(store: Store, point: Point, end: Array, counts: Array) -> Store:
+    def observe(store: Store, point: Point, tried: Attempt, counts: Array) -> Store:
+        point = stored(point)
         first, slots = _sizes(problem, point)
         stride = jnp.where(counts & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
         keeps = counts & (point.taken & (stride - 1) == 0)
         slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(first)), slots - 1)
-        return Store(_put(store.slots, slot, Checkpoint(point, end)), stride)
+        return Store(_put(store.slots, slot, Checkpoint(point, tried.end)), stride)
 
-    return integrate(system_of(problem, data), observe, start)
+    return Observer(start, observe)
 
 
 def _spacing(steps: Array, free: Array) -> Array:
@@ -101,9 +111,14 @@ class _Backward:
     def __init__(
         self, system_for: Callable[[Any], System], inputs: Any, timed: bool, store: Store, seeds: Outputs
     ) -> None:
-        self.system_for, self.inputs, self.timed, self.store, self.seeds = system_for, inputs, timed, store, seeds
-        self.system = system_for(inputs)
-        self.first, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: x[0], store.slots.point))
+        self.system_for, self.inputs, self.timed, self.seeds = system_for, inputs, timed, seeds
+        self.system, points = with_direction(system_for(inputs)), store.slots.point
+        self.first, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
+        probing = self.system.problem.probing
+        if points.probes and probing and probing.order > 1:  # a rerun starts the probes of higher order anew
+            probes = lax.map(lambda point: extended(self.system, point.t, point.y, point.probes), points)
+            points = points._replace(probes=probes)
+        self.store = store._replace(slots=store.slots._replace(point=points))
 
     def _slot(self, position: Array) -> Array:
         first = jnp.int32(self.first)
@@ -226,7 +241,7 @@ def backward(
     stack, adjoint = repeat(
         lambda carry: (carry[0].top >= 0) & ~carry[0].lost,
         lambda carry: walk.reverse(walk.refill(carry[0]), carry[1]),
-        (_Stack(store.slots, top, outputs.t, count, jnp.array(False)), adjoint),
+        (_Stack(walk.store.slots, top, outputs.t, count, jnp.array(False)), adjoint),
         data.y0,
     )
     by_inputs, by_t0, by_y0 = jax.tree.map(jnp.add, pull(adjoint.memory), (adjoint.inputs, adjoint.t, adjoint.y))

@@ -1,6 +1,8 @@
 """The solve as a JAX function. Its tangent is one linear call: the loop's jvp, or if transposed the adjoint."""
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,34 +13,89 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from densor.control import select
-from densor.ode import backsolve, checkpoints, opaque
+from densor.errors import warn
+from densor.ode import backsolve, checkpoints, jumps, opaque, probes, stability
 from densor.ode.driver import Ending, Outputs, integrate
 from densor.ode.failure import raise_if_failed
 from densor.ode.messages import Subject
-from densor.ode.options import BacksolveAdjoint
-from densor.ode.problem import Data, Problem, system_of
+from densor.ode.options import BacksolveAdjoint, ConstantStep
+from densor.ode.problem import Data, Inputs, Probing, Problem, system_of
 from densor.ode.status import Status
 
 
 class _Flat:
-    """`function(*statics, *trees)` on the leaves of the trees. Tracing it notes the structure of its result."""
+    """`function(problem, *statics, data, *trees)` on the leaves of `data` and of the trees.
 
-    def __init__(self, function: Callable[..., Any], statics: tuple[Any, ...], structure: Any) -> None:
-        self.function, self.structure, self.result = functools.partial(function, *statics), structure, None
+    Tracing it notes the structure of its result.
+    """
+
+    def __init__(self, function: Callable[..., Any], problem: Problem, statics: tuple, structure: Any) -> None:
+        self.function, self.problem, self.statics, self.structure = function, problem, statics, structure
+        self.result: Any = None
 
     def __call__(self, *leaves: Array) -> list[Array]:
-        results, self.result = jax.tree.flatten(self.function(*jax.tree.unflatten(self.structure, leaves)))
+        found = self.function(self.problem, *self.statics, *jax.tree.unflatten(self.structure, leaves))
+        results, self.result = jax.tree.flatten(found)
         return results
+
+    def differentiated(self, moving: tuple[bool, ...]) -> "_Flat":
+        """The same function, on steps that also suit its derivative by the `moving` leaves."""
+        data = jax.tree.unflatten(self.structure, moving[: self.structure.num_leaves])[0]
+        if not any(jax.tree.leaves(data)):  # it is linear in the tangents and the cotangents
+            return self
+        problem = _nested(_with_probe(self.problem, Inputs.of(data)))
+        return _flat(self.function, problem, self.statics, self.structure)
 
 
 _flat = functools.lru_cache(maxsize=256)(_Flat)
 
 
-def _call(function: Callable[..., Any], statics: tuple[Any, ...], *trees: Any) -> Any:
+def _call(function: Callable[..., Any], problem: Problem, statics: tuple, *trees: Any) -> Any:
     leaves, structure = jax.tree.flatten(trees)
-    flat = _flat(function, statics, structure)
-    results = opaque.call(flat, *leaves)
+    flat = _flat(function, problem, statics, structure)
+    results = opaque.call(flat, problem.axis_names, *leaves)
     return jax.tree.unflatten(flat.result, results)
+
+
+def _with_probe(problem: Problem, moving: Inputs) -> Problem:
+    """The problem with its probes for one more derivative, by the `moving` inputs."""
+    before = problem.probing
+    if isinstance(problem.controller, ConstantStep):  # whose probe only tests the stability of an explicit method
+        only_y0 = Probing(1, jax.tree.map(lambda _: False, moving)._replace(y0=True))
+        return problem if problem.solver.is_implicit else dataclasses.replace(problem, probing=only_y0)
+    if before is None:
+        return dataclasses.replace(problem, probing=Probing(1, moving))
+    either = jax.tree.map(operator.or_, before.moving, moving)
+    return dataclasses.replace(problem, probing=Probing(before.order + 1, either))
+
+
+def _with_first_probe(problem: Problem, moving: Inputs, data: Data) -> Problem:
+    """As `_with_probe`, for a field that may have a reverse mode only."""
+    probed = _with_probe(problem, moving)
+    if probed.probing is None or not problem.field.has_custom_vjp:
+        return probed
+    probed = dataclasses.replace(probed, probing=dataclasses.replace(probed.probing, lacks_forward_mode=True))
+    if probes.can_probe(system_of(probed, data)):
+        return probed
+    if not isinstance(problem.adjoint, BacksolveAdjoint):
+        warn(
+            "The error of this ODE solve's gradient cannot be controlled, because the field has a `custom_vjp` whose "
+            "backward rule JAX cannot transpose, such as one that clips or that calls back. Give the function a "
+            "`custom_jvp` instead, or use adjoint=dn.ode.BacksolveAdjoint(), which controls the error on the way back."
+        )
+    return problem
+
+
+def _nested(problem: Problem) -> Problem:
+    """The problem for a loop that is itself differentiated."""
+    return dataclasses.replace(
+        problem, probing=problem.probing and dataclasses.replace(problem.probing, is_nested=True)
+    )
+
+
+def _for_values(problem: Problem) -> Problem:
+    """The problem without a probe that the steps do not depend on."""
+    return dataclasses.replace(problem, probing=None) if isinstance(problem.controller, ConstantStep) else problem
 
 
 def _adjoint(problem: Problem) -> Any:
@@ -46,19 +103,25 @@ def _adjoint(problem: Problem) -> Any:
 
 
 def _plain(problem: Problem, data: Data) -> tuple[Outputs, Ending]:
-    return integrate(system_of(problem, data))[:2]
+    return integrate(system_of(_for_values(problem), data))[:2]
 
 
-def _tangents(problem: Problem, moving: tuple[bool, ...], fixed: tuple[Any, ...], tangents: list[Array]) -> Outputs:
-    data, outputs, ending, _ = fixed
-    leaves, structure = jax.tree.flatten(data)
+def _forward(problem: Problem, moving: Inputs, data: Data) -> tuple[Outputs, Ending, list[Any]]:
+    """The solve for a derivative by the `moving` inputs, with the adjoint's store and the grounds for warnings."""
+    system = system_of(problem, data)
+    store = _adjoint(problem).observer(problem)
+    return integrate(system, store, stability.observer(system), jumps.observer(system, moving))
+
+
+def _tangents(problem: Problem, moving: tuple[bool, ...], data: Data, solved: tuple, tangents: list[Array]) -> Outputs:
+    (outputs, ending, _), (leaves, structure), problem = solved, jax.tree.flatten(data), _nested(problem)
     solve = opaque.Tangent(lambda *x: jax.tree.leaves(_plain(problem, jax.tree.unflatten(structure, x))[0]), moving)
     found = jax.tree.unflatten(jax.tree.structure(outputs), solve(*leaves, *tangents))
     return select(ending.report.status <= Status.EVENT, found, jax.tree.map(jnp.zeros_like, found))
 
 
-def _cotangents(problem: Problem, moving: tuple[bool, ...], fixed: tuple[Any, ...], seeds: list[Array]) -> Any:
-    data, outputs, ending, store = fixed
+def _cotangents(problem: Problem, moving: tuple[bool, ...], data: Data, solved: tuple, seeds: list[Array]) -> Any:
+    (outputs, ending, store), problem = solved, _for_values(problem)
     structure: Any = jax.tree.structure(data)
     # What was not reached is NaN, and so its seed may be too.
     cleaned = [jnp.where(jnp.isnan(x), 0, seed) for x, seed in zip(jax.tree.leaves(outputs), seeds, strict=True)]
@@ -80,7 +143,7 @@ class _Transpose:
     def __call__(self, *leaves: Array) -> list[Array]:
         count = self.structure.num_leaves
         fixed = jax.tree.unflatten(self.structure, leaves[:count])
-        found, report = _call(_cotangents, (self.problem, self.moving), fixed, list(leaves[count:]))
+        found, report = _call(_cotangents, self.problem, (self.moving,), *fixed, list(leaves[count:]))
         if report is None or not self.problem.throw:
             return found
         return raise_if_failed(found, report, Subject.of(self.problem, backward=True), self.problem.throw)
@@ -88,20 +151,31 @@ class _Transpose:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(problem: Problem, data: Data) -> tuple[Outputs, Ending]:
-    return _call(_plain, (problem,), data)
+    return _call(_plain, problem, (), data)
 
 
 def _run_jvp(problem: Problem, primals: Sequence[Data], tangents: Sequence[Data]) -> tuple[Any, Any]:
-    fixed = primals[0], *_call(_adjoint(problem).forward, (problem,), primals[0])
-    _, outputs, ending, _ = fixed
-    given = jax.tree.leaves(tangents[0])
+    (data,), given = primals, jax.tree.leaves(tangents[0])
     moving = tuple(not isinstance(t, SymbolicZero) and jax.typeof(t).dtype != jax.dtypes.float0 for t in given)
     given = [t for t, m in zip(given, moving, strict=True) if m]
+    inputs = Inputs.of(jax.tree.unflatten(jax.tree.structure(data), moving))
+    problem = _with_first_probe(problem, inputs, data)
+    outputs, ending, (store, growth, jump) = _call(_forward, problem, (inputs,), data)
+    ok = ending.report.status <= Status.EVENT
+    y = stability.warn_if_unstable(growth, ok, system_of(problem, data), outputs.y)
+    outputs = outputs._replace(y=jumps.warn_if_crossed(jump, ok, problem.layout, y))
+    fixed = data, (outputs, ending, store)
     leaves, structure = jax.tree.flatten(fixed)
-    forwards = _flat(_tangents, (problem, moving), jax.tree.structure((fixed, given)))
+    forwards = _flat(_tangents, problem, (moving,), jax.tree.structure((*fixed, given)))
     effects = frozenset().union(*(f.jaxpr.effects for f in (problem.field, problem.event) if f))
     found = opaque.linear_call(
-        forwards, _Transpose(problem, moving, structure), leaves, given, jax.tree.leaves(outputs), effects
+        forwards,
+        _Transpose(problem, moving, structure),
+        leaves,
+        given,
+        jax.tree.leaves(outputs),
+        effects,
+        problem.axis_names,
     )
     return (outputs, ending), (
         jax.tree.unflatten(jax.tree.structure(outputs), found),

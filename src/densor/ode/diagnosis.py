@@ -1,4 +1,4 @@
-"""Why steps have become so small: probes of the field around the point where they did."""
+"""Why steps have become so small: evaluations of the field around the point where they did."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from densor.control import row, select
 from densor.jax_compat import vary_like
+from densor.ode.collectives import Group
 from densor.ode.options import ConstantStep
-from densor.ode.problem import System, gap, rms
+from densor.ode.problem import System, gap
 from densor.ode.status import Cause, Evidence
 
 _HALVINGS, _POWERS, _REACH = 14, 6, 4
@@ -36,11 +37,11 @@ class Finding(NamedTuple):
 
 
 def no_evidence(y: Array) -> Evidence:
-    return Evidence(jnp.int32(Cause.NONE), jnp.int32(0), jnp.zeros((), y.dtype))
+    return Evidence(jnp.int32(Cause.NONE), jnp.int32(0), *[jnp.zeros((), y.dtype)] * 2)
 
 
-def first_of(findings: list[Finding], y: Array) -> Evidence:
-    """The evidence of the first finding that holds."""
+def first_of(findings: list[Finding], y: Array, group: Group) -> Evidence:
+    """The evidence of the first finding that holds, on any device of `group`."""
     found = jnp.int32(Cause.NONE), jnp.zeros_like(y), jnp.zeros_like(y)
     for holds, cause, *vectors in reversed(findings):
         size, measure = (
@@ -48,7 +49,8 @@ def first_of(findings: list[Finding], y: Array) -> Evidence:
         )
         found = select(holds, (jnp.int32(cause), size, measure), found)
     component = lax.argmax(jnp.abs(found[1]), 0, jnp.int32)
-    return Evidence(found[0], component, row(found[2], component))
+    evidence = Evidence(found[0], component, row(y, component), row(found[2], component))
+    return group.from_least(jnp.where(evidence.cause == Cause.NONE, len(Cause), evidence.cause), evidence)
 
 
 def nonfinite_in(cause: Cause, values: Array, provided: Any = True) -> Finding:
@@ -58,16 +60,17 @@ def nonfinite_in(cause: Cause, values: Array, provided: Any = True) -> Finding:
 
 def tolerance_too_fine(system: System, y: Array) -> Finding:
     roundings = jnp.finfo(y.dtype).eps * jnp.abs(y) / system.scale(y)
-    hopeless = (_HOPELESS_TOLERANCE * rms(roundings) > 1) & (not isinstance(system.problem.controller, ConstantStep))
+    adaptive = not isinstance(system.problem.controller, ConstantStep)
+    hopeless = (_HOPELESS_TOLERANCE * system.problem.group.rms(roundings) > 1) & adaptive
     return Finding(hopeless, Cause.TOLERANCE, roundings, roundings)
 
 
-class _Probe:
+class _Neighbourhood:
     """The field near a point. Differences are in tolerances."""
 
     def __init__(self, system: System, t: Array, y: Array, h: Array) -> None:
         self.field, self.t, self.y, self.scale = system.field_from(t), t, y, system.scale(y)
-        self.h = jnp.maximum(h, gap(t))
+        self.h, self.group = jnp.maximum(h, gap(t)), system.problem.group
         self.dt = self.h.astype(y.dtype)
         self.slope = self.field(t, y)
         # Just before and after in time, and then ahead along the slope, ever further.
@@ -109,14 +112,14 @@ class _Probe:
 
         def power(_: int, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             image = (self.field(self.t, self.y + nudge * last[0]) - self.slope) / nudge
-            rate = jnp.max(jnp.abs(image))
+            rate = self.group.max(jnp.max(jnp.abs(image)))
             return jnp.where(rate > 0, image / rate, 0), last[0], jnp.stack([rate, last[2][0]])
 
         guess = np.cos(2.4 * np.arange(len(self.y))).astype(self.y.dtype)
         start = vary_like((guess, guess, jnp.zeros(2, self.y.dtype)), self.y)
         direction, before, rates = lax.fori_loop(0, _POWERS, power, start)
         rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])  # two in a row, since a complex pair makes them swing
-        quiet = rms(self.dt * self.slope / (0.01 * jnp.abs(self.y) + 30 * self.scale)) < 1
+        quiet = self.group.rms(self.dt * self.slope / (0.01 * jnp.abs(self.y) + 30 * self.scale)) < 1
         limiting = (rate * self.dt > 0.2) & quiet
         # A mode that grows is no stiffness. If the state stays all the same, it is being thrown across a pole.
         grows = jnp.max(jnp.abs(direction - before)) < 0.1
@@ -131,31 +134,35 @@ class _Probe:
         return Finding(stuck & sudden, Cause.JUMP, change / self.scale, jnp.abs(change))
 
 
-def _runaway(system: System, probe: _Probe, stuck: Array) -> tuple[Finding, Finding]:
+def _runaway(system: System, around: _Neighbourhood, stuck: Array) -> tuple[Finding, Finding]:
     """A slope has grown far past its mean: towards an infinite state, or towards a singular one."""
-    y, y0, slope = probe.y, system.data.y0, probe.slope
-    sudden = (jnp.abs(slope) * (probe.t - system.data.t0).astype(y.dtype) > 100 * jnp.abs(y - y0)) & (y != y0)
+    y, y0, slope = around.y, system.data.y0, around.slope
+    sudden = (jnp.abs(slope) * (around.t - system.data.t0).astype(y.dtype) > 100 * jnp.abs(y - y0)) & (y != y0)
     growing = sudden & (jnp.abs(y) > 2 * jnp.abs(y0)) & (jnp.sign(y) == jnp.sign(slope))
     growing |= jnp.abs(y) > jnp.finfo(y.dtype).max ** 0.45
     return (
         Finding(stuck & jnp.any(growing), Cause.BLOW_UP, jnp.where(growing, y, 0), slope),
-        Finding(stuck & jnp.any(sudden), Cause.SINGULAR, jnp.where(sudden, slope / probe.scale, 0), slope),
+        Finding(stuck & jnp.any(sudden), Cause.SINGULAR, jnp.where(sudden, slope / around.scale, 0), slope),
     )
 
 
 def diagnose(system: System, t: Array, y: Array, symptoms: Symptoms) -> Evidence:
     """The cause of the symptoms. A solve that is not stuck may have none."""
-    probe = _Probe(system, t, y, symptoms.h)
-    blow_up, singular = _runaway(system, probe, symptoms.stuck)
+    around = _Neighbourhood(system, t, y, symptoms.h)
+    blow_up, singular = _runaway(system, around, symptoms.stuck)
     findings = [
         blow_up,
-        nonfinite_in(Cause.BAD_FIELD_AHEAD, probe.ahead, symptoms.nonfinite),
+        nonfinite_in(Cause.BAD_FIELD_AHEAD, around.ahead, symptoms.nonfinite),
         tolerance_too_fine(system, y),
-        probe.kink(),
-        probe.jump_in_time(symptoms.stuck),
+        around.kink(),
+        around.jump_in_time(symptoms.stuck),
         singular,
-        *([Finding(symptoms.unconverged, Cause.NEWTON)] if system.problem.solver.is_implicit else probe.fastest_mode()),
+        *(
+            [Finding(symptoms.unconverged, Cause.NEWTON)]
+            if system.problem.solver.is_implicit
+            else around.fastest_mode()
+        ),
         Finding(symptoms.nonfinite, Cause.BAD_STAGE),
         Finding(symptoms.stuck, Cause.TIME, 0, gap(t)),
     ]
-    return first_of(findings, y)
+    return first_of(findings, y, system.problem.group)

@@ -1,6 +1,6 @@
 """The loop of a solve: steps until the end, an event or a failure, with what is saved on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,14 +11,24 @@ from densor.ode import watch
 from densor.ode.diagnosis import Finding, Symptoms, first_of, nonfinite_in, tolerance_too_fine
 from densor.ode.loops import own_turn, repeat, when
 from densor.ode.options import ConstantStep, PIDController
-from densor.ode.problem import System
+from densor.ode.probes import with_direction
+from densor.ode.problem import System, gap
 from densor.ode.solvers.base import Step, interpolate
 from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Report, Status
 from densor.ode.stepping import Attempt, Point, after, attempt, first_point
 
 _RECENT = 5
-# Called after each attempt with its own state, the point, the attempt's end and whether the step counts.
-Observer = Callable[[Any, Point, Array, Array], Any]
+_ROUNDINGS = 8  # how far from 0 the event function may be at the start, and still count as 0
+
+
+class Observer(NamedTuple):
+    """Something that follows a solve with a state of its own."""
+
+    start: Callable[[Point], Any]  # makes that state from the first point
+    observe: Callable[[Any, Point, Attempt, Array], Any]  # updates it from an attempt, and whether that counts
+
+
+_NO_OBSERVER = Observer(lambda _: None, lambda *_: None)
 
 
 class Outputs(NamedTuple):
@@ -41,6 +51,7 @@ class Outputs(NamedTuple):
 class Ending(NamedTuple):
     report: Report
     event_end: Array  # the end of the step that holds the event
+    event_sign: Array  # the event function's value before that step
     saved: Array  # how many save times were passed
 
 
@@ -49,14 +60,14 @@ class _Loop(NamedTuple):
     status: Array
     outputs: Outputs  # each buffer has a spare last row, for the members that have nothing to write
     saved: Array
-    sign: Array  # the event function's value
+    sign: Array  # the event function's value, or 0 while that is within rounding of a zero at the start
     end: Array
     recent: tuple[Array, ...]
     last: Symptoms
     rejected: Array
     evaluations: Array
     window: watch.Window
-    observed: Any
+    observed: list[Any]
 
 
 def interpolant_if(needed: Array, system: System, t: Array, y: Array, h: Array, step: Step) -> Array:
@@ -93,9 +104,27 @@ def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[O
     return outputs.with_step(place, tried.end, tried.step.y, rows), saved, evaluations
 
 
-def _crosses(system: System, before: Array, now: Array) -> Array:
+def crosses(system: System, before: Array, now: Array) -> Array:
+    """Whether the event fires as its function goes from the value `before` to the value `now`."""
     rises, falls = (before < 0) & (now >= 0), (before > 0) & (now <= 0)
     return {1: rises, -1: falls, 0: rises | falls}[system.problem.event_direction]
+
+
+def _event_at_start(system: System, point: Point) -> tuple[Array, Array]:
+    """The event function's value at the start, and the size below which rounding leaves its sign open.
+
+    A solve that is restarted from an event begins within rounding of the zero, on either side. The function is tried on
+    states that are a few roundings away, in three patterns since any one of them might leave it unchanged.
+    """
+    t, y, h, slope = lax.stop_gradient((point.t, point.y, point.h, system.problem.solver.slope(point.memory)))
+    h = jnp.minimum(h, lax.stop_gradient(system.data.t1) - t).astype(y.dtype)
+    alternating = 1 - 2 * (jnp.arange(len(y)) % 2).astype(y.dtype)
+    nudges = jnp.stack([0 * y, y, alternating * y, jnp.sign(slope) * jnp.abs(y) + h * slope])
+    states = y[None] + _ROUNDINGS * jnp.finfo(y.dtype).eps * nudges
+    values = lax.stop_gradient(lax.map(lambda state: system.event(t, state), states))
+    changes = jnp.abs(values - values[0])
+    noise = jnp.max(jnp.where(jnp.isfinite(changes), changes, 0))
+    return jnp.where(jnp.abs(values[0]) <= noise, 0, values[0]), noise
 
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
@@ -116,13 +145,17 @@ def _is_active(loop: _Loop) -> Array:
     return (loop.status == RUNNING) & (loop.window.attempts < watch.WINDOW)
 
 
-def _advance(system: System, observe: Observer, loop: _Loop) -> _Loop:
+def _advance(system: System, observers: Sequence[Observer], noise: Array, loop: _Loop) -> _Loop:
     point, active, window = loop.point, own_turn(_is_active(loop)), loop.window
     tried, sign, fires = attempt(system, point), loop.sign, jnp.array(False)
-    if system.event is not None:
-        value = lax.stop_gradient(system.event(tried.end, tried.step.y))
-        tried = tried._replace(accepted=tried.accepted & ~jnp.isnan(value), finite=tried.finite & ~jnp.isnan(value))
-        fires, sign = tried.accepted & _crosses(system, sign, value), jnp.where(tried.accepted, value, sign)
+    if system.problem.event is not None:
+        value, group = lax.stop_gradient(system.event(tried.end, tried.step.y)), system.problem.group
+        defined = group.all(~jnp.isnan(value))
+        tried = tried._replace(accepted=tried.accepted & defined, finite=tried.finite & defined)
+        fires = tried.accepted & group.any(crosses(system, sign, value))
+        # A function with a jump, such as a sign, may never exceed its noise. A few steps on, it is trusted anyway.
+        has_left = (sign != 0) | (jnp.abs(value) >= noise) | (point.taken >= 8)
+        sign = jnp.where(tried.accepted & ~fires & has_left, value, sign)
     counts = active & tried.accepted & ~fires
     outputs, saved, evaluations = _save(system, loop, tried, counts)
     point_after, stuck = after(system, point, tried, active & ~fires)
@@ -142,7 +175,7 @@ def _advance(system: System, observe: Observer, loop: _Loop) -> _Loop:
             window.unconverged + unconverged.astype(jnp.int32),
         ),
     )
-    observed = observe(loop.observed, point, tried.end, counts)
+    observed = [each.observe(state, point, tried, counts) for each, state in zip(observers, loop.observed, strict=True)]
     return select(active, changed, loop)._replace(point=point_after, outputs=outputs, saved=saved, observed=observed)
 
 
@@ -158,6 +191,9 @@ def _refusal(system: System, point: Point, sign: Array) -> Evidence:
     }
     if isinstance(system.problem.controller, ConstantStep) and system.problem.max_steps is None:
         flags[Cause.ENDLESS] = data.t1 - data.t0 > 2.0**31 * point.h
+    if (group := system.problem.group).axes:
+        shared = jnp.concatenate([jnp.ravel(t) for t in (times, data.direction, data.dt0, data.jumps) if t is not None])
+        flags[Cause.BAD_GROUP] = jnp.any(group.min(shared) != group.max(shared))
     findings = [
         *(Finding(holds, cause) for cause, holds in flags.items()),
         nonfinite_in(Cause.BAD_STATE, point.y),
@@ -165,7 +201,7 @@ def _refusal(system: System, point: Point, sign: Array) -> Evidence:
         Finding(jnp.isnan(sign), Cause.BAD_EVENT),
         tolerance_too_fine(system, point.y),
     ]
-    return lax.stop_gradient(first_of(findings, point.y))
+    return lax.stop_gradient(first_of(findings, point.y, group))
 
 
 def _buffers(system: System, point: Point) -> Outputs:
@@ -188,29 +224,33 @@ def _ending(system: System, loop: _Loop, found: Evidence) -> Ending:
     data, point = system.data, loop.point
     t, t0, t1 = (data.direction * t for t in (point.t, data.t0, data.t1))
     accepted = point.taken + (loop.status == Status.EVENT).astype(jnp.int32)
-    value, recent = row(point.y, found.component), jnp.stack(loop.recent)
-    report = Report(loop.status, found, t, t0, t1, value, recent, accepted, loop.rejected, loop.evaluations)
-    return lax.stop_gradient(Ending(report, loop.end, loop.saved))
+    report = Report(loop.status, found, t, t0, t1, jnp.stack(loop.recent), accepted, loop.rejected, loop.evaluations)
+    return lax.stop_gradient(Ending(report, loop.end, loop.sign, loop.saved))
 
 
-def integrate(
-    system: System, observe: Observer = lambda *_: None, start: Callable[[Point], Any] = lambda _: None
-) -> tuple[Outputs, Ending, Any]:
-    """Solve. `observe` sees every attempt, with a state that `start` makes and that is returned."""
+def integrate(system: System, *observers: Observer | None) -> tuple[Outputs, Ending, list[Any]]:
+    """Solve, and also return the last state of each observer."""
+    system, present = with_direction(system), [observer or _NO_OBSERVER for observer in observers]
     point, evaluations = first_point(system)
     t, zero, no = lax.stop_gradient(point.t), jnp.int32(0), jnp.array(False)
-    sign = jnp.zeros((), point.y.dtype) if system.event is None else lax.stop_gradient(system.event(point.t, point.y))
+    sign = noise = jnp.zeros((), point.y.dtype)
+    if system.problem.event is not None:
+        sign, noise = _event_at_start(system, point)
+        if isinstance(system.problem.controller, PIDController) and system.data.dt0 is not None:
+            # From a zero, a long first step could pass the next one unseen. Steps soon grow back.
+            short = jnp.maximum(1e-4 * jnp.minimum(point.h, lax.stop_gradient(system.data.t1) - t), 4 * gap(t))
+            point = point._replace(h=jnp.where(system.problem.group.any(sign == 0), short, point.h))
     refusal = _refusal(system, point, sign)
     status = jnp.where(refusal.cause == Cause.NONE, jnp.int32(RUNNING), watch.status_of(refusal.cause))
     loop = _Loop(
         point, status, _buffers(system, point), zero, sign, t, (jnp.zeros_like(t),) * _RECENT, Symptoms(t, no, no, no),
-        zero, jnp.int32(evaluations), watch.Window(t, zero, zero, zero), start(point),
+        zero, jnp.int32(evaluations), watch.Window(t, zero, zero, zero), [each.start(point) for each in present],
     )  # fmt: skip
 
     def run_window(carry: tuple[_Loop, watch.Watch]) -> tuple[_Loop, watch.Watch]:
         loop, watched = carry
         loop = loop._replace(window=watch.Window(lax.stop_gradient(loop.point.t), zero, zero, zero))
-        loop = repeat(_is_active, lambda loop: _advance(system, observe, loop), loop, point.y)
+        loop = repeat(_is_active, lambda loop: _advance(system, present, noise, loop), loop, point.y)
         watched, status = watch.check(system, watched, loop.window, loop.point, loop.last, loop.status)
         return loop._replace(status=status), watched
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.jax_compat import is_traced
+from densor.arguments import as_array
+from densor.jax_compat import is_traced, whole
 from densor.ode.layout import Layout
 
 
@@ -17,12 +18,14 @@ def _concrete(*values: Any) -> bool:
 
 def _numeric(name: str, value: Any, kinds: str) -> Any:
     """`value` as an array or a Python number."""
-    if isinstance(value, list | tuple | range):
-        value = np.asarray(value) if _concrete(value) else jnp.asarray(value)
-    dtype = np.dtype(type(value)) if type(value) in (int, float, complex) else getattr(value, "dtype", None)
-    if dtype is None or ("f" if jnp.issubdtype(dtype, jnp.floating) else getattr(dtype, "kind", "")) not in kinds:
+    if type(value) in (int, float, complex):
+        dtype = np.dtype(type(value))
+    else:
+        value = whole(as_array(name, value))
+        dtype = value.dtype
+    if ("f" if jnp.issubdtype(dtype, jnp.floating) else getattr(dtype, "kind", "")) not in kinds:
         wanted = "numbers" if "c" in kinds else "real numbers"
-        raise TypeError(f"`{name}` must hold {wanted}, not {dtype or type(value).__name__}.")
+        raise TypeError(f"`{name}` must hold {wanted}, not {dtype}.")
     return value
 
 

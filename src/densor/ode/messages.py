@@ -28,6 +28,10 @@ _CAUSES = {
         "Sort them in the order of the solve.",
     ),
     Cause.BAD_SETTING: ("rtol or atol is negative, both are 0, or dt0 is 0.", "Check the code that computes them."),
+    Cause.BAD_GROUP: (
+        "The field or the event uses a collective, so its devices share their steps. But their times differ.",
+        "Give them all the same t0, t1, dt0, saveat and jump_ts.",
+    ),
     Cause.BAD_STATE: ("{name} is {measure} at the start.", "Check the code that computes the initial state."),
     Cause.BAD_FIELD: (
         "The derivative of {name} is {measure} at t0, where {name} = {value}.",
@@ -84,7 +88,10 @@ _CAUSES = {
 }
 _WITHOUT_CAUSE = {
     Status.MIN_STEP: ("The tolerances need a smaller step here.", "Lower dtmin, or loosen the tolerances."),
-    Status.MAX_STEPS: ("The steps look healthy; the solve is simply longer.", "Raise max_steps, or leave it out."),
+    Status.MAX_STEPS: (
+        "The steps look healthy; the solve is simply longer.",
+        "Raise max_steps, or leave it out. A differentiated solve needs more steps than a plain one.",
+    ),
 }
 
 
@@ -112,12 +119,12 @@ def _failure(report: Report, subject: Subject) -> str:
     evidence, advice = _CAUSES.get(cause) or _WITHOUT_CAUSE[status]
     values = {
         "name": subject.name(int(report.evidence.component)),
-        "value": f"{report.value:.6g}",
+        "value": f"{report.evidence.value:.6g}",
         "measure": f"{report.evidence.measure:.{6 if cause == Cause.STRAYED else 3}g}",
         "solver": subject.solver,
         "time": report.t.dtype,
-        "state": report.value.dtype,
-        "rtol": f"{10 * np.finfo(report.value.dtype).eps:.0e}",
+        "state": report.evidence.value.dtype,
+        "rtol": f"{10 * np.finfo(report.evidence.value.dtype).eps:.0e}",
     }
     if subject.constant_steps and cause in (Cause.BLOW_UP, Cause.BAD_STAGE, Cause.BAD_FIELD_AHEAD):
         advice = "Constant steps may be unstable here. Use a smaller dt0, or leave the steps to PIDController."

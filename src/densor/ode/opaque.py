@@ -4,14 +4,15 @@ JAX cannot transpose such a loop. A call that is linear in its last operands may
 attempt at reverse mode gets an error that says what to do.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -35,22 +36,45 @@ def _jitted(function: Function) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(function: Function) -> Any:
-    return jax.jit(lambda *args: _bind(function, args))
+    return jax.jit(lambda *args: _bind(function, args, frozenset()))
 
 
-def _bind(function: Function, args: Sequence[Array], transpose: Any = None) -> list[Array]:
-    traced = jax.make_jaxpr(_jitted(function))(*args)
-    types, effects = tuple(traced.out_avals), frozenset(traced.effects)
-    # JAX looks inside any jaxpr among the parameters, and expects rules for what it finds. This one is hidden.
+@jax.disable_jit(False)  # which would unroll loops whose conditions are traced
+def _trace(function: Function, args: Sequence[Any]) -> Any:
+    return jax.make_jaxpr(_jitted(function))(*args)
+
+
+@functools.lru_cache(maxsize=256)
+def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Callable[[], Any]:
+    """The function's jaxpr, which is kept even under `jaxprs.fresh_traces`, since it reads no data of the user's.
+
+    JAX looks inside any jaxpr among a primitive's parameters, and expects rules for what it finds. So it is hidden.
+    """
+    traced = _trace(function, types)
+    return lambda: traced
+
+
+def _bind(function: Function, args: Sequence[Array], axis_names: frozenset, transpose: Any = None) -> list[Array]:
+    sizes = frozenset((name, lax.axis_size(name)) for name in axis_names)
+    context = jax.dtypes.canonicalize_dtype(int), jax.sharding.get_abstract_mesh(), sizes
+    traced = _hidden_trace(function, tuple(map(jax.typeof, args)), context)
+    types, effects = tuple(traced().out_avals), frozenset(traced().effects)
     return _call_p.bind(
-        *args, function=function, traced=lambda: traced, types=types, side_effects=effects, transpose=transpose
+        *args,
+        function=function,
+        traced=traced,
+        types=types,
+        side_effects=effects,
+        axis_names=axis_names,
+        transpose=transpose,
     )
 
 
-def call(function: Function, *args: Array) -> list[Array]:
-    if not any(map(jax_compat.is_traced, args)):
-        return _compiled(function)(*args)
-    return _bind(function, jax_compat.alike(args))
+def call(function: Function, axis_names: frozenset, *args: Array) -> list[Array]:
+    """`function(*args)`, whose collectives use the axes in `axis_names`."""
+    if not axis_names and not any(map(jax_compat.is_traced, args)):
+        return _impl(*args, function=function)
+    return _bind(function, jax_compat.alike(args), axis_names)
 
 
 def linear_call(
@@ -60,6 +84,7 @@ def linear_call(
     tangents: Sequence[Array],
     like: Sequence[Array],
     effects: frozenset,
+    axis_names: frozenset,
 ) -> list[Array]:
     """`function(*fixed, *tangents)`, typed as tangents of `like`. It is not traced unless it is run.
 
@@ -73,8 +98,18 @@ def linear_call(
         traced=None,
         types=types,
         side_effects=effects,
+        axis_names=axis_names,
         transpose=transpose and (transpose, len(fixed)),
     )
+
+
+def _differentiated(function: Function, moving: tuple[bool, ...]) -> Function:
+    """The function to run in place of `function` when its `moving` arguments are differentiated.
+
+    A function may offer one, with results of the same types, through a method `differentiated`. A solve does so to take
+    steps that also suit the new derivative.
+    """
+    return function.differentiated(moving) if hasattr(function, "differentiated") else function
 
 
 def is_inexact(x: Any) -> bool:
@@ -87,6 +122,9 @@ class Tangent:
 
     function: Function
     moving: tuple[bool, ...]
+
+    def differentiated(self, moving: tuple[bool, ...]) -> "Tangent":
+        return Tangent(_differentiated(self.function, moving[: len(self.moving)]), self.moving)
 
     def __call__(self, *args: Array) -> list[Array]:
         primals, tangents = args[: len(self.moving)], args[len(self.moving) :]
@@ -104,19 +142,27 @@ class _Batched:
     function: Function
     axes: tuple[int | None, ...]  # any further arguments are batched along their first
     size: int
+    name: Hashable | None  # of the batch's axis, if the function's collectives use it
+
+    def differentiated(self, moving: tuple[bool, ...]) -> "_Batched":
+        return dataclasses.replace(self, function=_differentiated(self.function, moving))
 
     def __call__(self, *args: Array) -> list[Array]:
-        return jax.vmap(self.function, (*self.axes, *[0] * (len(args) - len(self.axes))), axis_size=self.size)(*args)
+        axes = (*self.axes, *[0] * (len(args) - len(self.axes)))
+        return jax.vmap(self.function, axes, axis_size=self.size, axis_name=self.name)(*args)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
-    results = _call_p.bind(*primals, **params)
     moving = tuple(not isinstance(t, ad.Zero) for t in tangents)
+    function = _differentiated(params["function"], moving)
+    if params["traced"]:
+        results = _bind(function, primals, params["axis_names"], params["transpose"])
+    else:
+        results = _call_p.bind(*primals, **{**params, "function": function})
     tangents = [t for t in tangents if not isinstance(t, ad.Zero)]
     inexact = list(filter(is_inexact, results))
-    found = iter(
-        linear_call(Tangent(params["function"], moving), None, primals, tangents, inexact, params["side_effects"])
-    )
+    function = Tangent(function, moving)
+    found = iter(linear_call(function, None, primals, tangents, inexact, params["side_effects"], params["axis_names"]))
     return results, [next(found) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
@@ -133,14 +179,18 @@ def _transpose(cotangents: Sequence[Any], *args: Any, transpose: Any, **_: Any) 
     ]
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, function: Function, transpose: Any, **_: Any) -> Any:
-    size = jax_compat.batch_size(args, axes)
+def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    function, transpose, size = params["function"], params["transpose"], batch.size
+    name = batch.name if batch.name in params["axis_names"] else None
+    if name is None and all(axis is None for axis in axes):
+        return _call_p.bind(*args, **params), [None] * len(params["types"])
     count = len(args) if transpose is None else transpose[1]
     # Each member gets a tangent of its own. JAX transposes that to a sum over the members.
     tangents = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args[count:], axes[count:], strict=True)]
-    args, batched = jax_compat.alike([*args[:count], *tangents]), _Batched(function, tuple(axes[:count]), size)
-    results = _bind(batched, args, transpose and (_Batched(transpose[0], batched.axes, size), count))
-    return results, [0] * len(results)
+    args, batched = jax_compat.alike([*args[:count], *tangents]), _Batched(function, tuple(axes[:count]), size, name)
+    transpose = transpose and (dataclasses.replace(batched, function=transpose[0]), count)
+    results = _bind(batched, args, params["axis_names"] - {name}, transpose)
+    return [jax_compat.split_as_batch(x, batch) for x in results], [0] * len(results)
 
 
 def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
@@ -150,8 +200,13 @@ def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
 
 def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, traced: Any, **_: Any) -> Any:
     def run(*args: Array) -> list[Array]:
-        jaxpr = traced() if traced else jax.make_jaxpr(_jitted(function))(*args)
-        return as_one_function(jaxpr, *args) if on_cpu else jaxpr_as_fun(jaxpr)(*args)
+        jaxpr = traced() if traced else _trace(function, args)
+        # On jax 0.10, XLA loses the one function's symbol when it partitions a program among devices.
+        return (
+            as_one_function(jaxpr, *args)
+            if on_cpu and not jax_compat.is_partitioned(ctx)
+            else jaxpr_as_fun(jaxpr)(*args)
+        )
 
     return mlir.lower_fun(run)(ctx, *args)
 
@@ -160,6 +215,6 @@ _call_p.def_impl(_impl)
 _call_p.def_effectful_abstract_eval(lambda *_, types, side_effects, **__: (types, side_effects))
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
-batching.primitive_batchers[_call_p] = _batch
+batching.fancy_primitive_batchers[_call_p] = _batch
 mlir.register_lowering(_call_p, functools.partial(_lower, False))
 mlir.register_lowering(_call_p, functools.partial(_lower, True), platform="cpu")

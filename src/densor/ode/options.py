@@ -85,7 +85,7 @@ class CheckpointAdjoint:
     """Gradients of the steps that were taken, from a fixed number of stored states and recomputation between them.
 
     Attributes:
-        checkpoints: how many states to store. By default as many as fit in 8 MiB, from 24 to 384.
+        checkpoints: how many states to store. By default as many as fit in 8 MiB, from 24 to 512.
     """
 
     checkpoints: int | None = None

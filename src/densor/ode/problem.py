@@ -3,17 +3,46 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor.ode.collectives import Group
 from densor.ode.layout import Layout
 from densor.ode.loops import with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, PIDController
 from densor.ode.solvers.base import Context, Solver
 from densor.ode.tracing import Traced
+
+
+class Inputs(NamedTuple):
+    """One value for each of the entries of `Data` that the steps can be differentiated by."""
+
+    y0: Any
+    t0: Any
+    t1: Any
+    jumps: Any
+    constants: tuple[Any, ...]
+
+    @staticmethod
+    def of(data: "Data") -> "Inputs":
+        return Inputs(data.y0, data.t0, data.t1, data.jumps, tuple(data.constants))
+
+
+@dataclass(frozen=True)
+class Probing:
+    """Which derivatives of a solve have their error controlled. See `probes.py`."""
+
+    order: int
+    moving: Inputs  # whether each input is differentiated
+    is_nested: bool = False  # whether the loop that carries the probes is itself differentiated
+    lacks_forward_mode: bool = False  # whether the field holds a `custom_vjp`
+
+    @property
+    def is_timed(self) -> bool:
+        return any(jax.tree.leaves((self.moving.t0, self.moving.t1, self.moving.jumps)))
 
 
 @dataclass(frozen=True)
@@ -30,6 +59,12 @@ class Problem:
     dense: bool
     detect_stalls: bool
     throw: bool | str
+    group: Group
+    probing: Probing | None = None
+
+    @property
+    def axis_names(self) -> frozenset:
+        return frozenset(self.group.axes)
 
 
 class Data(NamedTuple):
@@ -48,10 +83,6 @@ class Data(NamedTuple):
     atol: Array
 
 
-def rms(x: Array) -> Array:
-    return jnp.sqrt(jnp.mean(jnp.square(x)))
-
-
 def gap(t: Array) -> Array:
     """Between one and two times the distance from `t` to the next number."""
     info = jnp.finfo(t.dtype)
@@ -62,8 +93,21 @@ def gap(t: Array) -> Array:
 class System:
     problem: Problem
     data: Data
-    field: Callable[[Array, Array], Array]
-    event: Callable[[Array, Array], Array] | None = None
+    slope: Callable[[Data, Array, Array], Array]  # the field, for any data
+    direction: Any = None  # of the probes, as a `probes.Direction`
+
+    def field(self, t: Array, y: Array) -> Array:
+        return self.slope(self.data, t, y)
+
+    def event(self, t: Array, y: Array) -> Array:
+        assert self.problem.event is not None
+        (value,) = self.problem.event(self.data.event_constants, self.data.direction * t, self.problem.layout.leaves(y))
+        return jnp.reshape(value, ()).astype(y.dtype)
+
+    def norm(self, error: Array, y0: Array, y1: Array) -> Array:
+        """The size in tolerances of an error in the step from `y0` to `y1`."""
+        error, *ends = lax.stop_gradient((error, y0, y1))
+        return self.problem.group.rms(error / self.scale(*ends))
 
     def scale(self, *states: Array) -> Array:
         """The tolerance of each component."""
@@ -79,21 +123,22 @@ class System:
         assert self.data.jumps is not None
         return jnp.min(jnp.where(self.data.jumps > t, self.data.jumps, jnp.finfo(t.dtype).max))
 
-    def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
-        """The field as a step from `t` sees it: times are kept strictly between the jumps on either side."""
+    def clamp_from(self, t: Array) -> Callable[[Array], Array]:
+        """The function that keeps the times of a step from `t` strictly between the jumps on either side."""
         if self.data.jumps is None:
-            return self.field
+            return lambda s: s
         low = jnp.max(jnp.where(self.data.jumps <= t, self.data.jumps, jnp.finfo(t.dtype).min))
         high = self._jump_after(t)
-        return lambda s, y: self.field(with_tangent(jnp.clip(s, low + gap(low), high - gap(high)), s), y)
+        return lambda s: with_tangent(jnp.clip(s, low + gap(low), high - gap(high)), s)
+
+    def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
+        """The field as a step from `t` sees it."""
+        clamp = self.clamp_from(t)
+        return lambda s, y: self.field(clamp(s), y)
 
     def context(self, t: Array, y: Array) -> Context:
-        def norm(error: Array, y1: Array) -> Array:
-            error, *ends = lax.stop_gradient((error, y, y1))
-            return rms(error / self.scale(*ends))
-
-        interpolates = self.data.ts is not None or self.problem.dense or self.event is not None
-        return Context(self.field_from(t), norm, interpolates)
+        interpolates = self.data.ts is not None or self.problem.dense or self.problem.event is not None
+        return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.problem.group)
 
 
 # Jitted, so that all the stages of all the passes share one trace, one derivative and one lowering.
@@ -103,10 +148,7 @@ def _slope(field: Traced, layout: Layout, constants: list[Array], direction: Arr
 
 
 def system_of(problem: Problem, data: Data) -> System:
-    def event(t: Array, y: Array) -> Array:
-        assert problem.event is not None
-        (value,) = problem.event(data.event_constants, data.direction * t, problem.layout.leaves(y))
-        return jnp.reshape(value, ()).astype(y.dtype)
+    def slope(data: Data, t: Array, y: Array) -> Array:
+        return _slope(problem.field, problem.layout, list(data.constants), data.direction, t, y)
 
-    field = functools.partial(_slope, problem.field, problem.layout, data.constants, data.direction)
-    return System(problem, data, field, event if problem.event else None)
+    return System(problem, data, slope)

@@ -73,7 +73,7 @@ class Solution:
 
     @property
     def stats(self) -> dict[str, Array]:
-        """Counts of steps and of evaluations of the field. Jacobians and the probes of a stall are not counted."""
+        """Counts of steps and of evaluations of the field. Jacobians and the diagnosis of a stall are not counted."""
         report = self._report
         return {
             "num_steps": report.accepted + report.rejected,

@@ -32,6 +32,7 @@ class Cause(enum.IntEnum):
     BAD_TIME = enum.auto()
     BAD_SAVES = enum.auto()
     BAD_SETTING = enum.auto()
+    BAD_GROUP = enum.auto()
     BAD_STATE = enum.auto()
     BAD_FIELD = enum.auto()
     BAD_FIELD_AHEAD = enum.auto()
@@ -62,6 +63,7 @@ STATUS_OF = {cause: Status.NONFINITE for cause in Cause if cause.name.startswith
 class Evidence(NamedTuple):
     cause: Array
     component: Array  # of the flat state
+    value: Array  # of that component
     measure: Array  # what it is depends on the cause
 
 
@@ -73,7 +75,6 @@ class Report(NamedTuple):
     t: Array
     t0: Array
     t1: Array
-    value: Array  # of the component that the evidence names
     recent: Array  # the last step sizes tried, oldest first
     accepted: Array
     rejected: Array

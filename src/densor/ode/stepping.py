@@ -4,12 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from densor.control import select
 from densor.ode.loops import when, with_tangent
 from densor.ode.options import ConstantStep, PIDController
-from densor.ode.problem import System, gap, rms
+from densor.ode.probes import Probe, Probed, first_probes, for_next_step, step_with_probes
+from densor.ode.problem import System, gap
 from densor.ode.solvers.base import Step
 
 _SAFETY, _MAX_SHRINK = 0.9, 0.2
@@ -25,12 +27,17 @@ class Point(NamedTuple):
     h: Array  # the size to try
     errors: tuple[Array, Array]  # the logarithms of the last two accepted errors
     taken: Array  # of accepted steps
+    residue: Array | None  # what rounding has left out of `y`, in float32 only
+    probes: tuple[Probe, ...]  # one for each order of the derivatives whose error is controlled
 
 
 class Attempt(NamedTuple):
     end: Array
     step: Step
     memory: Any  # at the end, after any jump
+    residue: Array | None
+    probed: Probed
+    error: Array  # of the state or of a probe, whichever is larger, in tolerances
     accepted: Array
     finite: Array
     evaluations: Any
@@ -41,16 +48,17 @@ def first_point(system: System) -> tuple[Point, int]:
     data, solver = system.data, system.problem.solver
     memory = solver.start(system.context(data.t0, data.y0), data.t0, data.y0)
     h = _first_size(system, solver.slope(memory)) if data.dt0 is None else data.dt0
-    zero = jnp.zeros((), data.y0.dtype)
-    return Point(data.t0, data.y0, memory, _limited(system, lax.stop_gradient(h)), (zero, zero), jnp.int32(0)), 1 + (
-        data.dt0 is None
-    )
+    h, zero = _limited(system, lax.stop_gradient(h)), jnp.zeros((), data.y0.dtype)
+    residue = jnp.zeros_like(data.y0) if data.y0.dtype == np.float32 else None
+    point = Point(data.t0, data.y0, memory, h, (zero, zero), jnp.int32(0), residue, first_probes(system))
+    return point, 2 if data.dt0 is None else 1
 
 
 def _first_size(system: System, slope: Array) -> Array:
     """Hairer, Norsett and Wanner's estimate (section II.4), with times measured against the span, not against 1."""
     t, y, slope = lax.stop_gradient((system.data.t0, system.data.y0, slope))
     span, scale = (system.stop_after(t) - t).astype(y.dtype), system.scale(y)
+    rms = system.problem.group.rms
     size, speed = rms(y / scale), rms(slope / scale)
     trial = jnp.minimum(jnp.where((size > 1e-5) & (speed * span > 1e-5), 0.01 * size / speed, 1e-6 * span), span)
     change = rms((system.field_from(t)(t + trial.astype(t.dtype), y + trial * slope) - slope) / scale)
@@ -70,9 +78,11 @@ def _next_end(system: System, point: Point) -> Array:
     data, controller, stop = system.data, system.problem.controller, system.stop_after(point.t)
     if isinstance(controller, ConstantStep):
         # From the start, so that rounding does not pile up, and so that a jump does not shift the grid.
-        whole = jnp.floor((point.t - data.t0 + jnp.minimum(4 * gap(point.t), point.h / 2)) / point.h + 1e-3) + 1
+        # A time on the grid has the rounding error of `t0` too, which is the larger one on the way to 0.
+        here, there = (4 * jnp.maximum(gap(data.t0), gap(t)) for t in (point.t, stop))
+        whole = jnp.floor((point.t - data.t0 + jnp.minimum(here, point.h / 2)) / point.h + 1e-3) + 1
         end = data.t0 + whole * point.h
-        return jnp.where(end >= stop - jnp.minimum(1e-4 * point.h + 4 * gap(stop), point.h / 4), stop, end)
+        return jnp.where(end >= stop - jnp.minimum(1e-4 * point.h + there, point.h / 4), stop, end)
     return jnp.where(point.t + _limited(system, _STRETCH * point.h) >= stop, stop, point.t + point.h)
 
 
@@ -91,19 +101,39 @@ def take_step(system: System, t: Array, y: Array, memory: Any, end: Array) -> tu
     return end, step, memory, step.evaluations + jumps.astype(jnp.int32)
 
 
+def _compensated(point: Point, step: Step) -> tuple[Step, Array | None]:
+    """Add the step's increment to the state by Kahan's compensated summation, and return the new residue too.
+
+    In float32, small increments of a large state are rounded away or all to the same side. In float64 it takes about
+    10^9 times as many steps for that to matter, so the residue is not worth its cost there.
+    """
+    if point.residue is None:
+        return step, None
+    increment = step.increment + point.residue
+    y = point.y + increment
+    return step._replace(y=y), increment - (y - point.y)
+
+
 def attempt(system: System, point: Point) -> Attempt:
-    end, step, memory, evaluations = take_step(system, point.t, point.y, point.memory, _next_end(system, point))
-    finite = jnp.all(jnp.isfinite(step.y) & jnp.isfinite(system.problem.solver.slope(step.memory)))
-    accepted = finite & step.converged
-    if isinstance(system.problem.controller, PIDController):
-        accepted &= step.error <= 1
-    return Attempt(end, step, memory, accepted, finite, evaluations)
+    problem, start, end = system.problem, Probe(point.t, point.y, point.memory), _next_end(system, point)
+    if point.probes:
+        (end, step, memory, evaluations), probed = step_with_probes(take_step, system, start, point.probes, end)
+    else:
+        (end, step, memory, evaluations), probed = take_step(system, *start, end), Probed()
+    step, residue = _compensated(point, step)
+    finite = problem.group.all(jnp.all(jnp.isfinite(step.y) & jnp.isfinite(problem.solver.slope(step.memory))))
+    accepted, error = finite & step.converged, jnp.zeros((), point.y.dtype)
+    if isinstance(problem.controller, PIDController):
+        error = problem.solver.error_size([system.norm(estimate, point.y, step.y) for estimate in step.errors])
+        error = error if probed.error is None else jnp.maximum(error, probed.error)
+        accepted &= error <= 1
+    return Attempt(end, step, memory, residue, probed, error, accepted, finite, evaluations)
 
 
 def _next_size(system: System, point: Point, tried: Attempt) -> tuple[Array, Array]:
     """The size to try next, and the logarithm of this attempt's error."""
     solver, controller = system.problem.solver, system.problem.controller
-    error = jnp.log(jnp.maximum(lax.stop_gradient(tried.step.error), 1e-10))
+    error = jnp.log(jnp.maximum(tried.error, 1e-10))
     if isinstance(controller, ConstantStep):
         return point.h, error
     given = controller.pcoeff, controller.icoeff, controller.dcoeff
@@ -116,6 +146,7 @@ def _next_size(system: System, point: Point, tried: Attempt) -> tuple[Array, Arr
     factor = jnp.where(tried.finite & (error == error), jnp.where(tried.step.converged, factor, 0.5), _MAX_SHRINK)
     taken = lax.stop_gradient(tried.end - point.t)
     h = factor.astype(taken.dtype) * jnp.minimum(taken, point.h)
+    h = h if tried.probed.longest is None else jnp.minimum(h, tried.probed.longest)
     cut_short = tried.accepted & (taken < point.h / 2) & (tried.end == system.stop_after(point.t))
     return _limited(system, jnp.where(cut_short, point.h, h)), jnp.maximum(error, math.log(1e-4))
 
@@ -123,7 +154,8 @@ def _next_size(system: System, point: Point, tried: Attempt) -> tuple[Array, Arr
 def after(system: System, point: Point, tried: Attempt, active: Array) -> tuple[Point, Array]:
     """The point that an attempt leads to where it is `active`, and whether no further step is possible."""
     h, error = _next_size(system, point, tried)
-    moved = Point(tried.end, tried.step.y, tried.memory, h, (error, point.errors[0]), point.taken + 1)
+    errors, probes = (error, point.errors[0]), for_next_step(system, point.taken, tried.step.y, tried.probed.probes)
+    moved = Point(tried.end, tried.step.y, tried.memory, h, errors, point.taken + 1, tried.residue, probes)
     stayed = point._replace(h=h, memory=point.memory if tried.step.retry is None else tried.step.retry)
     point_after = select(active & tried.accepted, moved, select(active, stayed, point))
     controller = system.problem.controller

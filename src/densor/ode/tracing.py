@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor import jax_compat
+from densor import jax_compat, jaxprs
 from densor.arguments import call
 from densor.ode.layout import Layout
 from densor.trees import Skeleton, pack
+from densor.whole_loops.limits import equations
 
 
 class Traced(NamedTuple):
@@ -20,9 +21,14 @@ class Traced(NamedTuple):
     jaxpr: Any
     output: Layout
 
+    @property
+    def has_custom_vjp(self) -> bool:
+        return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(self.jaxpr))
+
     def __call__(self, constants: Sequence[Array], t: Array, leaves: Sequence[Array]) -> list[Array]:
         closed = len(self.jaxpr.constvars)
-        return jax_compat.evaluate(self.jaxpr, constants[:closed], *constants[closed:], t, *leaves)
+        found = jax_compat.evaluate(self.jaxpr, constants[:closed], *constants[closed:], t, *leaves)
+        return list(map(jax_compat.whole, found))
 
 
 @functools.lru_cache(maxsize=128)
@@ -45,6 +51,6 @@ def trace(name: str, function: Callable[..., Any], args: Any, t: Array, y: Any) 
     """`function` and its constants. Tracing is cached as `jax.jit` caches it, unless an argument may have changed."""
     packed, (y_leaves, y_structure) = pack((function, args)), jax.tree.flatten(y)
     jitted = (_jitted.__wrapped__ if packed.skeleton.is_mutable else _jitted)(name, packed.skeleton, y_structure)
-    arrays = jax_compat.vary_like(packed.leaves, t)
+    arrays = jax_compat.vary_like(list(map(jax_compat.whole, packed.leaves)), t)
     jaxpr, closed, output = jax_compat.closure_of(jitted, arrays, t, y_leaves)
-    return Traced(jaxpr, Layout.of(output, "y")), [*closed, *arrays]
+    return Traced(jaxprs.interned(jaxpr), Layout.of(output, "y")), [*closed, *arrays]

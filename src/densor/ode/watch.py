@@ -1,7 +1,7 @@
 """The check between windows of steps, which ends a solve that is stuck or has stalled.
 
 A stall needs all of: a huge number of steps still to go, even if they keep growing as they have; a cause that the
-probes can show; and both for a long time. The more steps there are to go, the less time is long.
+diagnosis can show; and both for a long time. The more steps there are to go, the less time is long.
 """
 
 from typing import NamedTuple

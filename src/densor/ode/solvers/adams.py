@@ -1,11 +1,12 @@
 """Adams's predictor-corrector with variable steps, in Newton's form (Hairer, Norsett and Wanner, section III.5)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from densor.jax_compat import vary_like
 from densor.ode.loops import when
@@ -23,14 +24,18 @@ class _History(NamedTuple):
 
 class _Outcome(NamedTuple):
     y: Array
-    error: Array
+    increment: Array
+    errors: tuple[Array, ...]  # as many as the starting method has
     slope: Array
     rows: Array
     evaluations: Array
 
 
 def _weighted(weights: Array, vectors: Array) -> Array:
-    return sum((weights[..., n, None] * vectors[n] for n in range(1, len(vectors))), weights[..., 0, None] * vectors[0])
+    terms = [
+        weights[..., n, None] * lax.expand_dims(vector, range(weights.ndim - 1)) for n, vector in enumerate(vectors)
+    ]
+    return sum(terms[1:], terms[0])
 
 
 def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
@@ -64,6 +69,7 @@ class Adams(Solver):
 
     gains = (0.2, 0.65, 0.0)
     max_growth = 2.0
+    probe_tolerance = 0.1  # its global error on oscillators is about ten times Tsit5's at the same tolerance
 
     def __post_init__(self) -> None:
         if not isinstance(self.order, int) or not 2 <= self.order <= 8:
@@ -85,6 +91,13 @@ class Adams(Solver):
     def slope(self, memory: _History) -> Array:
         return memory.slopes[0]
 
+    def error_size(self, norms: Sequence[Array]) -> Array:
+        return self._starter.error_size(norms)
+
+    def _as_errors(self, error: Array) -> tuple[Array, ...]:
+        """Dop853 has a second estimate, and its `error_size` is that of the first if the second is 0."""
+        return (error, jnp.zeros_like(error)) if isinstance(self._starter, Dop853) else (error,)
+
     def _rows(self, context: Context, rows: Array) -> Array:
         return jnp.pad(rows, ((0, self.degree - len(rows)), (0, 0))) if context.interpolates else rows[:0]
 
@@ -93,7 +106,7 @@ class Adams(Solver):
         step = starter.step(context, t, y, h, history.slopes[0])
         rows = self._rows(context, starter.interpolant(context, t, y, h, step.stages))
         evaluations = step.evaluations + context.interpolates * starter.interpolant_evaluations
-        return _Outcome(step.y, step.error, step.memory, rows, jnp.int32(evaluations))
+        return _Outcome(step.y, step.increment, step.errors, step.memory, rows, jnp.int32(evaluations))
 
     def _go_on(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
         dt, slopes = h.astype(y.dtype), history.slopes
@@ -101,16 +114,16 @@ class Adams(Solver):
         nodes = jnp.where(usable, history.ages / jnp.where(usable, dt, 1), np.arange(len(slopes), dtype=y.dtype))
         basis, newest, lower = _polynomials(-nodes)
         powers = np.arange(1, self.order + 1, dtype=y.dtype)
-        predicted = y + dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
-        surprise = settled(context.field(t + h, predicted)) - _weighted(jnp.sum(basis, 1), slopes)
-        y1 = predicted + dt * jnp.sum(newest / powers) * surprise
-        error = context.norm(dt * jnp.sum((newest - lower) / powers) * surprise, y1)
+        predicted = dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
+        surprise = settled(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
+        increment = predicted + dt * jnp.sum(newest / powers) * surprise
+        y1, errors = y + increment, self._as_errors(dt * jnp.sum((newest - lower) / powers) * surprise)
         rows = (_weighted(basis.T, slopes) + newest[:, None] * surprise[None]) / powers[:, None]
-        return _Outcome(y1, error, context.field(t + h, y1), self._rows(context, rows), jnp.int32(2))
+        return _Outcome(y1, increment, errors, context.field(t + h, y1), self._rows(context, rows), jnp.int32(2))
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
         ready, rows = memory.taken >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
-        outcome = _Outcome(y, jnp.zeros((), y.dtype), y, rows, jnp.int32(0))
+        outcome = _Outcome(y, y, self._as_errors(y), y, rows, jnp.int32(0))
         outcome = when(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
         outcome = when(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
         history = _History(
@@ -118,7 +131,7 @@ class Adams(Solver):
             jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0)),
             jnp.minimum(memory.taken + 1, self.order),
         )
-        return Step(outcome.y, outcome.error, history, outcome.rows, outcome.evaluations)
+        return Step(outcome.y, outcome.increment, outcome.errors, history, outcome.rows, outcome.evaluations)
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: Array) -> Array:
         return stages

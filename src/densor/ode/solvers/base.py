@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor.ode.collectives import Group
+
 
 class Context(NamedTuple):
     field: Callable[[Array, Array], Array]
     norm: Callable[[Array, Array], Array]  # the size of an error beside a step's new state, in tolerances
     interpolates: bool  # whether anyone will look inside the step
+    group: Group  # the devices that hold the other parts of the state
 
 
 class Step(NamedTuple):
     y: Array
-    error: Array  # in tolerances
+    increment: Array  # what was added to the old state, before the sum was rounded
+    errors: tuple[Array, ...]  # estimates of the error in `y`, which `Solver.error_size` combines
     memory: Any  # what the next step needs, if this one is accepted
     stages: Any  # what the interpolant needs
     evaluations: Any
@@ -37,8 +41,14 @@ class Solver(abc.ABC):
     error_order: int | None
     gains = (0.2, 0.65, 0.0)  # proportional, integral and derivative
     max_growth = 10.0
+    probe_tolerance = 1.0  # the factor on the tolerances for derivatives
     is_implicit = False
     interpolant_evaluations = 0
+
+    @property
+    def stability_limit(self) -> float | None:
+        """The step, in decay times, beyond which the method makes a decaying mode grow. None if there is none known."""
+        return None
 
     def start(self, context: Context, t: Array, y: Array) -> Any:
         """The memory before the first step, or after a jump. It costs one evaluation."""
@@ -47,6 +57,10 @@ class Solver(abc.ABC):
     def slope(self, memory: Any) -> Array:
         """The field at the start of a step."""
         return memory
+
+    def error_size(self, norms: Sequence[Array]) -> Array:
+        """The error of a step, from the norms of its estimates."""
+        return functools.reduce(jnp.maximum, norms)
 
     @abc.abstractmethod
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Any) -> Step:

@@ -15,12 +15,15 @@ from densor.ode.solvers.base import Context, Solver, Step, combine, settled
 from densor.ode.solvers.tableau import Rows, Tableau
 
 
-def _more_stages(context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows) -> Array:
-    """Append a stage for each of `rows`, and give the state that the last one was evaluated at."""
+def _more_stages(
+    context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows
+) -> tuple[Array, Array]:
+    """Append a stage for each of `rows`. Return the state that the last one was evaluated at, and its increment."""
     for weights in rows:
-        at = settled(y + h.astype(y.dtype) * combine(weights, stages))
+        increment = h.astype(y.dtype) * combine(weights, stages)
+        at = settled(y + increment)
         stages.append(settled(context.field(t + round(math.fsum(weights), 14) * h, at)))
-    return at
+    return at, increment
 
 
 def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
@@ -59,15 +62,23 @@ class RungeKutta(Solver):
     def degree(self) -> int:
         return len(self._dense)
 
-    def _error(self, context: Context, y: Array, h: Array, stages: list[Array]) -> Array:
+    @cached_property
+    def stability_limit(self) -> float | None:
+        rates, states = -np.arange(1, 2000) / 100, [np.ones(1999)]  # the stages of y' = rate y, over a step of 1
+        for weights in self._rows:
+            states.append(1 + rates * (np.array(weights) @ np.array(states)))
+        unstable = rates[np.abs(states[-1]) > 1]
+        return -float(unstable[0]) if len(unstable) else None
+
+    def _errors(self, h: Array, stages: list[Array]) -> tuple[Array, ...]:
         if self.tableau.b_embedded is None:
-            return jnp.zeros((), y.dtype)
-        return context.norm(h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded).tolist(), stages), y)
+            return ()
+        return (h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded).tolist(), stages),)
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         stages = [memory]
-        y = _more_stages(context, t, y, h, stages, self._rows)
-        return Step(y, self._error(context, y, h.astype(y.dtype), stages), stages[-1], stages, len(self._rows))
+        y, increment = _more_stages(context, t, y, h, stages, self._rows)
+        return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self._rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
         # The weights are large and cancel, so they are applied to differences.
@@ -136,9 +147,11 @@ class Dop853(RungeKutta):
             dense[rising - 1 : rising + falling] += np.outer(polynomial.polypow([1, -1], falling), weights)
         return dense
 
-    def _error(self, context: Context, y: Array, h: Array, stages: list[Array]) -> Array:
-        fine = super()._error(context, y, h, stages)
-        rough = context.norm(h * combine(coefficients.DOP853_ROUGH_ERROR, stages), y)
+    def _errors(self, h: Array, stages: list[Array]) -> tuple[Array, ...]:
+        return *super()._errors(h, stages), h * combine(coefficients.DOP853_ROUGH_ERROR, stages)
+
+    def error_size(self, norms: Sequence[Array]) -> Array:
+        fine, rough = norms
         return jnp.where(fine == 0, 0, fine / jnp.sqrt(1 + jnp.square(rough / (10 * fine))))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:

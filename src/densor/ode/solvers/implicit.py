@@ -31,12 +31,16 @@ def _with_inner_error(
     rows, dt = solver.interpolant(context, t, y, h, step.stages), h.astype(y.dtype)
     slope = combine([(k + 1) / 2**k for k in range(len(rows))], list(rows))
     miss = damped(context.field(t + h / 2, interpolate(rows, y, dt, dt / 2)) - slope)
-    return step._replace(error=jnp.maximum(step.error, context.norm(miss, step.y)), evaluations=step.evaluations + 1)
+    return step._replace(errors=(*step.errors, miss), evaluations=step.evaluations + 1)
 
 
 def _finite(derivative: Array) -> Array:
     """Where a derivative is not finite, as that of sqrt at 0, the step is explicit, and its error estimate holds."""
     return jnp.where(jnp.isfinite(derivative), derivative, 0)
+
+
+def _jacobian(context: Context, t: Array, y: Array) -> Array:
+    return _finite(context.group.jacobian(lambda y: context.field(t, y), y))
 
 
 def _at_the_end(
@@ -52,7 +56,7 @@ def _at_the_end(
     first = settled(solve(miss))
     change = _finite(jax.jvp(lambda y: context.field(t, y), (y,), (first,))[1])
     second = solve(settled(miss - first + dt * change))
-    return found, context.norm(jnp.where(jnp.abs(second - first) < 0.1 * jnp.abs(first), miss, 0), y)
+    return found, jnp.where(jnp.abs(second - first) < 0.1 * jnp.abs(first), miss, 0)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Rodas5P(Solver):
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         gamma, dt = coefficients.RODAS5P_GAMMA, h.astype(y.dtype)
-        solve = solver_for(settled(_finite(jax.jacfwd(context.field, 1)(t, y))), gamma * dt)
+        solve = solver_for(settled(_jacobian(context, t, y)), gamma * dt, context.group)
         drift = dt * _finite(jax.jvp(lambda t: context.field(t, y), (t,), (jnp.ones_like(t),))[1])
         stages = [settled(gamma * solve(memory + coefficients.RODAS5P_D[0] * drift))]
         for n, (a, c) in enumerate(zip(coefficients.RODAS5P_A, coefficients.RODAS5P_C, strict=True), 1):
@@ -78,10 +82,10 @@ class Rodas5P(Solver):
             stages.append(
                 settled(gamma * solve(settled(slope + combine([*c, coefficients.RODAS5P_D[n]], [*stages, drift]))))
             )
-        y1 = at + dt * stages[-1]
+        y1, increment = at + dt * stages[-1], dt * combine([*a, 1], stages)
         arrival = combine(np.arange(1, 5) @ _RODAS_DENSE, stages)
         slope, hidden = _at_the_end(context, t + h, y1, gamma * dt, arrival, solve)
-        step = Step(y1, jnp.maximum(context.norm(dt * stages[-1], y1), hidden), slope, stages, len(stages) + 1)
+        step = Step(y1, increment, (dt * stages[-1], hidden), slope, stages, len(stages) + 1)
         return _with_inner_error(self, context, t, y, h, step, lambda miss: gamma * dt * solve(miss))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
@@ -147,6 +151,7 @@ class Kvaerno5(Solver):
     order, interpolant_order, error_order = 5, 4, 5
     gains = (0.3, 0.7, 0.0)
     max_growth = 6.0
+    probe_tolerance = 0.25  # its global error on oscillators is about four times Tsit5's at the same tolerance
     is_implicit = True
 
     def __post_init__(self) -> None:
@@ -156,7 +161,8 @@ class Kvaerno5(Solver):
             raise ValueError(f"`max_iterations` must be an int of at least 2, not {self.max_iterations!r}.")
 
     def start(self, context: Context, t: Array, y: Array) -> _Memory:
-        return vary_like(_Memory(context.field(t, y), jnp.zeros((len(y), len(y)), y.dtype), jnp.ones((), y.dtype)))
+        size = context.group.size * len(y)
+        return vary_like(_Memory(context.field(t, y), jnp.zeros((size, size), y.dtype), jnp.ones((), y.dtype)))
 
     def slope(self, memory: _Memory) -> Array:
         return memory.slope
@@ -185,16 +191,16 @@ class Kvaerno5(Solver):
             return done.slope, jnp.where(done.converged, done.iterations, -done.iterations)
 
         def solve_tangent(linear: Callable[[Array], Array], b: Array) -> Array:
-            return solver_for(jax.jacfwd(lambda k: k - linear(k))(jnp.zeros_like(b)), 1)(b)
+            return solver_for(context.group.jacobian(lambda k: k - linear(k), jnp.zeros_like(b)), 1, context.group)(b)
 
         return lax.custom_root(residual, lax.stop_gradient(guess), iterate, solve_tangent, has_aux=True)
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _Memory) -> Step:
         dt, fresh = h.astype(y.dtype), memory.is_stale > 0
         at = lax.stop_gradient((t, y))
-        jacobian = when(fresh, lambda: lax.stop_gradient(_finite(jax.jacfwd(context.field, 1)(*at))), memory.jacobian)
+        jacobian = when(fresh, lambda: lax.stop_gradient(_jacobian(context, *at)), memory.jacobian)
         implicit = coefficients.KVAERNO5_GAMMA * dt
-        solve = solver_for(lax.stop_gradient(jacobian), lax.stop_gradient(implicit))
+        solve = solver_for(lax.stop_gradient(jacobian), lax.stop_gradient(implicit), context.group)
 
         def stage(stages: Array, rows: Any) -> tuple[Array, Array]:
             number, weights, guess, time = rows
@@ -208,13 +214,14 @@ class Kvaerno5(Solver):
         rows.append(_KVAERNO.sum(1).round(14).astype(t.dtype))
         stacked, counts = lax.scan(stage, jnp.pad(memory.slope[None], ((0, 6), (0, 0))), tuple(r[1:] for r in rows))
         stages, counts = list(stacked), lax.stop_gradient(counts)
-        y1 = y + dt * combine(_KVAERNO[-1], stages)
+        increment = dt * combine(_KVAERNO[-1], stages)
+        y1 = y + increment
         _, hidden = _at_the_end(context, t + h, y1, implicit, stages[-1], solve)
-        converged, total = jnp.all(counts > 0) & ~(hidden > self.newton_tol), jnp.sum(jnp.abs(counts))
-        error = context.norm(dt * combine(_KVAERNO[-1] - _KVAERNO[-2], stages), y1)
+        converged, total = jnp.all(counts > 0) & ~(context.norm(hidden, y1) > self.newton_tol), jnp.sum(jnp.abs(counts))
+        error = dt * combine(_KVAERNO[-1] - _KVAERNO[-2], stages)
         kept = _Memory(stages[-1], jacobian, (total > 3 * len(counts)).astype(y.dtype))
         retry = _Memory(memory.slope, jacobian, (~fresh).astype(y.dtype))
-        step = Step(y1, error, kept, stages, total.astype(jnp.int32) + 2, converged, retry)
+        step = Step(y1, increment, (error,), kept, stages, total.astype(jnp.int32) + 2, converged, retry)
         return _with_inner_error(self, context, t, y, h, step, lambda miss: implicit * solve(miss))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:

@@ -1,0 +1,179 @@
+"""The warning for a differentiated solve that crosses a jump of its field.
+
+If the place of a jump depends on the differentiated inputs, the true derivative has a term for the shift of that place
+(the saltation matrix of hybrid systems). The derivative of the steps leaves that term out, however short they are.
+
+A field can only jump where one of its discrete decisions changes, and those are read from its jaxpr. When a decision
+differs between the ends of a step, bisection brackets the place where it changes on the straight line between them. The
+field jumps there if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)` from the
+continuous `where(y > 0, y, 0)`. A field that makes no such decision costs nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from densor import jax_compat
+from densor.control import select
+from densor.errors import DensorWarning
+from densor.ode.driver import Observer
+from densor.ode.layout import Layout
+from densor.ode.loops import when
+from densor.ode.problem import Inputs, System
+from densor.ode.stepping import Attempt, Point
+from densor.raising import warn_if
+
+Tree = TypeVar("Tree")
+
+_ROUNDINGS = ("ceil", "floor", "round", "sign")
+_CALLS = ("checkpoint", "closed_call", "jit", "remat2")
+_OWN_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")  # whose authors have said what the derivative is
+# After so many halvings a continuous field changes across the bracket by 1/16,000 of its change over the step.
+_HALVINGS = 14
+
+Decisions = Callable[[Sequence[Array]], list[Array]]
+
+
+def _holds(kind: type, atom: Var | Literal) -> bool:
+    """Whether the atom is an array whose type is of that kind."""
+    return jnp.issubdtype(getattr(atom.aval, "dtype", object), kind)
+
+
+def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence, Decisions | None]:
+    """The atoms that an equation's decisions are read from, and the function that reads them."""
+    name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+    if name in _OWN_DERIVATIVES or not any(
+        v and _holds(np.inexact, x) for v, x in zip(varies, eqn.invars, strict=True)
+    ):
+        return (), None
+    if name in (*_CALLS, "cond") and not any(jaxpr.constvars for jaxpr in inner):
+        skipped = int(name == "cond")  # its first operand picks the branch
+        parts = list(filter(None, (_decisions(jaxpr, varies[skipped:]) for jaxpr in inner)))
+        return eqn.invars[skipped:], (lambda values: [x for part in parts for x in part(values)]) if parts else None
+    if name == "rem":
+        return eqn.invars, lambda values: [jnp.trunc(values[0] / values[1])]
+    is_nan_test = name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
+    discrete = [x for x in eqn.outvars if _holds(np.bool_, x) or _holds(np.integer, x)]
+    if name in _ROUNDINGS and _holds(np.floating, eqn.outvars[0]):
+        discrete = list(eqn.outvars)
+    return discrete, list if discrete and not is_nan_test else None
+
+
+def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
+    """A function from the jaxpr's constants and arguments to its decisions, or None if it makes none.
+
+    A decision is a discrete value, such as a comparison, a sign or an index, that is computed from a real number which
+    depends on the inputs marked in `varies`. The jaxpr's results can only jump where a decision changes.
+    """
+    varying = {var for var, flag in zip([*jaxpr.constvars, *jaxpr.invars], varies, strict=True) if flag}
+    readers = []
+    for eqn in jaxpr.eqns:
+        flags = [not isinstance(atom, Literal) and atom in varying for atom in eqn.invars]
+        if any(flags) and eqn.primitive.name != "stop_gradient":
+            varying.update(eqn.outvars)
+            atoms, read = _decisions_of_equation(eqn, flags)
+            if read:
+                readers.append((atoms, read))
+    if not readers:
+        return None
+    exposing = jaxpr.replace(outvars=[atom for atoms, _ in readers for atom in atoms])
+
+    def evaluate(inputs: Sequence[Array]) -> list[Array]:
+        count = len(jaxpr.constvars)
+        values = iter(jax_compat.evaluate(exposing, inputs[:count], *inputs[count:]))
+        return [x for atoms, read in readers for x in read([next(values) for _ in atoms])]
+
+    return evaluate
+
+
+class Jump(NamedTuple):
+    """The first jump of the field that the solution has crossed."""
+
+    found: Array
+    t: Array
+    component: Array
+
+
+def observer(system: System, moving: Inputs) -> Observer | None:
+    """Watch for jumps of the field at places that may move with the `moving` inputs. None if it can have none."""
+    system = dataclasses.replace(system, data=lax.stop_gradient(system.data))
+    problem, data, group = system.problem, system.data, system.problem.group
+    # The steps move with `t0` and with the listed jumps, and so seem to carry any jump in time along with them.
+    time_moves = moving.t0 or bool(moving.jumps)
+    decide = _decisions(problem.field.jaxpr, [*moving.constants, time_moves, *[True] * len(problem.layout.shapes)])
+    if decide is None:
+        return None
+
+    def start(point: Point) -> Jump:
+        return Jump(jnp.array(False), jnp.zeros_like(point.t), jnp.int32(0))
+
+    def observe(jump: Jump, point: Point, tried: Attempt, counts: Array) -> Jump:
+        t, y, end, last = lax.stop_gradient((point.t, point.y, tried.end, tried.step.y))
+        # A jump that is listed in `jump_ts` is accounted for, unless it moves and the listed time does not.
+        clamp = system.clamp_from(t) if time_moves else lambda s: s
+
+        def place(fraction: Array) -> tuple[Array, Array]:
+            share = fraction.astype(t.dtype)
+            return clamp(jnp.where(fraction == 1, end, t + share * (end - t))), y + fraction * (last - y)
+
+        def decisions(fraction: Array) -> list[Array]:
+            time, state = place(fraction)
+            return decide([*data.constants, data.direction * time, *problem.layout.leaves(state)])
+
+        def has_changed(fraction: Array) -> Array:
+            changes = (jnp.any(new != old) for new, old in zip(decisions(fraction), at_first, strict=True))
+            return group.any(functools.reduce(jnp.logical_or, changes))
+
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            return select(has_changed(middle), (ends[0], middle), (middle, ends[1]))
+
+        def locate() -> Jump:
+            low, high = lax.fori_loop(0, _HALVINGS, halve, jax_compat.vary_like((zero, zero + 1), y))
+            # The bracket may be a single rounding wide, so the places beside it are measured from its own ends.
+            beside = jax.tree.map(
+                lambda a, b: jnp.stack([a - 4 * (b - a), a, b, b + 4 * (b - a)]), place(low), place(high)
+            )
+            outer_low, before, after, outer_high = lax.map(lambda at: system.field(clamp(at[0]), at[1]), beside)
+            size, smooth = jnp.abs(after - before), jnp.abs(before - outer_low) + jnp.abs(outer_high - after)
+            matters = (size > data.rtol * jnp.maximum(jnp.abs(before), jnp.abs(after))) & (
+                size * (data.t1 - data.t0).astype(y.dtype) > system.scale(y)
+            )
+            jumps = (size > 4 * smooth) & matters
+            # A solve may well start or end on a jump, as it does when it is restarted after an event.
+            at_an_end = ((low == 0) & (t == data.t0)) | ((high == 1) & (end == data.t1))
+            found = Jump(jnp.any(jumps) & ~at_an_end, data.direction * place(high)[0], lax.argmax(jumps, 0, jnp.int32))
+            return group.from_least(~found.found, found)
+
+        zero = jnp.zeros((), y.dtype)
+        at_first = decisions(zero)
+        return when(counts & ~jump.found & has_changed(zero + 1), locate, jump)
+
+    return Observer(start, observe)
+
+
+def _crossed_jump(jump: Jump, layout: Layout) -> Exception:
+    first = np.argmax(np.ravel(jump.found))
+    t, component = np.ravel(jump.t)[first], int(np.ravel(jump.component)[first])
+    return DensorWarning(
+        f"The field of a differentiated ODE solve jumps in {layout.name(component)} near t = {t:.2g}, at a place that "
+        "may depend on the inputs. The derivative leaves out the shift of that place, so it may be wrong.\n"
+        "Try this: for a jump in time, pass the same value that the field uses in `jump_ts`. For a jump in the state, "
+        "stop there with an `event` and solve on from it, or smooth the field (tanh for sign; softplus for a ReLU or "
+        "abs under a gradient)."
+    )
+
+
+def warn_if_crossed(jump: Jump | None, ok: Array, layout: Layout, results: Tree) -> Tree:
+    """Warn if the observer saw a jump in a solve that was `ok`. Return `results`, made to depend on the check."""
+    if jump is None:
+        return results
+    jump = jump._replace(found=ok & jump.found)
+    return warn_if(jump.found, results, _crossed_jump, jump, layout)

@@ -1,0 +1,299 @@
+"""Error control for the derivatives of a solve, by tangents that are carried beside the state.
+
+Steps that suit the state need not suit its derivatives: a component at rest allows steps far beyond the method's
+stability limit, and a term whose parameter is 0 is never resolved. So a differentiated solve carries a *probe*: the
+derivative of the state along one fixed, pseudo-random direction in the inputs that are being differentiated. Each step
+is differentiated along the probe, and the derivative of its error estimate is the probe's own error estimate. A step is
+accepted only if both are within the tolerances. This is the error test of forward sensitivity analysis (as in
+Hindmarsh et al., "SUNDIALS", 2005), for one random combination of the sensitivities in place of each of them.
+
+A random combination has about the norm of the gradient, and its error about the norm of the gradient's error. The
+direction does not depend on the user's tangents or cotangents, so forward and reverse mode take the same steps and
+stay exactly linear. A solve that is differentiated twice also carries the second derivative along the same direction,
+and so on for higher orders.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor.jax_compat import vary_like
+from densor.ode.loops import when
+from densor.ode.options import ConstantStep
+from densor.ode.problem import Inputs, System, gap
+from densor.ode.solvers.base import Step
+from densor.trees import subtrees
+
+Extra = TypeVar("Extra")
+
+# A longer direction repeats these numbers, which keeps large constants out of the compiled code. The count is a prime,
+# so that the repetition does not line up with the rows of a matrix.
+_RANDOM_NUMBERS = 8191
+# A probe's relative tolerance is at least so many roundings. Its error estimate is noise below a few of them.
+_FEWEST_ROUNDINGS = 8
+# A probe's absolute tolerance as a fraction of `atol`. A derivative that has decayed to 0 is left with an error of
+# several tolerances, because steps at the edge of stability underestimate theirs. This keeps it under `atol`.
+_ABSOLUTE_FRACTION = 1 / 32
+# The noise that is added to a probe after each step, in tolerances: too small to shorten a stable step, and large
+# enough that an unstable mode shows before it has grown more than a thousandfold.
+_NOISE, _NOISE_PERIOD = 1e-3, 509
+# Steps stay within this fraction of a method's stability limit, where Tsit5 and Dopri5 damp a mode to a third.
+_STABILITY_MARGIN = 0.8
+
+
+class Probe(NamedTuple):
+    """A derivative of the time, the state and the solver's memory."""
+
+    t: Any  # None if no time is differentiated, since the field need not have a derivative by time
+    y: Array
+    memory: Any
+
+
+class Direction(NamedTuple):
+    """What is constant about the probes of one solve."""
+
+    inputs: Inputs  # None for an input that is not differentiated
+    noise: Array  # random numbers, of which each step takes a window as long as the state
+    unit: Array  # the least size of a differentiated parameter, or 1 if that is more
+
+
+def _random_like(x: Array, seed: int) -> Array:
+    """Numbers of random sign and of size from 0.5 to 1.5, so that no input is left out."""
+    x, rng = jnp.asarray(x), np.random.default_rng(seed)
+    shape = 2, min(x.size, _RANDOM_NUMBERS)
+    real, imaginary = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
+    numbers = (real + 1j * imaginary if jnp.iscomplexobj(x) else real).astype(x.dtype)
+    return vary_like(jnp.resize(numbers, x.shape) if x.size > len(numbers) else numbers.reshape(x.shape), x)
+
+
+def with_direction(system: System) -> System:
+    """Choose the direction of the probes, if the solve has any."""
+    if system.problem.probing is None:
+        return system
+    moving, structure = jax.tree.flatten(system.problem.probing.moving)
+    values = jax.tree.leaves(Inputs.of(system.data))
+    parts = [_random_like(x, n) if moves else None for n, (moves, x) in enumerate(zip(moving, values, strict=True))]
+    inputs, dtype = jax.tree.unflatten(structure, parts), system.data.y0.dtype
+    pairs = zip(inputs.constants, lax.stop_gradient(system.data.constants), strict=True)
+    sizes = [jnp.min(jnp.abs(x)).astype(dtype) for part, x in pairs if part is not None and part.size]
+    unit = jnp.maximum(jnp.min(jnp.stack(sizes)), 1) if sizes else jnp.ones((), dtype)
+    noise = _random_like(jnp.pad(system.data.y0, (0, _NOISE_PERIOD)), len(parts))
+    return dataclasses.replace(system, direction=Direction(inputs, noise, unit))
+
+
+def _derivatives(function: Callable[[Any], tuple[Any, Extra]], path: Sequence[Any]) -> tuple[list[Any], Extra]:
+    """The value and the derivatives of `function` along a path, from the path's own value and derivatives."""
+    if len(path) == 1:
+        value, extra = function(path[0])
+        return [value], extra
+    lower, higher, extra = jax.jvp(
+        lambda shorter: _derivatives(function, shorter), (list(path[:-1]),), (list(path[1:]),), has_aux=True
+    )
+    return [*lower, higher[-1]], extra
+
+
+def _differentiate(
+    system: System, function: Callable[[Any], tuple[Any, Extra]], path: Sequence[Any]
+) -> tuple[list[Any], Extra]:
+    """As `_derivatives`. A field with a `custom_vjp` has no forward mode, so its reverse mode is transposed instead."""
+    if not (system.problem.probing and system.problem.probing.lacks_forward_mode):
+        return _derivatives(function, path)
+    point, tangent = path
+    value, pull, extra = jax.vjp(function, point, has_aux=True)
+    return [value, *jax.linear_transpose(pull, value)((tangent,))], extra
+
+
+def _along_probes(
+    function: Callable[[System, Probe], tuple[Any, Extra]], system: System, path: Sequence[Probe]
+) -> tuple[list[Any], Extra]:
+    """The value and the derivatives of `function`, where `path` is a point and then its probes."""
+    assert system.problem.probing is not None
+    t, is_timed = path[0].t, system.problem.probing.is_timed
+    direction = system.direction.inputs._replace(y0=None, t0=None)  # those two act through the point
+    moving, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
+    values = subtrees(structure, Inputs.of(system.data))
+
+    def moved(arguments: tuple[list[Array], Probe]) -> tuple[Any, Extra]:
+        given = iter(arguments[0])
+        merged = [x if part is None else next(given) for part, x in zip(moving, values, strict=True)]
+        data = system.data._replace(**jax.tree.unflatten(structure, merged)._asdict())
+        point = arguments[1] if is_timed else arguments[1]._replace(t=t)
+        return function(dataclasses.replace(system, data=data), point)
+
+    speeds = [part for part in moving if part is not None]
+    start = [x for part, x in zip(moving, values, strict=True) if part is not None]
+    straight_line = [start, speeds, *[list(map(jnp.zeros_like, speeds))] * (len(path) - 2)]
+    points = [Probe(point.t if is_timed else None, point.y, point.memory) for point in path]
+    return _differentiate(system, moved, vary_like(list(zip(straight_line, points, strict=True))))
+
+
+def _fixed(system: System) -> System:
+    return dataclasses.replace(system, data=lax.stop_gradient(system.data))
+
+
+def _tolerance(system: System, y: Array, size: Array) -> Array:
+    """The tolerance of each component of a probe with that `size`, at the state `y`.
+
+    Its absolute part is the state's, for a change in the parameters of their own size or of 1, whichever is more.
+    """
+    data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.problem.solver.probe_tolerance
+    absolute = (strictness * _ABSOLUTE_FRACTION * data.atol + eps * jnp.abs(y)) / system.direction.unit
+    return absolute + jnp.maximum(strictness * data.rtol, _FEWEST_ROUNDINGS * eps) * size
+
+
+def first_probes(system: System) -> tuple[Probe, ...]:
+    """The probes at the start of the solve."""
+    if system.problem.probing is None:
+        return ()
+    system = _fixed(system)
+    t, y, direction = system.data.t0, system.data.y0, system.direction.inputs
+    start = jnp.zeros_like(y) if direction.y0 is None else direction.y0
+    return extended(system, t, y, (Probe(direction.t0, start, None),))
+
+
+def can_probe(system: System) -> bool:
+    """Whether the field's derivative can be taken along a probe. A `custom_vjp` rule that is not linear prevents it."""
+    try:
+        jax.eval_shape(lambda: first_probes(with_direction(system)))
+    except Exception:  # JAX has no one error for a transpose that it lacks
+        return False
+    return True
+
+
+def extended(system: System, t: Array, y: Array, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
+    """Add the probes of higher order that the solve needs, starting from 0, and give a memory to any that has none."""
+    system, (t, y), probing = _fixed(system), lax.stop_gradient((t, y)), system.problem.probing
+    assert probing is not None
+    probes = (*probes, *[Probe(None, jnp.zeros_like(y), None)] * (probing.order - len(probes)))
+    if probing.is_timed:
+        probes = tuple(probe._replace(t=jnp.zeros_like(t)) if probe.t is None else probe for probe in probes)
+
+    def memory(system: System, at: Probe) -> tuple[Any, None]:
+        return system.problem.solver.start(system.context(at.t, at.y), at.t, at.y), None
+
+    path = [Probe(t, y, None), *(probe._replace(memory=None) for probe in probes)]
+    # The field may have no derivative at the start alone, as sqrt(y) has none at 0.
+    found = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
+    complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, found, strict=True))
+    return lax.stop_gradient(vary_like(tuple(complete), y))
+
+
+Taken = tuple[Array, Step, Any, Any]  # the end of a step, the step, the memory after it, and its evaluations
+
+
+class Probed(NamedTuple):
+    """What a step has done to the probes."""
+
+    probes: tuple[Probe, ...] = ()
+    error: Array | None = None  # the largest, in tolerances
+    longest: Array | None = None  # a bound on the size of the next step
+
+
+def step_with_probes(
+    take_step: Callable[..., Taken], system: System, start: Probe, probes: tuple[Probe, ...], end: Array
+) -> tuple[Taken, Probed]:
+    """Take the step from `start` to `end`, and carry the probes along it."""
+    probing = system.problem.probing
+    assert probing is not None
+
+    def advance(system: System, at: Probe) -> tuple[tuple[Probe, tuple[Array, ...]], Taken]:
+        taken = reached, step, memory, _ = take_step(system, *at, end)
+        return (Probe(reached if probing.is_timed else None, step.y, memory), step.errors), taken
+
+    # When this solve is itself differentiated, the probes must stay out of that derivative. So the step is taken twice.
+    if probing.is_nested:
+        _, taken = advance(system, start)
+        system, (start, end) = _fixed(system), lax.stop_gradient((start, end))
+        (_, *found), _ = _along_probes(advance, system, [start, *lax.stop_gradient(probes)])
+    else:
+        (_, *found), taken = _along_probes(advance, system, [start, *probes])
+    moved = tuple(probe for probe, _ in found)
+    if isinstance(system.problem.controller, ConstantStep):
+        return taken, Probed(moved)
+    errors = [_error(system, start, end, before, *after) for before, after in zip(probes, found, strict=True)]
+    y, (first, estimates) = lax.stop_gradient(taken[1].y), found[0]
+    longest = _damping_size(system, start.t, end, y, probes[0], first, estimates[0])
+    return taken, Probed(moved, jnp.max(jnp.stack(errors)), longest)
+
+
+def for_next_step(system: System, number: Array, y: Array, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
+    """Add fresh noise to the first probe after step `number`, so that every mode stays excited in it.
+
+    Otherwise a fast mode would decay below the probe's rounding, or never be reached by the parameters. Steps could
+    then pass its stability limit unnoticed, and the user's tangents and cotangents, which round differently, would
+    grow. The noise is fresh because the controller can balance a steady push with unstable steps.
+    """
+    if not probes or system.problem.solver.is_implicit:
+        return probes
+    (first, *others), system, y = probes, _fixed(system), lax.stop_gradient(y)
+    if isinstance(system.problem.controller, ConstantStep):  # only its growth matters there, and it could overflow
+        norm = system.problem.group.rms(first.y)
+        first, size = jax.tree.map(lambda x: x / norm.astype(x.dtype), first), jnp.full_like(y, _NOISE)
+    else:
+        size = _NOISE * _tolerance(system, y, jnp.abs(first.y)) + jnp.finfo(y.dtype).eps * jnp.abs(first.y)
+    offset = lax.rem(number, jnp.int32(_NOISE_PERIOD))
+    noise = lax.dynamic_slice_in_dim(system.direction.noise, offset, len(y), allow_negative_indices=False)
+    return first._replace(y=first.y + size * noise), *others
+
+
+def _slack(system: System) -> Array:
+    """The factor on a probe's relative tolerance, which aims at a gradient within 100 `rtol` at the least cost.
+
+    A large system gets more, because its root mean square error is inflated by the components that are passing through
+    0. Loose tolerances get less, because long steps underestimate their error. The numbers were chosen on thousands of
+    random linear systems of the kinds in tests/ode/test_ode_error_control.py, and on a neural field.
+    """
+    by_size = float(np.clip(len(system.data.y0) ** 0.25, 2, 10))
+    return by_size * jnp.clip(jnp.sqrt(jnp.sqrt(1e-5 / system.data.rtol)), 0.3, 1)
+
+
+def _error(system: System, start: Probe, end: Array, before: Probe, after: Probe, errors: Sequence[Array]) -> Array:
+    """The error of one probe over the step from `start` to `end`, in tolerances."""
+    data, solver, info = system.data, system.problem.solver, jnp.finfo(start.y.dtype)
+    size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
+    # A probe's slope jumps at a kink of the field, and no step can place that jump more finely than time is resolved.
+    speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
+    scale = _tolerance(system, start.y, _slack(system) * size) + gap(end).astype(size.dtype) * speed
+    # A long step may overflow, and must be shortened. But if even the shortest step leaves a component that is not
+    # finite, that derivative does not exist. It then shows in the result, and no longer counts here.
+    shortest = jnp.maximum(4 * gap(end), info.eps**2 * (data.t1 - data.t0))
+    existed = jnp.isfinite(before.y) & jnp.isfinite(solver.slope(before.memory))
+    penalty = jnp.where(existed & (end - start.t > shortest), math.inf, 0).astype(size.dtype)
+    ratios = [error / jnp.maximum(scale, info.tiny) for error in errors]
+    return solver.error_size(
+        [system.problem.group.rms(jnp.where(jnp.isfinite(x) & jnp.isfinite(scale), x, penalty)) for x in ratios]
+    )
+
+
+def _damping_size(system: System, t: Array, end: Array, y: Array, probe: Probe, after: Probe, error: Array) -> Array:
+    """A bound on the next step's size, if the probe's `error` from `t` to `(end, y)` is that of a fast mode.
+
+    Error control alone settles on steps at the edge of stability, which leave a decaying mode at the size of the
+    tolerance. The mode may happen to be a hundred times weaker in the probe than in the user's derivative, so steps are
+    kept short enough to damp it away. Such a mode dominates the error estimate, which is then an eigenvector of the
+    field's Jacobian, and its rate is the Rayleigh quotient. It is only looked for while the probe changes slowly.
+    """
+    limit, group = system.problem.solver.stability_limit, system.problem.group
+    h, unlimited = end - t, jnp.full_like(t, math.inf)
+    if limit is None:
+        return unlimited
+    scale = _tolerance(system, y, jnp.abs(after.y))
+    still = system.data.rtol * (after.y - probe.y) / scale
+
+    def bound() -> Array:
+        def field(state: Array) -> tuple[Array, None]:
+            return system.field_from(t)(end, state), None
+
+        mode, image = (x / scale for x in (error, _differentiate(system, field, [y, error])[0][1]))
+        cosine = group.mean(jnp.mean(mode * image)) / (group.rms(mode) * group.rms(image))
+        rate = (group.rms(image) / group.rms(mode)).astype(h.dtype)
+        # A Jacobian that is far from normal can feign a fast mode, so a step is shortened only a little at a time.
+        return jnp.where(cosine < -0.9, jnp.maximum(_STABILITY_MARGIN * limit / rate, 0.75 * h), unlimited)
+
+    return when(group.rms(still) < 0.1, bound, unlimited)
