@@ -277,3 +277,21 @@ def test_flow_matching_learns_a_gaussian(pairing):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@BOTH
+def test_a_kink_is_warned_of_again_when_likelihood_training_starts(options):
+    with pytest.warns(dn.DensorWarning, match="not smooth"):
+        flow = CNF(GradientField(MLPPotential(2, 4, 2, key=KEY, activation=jax.nn.relu)), 2, **options)
+    with pytest.warns(dn.DensorWarning, match="relu.*training by likelihood will exploit that"):
+        eqx.filter_eval_shape(eqx.filter_grad(likelihood_loss), flow, POINTS, KEY)
+
+
+def test_a_flow_can_start_as_the_identity_and_has_the_right_gradient_there():
+    potential = MLPPotential(2, 8, 2, key=KEY, start_at_zero=True)
+    assert not np.any(jax.grad(potential, 1)(0.5, POINTS[0]))
+    flow = CNF(lively(MLPField(2, 8, 2, key=KEY, start_at_zero=True)), 2)
+    assert_allclose(flow.forward(POINTS), POINTS, atol=1e-7)
+    gradient = eqx.filter_jit(eqx.filter_grad(likelihood_loss))
+    found, wanted = (flat(gradient(each, POINTS, KEY)) for each in (flow, flow.with_options(**FIXED)))
+    assert_allclose(found, wanted, atol=1e-4 * np.linalg.norm(wanted))

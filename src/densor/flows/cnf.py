@@ -18,7 +18,7 @@ from densor.flows.dynamics import Dynamics, Given, velocity_at
 from densor.flows.fields import GradientField
 from densor.flows.integrate import Ends, integrate
 from densor.flows.points import as_rows, conditions_for
-from densor.flows.smoothness import warn_of_kinks
+from densor.flows.smoothness import find_kink, warn_of_kink, warning_when_differentiated
 from densor.flows.units import Units
 from densor.ode.api import check_options
 from densor.trees import is_array, is_inexact
@@ -56,6 +56,7 @@ class CNF(eqx.Module):
     units: Units = eqx.field(static=True)
     _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
     _checked: bool = eqx.field(static=True)
+    _kink: str | None = eqx.field(static=True)  # the operation that makes the potential not smooth, if one was found
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class CNF(eqx.Module):
         self.field, self.dim, self.divergence = field, as_count("dim", dim, 1), divergence
         self.units = Units.of(mean, scale, self.dim)
         self._options = tuple(sorted((name, _hashable(x)) for name, x in {**_DEFAULTS, **solve_options}.items()))
-        self._checked = _checks_now(field, dim)
+        self._checked, self._kink = _check_now(field, dim)
 
     @property
     def solve_options(self) -> dict[str, Any]:
@@ -136,7 +137,7 @@ class CNF(eqx.Module):
         rows, leading = as_rows("x", x, self.dim)
         t, conditions = jnp.asarray(t, rows.dtype), conditions_for(condition, leading)
         found = jax.vmap(lambda *point: velocity_at(self.field, t, *point))(self.units.to_standard(rows), conditions)
-        return (found * np.array(self.units.scale, rows.dtype)).reshape(*leading, self.dim)
+        return self.units.scaled(found).reshape(*leading, self.dim)
 
     def __repr__(self) -> str:
         field = getattr(self.field, "__name__", type(self.field).__name__)
@@ -163,14 +164,18 @@ class CNF(eqx.Module):
         rows, leading = as_rows(name, x, self.dim)
         rows = self.units.to_standard(rows) if name == "x" else rows
         given = Given(conditions_for(condition, leading), self._probes(rows, key) if integrals else None)
-        self._check_field(rows, given.condition)
+        kink = self._check_field(rows, given.condition)
         ends = integrate(Dynamics(self.field, integrals), rows, given, t0, t1, {**self.solve_options, **options})
+        if kink and integrals:
+            ends.state["divergence"] = warning_when_differentiated(kink, ends.state["divergence"])
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
 
-    def _check_field(self, rows: Array, conditions: Any) -> None:
-        """Warn of a kink in a potential with a condition, which could not be read when the flow was made."""
+    def _check_field(self, rows: Array, conditions: Any) -> str | None:
+        """The potential's kink, if it has one. This warns if the potential could not be read without a condition."""
         if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
-            _check(self.field, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions)))
+            point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions))
+            return _check(self.field, *point)
+        return self._kink
 
     def _probes(self, rows: Array, key: Any) -> Array | None:
         if self.divergence == "exact":
@@ -198,15 +203,18 @@ def _hashable(option: Any) -> Any:
     return tuple(option) if isinstance(option, list) else option
 
 
-def _check(field: Any, x: Any, condition: Any) -> None:
-    warn_of_kinks(lambda *args: velocity_at(field, *args), jax.ShapeDtypeStruct((), x.dtype), x, condition)
+def _check(field: Any, x: Any, condition: Any) -> str | None:
+    kink = find_kink(lambda *args: velocity_at(field, *args), jax.ShapeDtypeStruct((), x.dtype), x, condition)
+    if kink:
+        warn_of_kink(kink)
+    return kink
 
 
-def _checks_now(field: Any, dim: int) -> bool:
+def _check_now(field: Any, dim: int) -> tuple[bool, str | None]:
+    """Whether the field could be checked without a condition, and the kink that was found."""
     if not isinstance(field, GradientField):
-        return True
+        return True, None
     # It needs a condition, or its first use will say what is wrong.
     with contextlib.suppress(TypeError, ValueError, AttributeError, AssertionError):
-        _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
-        return True
-    return False
+        return True, _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
+    return False, None

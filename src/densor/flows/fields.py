@@ -13,14 +13,25 @@ from densor.flows.network import Network
 
 
 class MLPField(eqx.Module):
-    """A velocity from a network with `depth` hidden layers of `width`, which also takes `condition_dim` numbers."""
+    """A velocity from a network with `depth` hidden layers of `width`, which also takes `condition_dim` numbers.
+
+    With `start_at_zero` its last layer starts at 0, and so a flow starts as the identity.
+    """
 
     network: Network
 
     def __init__(
-        self, dim: int, width: int, depth: int, *, key: Array, activation: Any = jax.nn.silu, condition_dim: int = 0
+        self,
+        dim: int,
+        width: int,
+        depth: int,
+        *,
+        key: Array,
+        activation: Any = jax.nn.silu,
+        condition_dim: int = 0,
+        start_at_zero: bool = False,
     ):
-        self.network = Network(dim, width, depth, dim, key, activation, condition_dim)
+        self.network = Network(dim, width, depth, dim, key, activation, condition_dim, start_at_zero)
 
     def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
         return self.network(t, x, condition)

@@ -20,13 +20,23 @@ class Network(eqx.Module):
     dim: int = eqx.field(static=True)
     condition_dim: int = eqx.field(static=True)
 
-    def __init__(self, dim: int, width: int, depth: int, outputs: int, key: Array, activation: Any, condition_dim: int):
+    def __init__(
+        self,
+        dim: int,
+        width: int,
+        depth: int,
+        outputs: int,
+        key: Array,
+        activation: Any,
+        condition_dim: int,
+        start_at_zero: bool,
+    ):
         check_callable("activation", activation)
         self.dim, self.condition_dim = as_count("dim", dim, 1), as_count("condition_dim", condition_dim)
         sizes = [dim + 1 + condition_dim, *[as_count("width", width, 1)] * as_count("depth", depth, 1), outputs]
-        # No layer starts at 0: a field at rest takes steps that are too long for its derivatives.
         pairs = zip(itertools.pairwise(sizes), jax.random.split(as_key(key), depth + 1), strict=True)
-        self.layers = tuple(eqx.nn.Linear(m, n, key=each) for (m, n), each in pairs)
+        *hidden, last = (eqx.nn.Linear(m, n, key=each) for (m, n), each in pairs)
+        self.layers = (*hidden, jax.tree.map(jnp.zeros_like, last) if start_at_zero else last)
         self.activation = activation
 
     def inputs(self, t: Any, x: Array, condition: Any) -> Array:

@@ -33,15 +33,24 @@ def _with_derivatives(activation: Scalar, z: Array) -> tuple[Array, Array, Array
 class MLPPotential(eqx.Module):
     """A scalar from a network with `depth` hidden layers of `width`, which also takes `condition_dim` numbers.
 
-    `activation` acts on one number, and must be twice differentiable.
+    `activation` acts on one number, and must be twice differentiable. With `start_at_zero` the last layer starts at 0,
+    and so a flow starts as the identity.
     """
 
     network: Network
 
     def __init__(
-        self, dim: int, width: int, depth: int, *, key: Array, activation: Any = jax.nn.softplus, condition_dim: int = 0
+        self,
+        dim: int,
+        width: int,
+        depth: int,
+        *,
+        key: Array,
+        activation: Any = jax.nn.softplus,
+        condition_dim: int = 0,
+        start_at_zero: bool = False,
     ):
-        self.network = Network(dim, width, depth, 1, key, activation, condition_dim)
+        self.network = Network(dim, width, depth, 1, key, activation, condition_dim, start_at_zero)
 
     def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
         return self.network(t, x, condition)[0]
@@ -75,6 +84,6 @@ def _squared_lengths(weights: list[Array], slopes: list[Array], dim: int) -> lis
         if n == 0:  # the first Jacobian is the same for all points, so under `vmap` this is one matrix product
             jacobian = jnp.tensordot(slopes[0], jacobian.T[:, :, None] * weight.T[:, None, :], 1)
         else:
-            jacobian = (jacobian * slopes[n]) @ weight.T
+            jacobian = (jacobian * slopes[n][None]) @ weight.T
         lengths.append(jnp.sum(jacobian**2, 0))
     return lengths

@@ -4,12 +4,14 @@ The gradient can jump where it depends on a comparison or a rounding of somethin
 """
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
 from densor.errors import warn
@@ -76,13 +78,35 @@ def _follow(jaxpr: Any, given: Sequence[Any], inside: str | None = None) -> list
     return list(map(read, jaxpr.outvars))
 
 
-def warn_of_kinks(velocity: Callable[..., Any], t: Any, x: Any, condition: Any) -> None:
-    """`velocity(t, x, condition)` is the gradient of a potential. The arguments may be shapes."""
+@jax.disable_jit(False)  # The names of inner calls tell which function has the kink.
+def find_kink(velocity: Callable[..., Any], t: Any, x: Any, condition: Any) -> str | None:
+    """Name the operation that makes `velocity(t, x, condition)` jump, if one does. The arguments may be shapes."""
     jaxpr = jax.make_jaxpr(lambda x, *rest: velocity(rest[0], x, rest[1]))(x, t, condition).jaxpr
     (fact,) = _follow(jaxpr, [_Kind.VARYING, *[_Kind.FIXED] * (len(jaxpr.invars) - 1)])
-    if isinstance(fact, str):
-        warn(
-            f"The potential is not smooth: it has a kink from {fact} on a path from x. Its gradient or its Laplacian "
-            "is discontinuous there, so solves can stall and the density misses the jump. Use a smooth activation such "
-            "as jax.nn.softplus, jnp.tanh or jax.nn.silu, and jax.nn.logsumexp for max."
-        )
+    return fact if isinstance(fact, str) else None
+
+
+_STALLS = "Its gradient or its Laplacian is discontinuous there, so solves can stall and the density misses the jump."
+_OVERFITS = (
+    "The density misses the jump there, and training by likelihood will exploit that: the loss falls while the density "
+    "stops integrating to 1, and each solve takes ever more steps."
+)
+
+
+def warn_of_kink(kink: str, consequence: str = _STALLS) -> None:
+    warn(
+        f"The potential is not smooth: it has a kink from {kink} on a path from x. {consequence} Use a smooth "
+        "activation such as jax.nn.softplus, jnp.tanh or jax.nn.silu, and jax.nn.logsumexp for max."
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def warning_when_differentiated(kink: str, log_density: Array) -> Array:
+    """`log_density`. Differentiating it warns of the kink, so that the user hears as soon as training starts."""
+    return log_density
+
+
+@warning_when_differentiated.defjvp
+def _(kink: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    warn_of_kink(kink, _OVERFITS)
+    return primals[0], tangents[0]

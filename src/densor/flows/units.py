@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from densor.arguments import as_array
 from densor.jax_compat import is_traced
 
 
@@ -29,20 +30,28 @@ class Units:
         return math.fsum(map(math.log, self.scale))
 
     def to_standard(self, x: Array) -> Array:
-        return x if self._are_standard else (x - np.array(self.mean, x.dtype)) / np.array(self.scale, x.dtype)
+        return x if self._are_standard else (x - _like(self.mean, x)) / _like(self.scale, x)
 
     def to_data(self, x: Array) -> Array:
-        return x if self._are_standard else np.array(self.mean, x.dtype) + np.array(self.scale, x.dtype) * x
+        return x if self._are_standard else _like(self.mean, x) + self.scaled(x)
+
+    def scaled(self, x: Array) -> Array:
+        """A standard distance or velocity in the data's units."""
+        return _like(self.scale, x) * x
 
     @property
     def _are_standard(self) -> bool:
         return set(self.mean) == {0} and set(self.scale) == {1}
 
 
+def _like(numbers: tuple[float, ...], points: Array) -> np.ndarray:
+    return np.array(numbers, points.dtype, ndmin=points.ndim)
+
+
 def _per_axis(name: str, value: Any, dim: int) -> tuple[float, ...]:
     if is_traced(value):
         raise TypeError(f"`{name}` is fixed, so it cannot be traced. Make the flow outside jit, grad and vmap.")
-    numbers = np.asarray(value)
+    numbers = np.asarray(as_array(name, value))
     if not np.can_cast(numbers.dtype, np.float64, "same_kind"):
         raise TypeError(f"`{name}` must be real numbers, not {value!r:.80}.")
     if numbers.shape not in ((), (dim,)):
