@@ -39,6 +39,7 @@ SECTIONS = {
     "long": Section("ode.races", "long_gradients", ("diffrax",), "a million tiny steps would time only the launches"),
     "diagrams": Section("ode.diagrams", "draw", ("diffrax", "matplotlib"), "tiny solves would time only the launches"),
     "train": Section("training", "against_a_loop"),
+    "tracing": Section("mcmc.races", "tracing_again"),
     "mcmc": Section("mcmc.races", "against_jax_samplers", ("blackjax", "numpyro")),
     "gradients": Section("mcmc.races", "against_nutpie", ("nutpie",), "its counts do not depend on the device"),
     "flows": Section("flows", "against_diffrax", ("diffrax",)),

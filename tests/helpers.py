@@ -41,10 +41,15 @@ def room_for_tiles():
     return 0 if default_devices()[0].platform == "cpu" else 8 << 26
 
 
+def child_environment(**variables):
+    """The environment for a new process that imports this checkout."""
+    paths = [ROOT / "src", ROOT / "tests", ROOT, os.environ.get("PYTHONPATH")]  # JAX itself may be on the old path
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), **variables}
+
+
 def run_python(code, **environment):
     """The output of `code` in a new process, so that a crash fails one test and no more."""
-    paths = [ROOT / "src", ROOT / "tests", ROOT, os.environ.get("PYTHONPATH")]  # JAX itself may be on the old path
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), **environment}
+    env = child_environment(**environment)
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout

@@ -4,7 +4,6 @@ A mistake here ends the process, so the sharded programs run in one child proces
 """
 
 import json
-import os
 import subprocess
 import sys
 import warnings
@@ -13,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import child_environment
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AxisType, NamedSharding
@@ -180,7 +179,7 @@ def main():
 
 @pytest.fixture(scope="module")
 def child():
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "JAX_PLATFORMS": "cpu", "PJRT_NPROC": "4"}
+    environment = child_environment(JAX_PLATFORMS="cpu", PJRT_NPROC="4")
     return subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=600)
 
 

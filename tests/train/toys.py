@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,8 +75,8 @@ def assert_identical(actual, expected):
 
 def child_environment():
     here = Path(__file__).parent
-    paths = os.pathsep.join([str(here.parent.parent / "src"), str(here.parent), str(here)])
-    return {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
+    environment = helpers.child_environment(JAX_PLATFORMS="cpu")
+    return {**environment, "PYTHONPATH": os.pathsep.join([str(here), environment["PYTHONPATH"]])}
 
 
 def script(name):
