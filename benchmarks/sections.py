@@ -35,6 +35,7 @@ SECTIONS = {
     "converged-grids": Section("transport.races", "converged_grids", ("ott",)),
     "full-size": Section("transport.full_size", "divergences"),
     "ode": Section("ode.races", "nonstiff", ("diffrax",)),
+    "control": Section("ode.races", "error_control", ("diffrax",)),
     "stiff": Section("ode.races", "stiff", ("diffrax",)),
     "long": Section("ode.races", "long_gradients", ("diffrax",), "a million tiny steps would time only the launches"),
     "diagrams": Section("ode.diagrams", "draw", ("diffrax", "matplotlib"), "tiny solves would time only the launches"),

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import diffrax
 import jax
@@ -15,6 +16,7 @@ import scipy.integrate
 from benchmarks.measure import best_times, duration, error, header, in_new_process, row, verdict
 from benchmarks.ode.problems import STIFF, Problem, lotka_volterra
 from densor import ode
+from densor.ode import derivatives
 
 # The targets are set for jax 0.10. On later ones, where Diffrax is faster, densor must not fall behind it.
 HAS_TARGETS = jax.__version_info__ < (0, 11)
@@ -89,11 +91,34 @@ def _first_gradient(solve: Callable) -> float:
     return time.perf_counter() - start
 
 
+def _weights(rng: np.random.Generator) -> list[np.ndarray]:
+    shapes = [(64, 256), (256, 256), (256, 64)]
+    return [1.5 * rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in shapes]
+
+
+@jax.enable_x64(True)
+def error_control() -> None:
+    """Gradients at equal tolerances, with their error controlled and with steps for the state alone."""
+    rng = np.random.default_rng(0)
+    network = _weights(rng), rng.standard_normal((128, 64), np.float32)
+    header("gradient", "with error control", "without", "ratio", "target")
+    for name, work, inputs, tolerance in (
+        ("Lotka-Volterra", _gradient, RATES, 1e-8),
+        ("a neural field in float32", _network, network, 1e-5),
+    ):
+        inputs = jax.tree.map(jnp.asarray, inputs)
+        calls = [jax.jit(functools.partial(work, ours, tolerance)).lower(inputs).compile()]
+        with mock.patch.object(derivatives, "_with_first_probe", lambda problem, *_: problem):
+            calls.append(jax.jit(functools.partial(work, ours, tolerance)).lower(inputs).compile())
+        controlled, plain = best_times([functools.partial(call, inputs) for call in calls], rounds=10)
+        ratio = controlled / plain
+        row(name, duration(controlled), duration(plain), f"{ratio:.2f}", verdict(ratio, at_most=1.7))
+
+
 @jax.enable_x64(True)
 def nonstiff() -> None:
     rng = np.random.default_rng(0)
-    shapes = [(64, 256), (256, 256), (256, 64)]
-    weights = [1.5 * rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in shapes]
+    weights = _weights(rng)
     header("workload", "densor", "Diffrax", "speed-up", "target", "errors: densor, Diffrax")
     _race("Lotka-Volterra", _populations, RATES, 1e-8, 2)
     _race("1000 of them under `vmap`", _batch, RATES * rng.uniform(0.9, 1.1, (1000, 4)), 1e-8, 2)

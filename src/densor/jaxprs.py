@@ -296,7 +296,7 @@ class _Reader:
         run: Callable[..., Sequence[Array]]
         settings: tuple[Hashable, ...]
         if name == "scan":
-            shared, carried = _scan_counts(eqn)
+            shared, carried = scan_counts(eqn)
             body = self.block(params["jaxpr"], inputs[:shared])
             run, settings = _run_scan, (body, shared, carried, params["length"], params["reverse"], params["unroll"])
         elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch the condition
@@ -340,7 +340,7 @@ def _may_run_ahead(eqn: JaxprEqn, nested: bool) -> bool:
     return not (nested and holds_code)
 
 
-def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many operands of a scan are shared by all its iterations, and how many are carried.
 
     The other operands and results are stacked, so they have one axis more than in the body. JAX's versions agree on

@@ -178,6 +178,7 @@ def test_constant_steps_that_are_unstable_for_the_derivative_warn(solver, field,
             {"controller": ode.ConstantStep(), "dt0": 0.1},
         ),
         (lambda t, y, s: 2 + (t + s) % 1, {}),
+        (lambda t, y, s: jax.lax.fori_loop(1, 3, lambda n, total: total + (t > n * s), 0.0), {}),
     ],
 )
 def test_a_jump_that_moves_with_the_inputs_warns(field, options):

@@ -23,6 +23,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from densor import jax_compat
 from densor.control import select
 from densor.errors import DensorWarning
+from densor.jaxprs import scan_counts
 from densor.ode.driver import Observer
 from densor.ode.layout import Layout
 from densor.ode.loops import when
@@ -57,6 +58,8 @@ def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence,
         skipped = int(name == "cond")  # its first operand picks the branch
         parts = list(filter(None, (_decisions(jaxpr, varies[skipped:]) for jaxpr in inner)))
         return eqn.invars[skipped:], (lambda values: [x for part in parts for x in part(values)]) if parts else None
+    if name == "scan" and not inner[0].constvars:
+        return eqn.invars, _decisions_of_scan(eqn, inner[0], varies)
     if name == "rem":
         return eqn.invars, lambda values: [jnp.trunc(values[0] / values[1])]
     is_nan_test = name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
@@ -64,6 +67,25 @@ def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence,
     if name in _ROUNDINGS and _holds(np.floating, eqn.outvars[0]):
         discrete = list(eqn.outvars)
     return discrete, list if discrete and not is_nan_test else None
+
+
+def _decisions_of_scan(eqn: JaxprEqn, body: Jaxpr, varies: list[bool]) -> Decisions | None:
+    """The decisions of all the iterations, stacked. Anything that varies is taken to reach the carried values."""
+    shared, carried = scan_counts(eqn)
+    stacked = shared + carried
+    decide = _decisions(body, [*varies[:shared], *[True] * carried, *varies[stacked:]])
+    if decide is None:
+        return None
+
+    def evaluate(values: Sequence[Array]) -> list[Array]:
+        def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
+            inputs = [*values[:shared], *carry, *slices]
+            return jax_compat.evaluate(body, [], *inputs)[:carried], decide(inputs)
+
+        start = jax_compat.vary_like(list(values[shared:stacked]), values)
+        return lax.scan(iteration, start, list(values[stacked:]), eqn.params["length"], eqn.params["reverse"])[1]
+
+    return evaluate
 
 
 def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
