@@ -211,11 +211,11 @@ def forget_failed_computations(mentioning: str) -> None:
                     del tokens[name]
 
 
+# The names of the primitives that only call a jaxpr, and of those that also give it a derivative of its own.
+CALLS = frozenset({"checkpoint", "closed_call", "jit", "remat2"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # These primitives run their jaxprs the same number of times on every device.
-_STRAIGHT_CALLS = frozenset(
-    {"checkpoint", "closed_call", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "eval_jaxpr", "jit"}
-    | {"remat2", "scan", "shard_map"}
-)
+_STRAIGHT_CALLS = CALLS | CUSTOM_DERIVATIVES | {"custom_linear_solve", "eval_jaxpr", "scan", "shard_map"}
 
 
 def is_reached_by_all_devices(parameter: object) -> bool:

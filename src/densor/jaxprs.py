@@ -30,19 +30,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
 from jax.sharding import Sharding
 
-from densor.jax_compat import is_traced
+from densor.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
 # JAX adds the value of a user context to the keys of all its caches of traces.
 _trace_token = jax.make_user_context(None)
 
-# Primitives that only call a jaxpr, with the name of the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 # A template runs on one device, so it leaves out the primitives that only place an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
 # XLA computes these where they are used, which is cheaper than reading a stored result.
@@ -168,7 +160,7 @@ def has_hidden_rules(jaxpr: Jaxpr) -> bool:
     def hides(eqn: JaxprEqn) -> bool:
         if eqn.primitive.name == "jit" or _has_jax_rule(eqn):
             return False
-        return eqn.primitive.name in _CALLS or holds_functions(eqn.params)
+        return eqn.primitive.name in CALLS | CUSTOM_DERIVATIVES or holds_functions(eqn.params)
 
     return jaxpr.is_high or any(map(hides, jaxpr.eqns)) or any(map(has_hidden_rules, subjaxprs(jaxpr)))
 
@@ -263,13 +255,13 @@ class _Reader:
         name = eqn.primitive.name
         if name in _PLACEMENTS:
             return inputs
-        if name in _CALLS and not (self.keeps_rules and _has_jax_rule(eqn)):
+        if name in CALLS | CUSTOM_DERIVATIVES and not (self.keeps_rules and _has_jax_rule(eqn)):
             if name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
                 # Without a barrier, XLA would merge the recomputation with the forward pass and keep all its memory.
                 barrier = Step("barrier", inputs, self.variables(len(inputs)), _run_barrier)
                 steps.append(barrier)
                 inputs = barrier.outputs
-            return self.inline(eqn.params[_CALLS[name]], inputs, steps, nested)
+            return self.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, steps, nested)
         if name == "div" and inputs[1] in self.foldable and inputs[0] not in self.invariant and _is_wide_float(eqn):
             # XLA multiplies by the reciprocal of a constant, which takes half the time of dividing.
             reciprocal = Step("reciprocal", inputs[1:], self.variables(1), _run_reciprocal)

@@ -178,6 +178,8 @@ def test_constant_steps_that_are_unstable_for_the_derivative_warn(solver, field,
             {"controller": ode.ConstantStep(), "dt0": 0.1},
         ),
         (lambda t, y, s: 2 + (t + s) % 1, {}),
+        (lambda t, y, s: s + 2 + (y - 1) / jnp.abs(y - 1), {}),
+        (lambda t, y, s: jnp.where(t < s, 1.0, 3.0) + 1e-6 * jnp.abs(y - 0.79), {"jump_ts": [0.4]}),  # after a kink
         (lambda t, y, s: jax.lax.fori_loop(1, 3, lambda n, total: total + (t > n * s), 0.0), {}),
     ],
 )
@@ -193,6 +195,18 @@ def test_kinks_and_jumps_that_stay_do_not_warn():
 
     jacobian = jax.jacfwd(lambda s: ode.solve(field, np.zeros(4), 0, 1, s).y1)(2.0)
     assert_within_tolerance(jacobian, [1, 3 / 8, 0.3, -1 / 8 - 0.01 * 3 / 8])
+
+
+def test_jumps_in_time_when_the_start_is_differentiated():
+    def staircase(t0):
+        return ode.solve(lambda t, y, _: jnp.floor(10 * t), 0.0, t0, 1, jump_ts=np.arange(1, 10) * 0.1).y1
+
+    def end(t0, s):
+        return ode.solve(lambda t, y, s: jnp.where(t < s, 1.0, 3.0), 0.0, t0, 1, s, jump_ts=[0.4]).y1
+
+    assert_within_tolerance(jax.grad(staircase)(0.15), -1)
+    with pytest.warns(dn.DensorWarning, match="jumps in y near t = 0.4"):
+        jax.grad(end, (0, 1))(0.0, 0.4)
 
 
 def test_an_event_at_a_jump_gives_its_true_derivative():

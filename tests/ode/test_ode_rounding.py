@@ -76,3 +76,5 @@ def test_a_restart_that_passes_through_a_curved_surface(dtype):
 def test_an_event_that_is_close_to_the_start_but_not_by_rounding():
     sol = ode.solve(fall, np.array([1e-12, -1]), 0, 100, 0.0, event=height)
     assert sol.t1 == pytest.approx(1e-12, rel=1e-6)
+    sol = ode.solve(lambda t, y, _: 1.0, np.float32(1000), 0, 5, event=lambda t, y, _: y - 1000.0005)
+    assert sol.t1 == pytest.approx(5e-4, abs=1e-4)  # which is 8 roundings of the state away

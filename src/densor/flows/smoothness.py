@@ -15,12 +15,12 @@ from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
 from densor.errors import warn
+from densor.jax_compat import CALLS, CUSTOM_DERIVATIVES
 
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _STEPS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})
 _COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient"})
 _KEEP_POSITIVE = _COPIES | {"add", "mul", "reduce_sum"}
-_CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"})
 _PLAIN_NAMES = {"gt": "ReLU or a comparison", "ge": "abs or a comparison", "eq": "max or min"}
 
 
@@ -67,7 +67,7 @@ def _follow(jaxpr: Any, given: Sequence[Any], inside: str | None = None) -> list
 
     for eqn in jaxpr.eqns:
         facts, inner = list(map(read, eqn.invars)), list(jaxprs_in_params(eqn.params))
-        if eqn.primitive.name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(facts):
+        if eqn.primitive.name in CALLS | CUSTOM_DERIVATIVES and len(inner) == 1 and len(inner[0].invars) == len(facts):
             results = _follow(inner[0], facts, inside or eqn.params.get("name"))
         else:
             # In a loop or a branch, any input is taken to reach any other.

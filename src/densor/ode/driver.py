@@ -18,7 +18,7 @@ from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Report, Status
 from densor.ode.stepping import Attempt, Point, after, attempt, first_point
 
 _RECENT = 5
-_ROUNDINGS = 8  # how far from 0 the event function may be at the start, and still count as 0
+_ROUNDINGS = 2  # how far from 0 the event function may be at the start, and still count as 0
 
 
 class Observer(NamedTuple):

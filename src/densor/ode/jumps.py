@@ -3,8 +3,8 @@
 If the place of a jump depends on the differentiated inputs, the true derivative has a term for the shift of that place
 (the saltation matrix of hybrid systems). The derivative of the steps leaves that term out, however short they are.
 
-A field can only jump where one of its discrete decisions changes, and those are read from its jaxpr. When a decision
-differs between the ends of a step, bisection brackets the place where it changes on the straight line between them. The
+A jump is looked for where one of the field's discrete decisions changes, and those are read from its jaxpr. When one
+differs between the ends of a step, bisection brackets a place where it changes on the straight line between them. The
 field jumps there if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)` from the
 continuous `where(y > 0, y, 0)`. A field that makes no such decision costs nothing.
 """
@@ -14,7 +14,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,11 +32,10 @@ from densor.raising import warn_if
 
 Tree = TypeVar("Tree")
 
-_ROUNDINGS = ("ceil", "floor", "round", "sign")
-_CALLS = ("checkpoint", "closed_call", "jit", "remat2")
-_OWN_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")  # whose authors have said what the derivative is
+_STEP_FUNCTIONS = ("ceil", "floor", "round", "sign")
 # After so many halvings a continuous field changes across the bracket by 1/16,000 of its change over the step.
 _HALVINGS = 14
+_LISTED_WITHIN = 4  # roundings, by which `jump_ts` may differ from the times that the field computes
 
 Decisions = Callable[[Sequence[Array]], list[Array]]
 
@@ -50,21 +48,23 @@ def _holds(kind: type, atom: Var | Literal) -> bool:
 def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence, Decisions | None]:
     """The atoms that an equation's decisions are read from, and the function that reads them."""
     name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-    if name in _OWN_DERIVATIVES or not any(
+    if name in jax_compat.CUSTOM_DERIVATIVES or not any(
         v and _holds(np.inexact, x) for v, x in zip(varies, eqn.invars, strict=True)
     ):
         return (), None
-    if name in (*_CALLS, "cond") and not any(jaxpr.constvars for jaxpr in inner):
+    if name in (*jax_compat.CALLS, "cond") and not any(jaxpr.constvars for jaxpr in inner):
         skipped = int(name == "cond")  # its first operand picks the branch
         parts = list(filter(None, (_decisions(jaxpr, varies[skipped:]) for jaxpr in inner)))
         return eqn.invars[skipped:], (lambda values: [x for part in parts for x in part(values)]) if parts else None
     if name == "scan" and not inner[0].constvars:
         return eqn.invars, _decisions_of_scan(eqn, inner[0], varies)
+    if name in ("abs", "atan2") and _holds(np.floating, eqn.invars[0]):  # for y / abs(y), and for the branch cut
+        return eqn.invars[:1], lambda values: [values[0] < 0]
     if name == "rem":
         return eqn.invars, lambda values: [jnp.trunc(values[0] / values[1])]
     is_nan_test = name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
     discrete = [x for x in eqn.outvars if _holds(np.bool_, x) or _holds(np.integer, x)]
-    if name in _ROUNDINGS and _holds(np.floating, eqn.outvars[0]):
+    if name in _STEP_FUNCTIONS and _holds(np.floating, eqn.outvars[0]):
         discrete = list(eqn.outvars)
     return discrete, list if discrete and not is_nan_test else None
 
@@ -92,7 +92,7 @@ def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
     """A function from the jaxpr's constants and arguments to its decisions, or None if it makes none.
 
     A decision is a discrete value, such as a comparison, a sign or an index, that is computed from a real number which
-    depends on the inputs marked in `varies`. The jaxpr's results can only jump where a decision changes.
+    depends on the inputs marked in `varies`.
     """
     varying = {var for var, flag in zip([*jaxpr.constvars, *jaxpr.invars], varies, strict=True) if flag}
     readers = []
@@ -123,14 +123,59 @@ class Jump(NamedTuple):
     component: Array
 
 
+class _Place(NamedTuple):
+    """A place on the straight line from the start of a step to its end."""
+
+    fraction: Array
+    t: Array
+    y: Array
+    slope: Array
+    decisions: list[Array]
+
+
+def _differ(system: System, a: _Place, b: _Place) -> Array:
+    changes = (jnp.any(x != y) for x, y in zip(a.decisions, b.decisions, strict=True))
+    return system.problem.group.any(functools.reduce(jnp.logical_or, changes))
+
+
+def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
+    """Narrow `ends` onto a change of decision. If both halves have one, take that where the field changes more."""
+    scale = system.scale(ends[0].y, ends[1].y)
+
+    def promise(a: _Place, b: _Place) -> Array:
+        return jnp.where(_differ(system, a, b), system.problem.group.rms((b.slope - a.slope) / scale), -1)
+
+    def halve(_: int, ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
+        low, high = ends
+        middle = place((low.fraction + high.fraction) / 2)
+        to_the_left = ~_differ(system, middle, high) | (promise(low, middle) >= promise(middle, high))
+        return jax_compat.vary_like(select(to_the_left, (low, middle), (middle, high)))
+
+    return lax.fori_loop(0, _HALVINGS, halve, jax_compat.vary_like(ends))
+
+
+def _jumps_between(system: System, field: Callable[[Array, Array], Array], low: _Place, high: _Place) -> Array:
+    """Whether each component of the field jumps across a bracket, by enough to matter."""
+    # The bracket may be a single rounding wide, so the places beside it are measured from its own ends.
+    beside = [jnp.stack([a - 4 * (b - a), b + 4 * (b - a)]) for a, b in ((low.t, high.t), (low.y, high.y))]
+    outer = lax.map(lambda at: field(*at), beside)
+    inner = jnp.stack([low.slope, high.slope])
+    inner = jnp.where(jnp.isnan(inner), outer, inner)  # as y / abs(y) is at 0
+    size, smooth = jnp.abs(inner[1] - inner[0]), jnp.sum(jnp.abs(outer - inner), 0)
+    span = (system.data.t1 - system.data.t0).astype(size.dtype)
+    matters = (size > system.data.rtol * jnp.max(jnp.abs(inner), 0)) & (size * span > system.scale(low.y))
+    return (size > 4 * smooth) & matters
+
+
 def observer(system: System, moving: Inputs) -> Observer | None:
     """Watch for jumps of the field at places that may move with the `moving` inputs. None if it can have none."""
     system = dataclasses.replace(system, data=lax.stop_gradient(system.data))
-    problem, data, group = system.problem, system.data, system.problem.group
-    # The steps move with `t0` and with the listed jumps, and so seem to carry any jump in time along with them.
-    time_moves = moving.t0 or bool(moving.jumps)
-    decide = _decisions(problem.field.jaxpr, [*moving.constants, time_moves, *[True] * len(problem.layout.shapes)])
-    if decide is None:
+    jaxpr, layout, data = system.problem.field.jaxpr, system.problem.layout, system.data
+    leaves = len(layout.shapes)
+    by_inputs = _decisions(jaxpr, [*moving.constants, False, *[True] * leaves])
+    # The steps move with `t0` and with the listed jumps, and so seem to carry any other jump in time along with them.
+    by_time = _decisions(jaxpr, [*[False] * len(moving.constants), moving.t0 or bool(moving.jumps), *[False] * leaves])
+    if by_inputs is None and by_time is None:
         return None
 
     def start(point: Point) -> Jump:
@@ -138,45 +183,36 @@ def observer(system: System, moving: Inputs) -> Observer | None:
 
     def observe(jump: Jump, point: Point, tried: Attempt, counts: Array) -> Jump:
         t, y, end, last = lax.stop_gradient((point.t, point.y, tried.end, tried.step.y))
-        # A jump that is listed in `jump_ts` is accounted for, unless it moves and the listed time does not.
-        clamp = system.clamp_from(t) if time_moves else lambda s: s
+        # A jump at a listed time is accounted for, unless it moves with the inputs and the listed times do not.
+        inside = system.clamp_from(t, _LISTED_WITHIN)
+        for_inputs = inside if moving.jumps else lambda s: s
 
-        def place(fraction: Array) -> tuple[Array, Array]:
-            share = fraction.astype(t.dtype)
-            return clamp(jnp.where(fraction == 1, end, t + share * (end - t))), y + fraction * (last - y)
+        def field(s: Array, state: Array) -> Array:
+            return system.field(for_inputs(s), state)
 
-        def decisions(fraction: Array) -> list[Array]:
-            time, state = place(fraction)
-            return decide([*data.constants, data.direction * time, *problem.layout.leaves(state)])
+        def place(fraction: Array) -> _Place:
+            s, state = (
+                jnp.where(fraction == 1, end, t + fraction.astype(t.dtype) * (end - t)),
+                y + fraction * (last - y),
+            )
+            decisions = []
+            for decide, clamp in ((by_inputs, for_inputs), (by_time, inside)):
+                if decide is not None:
+                    decisions += decide([*data.constants, data.direction * clamp(s), *layout.leaves(state)])
+            return _Place(fraction, s, state, field(s, state), decisions)
 
-        def has_changed(fraction: Array) -> Array:
-            changes = (jnp.any(new != old) for new, old in zip(decisions(fraction), at_first, strict=True))
-            return group.any(functools.reduce(jnp.logical_or, changes))
-
-        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (ends[0] + ends[1]) / 2
-            return select(has_changed(middle), (ends[0], middle), (middle, ends[1]))
+        def ends() -> tuple[_Place, _Place]:
+            return place(jnp.zeros((), y.dtype)), place(jnp.ones((), y.dtype))
 
         def locate() -> Jump:
-            low, high = lax.fori_loop(0, _HALVINGS, halve, jax_compat.vary_like((zero, zero + 1), y))
-            # The bracket may be a single rounding wide, so the places beside it are measured from its own ends.
-            beside = jax.tree.map(
-                lambda a, b: jnp.stack([a - 4 * (b - a), a, b, b + 4 * (b - a)]), place(low), place(high)
-            )
-            outer_low, before, after, outer_high = lax.map(lambda at: system.field(clamp(at[0]), at[1]), beside)
-            size, smooth = jnp.abs(after - before), jnp.abs(before - outer_low) + jnp.abs(outer_high - after)
-            matters = (size > data.rtol * jnp.maximum(jnp.abs(before), jnp.abs(after))) & (
-                size * (data.t1 - data.t0).astype(y.dtype) > system.scale(y)
-            )
-            jumps = (size > 4 * smooth) & matters
+            low, high = _bracket(system, place, ends())
+            jumps = _jumps_between(system, field, low, high)
             # A solve may well start or end on a jump, as it does when it is restarted after an event.
-            at_an_end = ((low == 0) & (t == data.t0)) | ((high == 1) & (end == data.t1))
-            found = Jump(jnp.any(jumps) & ~at_an_end, data.direction * place(high)[0], lax.argmax(jumps, 0, jnp.int32))
-            return group.from_least(~found.found, found)
+            at_an_end = ((low.fraction == 0) & (t == data.t0)) | ((high.fraction == 1) & (end == data.t1))
+            found = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
+            return system.problem.group.from_least(~found.found, found)
 
-        zero = jnp.zeros((), y.dtype)
-        at_first = decisions(zero)
-        return when(counts & ~jump.found & has_changed(zero + 1), locate, jump)
+        return when(counts & ~jump.found & _differ(system, *ends()), locate, jump)
 
     return Observer(start, observe)
 
@@ -187,9 +223,9 @@ def _crossed_jump(jump: Jump, layout: Layout) -> Exception:
     return DensorWarning(
         f"The field of a differentiated ODE solve jumps in {layout.name(component)} near t = {t:.2g}, at a place that "
         "may depend on the inputs. The derivative leaves out the shift of that place, so it may be wrong.\n"
-        "Try this: for a jump in time, pass the same value that the field uses in `jump_ts`. For a jump in the state, "
-        "stop there with an `event` and solve on from it, or smooth the field (tanh for sign; softplus for a ReLU or "
-        "abs under a gradient)."
+        "Try this: for a jump in time, pass the very value that the field uses in `jump_ts`, and if it is a constant, "
+        "keep it out of the differentiated arrays. For a jump in the state, stop there with an `event` and solve on "
+        "from it, or smooth the field (tanh for sign; softplus for a ReLU or abs under a gradient)."
     )
 
 

@@ -123,13 +123,13 @@ class System:
         assert self.data.jumps is not None
         return jnp.min(jnp.where(self.data.jumps > t, self.data.jumps, jnp.finfo(t.dtype).max))
 
-    def clamp_from(self, t: Array) -> Callable[[Array], Array]:
+    def clamp_from(self, t: Array, roundings: int = 1) -> Callable[[Array], Array]:
         """The function that keeps the times of a step from `t` strictly between the jumps on either side."""
         if self.data.jumps is None:
             return lambda s: s
         low = jnp.max(jnp.where(self.data.jumps <= t, self.data.jumps, jnp.finfo(t.dtype).min))
         high = self._jump_after(t)
-        return lambda s: with_tangent(jnp.clip(s, low + gap(low), high - gap(high)), s)
+        return lambda s: with_tangent(jnp.clip(s, low + roundings * gap(low), high - roundings * gap(high)), s)
 
     def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
         """The field as a step from `t` sees it."""
