@@ -114,7 +114,7 @@ def test_offsets_beyond_32_bits():
     big[-1, :40], big[1 << 19, :40] = np.arange(40), 100
     kernel = dn.define(
         """def f(uint8(N, M) a, int(K) rows) -> (gathered, strided, column) {
-            gathered(k) = a(rows(k), k)
+            gathered(k) = a(rows(k), k) where k in 0:K
             strided(j) +=! a(524288 * i, j) + 0 where j in 0:40
             column(i) = a(65536 * i, 7)
         }""",

@@ -1,6 +1,7 @@
 """Flows against exact Gaussian densities, the Hessian's trace, and each other."""
 
 import functools
+import pickle
 
 import equinox as eqx
 import jax
@@ -283,8 +284,16 @@ def test_bad_input_is_named(call, error, message):
 def test_a_kink_is_warned_of_again_when_likelihood_training_starts(options):
     with pytest.warns(dn.DensorWarning, match="not smooth"):
         flow = CNF(GradientField(MLPPotential(2, 4, 2, key=KEY, activation=jax.nn.relu)), 2, **options)
-    with pytest.warns(dn.DensorWarning, match="relu.*training by likelihood will exploit that"):
+    with pytest.warns(dn.DensorWarning, match="ReLU.*training by likelihood will exploit that"):
         eqx.filter_eval_shape(eqx.filter_grad(likelihood_loss), flow, POINTS, KEY)
+
+
+@pytest.mark.parametrize(
+    "activation", [jax.nn.softplus, jax.nn.gelu, jax.nn.relu, jnp.tanh, functools.partial(pow, exp=2)]
+)
+def test_a_network_can_be_pickled(activation):
+    field = MLPField(2, 4, 1, key=KEY, activation=activation)
+    assert_allclose(pickle.loads(pickle.dumps(field))(0.5, POINTS[0]), field(0.5, POINTS[0]), rtol=0)
 
 
 def test_a_flow_can_start_as_the_identity_and_has_the_right_gradient_there():

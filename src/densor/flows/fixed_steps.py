@@ -55,7 +55,7 @@ def run(
         def stage(carry: tuple[Any, Any], own: tuple[Any, Any, Any]) -> tuple[Any, None]:
             (sums, at), (n, time, column) = carry, own
             slopes = field(t + time * h, at)
-            sums = jax.tree.map(lambda x, k: x + (h * column).reshape(-1, *[1] * k.ndim) * k, sums, slopes)
+            sums = jax.tree.map(lambda x, k: x + (h * column).reshape(-1, *[1] * k.ndim) * k[None], sums, slopes)
             return (sums, jax.tree.map(lambda y, x: y + x[n], y, sums)), None
 
         zeros = jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape), dtype), y)

@@ -1,6 +1,7 @@
 """The multilayer perceptron of (t, x, condition) that fields and potentials share."""
 
 import itertools
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,18 @@ class Network(eqx.Module):
         *hidden, last = (eqx.nn.Linear(m, n, key=each) for (m, n), each in pairs)
         self.layers = (*hidden, jax.tree.map(jnp.zeros_like, last) if start_at_zero else last)
         self.activation = activation
+
+    def __getstate__(self) -> dict[str, Any]:
+        """JAX's activations are jitted, which `pickle` cannot store. So they are stored by their names."""
+        name = getattr(self.activation, "__name__", "")
+        module = next((each for each in (jax.nn, jnp) if getattr(each, name, None) is self.activation), None)
+        return vars(self) | ({"activation": f"{module.__name__}:{name}"} if module else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        activation = state["activation"]
+        vars(self).update(
+            state, activation=pkgutil.resolve_name(activation) if isinstance(activation, str) else activation
+        )
 
     def inputs(self, t: Any, x: Array, condition: Any) -> Array:
         x, given = jnp.asarray(x), jnp.ravel(jnp.asarray([] if condition is None else condition))

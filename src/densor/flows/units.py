@@ -51,8 +51,8 @@ def _like(numbers: tuple[float, ...], points: Array) -> np.ndarray:
 def _per_axis(name: str, value: Any, dim: int) -> tuple[float, ...]:
     if is_traced(value):
         raise TypeError(f"`{name}` is fixed, so it cannot be traced. Make the flow outside jit, grad and vmap.")
-    numbers = np.asarray(as_array(name, value))
-    if not np.can_cast(numbers.dtype, np.float64, "same_kind"):
+    numbers = None if value is None else np.asarray(as_array(name, value))
+    if numbers is None or not np.can_cast(numbers.dtype, np.float64, "same_kind"):
         raise TypeError(f"`{name}` must be real numbers, not {value!r:.80}.")
     if numbers.shape not in ((), (dim,)):
         raise ValueError(f"`{name}` must be a number or one for each of {dim} axes, not of shape {numbers.shape}.")

@@ -246,11 +246,11 @@ def _slack(system: System) -> Array:
     """The factor on a probe's relative tolerance, which aims at a gradient within 100 `rtol` at the least cost.
 
     A large system gets more, because its root mean square error is inflated by the components that are passing through
-    0. Loose tolerances get less, because long steps underestimate their error. The numbers were chosen on thousands of
+    0. So do tight tolerances, because short steps overestimate their error. The numbers were chosen on thousands of
     random linear systems of the kinds in tests/ode/test_ode_error_control.py, and on a neural field.
     """
-    by_size = float(np.clip(len(system.data.y0) ** 0.25, 2, 10))
-    return by_size * jnp.clip(jnp.sqrt(jnp.sqrt(1e-5 / system.data.rtol)), 0.3, 1)
+    by_size = float(np.clip((len(system.data.y0) / 4) ** 0.3, 1, 10))
+    return by_size * jnp.clip((1e-5 / system.data.rtol) ** 0.125, 0.5, 2)
 
 
 def _error(system: System, start: Probe, end: Array, before: Probe, after: Probe, errors: Sequence[Array]) -> Array:
