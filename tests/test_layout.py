@@ -56,6 +56,15 @@ def test_importing_densor_loads_nothing_else():
     assert [name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names] == ["densor", "densor.errors"]
 
 
+def test_loading_a_package_keeps_what_jax_has_compiled():
+    code = """
+import jax, densor as dn
+twice = jax.jit(lambda x: print("traced") or 2 * x)
+twice(1.0), [getattr(dn, name) for name in dn.__all__], twice(1.0)
+"""
+    assert run_python(code).split() == ["traced"]
+
+
 def public_names():
     for name in dn.__all__:
         found = getattr(dn, name)

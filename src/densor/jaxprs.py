@@ -32,9 +32,6 @@ from jax.sharding import Sharding
 
 from densor.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
-# JAX adds the value of a user context to the keys of all its caches of traces.
-_trace_token = jax.make_user_context(None)
-
 # A template runs on one device, so it leaves out the primitives that only place an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
 # XLA computes these where they are used, which is cheaper than reading a stored result.
@@ -46,9 +43,22 @@ _LARGEST_EXPANSION = 1 << 22
 _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
 
 
+@functools.cache
+def _trace_token() -> Any:
+    """A user context, whose value JAX adds to the keys of all its caches of traces.
+
+    Making one changes those keys, so every jitted function compiles once more. It is therefore made only when needed.
+    """
+    return jax.make_user_context(None)
+
+
+def _is_tracing_afresh() -> bool:
+    return bool(_trace_token.cache_info().currsize) and _trace_token().value is not None
+
+
 def fresh_traces() -> contextlib.AbstractContextManager[object]:
     """A context in which JAX reuses no earlier trace, whether of a jitted function or of the body of a loop."""
-    return _trace_token(object())
+    return _trace_token()(object())
 
 
 def always_fresh(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,7 +146,7 @@ def interned(jaxpr: Jaxpr) -> Jaxpr:
 
     Work that is cached by the identity of a jaxpr, such as the trace of an ODE solve, is then not repeated.
     """
-    if _trace_token.value is None or has_hidden_rules(jaxpr):
+    if not _is_tracing_afresh() or has_hidden_rules(jaxpr):
         return jaxpr
     reader, binders = _Reader(keeps_rules=True), [*jaxpr.constvars, *jaxpr.invars]
     steps: list[Step] = []
