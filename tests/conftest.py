@@ -34,3 +34,11 @@ def backend(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def quick_compiles():
+    """Halves the time of compiling, for tests that compile many programs and run each of them briefly."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -23,7 +23,10 @@ from numpy.testing import assert_allclose
 import densor as dn
 from densor import flows, mcmc, ode, ops, train, transport
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|effective|ESS):densor.DensorWarning")  # The chains are short.
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiles"),
+    pytest.mark.filterwarnings("ignore:.*(R-hat|effective|ESS):densor.DensorWarning"),  # The chains are short.
+]
 
 POINTS = np.random.default_rng(0).uniform(0.5, 1.5, (8, 2)).astype(np.float32)
 

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 
 from densor import ode
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 Y0, RATES = np.array([1.0, 2]), np.array([1.0, 10])
 
 

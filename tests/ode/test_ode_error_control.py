@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import densor as dn
 from densor import ode
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RTOL, ATOL = 1e-5, 1e-7  # the defaults
 ADAPTIVE = [ode.Tsit5(), ode.Dopri5(), ode.Dop853(), ode.Adams(), ode.Rodas5P(), ode.Kvaerno5()]
 KINDS = ["at rest", "settling", "oscillating", "mildly stiff", "all zero"]
