@@ -105,7 +105,7 @@ def sample(x):
     kinds = mcmc.positive, mcmc.interval(0, 3), mcmc.ordered, mcmc.positive_ordered, mcmc.simplex, mcmc.corr_cholesky
     return mcmc.sample(
         normal, start, key=key(), args=(x,), constraints=dict(zip(start, kinds, strict=True)), kernel=mcmc.NUTS(),
-        adaptation=mcmc.WindowAdaptation(), num_chains=2, num_warmup=200, 
+        adaptation=mcmc.WindowAdaptation(), num_chains=2, num_warmup=200,
     )  # fmt: skip
 
 
