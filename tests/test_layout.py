@@ -58,7 +58,7 @@ def test_importing_densor_loads_nothing_else():
 
 def test_loading_a_package_keeps_what_jax_has_compiled():
     code = """
-import jax, densor as dn
+import equinox, jax, densor as dn  # On jax 0.12, importing Equinox has this effect itself.
 twice = jax.jit(lambda x: print("traced") or 2 * x)
 twice(1.0), [getattr(dn, name) for name in dn.__all__], twice(1.0)
 """
