@@ -102,7 +102,7 @@ def warn_of_kink(kink: str, consequence: str = _STALLS) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def warning_when_differentiated(kink: str, log_density: Array) -> Array:
-    """`log_density`. Differentiating it warns of the kink, so that the user hears as soon as training starts."""
+    """Return `log_density` unchanged. Differentiating the result warns of the kink, as happens when training starts."""
     return log_density
 
 

@@ -59,7 +59,7 @@ class Density:
         return any(map(is_traced, (*self.args.leaves, *self.jaxpr.consts)))
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
-        """Call the user's function again, for use under the transformations that are around `sample`."""
+        """Evaluate the density by calling the user's function, so that a `jit` or `vmap` around `sample` traces it."""
         with jaxprs.fresh_traces():
             return self.space.density(self.log_prob, jax.tree.map(jnp.asarray, self.args).unpack())(x)
 
@@ -98,7 +98,10 @@ class Density:
 
 
 def _input_types(space: Space, args: Packed) -> tuple[jax.ShapeDtypeStruct, list[Any]]:
-    """The position and the arrays in `args`. Concrete ones lose their sharding, since they will be gathered."""
+    """Return the types to trace the density with: that of the position, and those of the arrays in `args`.
+
+    Concrete arrays are described without their sharding, because they are gathered before a chain runs.
+    """
 
     def unsharded(x: Any) -> Any:
         is_placed = isinstance(x, Array) and not is_traced(x)

@@ -36,7 +36,7 @@ def default_device() -> Any:
 
 
 def candidates(density: Jaxpr) -> list[list[Any]]:
-    """Lists of devices, best first. A later list is for a density that cannot be compiled for an earlier one."""
+    """Return the sets of devices to try, best first. The next is used if the density does not compile for one."""
     default = default_device()
     if default.platform == "cpu":  # each further CPU device would compile again, for the same cores
         return [[default]]

@@ -157,7 +157,7 @@ def _label(path: tuple) -> str:
 
 
 def distinct_names(wanted: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
-    """Each of `wanted`, with underscores appended if it is reserved or has come before."""
+    """Make the `wanted` names distinct, by appending underscores to any that is reserved or already taken."""
     names: list[str] = []
     taken, others = set(reserved), set(wanted)
     for first_choice in wanted:

@@ -20,7 +20,7 @@ from densor.ode.driver import Ending, Observer, Outputs, interpolant_if
 from densor.ode.loops import own_turn, repeat
 from densor.ode.options import CheckpointAdjoint, ConstantStep
 from densor.ode.probes import extended, with_direction
-from densor.ode.problem import Data, Problem, System, system_of
+from densor.ode.problem import Data, Inputs, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Status
 from densor.ode.stepping import Attempt, Point, after, attempt, take_step
@@ -218,7 +218,7 @@ def backward(
     problem: Problem, data: Data, wanted: Any, outputs: Outputs, ending: Ending, store: Store, seeds: Outputs
 ) -> tuple[Data, None]:
     """The cotangents of the leaves of `data` that are true in `wanted`, given `seeds` for `outputs`."""
-    timed = any(jax.tree.leaves((wanted.t0, wanted.t1, wanted.jumps)))
+    timed = Inputs.of(wanted).any_time
     inputs = jax.tree.map(
         lambda want, x: x if want else None, wanted._replace(y0=False, t0=False, ts=None), data._replace(ts=None)
     )

@@ -39,7 +39,7 @@ class _Flat:
         return results
 
     def differentiated(self, moving: tuple[bool, ...]) -> "_Flat":
-        """The same function, on steps that also suit its derivative by the `moving` leaves."""
+        """Return this function with one more probe, to control the error of its derivative by the `moving` leaves."""
         data = jax.tree.unflatten(self.structure, moving[: self.structure.num_leaves])[0]
         if not any(jax.tree.leaves(data)):  # it is linear in the tangents and the cotangents
             return self
@@ -87,14 +87,14 @@ def _with_first_probe(problem: Problem, moving: Inputs, data: Data) -> Problem:
 
 
 def _nested(problem: Problem) -> Problem:
-    """The problem for a loop that is itself differentiated."""
+    """Mark the problem's loop as one that is itself differentiated, so that its probes stay out of that derivative."""
     return dataclasses.replace(
         problem, probing=problem.probing and dataclasses.replace(problem.probing, is_nested=True)
     )
 
 
 def _for_values(problem: Problem) -> Problem:
-    """The problem without a probe that the steps do not depend on."""
+    """Drop the probe of a solve with constant steps. It only tests stability, which the forward pass has done."""
     return dataclasses.replace(problem, probing=None) if isinstance(problem.controller, ConstantStep) else problem
 
 

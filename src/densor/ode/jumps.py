@@ -139,7 +139,10 @@ def _differ(system: System, a: _Place, b: _Place) -> Array:
 
 
 def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
-    """Narrow `ends` onto a change of decision. If both halves have one, take that where the field changes more."""
+    """Bisect the interval between `ends` until it closely brackets a place where one of the field's decisions changes.
+
+    If both halves hold such a place, the search goes on in the half across which the field changes more.
+    """
     scale = system.scale(ends[0].y, ends[1].y)
 
     def promise(a: _Place, b: _Place) -> Array:

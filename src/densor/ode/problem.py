@@ -30,6 +30,11 @@ class Inputs(NamedTuple):
     def of(data: "Data") -> "Inputs":
         return Inputs(data.y0, data.t0, data.t1, data.jumps, tuple(data.constants))
 
+    @property
+    def any_time(self) -> bool:
+        """Where the values are flags: whether that of `t0`, `t1` or the jumps is set."""
+        return any(jax.tree.leaves((self.t0, self.t1, self.jumps)))
+
 
 @dataclass(frozen=True)
 class Probing:
@@ -42,7 +47,7 @@ class Probing:
 
     @property
     def is_timed(self) -> bool:
-        return any(jax.tree.leaves((self.moving.t0, self.moving.t1, self.moving.jumps)))
+        return self.moving.any_time
 
 
 @dataclass(frozen=True)
