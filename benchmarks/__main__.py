@@ -4,7 +4,7 @@ import os
 import jax
 
 from benchmarks.sections import SECTIONS
-from densor.compiler.codegen.target import host
+from densor.llvm.target import host
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark tables.")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")

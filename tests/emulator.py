@@ -17,10 +17,10 @@ import jax
 import llvmlite.binding as llvm
 
 from benchmarks.kernels import instructions
-from densor.compiler import backends
-from densor.compiler.codegen import machine, target
-from densor.compiler.cpu import abi, jit
-from densor.compiler.cuda import launch, trial
+from densor.kernels.backends import dispatch
+from densor.kernels.backends.cuda import trial
+from densor.llvm import machine, target
+from densor.runtime import cpu_jit, ffi, ptx_launch
 
 FAULTS = ("the threads of a block met at different barriers", "a thread wrote outside shared memory")
 MARGIN = 4096
@@ -193,7 +193,7 @@ def _module(kernel, name):
         arguments="".join(f"ptr %buffer{n}, " for n in range(count)),
         report=ctypes.cast(_report, ctypes.c_void_p).value,
     )
-    return _as_coroutine(kernel.llvm_ir) + block + abi.handler(name, [kernel.blocks])
+    return _as_coroutine(kernel.llvm_ir) + block + ffi.handler(name, [kernel.blocks])
 
 
 @functools.cache
@@ -204,7 +204,7 @@ def _host():
 
 def compile_for_host(kernel):
     """The name of a custom call that runs the kernel, and its address."""
-    assert jit.is_available()
+    assert cpu_jit.is_available()
     assert 1 <= kernel.threads <= 1024
     name = f"emulated_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]}"
     with machine.lock:
@@ -212,14 +212,14 @@ def compile_for_host(kernel):
         module, _ = machine.optimised(_module(kernel, name), host, 0)
         passes = llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(speed_level=0))
         passes.getModulePassManager().run(module, passes)  # which turns coroutines into functions
-        jit._engine().add_object_file(llvm.ObjectFileRef.from_data(generator.emit_object(module)))
-        jit._engine().finalize_object()
-        return name, jit._engine().get_function_address(name)
+        cpu_jit._engine().add_object_file(llvm.ObjectFileRef.from_data(generator.emit_object(module)))
+        cpu_jit._engine().finalize_object()
+        return name, cpu_jit._engine().get_function_address(name)
 
 
 @functools.cache
 def registered(kernel):
-    ptx = launch.named_ptx(kernel)
+    ptx = ptx_launch.named_ptx(kernel)
     assert shared_bytes(kernel) <= 48 << 10
     for architecture in instructions.ARCHITECTURES if instructions.tool("ptxas") else ():
         instructions.assemble(ptx, architecture)
@@ -237,9 +237,9 @@ def call(kernel, results, buffers, aliases):
 @contextlib.contextmanager
 def emulated(monkeypatch):
     """Inside, `backend="cuda"` runs on the CPU."""
-    choose = backends.choose
-    monkeypatch.setattr(backends, "choose", lambda comp, name, on: choose(comp, name, name if name == "cuda" else on))
-    monkeypatch.setattr(launch, "call", call)
+    choose = dispatch.choose
+    monkeypatch.setattr(dispatch, "choose", lambda comp, name, on: choose(comp, name, name if name == "cuda" else on))
+    monkeypatch.setattr(ptx_launch, "call", call)
     monkeypatch.setattr(trial, "failure", lambda: None)
     faults.clear()
     with jax.default_device(jax.devices("cpu")[0]):

@@ -9,10 +9,10 @@ import emulator
 import jax
 import numpy as np
 
-from densor.compiler import backends, primitive
-from densor.compiler.cpu import abi, jit
-from densor.compiler.cpu.backend import Native
-from densor.compiler.cuda import launch
+from densor.kernels import primitive
+from densor.kernels.backends import dispatch
+from densor.kernels.backends.cpu.backend import Native
+from densor.runtime import cpu_jit, ffi, ptx_launch
 
 _libc = ctypes.CDLL(None)
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
@@ -42,13 +42,13 @@ def _call_handler(address, operands, results):
         return alive[-1].ctypes.data
 
     def listed(kind, arrays):
-        at = abi.OFFSETS["CallFrame", kind.lower()]
-        table = words({8 * n: words({abi.OFFSETS["Buffer", "data"]: a.ctypes.data}) for n, a in enumerate(arrays)})
-        return {at + abi.OFFSETS[kind, "size"]: len(arrays), at + abi.OFFSETS[kind, kind.lower()]: table}
+        at = ffi.OFFSETS["CallFrame", kind.lower()]
+        table = words({8 * n: words({ffi.OFFSETS["Buffer", "data"]: a.ctypes.data}) for n, a in enumerate(arrays)})
+        return {at + ffi.OFFSETS[kind, "size"]: len(arrays), at + ffi.OFFSETS[kind, kind.lower()]: table}
 
     refuse = ctypes.cast(_no_pool, ctypes.c_void_p).value
-    api = words({offset: refuse for (struct, _), offset in abi.OFFSETS.items() if struct == "Api"})
-    frame = words({abi.OFFSETS["CallFrame", "api"]: api} | listed("Args", operands) | listed("Rets", results))
+    api = words({offset: refuse for (struct, _), offset in ffi.OFFSETS.items() if struct == "Api"})
+    frame = words({ffi.OFFSETS["CallFrame", "api"]: api} | listed("Args", operands) | listed("Rets", results))
     assert _FUNCTION(address)(frame) is None
 
 
@@ -66,7 +66,7 @@ def fenced_kernels(monkeypatch, seed):
         return [np.array(output) for output in outputs]
 
     def call(self, correction, results, *buffers, input_output_aliases=()):
-        address = jit.handler_address(self.llvm_ir(correction), self.target)
+        address = cpu_jit.handler_address(self.llvm_ir(correction), self.target)
         return fenced_call(address, results, buffers, input_output_aliases)
 
     def launched(kernel, results, buffers, aliases):
@@ -74,10 +74,10 @@ def fenced_kernels(monkeypatch, seed):
 
     def run(*operands, comp, backend, correction):
         with jax.enable_x64(True):
-            return [jax.numpy.asarray(x) for x in backends.choose(comp, backend, "cpu").run(correction, *operands)]
+            return [jax.numpy.asarray(x) for x in dispatch.choose(comp, backend, "cpu").run(correction, *operands)]
 
     monkeypatch.setattr(Native, "_call", call)
-    monkeypatch.setattr(launch, "call", launched)
+    monkeypatch.setattr(ptx_launch, "call", launched)
     monkeypatch.setattr(primitive.comprehension_p, "impl", run)
     with jax.disable_jit():
         yield

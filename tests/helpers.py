@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from densor.arguments import default_devices
+from densor._common.arguments import default_devices
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,6 +1,7 @@
 """Rules for the source as a whole: the layers of imports, and a docstring on every public name."""
 
 import ast
+import graphlib
 import inspect
 import sys
 
@@ -10,14 +11,23 @@ from helpers import ROOT, run_python
 import densor as dn
 
 SOURCE = ROOT / "src" / "densor"
-PACKAGES = ["plot", "flows", "transport", "ops", "compiler", "ode", "mcmc", "train"]
-# Any other top-level module is shared: all may import it, and it imports no package.
-MAY_IMPORT = {
-    "plot": set(PACKAGES),
-    "flows": {"ode", "transport"},
-    "transport": {"ops", "compiler"},
-    "ops": {"compiler"},
-}
+# A package may import only those on later rows.
+LAYERS = [
+    ["plot"],
+    ["flows"],
+    ["transport"],
+    ["ops"],
+    ["frontends", "ode", "mcmc", "train"],
+    ["kernels", "whole_loops"],
+    ["runtime"],
+    ["llvm"],
+    ["errors"],
+    ["_common"],
+]
+KERNEL_LAYERS = [["primitive"], ["rules", "backends"], ["rewrites"], ["ir"]]
+# Both native back ends use parts of `xla` for the work that they leave to JAX.
+BACKEND_LAYERS = [["dispatch"], ["cpu", "cuda"], ["codegen", "xla"]]
+PUBLIC_PACKAGES = ["flows", "mcmc", "ode", "ops", "plot", "train", "transport"]
 PEERS = {"blackjax", "diffrax", "geomloss", "halide", "numpyro", "nutpie", "ot", "ott", "pykeops", "torch"}
 
 
@@ -31,29 +41,54 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_imports_point_down():
-    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
-        own = path.relative_to(SOURCE).parts[0]
-        for first, *rest in imports(path):
-            assert first not in PEERS, f"{path} imports the peer {first}"
-            assert [first, *rest[:1]] != ["jax", "_src"], f"{path} imports a private part of JAX"
-            assert first != "densor" or rest, f"{path} imports all of densor"
-            if first == "densor" and rest[0] in PACKAGES:
-                assert rest[0] in {own, *MAY_IMPORT.get(own, ())}, f"{path} imports densor.{rest[0]}"
+def modules_in(folder):
+    return [path for path in folder.rglob("*.py") if path != folder / "__init__.py"]
 
 
-def test_the_back_ends_do_not_import_each_other_or_the_rules():
-    banned = {"codegen": {"cpu", "cuda", "xla"}, "cpu": {"cuda"}, "cuda": {"cpu"}, "xla": {"codegen", "cpu", "cuda"}}
-    for name, others in banned.items():
-        for path in (SOURCE / "compiler" / name).glob("*.py"):
-            used = {parts[2] for parts in imports(path) if parts[:2] == ["densor", "compiler"]}
-            assert not used & {*others, "rules", "language"}, path
+@pytest.mark.parametrize(
+    ("package", "layers"),
+    [("densor", LAYERS), ("densor.kernels", KERNEL_LAYERS), ("densor.kernels.backends", BACKEND_LAYERS)],
+)
+def test_imports_point_down(package, layers):
+    prefix = package.split(".")
+    folder = SOURCE.parent.joinpath(*prefix)
+    row = {name: number for number, names in enumerate(layers) for name in names}
+    upward = []
+    for path in modules_in(folder):
+        own = path.relative_to(folder).parts[0].removesuffix(".py")
+        used = {parts[len(prefix)] for parts in imports(path) if parts[:-1][: len(prefix)] == prefix}
+        upward += [f"{path.relative_to(SOURCE)} imports {name}" for name in used - {own} if row[name] <= row[own]]
+    assert not upward
+
+
+def test_no_modules_import_each_other():
+    """This counts imports inside functions and under `TYPE_CHECKING` too."""
+    paths = {".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path for path in modules_in(SOURCE)}
+    graph = {
+        name: {".".join(parts[:end]) for parts in imports(path) for end in (-1, None)} & paths.keys()
+        for name, path in paths.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(paths)
+
+
+def test_the_source_imports_no_peer_and_nothing_private_of_jax():
+    for path in modules_in(SOURCE):
+        for parts in imports(path):
+            assert parts[0] not in PEERS, f"{path} imports the peer {parts[0]}"
+            assert parts[:2] != ["jax", "_src"], f"{path} imports a private part of JAX"
+            assert parts != ["densor"], f"{path} imports all of densor"
+
+
+def test_the_folders_of_the_tests_mirror_those_of_the_source():
+    for path in (ROOT / "tests").rglob("test_*.py"):
+        assert (SOURCE / path.parent.relative_to(ROOT / "tests")).is_dir(), path
 
 
 def test_importing_densor_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import densor; print(*sorted(set(sys.modules) - before))"
     loaded = run_python(code).split()
-    assert [name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names] == ["densor", "densor.errors"]
+    third_party = [name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names]
+    assert third_party == ["densor", "densor._common", "densor._common.errors", "densor.errors"]
 
 
 def test_loading_a_package_keeps_what_jax_has_compiled():
@@ -81,7 +116,7 @@ def own_docstring(value):
     return "" if text.startswith(getattr(value, "__name__", "") + "(") else text
 
 
-@pytest.mark.parametrize("package", ["", *(name for name in PACKAGES if name != "compiler")])
+@pytest.mark.parametrize("package", ["", *PUBLIC_PACKAGES])
 def test_every_public_name_has_a_docstring(package):
     missing = []
     for name, value in public_names():

@@ -17,7 +17,7 @@ import numpy as np
 import densor as dn
 from benchmarks.kernels.log_sums import CLOUD, CONV
 from benchmarks.measure import header, row
-from densor.compiler.cuda import launch
+from densor.runtime import ptx_launch
 
 ARCHITECTURES = ("sm_80", "sm_90")
 
@@ -51,10 +51,10 @@ def assemble(ptx: str, architecture: str, disassemble: bool = False) -> Assemble
 
 def kernels_of(function: Callable[..., Any], *shapes: tuple[int, ...]) -> list[str]:
     """The PTX of each kernel that a function of float32 arrays launches."""
-    with mock.patch.object(launch, "call", wraps=launch.call) as call:
+    with mock.patch.object(ptx_launch, "call", wraps=ptx_launch.call) as call:
         traced = jax.jit(lambda *args: function(*args)).trace(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes))
         traced.lower(lowering_platforms=("cuda",))
-    return [launch.ptx(each.args[0].llvm_ir) for each in call.call_args_list]
+    return [ptx_launch.ptx(each.args[0].llvm_ir) for each in call.call_args_list]
 
 
 def headline_kernels() -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ from densor.errors import (
 
 if TYPE_CHECKING:
     from densor import flows, mcmc, ode, ops, plot, train, transport
-    from densor.compiler.kernel import Kernel, define
+    from densor.frontends.text.kernel import Kernel, define
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import densor` is cheap.
-_LAZY = {"Kernel": "densor.compiler.kernel", "define": "densor.compiler.kernel"}
+_LAZY = {"Kernel": "densor.frontends.text.kernel", "define": "densor.frontends.text.kernel"}
 _PACKAGES = ("flows", "mcmc", "ode", "ops", "plot", "train", "transport")
 
 

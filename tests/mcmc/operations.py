@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 
 import densor as dn
 from densor import whole_loops
+from densor._common.pytrees import partition
 from densor.mcmc import compiled
 from densor.mcmc.adaptation import NONE
 from densor.mcmc.density import Density
 from densor.mcmc.program import Program
 from densor.mcmc.space import make_space
-from densor.trees import pack
 
 RANDOM = np.random.default_rng(0)
 INSIDE, OUTSIDE = np.array([0, 0, 5, -1, -6, 2]), np.array([0, 6, 99, -7, 2, 2])
@@ -96,7 +96,12 @@ IN_PARTS = {
 
 def compare(log_prob, *args, size=6, reference=None):
     """Checks the value and the gradient, and returns whether they came from one native function."""
-    x, packed, compile_whole, found = np.float32(RANDOM.uniform(-1, 1, size)), pack(args), whole_loops.compile_whole, []
+    x, packed, compile_whole, found = (
+        np.float32(RANDOM.uniform(-1, 1, size)),
+        partition(args),
+        whole_loops.compile_whole,
+        [],
+    )
     program = Program(make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NONE)
     code, constants = Density(log_prob, program.space, args).split()
     compiled._compile.cache_clear()
@@ -105,7 +110,9 @@ def compare(log_prob, *args, size=6, reference=None):
         point = compiled.Compiled(program, code, constants, jax.devices("cpu")[0]).evaluate(x)
     finally:
         whole_loops.compile_whole = compile_whole
-    value, gradient = jax.jit(jax.value_and_grad(lambda x, args: (reference or log_prob)(x, *args.unpack())))(x, packed)
+    value, gradient = jax.jit(jax.value_and_grad(lambda x, args: (reference or log_prob)(x, *args.combine())))(
+        x, packed
+    )
     assert_allclose(point.log_prob, value, rtol=1e-4, atol=1e-5)
     assert_allclose(point.gradient, gradient, rtol=1e-4, atol=1e-5)
     return found[0] is not None

@@ -7,9 +7,9 @@ import threading
 from pathlib import Path
 
 import jax
-import toys
 
-from densor import progress
+from densor._common import progress
+from train import toys
 
 
 def run(directory, data, **options):

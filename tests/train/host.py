@@ -10,11 +10,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import toys
 
 import densor as dn
 from densor import train
-from densor.raising import raise_if
+from densor._common.raising import raise_if
+from train import toys
 
 ADDRESS = "127.0.0.1:7654"  # free, since each pair has a network namespace of its own
 HEARTBEAT = 10

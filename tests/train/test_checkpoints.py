@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import crash
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +17,10 @@ import optax
 import pytest
 from helpers import on_cpu
 from numpy.testing import assert_array_equal
-from toys import (
+
+import densor as dn
+from train import crash
+from train.toys import (
     HANG,
     MODEL,
     ROWS,
@@ -31,8 +33,6 @@ from toys import (
     fit_plain,
     script,
 )
-
-import densor as dn
 
 ocp = pytest.importorskip("orbax.checkpoint")
 

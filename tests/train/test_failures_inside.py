@@ -11,7 +11,7 @@ import pytest
 from helpers import on_cpu, or_one
 
 import densor as dn
-from densor.raising import raise_if, warn_if
+from densor._common.raising import raise_if, warn_if
 
 STARTS = np.array([0.1, 0.2, 5.0, 0.3], np.float32)  # the third blows up
 

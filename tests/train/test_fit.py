@@ -16,12 +16,12 @@ import pandas as pd
 import pytest
 from helpers import on_cpu, or_one
 from numpy.testing import assert_allclose, assert_array_equal
-from toys import ADAM, MODEL, ROWS, assert_close, assert_identical, batch_at, contents, fit_plain, squared_error
 
 import densor as dn
 from densor.train import batch_moments
 from densor.train.data import as_source
 from densor.train.devices import make_mesh
+from train.toys import ADAM, MODEL, ROWS, assert_close, assert_identical, batch_at, contents, fit_plain, squared_error
 
 SGD = optax.sgd(0.1)
 

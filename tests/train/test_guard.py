@@ -8,10 +8,10 @@ import pytest
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
-from toys import assert_close, assert_identical
 
 import densor as dn
 from densor.train import Parallel, apply_if_finite
+from train.toys import assert_close, assert_identical
 
 NAN, INF = np.float32("nan"), np.float32("inf")
 PARAMS = {"b": np.float32(0.5), "w": np.array([1.0, -2.0], np.float32)}

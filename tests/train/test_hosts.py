@@ -8,10 +8,11 @@ import shutil
 import signal
 import subprocess
 
-import host
 import pytest
 from helpers import on_cpu
-from toys import HANG, assert_close, assert_identical, child_environment, contents, fit_noisy, script
+
+from train import host
+from train.toys import HANG, assert_close, assert_identical, child_environment, contents, fit_noisy, script
 
 pytest.importorskip("orbax.checkpoint")
 

@@ -18,10 +18,10 @@ from helpers import on_cpu, run_python
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
-from toys import HANG, MODEL, assert_close, batch_at, fit_plain, squared_error
 
 import densor as dn
 from densor.train import Parallel, batch_moments
+from train.toys import HANG, MODEL, assert_close, batch_at, fit_plain, squared_error
 
 X = np.arange(1, 9, dtype=np.float32)
 RANDOM = np.random.RandomState(1)

@@ -1,6 +1,5 @@
 """What the training tests and their child processes share: a small problem, and ways to compare trees."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -74,9 +73,7 @@ def assert_identical(actual, expected):
 
 
 def child_environment():
-    here = Path(__file__).parent
-    environment = helpers.child_environment(JAX_PLATFORMS="cpu")
-    return {**environment, "PYTHONPATH": os.pathsep.join([str(here), environment["PYTHONPATH"]])}
+    return helpers.child_environment(JAX_PLATFORMS="cpu")
 
 
 def script(name):

@@ -1,12 +1,12 @@
 """The divergence of close measures and of unequal masses, against Newton's method on the dense dual in float64."""
 
-import dense_transport as dense
 import jax
 import numpy as np
 import pytest
 
 import densor as dn
 from densor.transport import Cloud, Grid, divergence, sinkhorn
+from transport import dense_transport as dense
 
 EVEN = np.full(50, 0.02)
 

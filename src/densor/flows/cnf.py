@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor import ode, printing
-from densor.arguments import as_count, as_key, check_callable, check_choice
+from densor import ode
+from densor._common import printing
+from densor._common.arguments import as_count, as_key, check_callable, check_choice
+from densor._common.pytrees import is_array, is_inexact
 from densor.flows.dynamics import Dynamics, Given, velocity_at
 from densor.flows.fields import GradientField
 from densor.flows.integrate import Ends, integrate
@@ -21,7 +23,6 @@ from densor.flows.points import as_rows, conditions_for
 from densor.flows.smoothness import find_kink, warn_of_kink, warning_when_differentiated
 from densor.flows.units import Units
 from densor.ode.api import check_options
-from densor.trees import is_array, is_inexact
 
 _DIVERGENCES = ("exact", "hutchinson")
 _PARAMETERS = inspect.signature(ode.solve).parameters.values()
@@ -143,7 +144,7 @@ class CNF(eqx.Module):
         field = getattr(self.field, "__name__", type(self.field).__name__)
         count = sum(leaf.size for leaf in jax.tree.leaves(self.field) if is_inexact(leaf))
         where = f"{field} in {printing.counted(self.dim, 'dimension')}"
-        return printing.line(self, where, printing.counted(count, "parameter"), f"{self.divergence} divergence")
+        return printing.one_line(self, where, printing.counted(count, "parameter"), f"{self.divergence} divergence")
 
     def _base(self, n: int, key: Array) -> tuple[Array, Array]:
         for_points, rest = jax.random.split(as_key(key))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.arguments import call
+from densor._common.arguments import call_user_function
 from densor.flows.fields import GradientField
 from densor.flows.potential import MLPPotential
 
@@ -52,7 +52,7 @@ class Dynamics(eqx.Module):
 
 def velocity_at(field: Any, t: Any, x: Array, condition: Any) -> Array:
     form, given = ("field(t, x)", ()) if condition is None else ("field(t, x, condition)", (condition,))
-    velocity = jnp.asarray(call("field", form, field, t, x, *given))
+    velocity = jnp.asarray(call_user_function("field", form, field, t, x, *given))
     if velocity.shape != x.shape:
         raise ValueError(f"`field` must return a velocity of the point's shape, {x.shape}, not {velocity.shape}.")
     return velocity

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.arguments import call, check_callable
+from densor._common.arguments import call_user_function, check_callable
 from densor.flows.network import Network
 
 
@@ -48,7 +48,7 @@ class GradientField(eqx.Module):
 
     def __call__(self, t: Any, x: Array, *condition: Any) -> Array:
         def scalar(x: Array) -> Array:
-            value = call(
+            value = call_user_function(
                 "potential", f"potential(t, x{', condition' * len(condition)})", self.potential, t, x, *condition
             )
             if jnp.size(value) != 1:

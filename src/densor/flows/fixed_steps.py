@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from densor import ode
-from densor.jax_compat import vary_like
+from densor._common.jax_compat import vary_like
 
 _MOST_STEPS = 256  # the backward pass keeps the state at every stage
 _UNDERSTOOD = {"solver", "controller", "dt0", "rtol", "atol", "throw", "detect_stalls", "adjoint"}

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from densor import ode
-from densor.errors import SolveError
+from densor._common.errors import SolveError
+from densor._common.jax_compat import is_traced, is_tracing
+from densor._common.raising import raise_if, warn_if
 from densor.flows import fixed_steps
 from densor.flows.dynamics import Dynamics, Given
-from densor.jax_compat import is_traced, is_tracing
-from densor.raising import raise_if, warn_if
 
 
 class Ends(NamedTuple):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_key, as_number
+from densor._common.arguments import as_key, as_positive
+from densor._common.jax_compat import is_traced
 from densor.flows.cnf import CNF
 from densor.flows.dynamics import velocity_at
 from densor.flows.points import as_rows, conditions_for
-from densor.jax_compat import is_traced
 
 
 def _unpacked(flow: CNF, batch: Any) -> tuple[Array, Any]:
@@ -41,7 +41,7 @@ def likelihood_loss(
     """
     x, condition = _unpacked(flow, batch)
     given = {"kinetic": kinetic, "jacobian": jacobian}
-    weights = {name: as_number(name, w) for name, w in given.items() if is_traced(w) or not np.array_equal(w, 0)}
+    weights = {name: as_positive(name, w) for name, w in given.items() if is_traced(w) or not np.array_equal(w, 0)}
     found = flow.integrals(x, *weights, key=key, condition=condition, throw="warn")
     metrics = {"nll": -jnp.mean(found.pop("log_prob"))} | {name: jnp.mean(each) for name, each in found.items()}
     loss = sum((weight * metrics[name] for name, weight in weights.items()), metrics["nll"])
@@ -63,7 +63,7 @@ def flow_matching_loss(flow: CNF, batch: Any, key: Array, *, pairing: float | No
     if pairing is not None:
         if condition is not None:
             raise ValueError("`pairing` cannot be used with conditions: each condition's noise would not be normal.")
-        z = z[_partners(jax.lax.stop_gradient(x), z, as_number("pairing", pairing), for_pairs)]
+        z = z[_partners(jax.lax.stop_gradient(x), z, as_positive("pairing", pairing), for_pairs)]
     velocity = jax.vmap(lambda *point: velocity_at(flow.field, *point))(t, z + t[:, None] * (x - z), condition)
     return jnp.mean(jnp.sum((velocity - (x - z)) ** 2, 1))
 

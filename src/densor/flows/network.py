@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.arguments import as_count, as_key, check_callable
+from densor._common.arguments import as_count, as_key, check_callable
 
 
 class Network(eqx.Module):

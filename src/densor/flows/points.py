@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_array, check_finite
-from densor.jax_compat import whole
-from densor.trees import named_leaves
+from densor._common.arguments import as_array, check_finite
+from densor._common.jax_compat import unsharded
+from densor._common.pytrees import named_leaves
 
 
 def as_rows(name: str, x: Any, dim: int) -> tuple[Array, tuple[int, ...]]:
@@ -25,7 +25,7 @@ def as_rows(name: str, x: Any, dim: int) -> tuple[Array, tuple[int, ...]]:
     check_finite(name, x)
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.promote_types(jnp.result_type(x, 0.0), np.float32)
-    return whole(jnp.asarray(x, dtype)).reshape(-1, dim), shape[:-1]
+    return unsharded(jnp.asarray(x, dtype)).reshape(-1, dim), shape[:-1]
 
 
 def conditions_for(condition: Any, leading: tuple[int, ...]) -> Any:
@@ -34,7 +34,7 @@ def conditions_for(condition: Any, leading: tuple[int, ...]) -> Any:
     for name, leaf in named_leaves("condition", condition):
         leaf = leaf if isinstance(leaf, int | float) else as_array(name, leaf)  # A number keeps its weak type.
         check_finite(name, leaf)
-        leaf = whole(jnp.asarray(leaf))
+        leaf = unsharded(jnp.asarray(leaf))
         each = leaf.shape[: len(leading)] == leading
         leaves.append(
             leaf.reshape(count, *leaf.shape[len(leading) :]) if each else jnp.broadcast_to(leaf, (count, *leaf.shape))

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
-from densor.errors import warn
-from densor.jax_compat import CALLS, CUSTOM_DERIVATIVES
+from densor._common.errors import warn
+from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES
 
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _STEPS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_array
-from densor.jax_compat import is_traced
+from densor._common.arguments import as_array
+from densor._common.jax_compat import is_traced
 
 
 @dataclasses.dataclass(frozen=True)

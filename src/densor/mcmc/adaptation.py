@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_count, as_number, check_choice
-from densor.control import select
+from densor._common.arguments import as_count, as_positive, check_choice
+from densor._common.control_flow import select
 from densor.mcmc import fisher
 from densor.mcmc.dynamics import Rows
 from densor.mcmc.metric import Metric
@@ -74,8 +74,8 @@ class SimpleStepSizeAdaptation(Adaptation):
 
     def __post_init__(self) -> None:
         as_count("num_adaptation_steps", self.num_adaptation_steps)
-        object.__setattr__(self, "target_accept", as_number("target_accept", self.target_accept, below=1))
-        object.__setattr__(self, "adaptation_rate", as_number("adaptation_rate", self.adaptation_rate))
+        object.__setattr__(self, "target_accept", as_positive("target_accept", self.target_accept, below=1))
+        object.__setattr__(self, "adaptation_rate", as_positive("adaptation_rate", self.adaptation_rate))
 
     def update(self, tuning: Tuning, acceptance: Array, draw: Array, num_warmup: Array) -> Tuning:
         step, factor = tuning.step_size, 1 + self.adaptation_rate
@@ -102,7 +102,7 @@ class WindowAdaptation(Adaptation):
 
     def __post_init__(self) -> None:
         if self.target_accept is not None:
-            object.__setattr__(self, "target_accept", as_number("target_accept", self.target_accept, below=1))
+            object.__setattr__(self, "target_accept", as_positive("target_accept", self.target_accept, below=1))
         check_choice("metric", self.metric, _METRICS)
         if self.max_rank is not None:
             as_count("max_rank", self.max_rank, 1)

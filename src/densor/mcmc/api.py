@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from densor.arguments import as_count, as_devices, as_key, check_callable
-from densor.jax_compat import is_traced, is_tracing
+from densor._common.arguments import as_count, as_devices, as_key, check_callable
+from densor._common.jax_compat import is_traced, is_tracing
+from densor._common.pytrees import named_leaves
 from densor.mcmc import finish, placement, start, traced
 from densor.mcmc.adaptation import NONE, Adaptation, WindowAdaptation, tuning_from
 from densor.mcmc.chain import Chain
@@ -24,7 +25,6 @@ from densor.mcmc.program import Program
 from densor.mcmc.result import Run, Samples, complete
 from densor.mcmc.schedule import Schedule
 from densor.mcmc.space import as_values, make_space
-from densor.trees import named_leaves
 
 
 def sample(

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from densor import whole_loops
-from densor.arguments import cached
-from densor.jaxprs import Constants
+from densor._common.arguments import call_cached
+from densor._common.jaxprs import Constants
 from densor.mcmc import noise
 from densor.mcmc.adaptation import tuning_from
 from densor.mcmc.density import Code
@@ -69,7 +69,7 @@ class Compiled:
         leaves, structure = jax.tree.flatten((self._constants, self._origin, *self._at_rest, np.zeros(5, np.int32)))
         where = jax.tree.leaves(self._at_rest)[0].sharding
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in leaves)
-        self._advance = cached(_compile, program, device, code, self.x64, types, structure)
+        self._advance = call_cached(_compile, program, device, code, self.x64, types, structure)
 
     def advance(self, point: Point, tuning: Any, metric: Any, block: noise.Noise, order: Order) -> Any:
         return self._advance(self._constants, point, tuning, metric, block, np.array(order, np.int32))

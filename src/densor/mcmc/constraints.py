@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.arguments import as_array
+from densor._common.arguments import as_array
 
 Shape = tuple[int, ...]
 

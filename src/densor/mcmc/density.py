@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor import jaxprs
-from densor.errors import SolveError
-from densor.jax_compat import is_traced
+from densor._common import jaxprs
+from densor._common.errors import SolveError
+from densor._common.jax_compat import is_traced
+from densor._common.pytrees import Partitioned, StaticPart, numbers_as_arrays, partition
+from densor._common.raising import forced_throw
 from densor.mcmc.dynamics import Point
 from densor.mcmc.space import Space, using_args
-from densor.throwing import forced_throw
-from densor.trees import Packed, Skeleton, numbers_as_arrays, pack
 
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
@@ -42,15 +42,13 @@ class Density:
         self.log_prob, self.space = jaxprs.always_fresh(log_prob), space
         self.args, self.jaxpr = using_args(self._trace, args)
 
-    def _trace(self, args: tuple) -> tuple[Packed, Any]:
+    def _trace(self, args: tuple) -> tuple[Partitioned, Any]:
         """The arguments, and the closed jaxpr of the value as a function of the position and their arrays."""
-        packed = pack(numbers_as_arrays(args))
+        packed = partition(numbers_as_arrays(args))
 
-        return packed, jax.make_jaxpr(functools.partial(self._value, packed.skeleton))(
-            *_input_types(self.space, packed)
-        )
+        return packed, jax.make_jaxpr(functools.partial(self._value, packed.static))(*_input_types(self.space, packed))
 
-    def _value(self, skeleton: Skeleton, x: Array, arrays: list[Array]) -> Array:
+    def _value(self, skeleton: StaticPart, x: Array, arrays: list[Array]) -> Array:
         return self.space.log_density(self.log_prob, skeleton.fill(arrays), x)
 
     @property
@@ -61,7 +59,7 @@ class Density:
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         """Evaluate the density by calling the user's function, so that a `jit` or `vmap` around `sample` traces it."""
         with jaxprs.fresh_traces():
-            return self.space.density(self.log_prob, jax.tree.map(jnp.asarray, self.args).unpack())(x)
+            return self.space.density(self.log_prob, jax.tree.map(jnp.asarray, self.args).combine())(x)
 
     def split(self) -> tuple[Code, jaxprs.Constants]:
         """The part that is compiled, and the part that is passed to the compiled code.
@@ -74,7 +72,7 @@ class Density:
         is_sharded = any(isinstance(x, Array) and len(x.sharding.device_set) > 1 for x in jaxpr.consts)
         has_gradient = is_sharded or jaxprs.has_hidden_rules(jaxpr)
         if has_gradient:
-            both = jax.jit(jax.value_and_grad(functools.partial(self._value, self.args.skeleton)))
+            both = jax.jit(jax.value_and_grad(functools.partial(self._value, self.args.static)))
             with jaxprs.fresh_traces():
                 jaxpr = both.trace(*_input_types(self.space, self.args)).lojax.jaxpr
         template, constants = jaxprs.split(jaxpr, self.args.leaves, differentiable=not has_gradient)
@@ -84,7 +82,7 @@ class Density:
         """The explanation of the first solve that fails at `point`, even if it was told not to throw."""
         if not jaxprs.has_hidden_rules(self.jaxpr):  # then it has no solve, and a compilation is spared
             return None
-        value = functools.partial(self._value, self.args.skeleton)
+        value = functools.partial(self._value, self.args.static)
         failing = jax.value_and_grad(value) if np.isfinite(point.log_prob) else value
         try:
             with forced_throw(), jaxprs.fresh_traces():
@@ -97,7 +95,7 @@ class Density:
         return None
 
 
-def _input_types(space: Space, args: Packed) -> tuple[jax.ShapeDtypeStruct, list[Any]]:
+def _input_types(space: Space, args: Partitioned) -> tuple[jax.ShapeDtypeStruct, list[Any]]:
     """Return the types to trace the density with: that of the position, and those of the arrays in `args`.
 
     Concrete arrays are described without their sharding, because they are gathered before a chain runs.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import fft, special
 
-from densor.arguments import as_array
+from densor._common.arguments import as_array
 from densor.mcmc.pool import cores
 
 _BATCH = 1 << 16  # numbers at a time, which stay in the cache

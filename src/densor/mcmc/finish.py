@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from densor import jaxprs
-from densor.jax_compat import is_traced
+from densor._common import jaxprs
+from densor._common.jax_compat import is_traced
 from densor.mcmc.constraints import free
 from densor.mcmc.dynamics import Stats
 from densor.mcmc.space import Space

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 from jax import Array
 
-from densor.arguments import as_count, as_number
-from densor.control import loop, select
+from densor._common.arguments import as_count, as_positive
+from densor._common.control_flow import select, while_loop
 from densor.mcmc.dynamics import Hamiltonian, Phase, Point, Stats, Transition, judge, uniform
 from densor.mcmc.kernel import Kernel
 
@@ -27,7 +27,7 @@ class HMC(Kernel):
     num_leapfrog_steps: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "step_size", as_number("step_size", self.step_size))
+        object.__setattr__(self, "step_size", as_positive("step_size", self.step_size))
         object.__setattr__(self, "num_leapfrog_steps", as_count("num_leapfrog_steps", self.num_leapfrog_steps, 1))
 
     @property
@@ -45,7 +45,7 @@ class HMC(Kernel):
             # Only what is not finite ends a path early, since the reversed path would end there too.
             return _Path(end, path.steps + 1, ~jnp.isfinite(end.energy))
 
-        end, steps, _ = loop(
+        end, steps, _ = while_loop(
             lambda path: (path.steps < limit) & ~path.diverged, advance, _Path(start, jnp.int32(0), jnp.array(False))
         )
         diverged, log_ratio = judge(energy, end.energy)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_key
+from densor._common.arguments import as_key
 from densor.mcmc.dynamics import SEED_WORDS, Hamiltonian, Point, Transition
 from densor.mcmc.metric import IDENTITY
 from densor.mcmc.space import Space, as_values, make_space, using_args

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import loop
+from densor._common.control_flow import while_loop
 
 BLOCK = 4  # directions that are applied together
 SMALL = 24  # dimensions up to which one matrix is cheaper than a loop over directions
@@ -50,7 +50,7 @@ class Metric(NamedTuple):
             weights = jnp.sum(block * vector[None], 1) * stretch
             return row + BLOCK, total + sum(weights[n] * block[n] for n in range(BLOCK))
 
-        return loop(lambda carry: carry[0] < self.rank, add_block, (jnp.int32(0), vector), self)[1]
+        return while_loop(lambda carry: carry[0] < self.rank, add_block, (jnp.int32(0), vector), self)[1]
 
 
 def diagonal(scale: np.ndarray, most_rank: int) -> Metric:

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_count, as_number
-from densor.control import loop, row, select, with_row
+from densor._common.arguments import as_count, as_positive
+from densor._common.control_flow import row, select, while_loop, with_row
 from densor.mcmc.dynamics import Hamiltonian, Phase, Point, Stats, Transition, judge, uniform
 from densor.mcmc.kernel import Kernel
 
@@ -73,7 +73,7 @@ def _merge(stack: _Span, number: Array, momentum: Array) -> tuple[_Span, Array, 
         left = _Span(*(row(x, level) for x in stack))
         return left.first, left.total + total, level + 1, _turns(left, _Span(first, momentum, total))
 
-    first, total, level, turned = loop(going, merge, (momentum, momentum, jnp.int32(0), jnp.array(False)))
+    first, total, level, turned = while_loop(going, merge, (momentum, momentum, jnp.int32(0), jnp.array(False)))
     return _Span(first, momentum, total), level, turned
 
 
@@ -141,7 +141,7 @@ class NUTS(Kernel):
     max_tree_depth: int = 10
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "step_size", as_number("step_size", self.step_size))
+        object.__setattr__(self, "step_size", as_positive("step_size", self.step_size))
         if as_count("max_tree_depth", self.max_tree_depth, 1) > 20:
             raise ValueError(f"`max_tree_depth` must be at most 20, not {self.max_tree_depth}.")
 
@@ -173,7 +173,7 @@ class NUTS(Kernel):
             grown = system.fuse(_grown) if system.fuse else _grown
             return grown(seed, energy, tree, system.leapfrog(tree.front, tree.step))
 
-        tree = loop(lambda tree: (tree.size <= limit) & ~tree.stopped, grow, tree)
+        tree = while_loop(lambda tree: (tree.size <= limit) & ~tree.stopped, grow, tree)
         kept, steps = tree.kept, tree.size - 1
         rate = tree.acceptance / steps.astype(step.dtype)
         stats = Stats(kept.moved, tree.diverged, steps, step, kept.energy, kept.point.log_prob, rate, -tree.lightest)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from densor.jaxprs import aval_of, holds_functions
+from densor._common.jaxprs import aval_of, holds_functions
 
 # Sampling eight schools took 7.6 s on an H200, which is about 150 µs for each leapfrog step and nearly all overhead.
 # One CPU core takes 18 µs for the gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000.

@@ -7,11 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from densor._common.progress import deferred_interrupt, progress_bar
 from densor.mcmc import strays
 from densor.mcmc.chain import Chain
 from densor.mcmc.compiled import Compiled, on_host
 from densor.mcmc.schedule import Schedule
-from densor.progress import deferred_interrupt, progress_bar
 
 
 def cores() -> int:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from densor._common.printing import counted
 from densor.mcmc import diagnostics
 from densor.mcmc.adaptation import SimpleStepSizeAdaptation, WindowAdaptation
 from densor.mcmc.diagnostics import Chains
 from densor.mcmc.nuts import NUTS
 from densor.mcmc.schedule import Schedule
 from densor.mcmc.summary import as_columns, column_names
-from densor.printing import counted
 
 _R_HAT = 1.01
 _ESS_PER_CHAIN = 100

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.control import loop, row, select, with_row
+from densor._common.control_flow import row, select, while_loop, with_row
 from densor.mcmc.adaptation import Adaptation, Tuning
 from densor.mcmc.dynamics import Hamiltonian, Point, Rows, Stats
 from densor.mcmc.kernel import Kernel
@@ -57,7 +57,9 @@ class Program:
             rows = jax.tree.map(lambda xs, x: with_row(xs, index, x), rows, new)
             return n + 1, point, self.adaptation.update(tuning, found.stats.acceptance_rate, n, num_warmup), rows
 
-        return loop(lambda carry: carry[0] < first + count, draw, (first, point, tuning, self.blank_rows(length)))[1:]
+        return while_loop(
+            lambda carry: carry[0] < first + count, draw, (first, point, tuning, self.blank_rows(length))
+        )[1:]
 
     def blank_rows(self, length: int) -> Rows:
         widths = (self.space.size, self.space.size, len(Stats._fields))

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from densor import printing
-from densor.arguments import as_count
-from densor.errors import warn
+from densor._common import printing
+from densor._common.arguments import as_count
+from densor._common.errors import warn
 from densor.mcmc import finish, pool, problems
 from densor.mcmc.chain import Chain
 from densor.mcmc.compiled import Compiled, on_host
@@ -118,15 +118,15 @@ class Samples:
 
     def __repr__(self) -> str:
         diverging = self.stats["diverging"]
-        reason = printing.unreadable(diverging)
+        reason = printing.why_no_values(diverging)
         shape: tuple[int, ...] = getattr(diverging, "shape", ())
         if len(shape) < 2:  # taken apart by `tree.map`
-            return printing.line(self, self._names(), reason)
+            return printing.one_line(self, self._names(), reason)
         size = f"{printing.counted(shape[-2], 'chain')} of {printing.counted(shape[-1], 'draw')} of {self._names()}"
         diverged = reason or (f"{count} diverged" if (count := np.count_nonzero(diverging)) else "")
         warnings = printing.counted(len(self.warnings), "warning") * bool(self.warnings)
-        return printing.line(
-            self, printing.batch(shape[:-2]), size, diverged, warnings, "interrupted" * self.interrupted
+        return printing.one_line(
+            self, printing.format_batch(shape[:-2]), size, diverged, warnings, "interrupted" * self.interrupted
         )
 
     def _names(self) -> str:

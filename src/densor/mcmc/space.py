@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_array, call
-from densor.jax_compat import alike, is_traced
+from densor._common.arguments import as_array, call_user_function
+from densor._common.jax_compat import is_traced, unify_sharding
+from densor._common.printing import counted
+from densor._common.pytrees import in_native_byte_order, is_array, named_leaves, subtrees
 from densor.mcmc.constraints import Constraint, Shape, free
-from densor.printing import counted
-from densor.trees import in_native_byte_order, is_array, named_leaves, subtrees
 
 Result = TypeVar("Result")
 
@@ -70,7 +70,7 @@ class Space:
         """The log-density of an unconstrained vector."""
         position, log_jacobian = self.constrain(vector)
         form = f"log_prob(position, *args), here with {counted(len(args), 'item')} in `args`"
-        return _scalar(call("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
+        return _scalar(call_user_function("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
 
     def density(self, log_prob: Callable[..., Any], args: tuple) -> Callable[[Array], tuple[Array, Array]]:
         """The unconstrained log-density and its gradient."""
@@ -90,7 +90,7 @@ def _scalar(value: Any, dtype: np.dtype) -> Array:
 def as_values(root: str, position: Any) -> list[Any]:
     """The leaves as floating-point arrays: NumPy's, unless one is traced. None is split along a mesh."""
     values = [_floating(name, leaf) for name, leaf in named_leaves(root, position)]
-    return alike([jnp.asarray(x) for x in values]) if any(map(is_traced, values)) else values
+    return unify_sharding([jnp.asarray(x) for x in values]) if any(map(is_traced, values)) else values
 
 
 def using_args(use: Callable[[tuple], Result], args: Sequence[Any]) -> Result:

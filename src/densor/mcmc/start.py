@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from densor.errors import SamplingError
+from densor._common.errors import SamplingError
 from densor.mcmc import fisher, noise
 from densor.mcmc.adaptation import WindowAdaptation
 from densor.mcmc.constraints import free

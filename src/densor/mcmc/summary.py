@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from densor import printing
+from densor._common import printing
 from densor.mcmc import diagnostics
 from densor.mcmc.diagnostics import Chains
 from densor.mcmc.space import Space

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import loop, select
-from densor.jax_compat import vary_like
+from densor._common.control_flow import select, while_loop
+from densor._common.jax_compat import vary_like
 from densor.mcmc import noise, start
 from densor.mcmc.adaptation import tuning_from
 from densor.mcmc.density import Density
@@ -80,7 +80,9 @@ def _dispersed(program: Program, evaluate: Callable[[Array], Point], given: Poin
         near = start.is_near(point, given)
         return n + 1, near, select(near, point, given)
 
-    return loop(lambda carry: (carry[0] < len(radii)) & ~carry[1], attempt, (jnp.int32(0), jnp.array(False), given))[2]
+    return while_loop(
+        lambda carry: (carry[0] < len(radii)) & ~carry[1], attempt, (jnp.int32(0), jnp.array(False), given)
+    )[2]
 
 
 def _orders(schedule: Schedule) -> np.ndarray:

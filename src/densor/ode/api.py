@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor import jax_compat
-from densor.arguments import check_callable, check_choice
-from densor.control import select
+from densor._common import jax_compat
+from densor._common.arguments import check_callable, check_choice
+from densor._common.control_flow import select
+from densor._common.flattening import FlatLayout
+from densor._common.pytrees import numbers_as_arrays, partition
+from densor._common.raising import is_throw_forced
 from densor.ode import derivatives, events, inputs, tracing
 from densor.ode.collectives import Group, collective_axes
 from densor.ode.driver import Ending, Outputs
 from densor.ode.failure import raise_if_failed
-from densor.ode.layout import Layout
 from densor.ode.loops import with_tangent
 from densor.ode.messages import Subject
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, Event, PIDController, SaveAt
@@ -27,8 +29,6 @@ from densor.ode.solution import Dense, Solution
 from densor.ode.solvers.base import Solver
 from densor.ode.solvers.explicit import Tsit5
 from densor.ode.status import Status
-from densor.throwing import is_throw_forced
-from densor.trees import numbers_as_arrays, pack
 
 
 @jax.disable_jit(False)  # A solve is always compiled, since its loops have no Python form.
@@ -89,7 +89,7 @@ def solve(
     args = numbers_as_arrays(args)
     given = {"t0": t0, "t1": t1, "dt0": dt0, "saveat": save.ts, "jump_ts": jump_ts}
     y, times, field, constants = _trace_field(f, y0, args, given)
-    layout = Layout.of(y, "y")
+    layout = FlatLayout.of(y, "y")
     inputs.check_field(field.output, layout)
     condition, event_constants = (None, []) if event is None else tracing.trace("event", event.g, args, times["t0"], y)
     if condition is not None:
@@ -151,8 +151,8 @@ def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any
 
     def traced_for(dtypes: list[np.dtype]) -> tuple[Any, dict[str, Any], tracing.Traced, list]:
         y = jax.tree.unflatten(structure, list(map(inputs.as_type, leaves, dtypes)))
-        times = inputs.times(given, Layout.of(y, "y").dtype)
-        y, times = jax_compat.vary_like((y, times), pack((f, args)).leaves)
+        times = inputs.times(given, FlatLayout.of(y, "y").dtype)
+        y, times = jax_compat.vary_like((y, times), partition((f, args)).leaves)
         return y, times, *tracing.trace("f", f, args, times["t0"], y)
 
     dtypes = inputs.state_types(leaves)
@@ -167,7 +167,7 @@ def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _data(layout: Layout, y: Any, times: dict[str, Any], rtol: Any, atol: Any) -> Data:
+def _data(layout: FlatLayout, y: Any, times: dict[str, Any], rtol: Any, atol: Any) -> Data:
     direction = jnp.where(times["t1"] < times["t0"], -1, 1).astype(times["t0"].dtype)
     t0, t1 = direction * times["t0"], direction * times["t1"]
     ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.control import row, select, with_row
+from densor._common.control_flow import row, select, with_row
+from densor._common.flattening import FlatLayout
 from densor.ode.diagnosis import Finding, first_of
 from densor.ode.driver import Ending, Outputs, integrate
-from densor.ode.layout import Layout
 from densor.ode.loops import repeat
 from densor.ode.options import ConstantStep
 from densor.ode.problem import Data, Inputs, Probing, Problem, System, gap, system_of
@@ -38,7 +38,7 @@ class _Backward:
         self.problem, self.data, self.outputs, self.seeds = problem, data, outputs, seeds
         self.system, self.size = system_of(problem, data), len(data.y0)
         self.numbers = [n for n, want in enumerate(wanted.constants) if want]
-        self.layout = Layout.of([data.constants[n] for n in self.numbers], "constants")
+        self.layout = FlatLayout.of([data.constants[n] for n in self.numbers], "constants")
         self.extra = sum(self.layout.sizes)
         self.ts = jnp.concatenate([data.t0[None], *([] if data.ts is None else [data.ts])])
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import row, select, with_row
+from densor._common.control_flow import row, select, with_row
 from densor.ode.driver import Ending, Observer, Outputs, interpolant_if
 from densor.ode.loops import own_turn, repeat
 from densor.ode.options import CheckpointAdjoint, ConstantStep

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from densor.jax_compat import vary_like
+from densor._common.jax_compat import vary_like
 
 Tree = TypeVar("Tree")
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from densor.control import select
-from densor.errors import warn
+from densor._common.control_flow import select
+from densor._common.errors import warn
 from densor.ode import backsolve, checkpoints, jumps, opaque, probes, stability
 from densor.ode.driver import Ending, Outputs, integrate
 from densor.ode.failure import raise_if_failed

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import row, select
-from densor.jax_compat import vary_like
+from densor._common.control_flow import row, select
+from densor._common.jax_compat import vary_like
 from densor.ode.collectives import Group
 from densor.ode.options import ConstantStep
 from densor.ode.problem import System, gap

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from densor.control import row, select, with_row
+from densor._common.control_flow import row, select, with_row
 from densor.ode import watch
 from densor.ode.diagnosis import Finding, Symptoms, first_of, nonfinite_in, tolerance_too_fine
 from densor.ode.loops import own_turn, repeat, when

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from densor.control import select
-from densor.jax_compat import vary_like
+from densor._common.control_flow import select
+from densor._common.jax_compat import vary_like
 from densor.ode.driver import Ending, Outputs, crosses
 from densor.ode.loops import when, with_tangent
 from densor.ode.problem import Data, Problem, System, gap, system_of

@@ -2,10 +2,10 @@
 
 from typing import TypeVar
 
-from densor.errors import SolveError
+from densor._common.errors import SolveError
+from densor._common.raising import raise_if, warn_if
 from densor.ode.messages import Subject, explain
 from densor.ode.status import Report, Status
-from densor.raising import raise_if, warn_if
 
 Tree = TypeVar("Tree")
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_array
-from densor.jax_compat import is_traced, whole
-from densor.ode.layout import Layout
+from densor._common.arguments import as_array
+from densor._common.flattening import FlatLayout
+from densor._common.jax_compat import is_traced, unsharded
 
 
 def _concrete(*values: Any) -> bool:
@@ -21,7 +21,7 @@ def _numeric(name: str, value: Any, kinds: str) -> Any:
     if type(value) in (int, float, complex):
         dtype = np.dtype(type(value))
     else:
-        value = whole(as_array(name, value))
+        value = unsharded(as_array(name, value))
         dtype = value.dtype
     if ("f" if jnp.issubdtype(dtype, jnp.floating) else getattr(dtype, "kind", "")) not in kinds:
         wanted = "numbers" if "c" in kinds else "real numbers"
@@ -105,7 +105,7 @@ def _check_saves(found: dict[str, Any]) -> None:
         )
 
 
-def tolerance(name: str, given: Any, layout: Layout) -> Any:
+def tolerance(name: str, given: Any, layout: FlatLayout) -> Any:
     """One number, or a list with a number or an array for each leaf."""
     if jax.tree_util.all_leaves([given]) and np.ndim(given) == 0:
         return checked_tolerance(name, given, ())
@@ -134,7 +134,7 @@ def checked_tolerance(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return float(value) if type(value) is int else value
 
 
-def check_field(output: Layout, state: Layout) -> None:
+def check_field(output: FlatLayout, state: FlatLayout) -> None:
     if output.tree != state.tree:
         odd = sorted(set(output.names) ^ set(state.names))
         where = f" They differ at {odd[0]}." if odd else ""
@@ -148,7 +148,7 @@ def check_field(output: Layout, state: Layout) -> None:
             raise TypeError(f"`f` returned {dtype} for {name}, which is {kind}. Make that leaf of `y0` complex.")
 
 
-def check_event(output: Layout) -> None:
+def check_event(output: FlatLayout) -> None:
     if len(output.shapes) != 1 or output.sizes != [1] or output.dtypes[0].kind in "bc":
         found = ", ".join(f"{dtype}{shape}" for dtype, shape in zip(output.dtypes, output.shapes, strict=True))
         raise ValueError(

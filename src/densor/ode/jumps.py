@@ -19,16 +19,16 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from densor import jax_compat
-from densor.control import select
-from densor.errors import DensorWarning
-from densor.jaxprs import scan_counts
+from densor._common import jax_compat
+from densor._common.control_flow import select
+from densor._common.errors import DensorWarning
+from densor._common.flattening import FlatLayout
+from densor._common.jaxprs import scan_counts
+from densor._common.raising import warn_if
 from densor.ode.driver import Observer
-from densor.ode.layout import Layout
 from densor.ode.loops import when
 from densor.ode.problem import Inputs, System
 from densor.ode.stepping import Attempt, Point
-from densor.raising import warn_if
 
 Tree = TypeVar("Tree")
 
@@ -220,7 +220,7 @@ def observer(system: System, moving: Inputs) -> Observer | None:
     return Observer(start, observe)
 
 
-def _crossed_jump(jump: Jump, layout: Layout) -> Exception:
+def _crossed_jump(jump: Jump, layout: FlatLayout) -> Exception:
     first = np.argmax(np.ravel(jump.found))
     t, component = np.ravel(jump.t)[first], int(np.ravel(jump.component)[first])
     return DensorWarning(
@@ -232,7 +232,7 @@ def _crossed_jump(jump: Jump, layout: Layout) -> Exception:
     )
 
 
-def warn_if_crossed(jump: Jump | None, ok: Array, layout: Layout, results: Tree) -> Tree:
+def warn_if_crossed(jump: Jump | None, ok: Array, layout: FlatLayout, results: Tree) -> Tree:
     """Warn if the observer saw a jump in a solve that was `ok`. Return `results`, made to depend on the check."""
     if jump is None:
         return results

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from densor.control import loop, select
-from densor.jax_compat import vary_like
+from densor._common.control_flow import select, while_loop
+from densor._common.jax_compat import vary_like
 
 Tree = TypeVar("Tree")
 
@@ -47,7 +47,7 @@ mlir.register_lowering(_own_turn_p, lambda ctx, active: [mlir.ir_constant(np.Tru
 
 def repeat(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Any) -> Tree:
     """Run `body` while any member is `active`. It must leave the others unchanged. `like` is any of the inputs."""
-    return loop(lambda carry: any_member(active(carry)), body, start, like)
+    return while_loop(lambda carry: any_member(active(carry)), body, start, like)
 
 
 def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:

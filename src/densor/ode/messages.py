@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from densor.ode.layout import Layout
+from densor._common.flattening import FlatLayout
 from densor.ode.options import ConstantStep
 from densor.ode.problem import Problem
 from densor.ode.status import Cause, Report, Status
@@ -99,7 +99,7 @@ _WITHOUT_CAUSE = {
 class Subject:
     """What a report is about."""
 
-    layout: Layout
+    layout: FlatLayout
     solver: str
     constant_steps: bool
     backward: bool

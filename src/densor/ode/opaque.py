@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from densor import jax_compat
-from densor.errors import SolveError
+from densor._common import jax_compat
+from densor._common.errors import SolveError
 from densor.whole_loops import as_one_function
 
 Function = Callable[..., list[Array]]  # from arrays to arrays; equal ones share their compiled code
@@ -74,7 +74,7 @@ def call(function: Function, axis_names: frozenset, *args: Array) -> list[Array]
     """`function(*args)`, whose collectives use the axes in `axis_names`."""
     if not axis_names and not any(map(jax_compat.is_traced, args)):
         return _impl(*args, function=function)
-    return _bind(function, jax_compat.alike(args), axis_names)
+    return _bind(function, jax_compat.unify_sharding(args), axis_names)
 
 
 def linear_call(
@@ -91,7 +91,7 @@ def linear_call(
     `transpose(*fixed, *cotangents)` gives a cotangent for each of `tangents`. It is called as it is.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
-    args = jax_compat.alike([*fixed, *tangents])
+    args = jax_compat.unify_sharding([*fixed, *tangents])
     return _call_p.bind(
         *args,
         function=function,
@@ -187,7 +187,10 @@ def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **para
     count = len(args) if transpose is None else transpose[1]
     # Each member gets a tangent of its own. JAX transposes that to a sum over the members.
     tangents = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args[count:], axes[count:], strict=True)]
-    args, batched = jax_compat.alike([*args[:count], *tangents]), _Batched(function, tuple(axes[:count]), size, name)
+    args, batched = (
+        jax_compat.unify_sharding([*args[:count], *tangents]),
+        _Batched(function, tuple(axes[:count]), size, name),
+    )
     transpose = transpose and (dataclasses.replace(batched, function=transpose[0]), count)
     results = _bind(batched, args, params["axis_names"] - {name}, transpose)
     return [jax_compat.split_as_batch(x, batch) for x in results], [0] * len(results)

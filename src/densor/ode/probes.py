@@ -23,12 +23,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.jax_compat import vary_like
+from densor._common.jax_compat import vary_like
+from densor._common.pytrees import subtrees
 from densor.ode.loops import when
 from densor.ode.options import ConstantStep
 from densor.ode.problem import Inputs, System, gap
 from densor.ode.solvers.base import Step
-from densor.trees import subtrees
 
 Extra = TypeVar("Extra")
 

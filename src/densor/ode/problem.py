@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor._common.flattening import FlatLayout
 from densor.ode.collectives import Group
-from densor.ode.layout import Layout
 from densor.ode.loops import with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, PIDController
 from densor.ode.solvers.base import Context, Solver
@@ -52,7 +52,7 @@ class Probing:
 
 @dataclass(frozen=True)
 class Problem:
-    layout: Layout
+    layout: FlatLayout
     field: Traced
     event: Traced | None
     event_direction: int
@@ -148,7 +148,7 @@ class System:
 
 # Jitted, so that all the stages of all the passes share one trace, one derivative and one lowering.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _slope(field: Traced, layout: Layout, constants: list[Array], direction: Array, t: Array, y: Array) -> Array:
+def _slope(field: Traced, layout: FlatLayout, constants: list[Array], direction: Array, t: Array, y: Array) -> Array:
     return direction.astype(y.dtype) * layout.pack(field(constants, direction * t, layout.leaves(y)))
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor import printing
-from densor.jax_compat import is_traced
+from densor._common import printing
+from densor._common.jax_compat import is_traced
 from densor.ode import messages
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Report, Status
@@ -105,12 +105,12 @@ class Solution:
 
     def __repr__(self) -> str:
         report = self._report
-        if reason := printing.unreadable(report.status, report.t, report.accepted, report.rejected):
-            return printing.line(self, reason)
+        if reason := printing.why_no_values(report.status, report.t, report.accepted, report.rejected):
+            return printing.one_line(self, reason)
         status, steps = np.asarray(report.status), np.asarray(report.accepted) + np.asarray(report.rejected)
         advice = "see explain()" * bool(np.any(status > Status.EVENT))
         if status.ndim:
             counts = (f"{count} {each.name}" for each in Status if (count := np.sum(status == each)))
-            return printing.line(self, printing.batch(status.shape), *counts, advice)
+            return printing.one_line(self, printing.format_batch(status.shape), *counts, advice)
         end = f"{Status(int(status)).name} at t = {report.t:.6g}"
-        return printing.line(self, end, printing.counted(steps, "step"), advice)
+        return printing.one_line(self, end, printing.counted(steps, "step"), advice)

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import select
-from densor.errors import DensorWarning
+from densor._common.control_flow import select
+from densor._common.errors import DensorWarning
+from densor._common.raising import warn_if
 from densor.ode.driver import Observer
 from densor.ode.options import ConstantStep
 from densor.ode.problem import System
 from densor.ode.stepping import Attempt, Point
-from densor.raising import warn_if
 
 Tree = TypeVar("Tree")
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import select
+from densor._common.control_flow import select
 from densor.ode.loops import when, with_tangent
 from densor.ode.options import ConstantStep, PIDController
 from densor.ode.probes import Probe, Probed, first_probes, for_next_step, step_with_probes

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import row, select
+from densor._common.control_flow import row, select
 from densor.ode.diagnosis import Symptoms, diagnose, no_evidence
 from densor.ode.loops import when
 from densor.ode.options import PIDController

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.compiler.kernel import define
+from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_real, float_type
 
 _over_axis = define("""

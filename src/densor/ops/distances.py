@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_number
-from densor.compiler.kernel import define
+from densor._common.arguments import as_positive
+from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_points, as_real, check_one_each, float_type
 from densor.ops.ordering import MAX_DIMENSIONS, spatial_order, unsorted
 
@@ -38,7 +38,7 @@ def softmin(x: Any, y: Any, log_w: Any, epsilon: Any) -> Array:
         raise ValueError(f"`x` is in {x.shape[1]} dimensions, but `y` in {y.shape[1]}. Give each point a row.")
     check_one_each("log_w", log_w, len(y), "point of `y`")
     with jax.transfer_guard("allow"):  # for the number `epsilon`
-        return _softmin(x, y, log_w, as_number("epsilon", epsilon))
+        return _softmin(x, y, log_w, as_positive("epsilon", epsilon))
 
 
 def log_gauss_sum(x: Array, y: Array, log_w: Array, precision: Array) -> Array:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.arguments import as_array
-from densor.jax_compat import alike
+from densor._common.arguments import as_array
+from densor._common.jax_compat import unify_sharding
 
 
 def as_real(name: str, value: Any) -> Any:
@@ -29,7 +29,7 @@ def float_type(*arrays: Any) -> np.dtype:
 
 def as_operand(value: Any, dtype: np.dtype) -> Array:
     """`value` in the type `dtype`, gathered onto every device if it is split along an explicit mesh axis."""
-    return alike([jnp.asarray(value, dtype)])[0]
+    return unify_sharding([jnp.asarray(value, dtype)])[0]
 
 
 def as_points(name: str, value: Any) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from densor.compiler.kernel import define
-from densor.jax_compat import is_traced
+from densor._common.jax_compat import is_traced
+from densor.frontends.text.kernel import define
 from densor.ops.distances import log_gauss_sum
 from densor.ops.inputs import as_operand, as_points, as_real, check_one_each, float_type
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from densor.jax_compat import is_traced
+from densor._common.jax_compat import is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

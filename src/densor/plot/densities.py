@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from densor.arguments import as_array, as_count
+from densor._common.arguments import as_array, as_count
 from densor.flows import CNF
 from densor.plot import canvas
 from densor.plot.canvas import Axes

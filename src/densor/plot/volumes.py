@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from densor.arguments import as_array
+from densor._common.arguments import as_array
 from densor.plot import canvas
 from densor.plot.canvas import Axes
 from densor.transport import Grid

@@ -11,10 +11,19 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from densor.arguments import as_count, as_key, check_callable
-from densor.errors import TrainingError
-from densor.jax_compat import is_traced, is_tracing
-from densor.progress import progress_bar
+from densor._common.arguments import as_count, as_key, check_callable
+from densor._common.errors import TrainingError
+from densor._common.jax_compat import is_traced, is_tracing
+from densor._common.progress import progress_bar
+from densor._common.pytrees import (
+    in_native_byte_order,
+    is_array,
+    is_inexact,
+    is_key,
+    named_leaves,
+    numbers_as_arrays,
+    partition,
+)
 from densor.train import checkpoints, guard, nesting
 from densor.train.data import Source, as_source, is_stream
 from densor.train.devices import (
@@ -33,7 +42,6 @@ from densor.train.result import FitResult
 from densor.train.run import Run
 from densor.train.step import AXIS, Carry, Trainer, trainable
 from densor.train.storage import Storage
-from densor.trees import in_native_byte_order, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
 
 
 def fit(
@@ -128,7 +136,7 @@ def _first_carry(model: Any, state: Any, optimizer: Any, key: Any) -> Carry:
             raise ValueError(f"`{name}` holds NaN before the first step.")
     inner = guard.as_optimizer("optimizer", optimizer).init(trainable(model))
     inner = jax.tree.map(lambda x: _settled(jnp.asarray(x)), inner)
-    return Carry(pack(model), pack(state), guard.initial(inner), _settled(as_key(key)))
+    return Carry(partition(model), partition(state), guard.initial(inner), _settled(as_key(key)))
 
 
 def _lock(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:

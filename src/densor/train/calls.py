@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from densor.arguments import cached
-from densor.control import row, with_row
-from densor.raising import Collector, Failure
+from densor._common.arguments import call_cached
+from densor._common.control_flow import row, with_row
+from densor._common.pytrees import is_inexact
+from densor._common.raising import Collector, Failure
 from densor.train.step import AXIS, MOST_STEPS, Carry, Record, Trainer
-from densor.trees import is_inexact
 
 _LARGE = 1 << 17  # parameters, from where they and their optimizer's state outgrow the cache
 
@@ -80,7 +80,7 @@ class Steps:
 
     def __init__(self, trainer: Trainer, carry: Carry):
         self.trainer = dataclasses.replace(trainer, in_place=_suits_in_place(carry))
-        self.compiled, self.collector = cached(_compile, self.trainer)
+        self.compiled, self.collector = call_cached(_compile, self.trainer)
         self.failures: dict[Hashable, Failure] = {}
 
     def record_types(self, carry: Carry, batches: Any) -> Record:

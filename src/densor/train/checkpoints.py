@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from densor.errors import TrainingError, warn
+from densor._common.errors import TrainingError, warn
+from densor._common.pytrees import is_key, named_leaves
 from densor.train.data import Fingerprint
 from densor.train.run import Run, StoredMetrics
 from densor.train.step import Carry, Record
 from densor.train.storage import Storage
-from densor.trees import is_key, named_leaves
 
 
 def _leaves(carry: Carry) -> list[tuple[str, Any]]:
@@ -36,7 +36,7 @@ def _types(carry: Carry) -> list[list[str]]:
 
 def _functions(carry: Carry) -> dict[str, str]:
     """Those among the model's leaves, such as its activations."""
-    leaves = named_leaves("model", carry.model.unpack())
+    leaves = named_leaves("model", carry.model.combine())
     return {name: x.__name__ for name, x in leaves if callable(x) and hasattr(x, "__name__")}
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from densor.arguments import as_array, as_count
+from densor._common.arguments import as_array, as_count
+from densor._common.pytrees import in_native_byte_order, is_array, is_key, named_leaves
 from densor.train.devices import place, split_along
 from densor.train.shares import Split, check_divides, check_shares, common_size
 from densor.train.step import MOST_STEPS
-from densor.trees import in_native_byte_order, is_array, is_key, named_leaves
 
 _BUFFER_BYTES = 1 << 22
 _SHUFFLED_ROWS = 1 << 14  # small data is shuffled for many epochs at once

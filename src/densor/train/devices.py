@@ -11,10 +11,10 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from densor.arguments import as_devices, default_devices
-from densor.jax_compat import concrete_mesh, is_traced, is_tracing, without_mesh
-from densor.raising import DEFERRING
-from densor.trees import is_key
+from densor._common.arguments import as_devices, default_devices
+from densor._common.jax_compat import concrete_mesh, is_traced, is_tracing, without_mesh
+from densor._common.pytrees import is_key
+from densor._common.raising import DEFERRING
 
 
 def make_mesh(devices: Any, axis_name: Hashable) -> Mesh:

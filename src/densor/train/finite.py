@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.jax_compat import vary_like
-from densor.trees import is_array, is_inexact, named_leaves
+from densor._common.jax_compat import vary_like
+from densor._common.pytrees import is_array, is_inexact, named_leaves
 
 # A name is stored as bytes, so that a state is plain arrays whose structure does not depend on the model.
 NAME_BYTES = 128

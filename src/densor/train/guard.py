@@ -9,12 +9,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from densor.arguments import as_count, check_choice
-from densor.errors import TrainingError
-from densor.jax_compat import is_traced
-from densor.raising import raise_if
+from densor._common.arguments import as_count, check_choice
+from densor._common.errors import TrainingError
+from densor._common.jax_compat import is_traced
+from densor._common.pytrees import is_inexact, same_structure
+from densor._common.raising import raise_if
 from densor.train import finite
-from densor.trees import is_inexact, same_structure
 
 _ON_GIVE_UP = ("apply", "skip", "raise")
 

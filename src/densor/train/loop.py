@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from densor.errors import TrainingError, warn
-from densor.progress import deferred_interrupt, deferred_termination
+from densor._common.errors import TrainingError, warn
+from densor._common.progress import deferred_interrupt, deferred_termination
 from densor.train import checkpoints, messages
 from densor.train.calls import Steps
 from densor.train.data import Chunk, Source

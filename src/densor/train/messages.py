@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from densor.errors import TrainingError
+from densor._common.errors import TrainingError
+from densor._common.pytrees import is_inexact, named_leaves
 from densor.train.run import Run
 from densor.train.step import Record
-from densor.trees import is_inexact, named_leaves
 
 _PUNCTUATION = "[].'"
 

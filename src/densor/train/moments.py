@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.arguments import as_array
+from densor._common.arguments import as_array
 
 
 @jax.transfer_guard("allow")  # Outside `jit`, every constant in the code is a transfer to the device.

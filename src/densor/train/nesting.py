@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from densor.errors import ParallelError
+from densor._common.errors import ParallelError
 
 _LIBRARIES = ("contextlib", "densor", "equinox", "flax", "functools", "haiku", "jax", "optax")
 _TRANSFORMATIONS = {"grad_f": "grad", "value_and_grad_f": "grad", "vmap_f": "vmap", "jvp": "jvp", "vjp": "vjp"}

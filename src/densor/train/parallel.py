@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from densor.arguments import as_array, check_callable
-from densor.errors import ParallelError, warn
-from densor.jax_compat import is_traced, is_tracing
-from densor.raising import Collector, Failure
+from densor._common.arguments import as_array, check_callable
+from densor._common.errors import ParallelError, warn
+from densor._common.jax_compat import is_traced, is_tracing
+from densor._common.pytrees import Partitioned, is_array, is_key, named_leaves, numbers_as_arrays, partition, subtrees
+from densor._common.raising import Collector, Failure
 from densor.train import nesting
 from densor.train.devices import (
     first_of_any_process,
@@ -27,7 +28,6 @@ from densor.train.devices import (
 )
 from densor.train.pacing import settled
 from densor.train.shares import Split, check_shares
-from densor.trees import Packed, is_array, is_key, named_leaves, numbers_as_arrays, pack, subtrees
 
 Axes = tuple[int | None, ...]
 
@@ -110,17 +110,17 @@ class Parallel:
             results = self._call(*numbers_as_arrays((args, kwargs)))
             if users_mesh is not None:  # JAX would refuse to combine arrays on our mesh with the user's.
                 results = jax.tree.map(lambda x: replicated_on(users_mesh, x), results)
-        return results.unpack()
+        return results.combine()
 
-    def _call(self, args: tuple, kwargs: dict) -> Packed:
+    def _call(self, args: tuple, kwargs: dict) -> Partitioned:
         leaves, structure = jax.tree.flatten((args, kwargs))
         names, axes = self._names(args, kwargs), self._axis_of_each_leaf(args, kwargs)
         leaves = list(map(_converted, names, leaves, axes))
         named = zip(names, leaves, axes, strict=True)
         check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
         axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
-        packed = pack(jax.tree.unflatten(structure, leaves))
-        packed = Packed(list(map(self._on_mesh, packed.leaves, axes)), packed.skeleton)
+        packed = partition(jax.tree.unflatten(structure, leaves))
+        packed = Partitioned(list(map(self._on_mesh, packed.leaves, axes)), packed.static)
         self._compiled.trace(packed, axes)  # Threads take turns below, but `fn` itself need not wait for its turn.
         with self._collector.collecting() as failures:
             results = self._compiled(packed, axes)
@@ -172,16 +172,18 @@ class Parallel:
         # Under `vmap` a traced array has other axes than it seems to, so `jit` is left to split it.
         return settled(leaf, self._mesh) if is_traced(leaf) else place(leaf, split_along(self._mesh, axis))
 
-    def _run(self, arguments: Packed, axes: Axes) -> Packed:
-        def on_device(*leaves: Array) -> Packed:
+    def _run(self, arguments: Partitioned, axes: Axes) -> Partitioned:
+        def on_device(*leaves: Array) -> Partitioned:
             own = [
                 own_stream(x, self.axis_name) if axis is None and is_key(x) else x
                 for x, axis in zip(leaves, axes, strict=True)
             ]
-            args, kwargs = arguments.skeleton.fill(own)
+            args, kwargs = arguments.static.fill(own)
             with nesting.outermost(self.fn, "Parallel"):
                 results = self.fn(*args, **kwargs)
-            return jax.tree.map(lambda x: jnp.asarray(x)[None], pack(numbers_as_arrays(results, (int, float, complex))))
+            return jax.tree.map(
+                lambda x: jnp.asarray(x)[None], partition(numbers_as_arrays(results, (int, float, complex)))
+            )
 
         # Without the check of varying axes, nothing is summed behind the user's back, and loops need no casts.
         stacked = jax.shard_map(
@@ -191,7 +193,7 @@ class Parallel:
             out_specs=PartitionSpec(self.axis_name),
             check_vma=False,
         )(*arguments.leaves)
-        results = pack(_reduced(self.reduce, stacked.unpack()))
+        results = partition(_reduced(self.reduce, stacked.combine()))
         if self._mesh.is_multi_process:  # so that every process can read all of them
             results = lax.with_sharding_constraint(results, split_along(self._mesh, None))
         return results

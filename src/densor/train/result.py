@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from densor import printing
+from densor._common import printing
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -37,4 +37,4 @@ class FitResult:
         good = self.losses[~self.skipped]
         loss = f"loss {float(good[0]):.4g} -> {float(good[-1]):.4g}" if len(good) else ""
         steps, skipped = printing.counted(self.step, "step"), f"{self.skipped.sum()} skipped"
-        return printing.line(self, steps, skipped, loss, "interrupted" * self.interrupted)
+        return printing.one_line(self, steps, skipped, loss, "interrupted" * self.interrupted)

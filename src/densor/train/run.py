@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from densor._common.pytrees import named_leaves
 from densor.train.data import Fingerprint
 from densor.train.devices import local_copy
 from densor.train.result import FitResult
 from densor.train.step import Carry, Record
-from densor.trees import named_leaves
 
 _ROOT = "history.metrics"
 
@@ -60,7 +60,7 @@ class Run(NamedTuple):
 
     def result(self, interrupted: bool = False) -> FitResult:
         model, state, inner = jax.tree.map(local_copy, (*self.carry[:2], self.carry.guard.inner_state))
-        return FitResult(model.unpack(), state.unpack(), inner, *self.records(), interrupted)
+        return FitResult(model.combine(), state.combine(), inner, *self.records(), interrupted)
 
 
 def _form(records: Record) -> Any:

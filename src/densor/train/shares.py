@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from densor.errors import ParallelError
-from densor.trees import is_array
+from densor._common.errors import ParallelError
+from densor._common.pytrees import is_array
 
 
 class Split(NamedTuple):

@@ -11,11 +11,11 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from densor.arguments import call
-from densor.errors import warn
+from densor._common.arguments import call_user_function
+from densor._common.errors import warn
+from densor._common.pytrees import Partitioned, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, partition
 from densor.train import finite, guard, nesting
 from densor.train.devices import own_stream
-from densor.trees import Packed, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, pack
 
 AXIS = "batch"
 MOST_STEPS = 512  # in one call
@@ -24,8 +24,8 @@ MOST_STEPS = 512  # in one call
 class Carry(NamedTuple):
     """All that the next step needs, equal on every device."""
 
-    model: Packed
-    state: Packed
+    model: Partitioned
+    state: Partitioned
     guard: guard.ApplyIfFiniteState
     key: Array
 
@@ -42,7 +42,7 @@ def trainable(model: Any) -> Any:
 
 
 def _with_params(model: Any, params: Any) -> Any:
-    return pack(model, is_inexact).skeleton.fill(jax.tree.leaves(params))
+    return partition(model, is_inexact).static.fill(jax.tree.leaves(params))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Trainer:
     in_place: bool = False  # a bad step spoils the arrays, and the caller must go back
 
     def step(self, carry: Carry, batch: Any, key: Array) -> tuple[Carry, Record]:
-        model, state = carry.model.unpack(), carry.state.unpack()
+        model, state = carry.model.combine(), carry.state.combine()
         params = trainable(model)
 
         def evaluate(params: Any) -> Any:
@@ -80,7 +80,7 @@ class Trainer:
         if self.in_place:  # the old arrays are finite, and reading them here would keep them alive
             among = [suspect._replace(before=None) if suspect.value.ndim else suspect for suspect in among]
         good, bad_leaf = finite.first_bad(among)  # of values that are equal on all devices
-        new = Carry(pack(new_model), pack(new_state), carry.guard._replace(inner_state=inner), carry.key)
+        new = Carry(partition(new_model), partition(new_state), carry.guard._replace(inner_state=inner), carry.key)
         new = new if self.in_place else finite.keep_if(good, new, carry)
         return new._replace(guard=guard.counted(new.guard, good, bad_leaf)), Record(loss, metrics, ~good)
 
@@ -93,16 +93,18 @@ class Trainer:
             # New containers, so that a loss that assigns to them leaves the old values to compare with.
             own_model, own_state = _with_params(model, params), jax.tree.map(_own_leaf, state)
             with nesting.outermost(self.loss_fn, "fit"):
-                found = call("loss_fn", form, self.loss_fn, own_model, *[own_state] * self.has_state, batch, key)
+                found = call_user_function(
+                    "loss_fn", form, self.loss_fn, own_model, *[own_state] * self.has_state, batch, key
+                )
             _warn_if_changed(own_model, _with_params(model, params))
             loss, metrics, new_state = self._parts(found, state)
-            return loss / self.mesh.size, (loss, metrics, pack(new_state))
+            return loss / self.mesh.size, (loss, metrics, partition(new_state))
 
         gradient, (loss, metrics, new_state) = jax.grad(own_loss, has_aux=True)(params)
         # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
         gradient = _sum(jax.tree.map(jnp.conj, gradient))
         loss, metrics = _mean((loss, metrics))
-        return loss, gradient, metrics, jax.tree.map(_in_step, new_state, pack(state)).unpack()
+        return loss, gradient, metrics, jax.tree.map(_in_step, new_state, partition(state)).combine()
 
     def _parts(self, found: Any, state: Any) -> tuple[Array, Any, Any]:
         form = "(loss, metrics)" if self.has_aux else "loss"
@@ -193,12 +195,12 @@ def _as_metrics(metrics: Any) -> Any:
 
 def _as_state(new: Any, old: Any) -> Any:
     """`new` in the types of `old`, since a loop's types cannot change."""
-    after, before = pack(numbers_as_arrays(new, (int, float, complex))), pack(old)
-    if after.skeleton != before.skeleton:
+    after, before = partition(numbers_as_arrays(new, (int, float, complex))), partition(old)
+    if after.static != before.static:
         raise TypeError(
             f"`loss_fn` returned a new state unlike `state`: {jax.tree.structure(new)}, not {jax.tree.structure(old)}."
         )
     for name, x, was in zip(before.names("state"), after.leaves, before.leaves, strict=True):
         if x.shape != was.shape or (is_inexact(x) and not is_inexact(was)):
             raise TypeError(f"`{name}` starts as {_describe(was)}, but `loss_fn` made it {_describe(x)}. Start it so.")
-    return jax.tree.map(_cast_like, after, before).unpack()
+    return jax.tree.map(_cast_like, after, before).combine()

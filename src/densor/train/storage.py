@@ -25,7 +25,7 @@ import filelock
 import jax
 import numpy as np
 
-from densor.errors import TrainingError
+from densor._common.errors import TrainingError
 
 FORMAT_VERSION = 2
 _KEPT = 2

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from densor.errors import TrainingError
+from densor._common.errors import TrainingError
 from densor.train.devices import from_all_processes
 
 _MOST_NUMBERS = 3  # all messages have one size, so that a farewell answers whichever the others wait for

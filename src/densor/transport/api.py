@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from densor.arguments import as_number
+from densor._common.arguments import as_positive
 from densor.transport import divergences
 from densor.transport.diagnosis import Flaw, Flaws, report
 from densor.transport.driver import as_limits
@@ -93,4 +93,4 @@ def _as_problem(a: Any, b: Any, epsilon: Any, rho: Any) -> tuple[Problem, Flaws]
         raise TypeError("`a` and `b` must both be clouds or both be grids. Convert the grid with `.as_cloud()`.")
     if a.dimensions != b.dimensions:
         raise ValueError(f"`a` is in {a.dimensions} dimensions, but `b` in {b.dimensions}: they must share a space.")
-    return make_problem(a, b, as_number("epsilon", epsilon), None if rho is None else as_number("rho", rho))
+    return make_problem(a, b, as_positive("epsilon", epsilon), None if rho is None else as_positive("rho", rho))

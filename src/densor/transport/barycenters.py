@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor import printing
-from densor.arguments import as_number
-from densor.jax_compat import is_traced
+from densor._common import printing
+from densor._common.arguments import as_positive
+from densor._common.jax_compat import is_traced
 from densor.ops.inputs import as_operand, as_real, check_one_each, float_type
 from densor.transport import driver
 from densor.transport.diagnosis import Flaw, Flaws, any_flaw, report
@@ -43,7 +43,7 @@ class Barycenter:
     marginal_error: Array
 
     def __repr__(self) -> str:
-        return printing.line(self, *convergence(self))
+        return printing.one_line(self, *convergence(self))
 
 
 class _Problem(NamedTuple):
@@ -84,7 +84,7 @@ def barycenter(
     check_one_each("weights", weights, len(grids), "grid")
     check_masses("weights", weights)
     with jax.transfer_guard("allow"):  # for the options, and for reading the progress of the solve
-        inputs = _constant((list(grids), weights, as_number("epsilon", epsilon)))
+        inputs = _constant((list(grids), weights, as_positive("epsilon", epsilon)))
         problem, state, flaws = _start(*inputs, driver.as_limits(tol, max_iterations))
         state = driver.run(_step, problem, state, "barycenter", progress)
         pace, density = state.pace, jax.nn.softmax(state.log_density, axis=None)

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from densor.errors import DensorWarning
-from densor.raising import warn_if
+from densor._common.errors import DensorWarning
+from densor._common.raising import warn_if
 from densor.transport.pace import Pace
 
 Results = TypeVar("Results")

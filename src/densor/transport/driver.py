@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from densor.arguments import as_count, as_number
-from densor.control import loop
-from densor.jax_compat import is_traced, vary_like
-from densor.progress import progress_bar
+from densor._common.arguments import as_count, as_positive
+from densor._common.control_flow import while_loop
+from densor._common.jax_compat import is_traced, vary_like
+from densor._common.progress import progress_bar
 from densor.transport.pace import Limits
 
 State = TypeVar("State", bound=Any)  # anything with a `pace`
@@ -30,7 +30,7 @@ def as_limits(tol: Any, max_iterations: Any) -> Limits:
     is_number = isinstance(tol, int | float | np.integer | np.floating)
     if is_number and tol < 0:
         raise ValueError(f"`tol` must be at least 0, not {tol}.")
-    tol = 0.0 if is_number and tol == 0 else as_number("tol", tol)
+    tol = 0.0 if is_number and tol == 0 else as_positive("tol", tol)
     return Limits(tol, min(as_count("max_iterations", max_iterations, 1), _MOST))
 
 
@@ -44,7 +44,7 @@ def run(step: Callable[[Any, State], State], problem: Any, state: State, name: s
 def repeat(advance: Callable[[States], States], problem: Any, states: States) -> States:
     """Apply `advance`, which may call `run`, until none of the `states` has iterations left to do."""
     if any(map(is_traced, jax.tree.leaves((problem, states)))):
-        return loop(_any_running, advance, states, problem)
+        return while_loop(_any_running, advance, states, problem)
     while _any_running(states):
         states = advance(states)
     return states

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import loop
+from densor._common.control_flow import while_loop
 from densor.transport.pace import Limits
 
 Operator = Callable[[Array], Array]
@@ -60,5 +60,5 @@ def _conjugate_gradients(operator: Operator, target: Array, weights: Array, limi
 
     most = jnp.maximum(limits.max_iterations, _LEAST_ITERATIONS)
     first = _State(jnp.zeros_like(target), target, target, dot(target, target), jnp.zeros_like(unit, np.int32))
-    last = loop(lambda s: (s.square > goal) & (s.steps < most), step, first, weights)
+    last = while_loop(lambda s: (s.square > goal) & (s.steps < most), step, first, weights)
     return jnp.where(last.square <= goal, unit * last.x, np.nan)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.arguments import check_finite
-from densor.jax_compat import is_traced
+from densor._common.arguments import check_finite
+from densor._common.jax_compat import is_traced
 from densor.ops.inputs import as_operand, as_points, as_real, check_one_each, float_type
 from densor.transport.supports import Lattice, Points
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.compiler.kernel import define
+from densor.frontends.text.kernel import define
 
 COOLING = 0.5  # the factor on epsilon in each step of the annealing
 WINDOW = 4  # the iterations over which the rate of convergence is measured

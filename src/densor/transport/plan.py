@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.arguments import as_key
+from densor._common.arguments import as_key
 from densor.ops.inputs import as_operand, as_real
 from densor.transport.derivatives import row_means
 from densor.transport.problem import Problem

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor import printing
+from densor._common import printing
 from densor.transport.derivatives import optimum, potentials
 from densor.transport.plan import Plan
 from densor.transport.problem import Problem, offsets
@@ -40,16 +40,16 @@ class Transport:
     marginal_error: Array
 
     def __repr__(self) -> str:
-        cost = "" if printing.unreadable(self.cost) or np.ndim(self.cost) else f"cost {self.cost:.6g}"
-        return printing.line(self, cost, *convergence(self))
+        cost = "" if printing.why_no_values(self.cost) or np.ndim(self.cost) else f"cost {self.cost:.6g}"
+        return printing.one_line(self, cost, *convergence(self))
 
 
 def convergence(result: Any) -> list[str]:
     """How the iterations of a `Transport` or a `Barycenter` ended, as facts to print."""
-    if reason := printing.unreadable(result.converged, result.iterations, result.marginal_error):
+    if reason := printing.why_no_values(result.converged, result.iterations, result.marginal_error):
         return [reason]
     if shape := np.shape(result.converged):
-        return [printing.batch(shape), f"{np.count_nonzero(result.converged)} converged"]
+        return [printing.format_batch(shape), f"{np.count_nonzero(result.converged)} converged"]
     ending = "converged in" if result.converged else "NOT converged after"
     return [
         f"{ending} {printing.counted(result.iterations, 'iteration')}",

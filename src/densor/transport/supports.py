@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.compiler.kernel import define
+from densor.frontends.text.kernel import define
 from densor.ops.convolution import as_lines
 
 _between_points = define("""

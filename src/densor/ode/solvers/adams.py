@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.jax_compat import vary_like
+from densor._common.jax_compat import vary_like
 from densor.ode.loops import when
 from densor.ode.solvers.base import Context, Solver, Step, settled
 from densor.ode.solvers.explicit import Dop853, RungeKutta, Tsit5

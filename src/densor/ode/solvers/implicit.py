@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import select, with_row
-from densor.jax_compat import vary_like
+from densor._common.control_flow import select, with_row
+from densor._common.jax_compat import vary_like
 from densor.ode.loops import repeat, when
 from densor.ode.solvers import coefficients
 from densor.ode.solvers.base import Context, Solver, Step, combine, interpolate, settled

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor.control import row
+from densor._common.control_flow import row
 from densor.ode.collectives import Group
 from densor.ode.solvers.base import settled
 

@@ -1,0 +1,1 @@
+"""Helpers that several packages use. They import nothing from those packages."""

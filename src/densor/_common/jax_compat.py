@@ -1,0 +1,298 @@
+"""What densor uses of JAX without a promise that it will stay.
+
+Where an attribute of a type is gone, arrays are taken to be unsharded, and only `shard_map`'s checks are lost.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray, Tracer
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, take_current_trace
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jax.typing import ArrayLike
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, Tracer)
+
+
+def is_tracing() -> bool:
+    """Whether operations are being staged, as inside `jit`, even if they have no traced input."""
+    return is_traced(jax.device_put(np.zeros(())))
+
+
+def concrete_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call `get_mesh`."""
+    with take_current_trace():
+        return jax.sharding.get_mesh()
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """Set aside the mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call that function."""
+    with take_current_trace():
+        return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
+def _varying(aval: Any) -> frozenset:
+    """The axes of `shard_map` along which a value differs."""
+    return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
+
+
+def _is_split(aval: Any) -> bool:
+    """Whether the type says that the array is split along an explicit mesh axis."""
+    return any(getattr(getattr(aval, "sharding", None), "spec", ()))
+
+
+def _vary(array: Array, axes: frozenset) -> Array:
+    missing = axes - _varying(jax.typeof(array))
+    return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+
+
+def unsharded(array: Any) -> Any:
+    """The array, gathered onto every device if it is split along an explicit mesh axis."""
+    aval = jax.typeof(array)
+    return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
+
+
+def _split_as(array: Array, aval: Any) -> Array:
+    return jax.sharding.reshard(array, aval.sharding) if _is_split(aval) else array
+
+
+def unify_sharding(operands: Sequence[Array]) -> list[Array]:
+    """The operands, each whole on every device and all varying along the same axes."""
+    return vary_like([unsharded(operand) for operand in operands])
+
+
+def vary_like(tree: Any, *others: Any) -> Any:
+    """`tree`, with every leaf varying along all the axes that any of its own or of `others` does."""
+    axes = frozenset().union(*(_varying(jax.typeof(leaf)) for leaf in jax.tree.leaves((tree, others))))
+    return jax.tree.map(lambda leaf: _vary(leaf, axes), tree) if axes else tree
+
+
+def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
+    """The jaxpr that `jit` has cached for `args`, the values that it closes over, and the shapes of its result."""
+    outer, shapes = jax.make_jaxpr(jitted, return_shape=True)(*args)
+    call = outer.jaxpr.eqns[-1]
+    known = dict(zip(outer.jaxpr.constvars, outer.consts, strict=True))
+    leading = call.invars[: len(call.invars) - len(jax.tree.leaves(args))]
+    inner = call.params["jaxpr"]
+    return inner.jaxpr, [*inner.consts, *(x.val if isinstance(x, Literal) else known[x] for x in leading)], shapes
+
+
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
+    """Run `jaxpr`, whose constants may have been gathered, or may vary along more axes, since it was traced."""
+    consts = [_split_as(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)]
+    args = tuple(_split_as(value, var.aval) for var, value in zip(jaxpr.invars, args, strict=True))
+    pairs = list(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    if all(_varying(var.aval) == _varying(jax.typeof(value)) for var, value in pairs):
+        return jax.core.eval_jaxpr(jaxpr, consts, *args)
+    values = dict(pairs)
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        operands = read(eqn.invars)
+        if eqn.primitive.name == "pvary":
+            results = [_vary(operand, frozenset(eqn.params["axes"])) for operand in operands]
+        elif eqn.primitive.name == "jit":
+            results = evaluate(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, *operands)
+        else:
+            results = eqn.primitive.bind(*vary_like(operands), **eqn.primitive.get_bind_params(eqn.params))
+            results = results if eqn.primitive.multiple_results else [results]
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def batch_size(operands: Sequence[Any], axes: Sequence[int | None]) -> int:
+    """In a batching rule."""
+    return next(np.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
+
+
+def split_as_batch(array: Array, batch: Any) -> Array:
+    """In a batching rule: `array`, with its first axis split along the `vmap`'s explicit mesh axis, if it has one."""
+    axis = getattr(batch, "explicit_mesh_axis", None)
+    return array if axis is None else jax.sharding.reshard(array, PartitionSpec(axis))
+
+
+def as_cotangent(array: Array, aval: Any) -> Array:
+    return _vary(array, _varying(aval))
+
+
+def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> ShapedArray:
+    """The type of a result of operands that are `alike`."""
+    on_mesh = next((aval for aval in operands if hasattr(aval, "sharding") and not aval.sharding.mesh.empty), None)
+    if on_mesh is None:
+        return ShapedArray(shape, dtype)
+    sharding = on_mesh.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return on_mesh.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+    """A mesh of all the devices that will run this program. The axes of any enclosing `shard_map` are manual."""
+    context: Any = ctx.module_context.axis_context
+    current = jax.sharding.get_abstract_mesh()
+    manual = frozenset(getattr(context, "manual_axes", ()))
+    if manual - frozenset(current.manual_axes):  # The equation was traced outside the `shard_map` that now runs it.
+        return context.mesh.abstract_mesh.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
+    return AbstractMesh((getattr(context, "num_devices", 1),), ("devices",)) if current.empty else current
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether `jax.export` is doing the lowering. If JAX stops saying so, its own error refuses generated code."""
+    return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA, and not a `shard_map`, will split the code that is being lowered among several devices."""
+    mesh = mesh_being_lowered(ctx)
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
+def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[Any]) -> Any:
+    """Lower `function` on plain arrays: by now each device has its own share, and types need no mesh."""
+    plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    # An export for several platforms passes their number to each function, in the integer type of the present mode.
+    number = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
+    numbers = [stablehlo.convert(number, value) for value in ctx.dim_var_values]
+    return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=numbers), *operands)
+
+
+_call_host_p = Primitive("call_host")
+_call_host_p.def_abstract_eval(lambda *_, function: ShapedArray((), np.dtype(bool)))
+
+
+def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
+    """Call `function` on NumPy copies of `operands`, from each device that runs this code. The result is False.
+
+    It is for use in a lowering rule. `jax.pure_callback` would log a traceback for an error that the user goes on to
+    catch, and would copy the operands to a device that may itself be blocked in a callback.
+    """
+    return _call_host_p.bind(*operands, function=function)
+
+
+def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Any:
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
+        function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
+        return (np.array(False),)
+
+    options = {"has_side_effect": False, "returns_token": False}
+    return mlir.emit_python_callback(ctx, callback, None, operands, ctx.avals_in, ctx.avals_out, **options)[0]
+
+
+mlir.register_lowering(_call_host_p, _lower_call_host, cacheable=False)
+
+
+def forget_failed_computations(mentioning: str) -> None:
+    """Keep JAX from raising again, at exit, the run-time errors whose messages contain `mentioning`.
+
+    JAX keeps a token for each device's latest computation that had a host callback. It waits for those tokens at exit,
+    and so raises the error of a failed computation even if the user has already caught it. If JAX no longer keeps them
+    where this function looks, it does nothing.
+    """
+    token_set = getattr(sys.modules.get("jax._src.dispatch"), "runtime_tokens", None)
+    for tokens in getattr(token_set, "output_runtime_tokens", {}), getattr(token_set, "current_tokens", {}):
+        for name, token in list(tokens.items()):
+            try:
+                token.block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                if mentioning in str(error):
+                    del tokens[name]
+
+
+# The names of the primitives that only call a jaxpr, and of those that also give it a derivative of its own.
+CALLS = frozenset({"checkpoint", "closed_call", "jit", "remat2"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+# These primitives run their jaxprs the same number of times on every device.
+_STRAIGHT_CALLS = CALLS | CUSTOM_DERIVATIVES | {"custom_linear_solve", "eval_jaxpr", "scan", "shard_map"}
+
+
+def is_reached_by_all_devices(parameter: object) -> bool:
+    """In a lowering rule: whether all devices run each equation that has `parameter`, and equally often.
+
+    JAX lowers an inner `jit` once and reuses the result wherever it is called. So it is not enough to know the place
+    that is being lowered now, and this searches the whole program for the object `parameter`. The answer is False if
+    the program or the equation cannot be found.
+    """
+    visited = set()
+
+    def search(jaxpr: Jaxpr, shard_map: JaxprEqn | None, uniform: bool) -> Iterator[bool]:
+        if (jaxpr, shard_map is None, uniform) in visited:
+            return
+        visited.add((jaxpr, shard_map is None, uniform))
+        for eqn in jaxpr.eqns:
+            if any(value is parameter for value in eqn.params.values()):
+                yield uniform
+            for inner in _inner_jaxprs(eqn):
+                still_uniform = uniform and (shard_map is None or _runs_uniformly(eqn, shard_map))
+                yield from search(inner, eqn if eqn.primitive.name == "shard_map" else shard_map, still_uniform)
+
+    program = _program_being_lowered()
+    return program is not None and set(search(program, None, True)) == {True}
+
+
+_COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
+
+
+def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
+    """In a lowering rule: whether adding a collective would expose the program to a deadlock of XLA's CPU runtime.
+
+    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread of a pool for each device, and
+    blocks those threads once 32 calls are queued. A collective needs as many threads again. So a Python loop that reads
+    no results deadlocks if the pool has fewer than two threads for each device of the program. The pool has a thread
+    for each core, or for each CPU device if those are more. A program that already has a collective gains no risk.
+    """
+    if jax.__version_info__ >= (0, 12, 2) or "cpu" not in ctx.module_context.platforms:
+        return False
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    local_devices = jax.local_device_count("cpu")
+    if max(int(chosen) if chosen.isdigit() else cores, local_devices) >= 2 * min(devices, local_devices):
+        return False
+
+    @functools.cache
+    def has_collective(jaxpr: Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name.startswith(_COLLECTIVES) or any(map(has_collective, _inner_jaxprs(eqn)))
+            for eqn in jaxpr.eqns
+        )
+
+    program = _program_being_lowered()
+    return program is None or not has_collective(program)
+
+
+def _program_being_lowered() -> Jaxpr | None:
+    """JAX does not pass the whole program to a lowering rule, so it is read from the frame that lowers the module."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "lower_jaxpr_to_module":
+            return next(jaxprs_in_params({"jaxpr": frame.f_locals.get("jaxpr")}), None)
+    return None
+
+
+def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """The jaxprs that `eqn` runs. densor's ODE loop hides its own from JAX, behind a function named `traced`."""
+    hidden = eqn.params.get("traced")
+    return jaxprs_in_params({**eqn.params, "traced": hidden()} if callable(hidden) else eqn.params)
+
+
+def _runs_uniformly(eqn: JaxprEqn, shard_map: JaxprEqn) -> bool:
+    """Whether all devices of `shard_map` that reach `eqn` take the same path through its jaxprs."""
+    if eqn.primitive.name == "cond":
+        predicate = eqn.invars[0].aval
+    elif eqn.primitive.name == "while":
+        predicate = eqn.params["cond_jaxpr"].out_avals[0]
+    else:
+        return eqn.primitive.name in _STRAIGHT_CALLS
+    types_track_variance = shard_map.params.get("check_vma", False) and hasattr(predicate, "manual_axis_type")
+    return types_track_variance and not _varying(predicate)

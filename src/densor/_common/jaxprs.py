@@ -1,0 +1,498 @@
+"""Reading a traced function as a template and its data, so that compiled code is reused for new data and never stale.
+
+`jax.jit` finds compiled code by the identity of a function, and so misses a change in what the function reads from its
+surroundings. Here the caller traces the function every time, under `fresh_traces`, and `split` takes the jaxpr apart:
+
+- The constants are all the values in it: the arrays that it closes over and its scalar literals, also those inside
+  `jit`, `scan`, `while_loop`, `cond` and `checkpoint`.
+- The `Template` is what remains: a hashable list of operations on numbered variables, which can be run on any constants
+  of the same types. It is its own cache key, so equal keys run the same operations.
+
+XLA cannot fold constants that arrive as arguments. To make up for that, the operations that depend on constants alone
+are set apart, and run once before the loop that calls the function (loop-invariant code motion).
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import re
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
+from jax.sharding import Sharding
+
+from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
+
+# A template runs on one device, so it leaves out the primitives that only place an array.
+_PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
+# XLA computes these where they are used, which is cheaper than reading a stored result.
+_FREE = frozenset({"broadcast_in_dim", "iota"})
+# An operation on constants is not run ahead if it expands them beyond this many elements (32 MB in float64), because
+# XLA may be able to fuse it into a reduction and never store it.
+_LARGEST_EXPANSION = 1 << 22
+# The compilers turn a power with one of these exponents into products or a square root, which is far cheaper.
+_CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
+
+
+@functools.cache
+def _trace_token() -> Any:
+    """A user context, whose value JAX adds to the keys of all its caches of traces.
+
+    Making one changes those keys, so every jitted function compiles once more. It is therefore made only when needed.
+    """
+    return jax.make_user_context(None)
+
+
+def _is_tracing_afresh() -> bool:
+    return bool(_trace_token.cache_info().currsize) and _trace_token().value is not None
+
+
+def fresh_traces() -> contextlib.AbstractContextManager[object]:
+    """A context in which JAX reuses no earlier trace, whether of a jitted function or of the body of a loop."""
+    return _trace_token()(object())
+
+
+def always_fresh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A new function with the same signature, which calls `function` under `fresh_traces`."""
+
+    @functools.wraps(function, updated=())
+    def fresh(*args: Any) -> Any:
+        with fresh_traces():
+            return function(*args)
+
+    return fresh
+
+
+class Block(NamedTuple):
+    """Steps in order, with the numbers of the variables that they take and give. They may also read outer ones."""
+
+    inputs: tuple[int, ...]
+    steps: tuple["Step", ...]
+    outputs: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operation. `key` holds all that distinguishes it, so `run` takes no part in comparisons."""
+
+    key: Hashable
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    run: Callable[[dict[int, Array], list[Array]], Sequence[Array]] = dataclasses.field(compare=False)
+
+
+class Constants(NamedTuple):
+    """The data of a template. Scalars are gathered in one vector for each dtype, since every argument has a cost."""
+
+    arrays: list[Any]
+    scalars: list[np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A traced function without its data."""
+
+    input_types: tuple[Hashable, ...]
+    arrays: tuple[tuple[int, Hashable], ...]  # the variable and the type of each of `Constants.arrays`
+    scalars: tuple[tuple[np.dtype, tuple[int, ...]], ...]  # the dtype and the variables of each of `Constants.scalars`
+    setup: tuple[Step, ...]  # the steps that depend on the constants alone
+    body: Block
+
+    def bind(self, constants: Constants) -> Callable[..., list[Array]]:
+        """Run the setup on `constants`, and return the function from flat inputs to flat outputs."""
+        values = {variable: array for (variable, _), array in zip(self.arrays, constants.arrays, strict=True)}
+        for (_, variables), vector in zip(self.scalars, constants.scalars, strict=True):
+            values.update(zip(variables, jnp.unstack(vector), strict=True))
+        _run_steps(self.setup, values)
+        return lambda *inputs: _run_block(self.body, values, inputs)
+
+
+def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = False) -> tuple[Template, Constants]:
+    """The template and the constants of a closed jaxpr. `fixed` gives its last inputs, which become constants too.
+
+    The template gives the jaxpr's values. With `differentiable` it gives its derivatives too, unless
+    `has_hidden_rules(jaxpr)`. Such a template may keep the types of arrays that are split along a mesh.
+    NumPy arrays are copied, so a later change in place does not reach the constants.
+    """
+    reader = _Reader(differentiable)
+    varying = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
+    given = [reader.constant(value, var.aval) for value, var in zip(fixed, jaxpr.invars[len(varying) :], strict=True)]
+    reader.foldable.clear()
+    inputs = reader.variables(len(varying))
+    steps: list[Step] = []
+    outputs = reader.inline(jaxpr, [*inputs, *given], steps, nested=False)
+    template = Template(
+        tuple(_type(var.aval) for var in varying),
+        tuple((variable, _type(array)) for variable, array in reader.arrays.items()),
+        tuple((dtype, tuple(group)) for dtype, group in reader.scalars.items()),
+        tuple(reader.setup),
+        Block(inputs, tuple(steps), outputs),
+    )
+    vectors = [np.array(list(group.values()), dtype) for dtype, group in reader.scalars.items()]
+    return template, Constants(list(reader.arrays.values()), vectors)
+
+
+def interned(jaxpr: Jaxpr) -> Jaxpr:
+    """Under `fresh_traces`, an earlier jaxpr that is the same function of its constants and inputs, if there is one.
+
+    Work that is cached by the identity of a jaxpr, such as the trace of an ODE solve, is then not repeated.
+    """
+    if not _is_tracing_afresh() or has_hidden_rules(jaxpr):
+        return jaxpr
+    reader, binders = _Reader(keeps_rules=True), [*jaxpr.constvars, *jaxpr.invars]
+    steps: list[Step] = []
+    outputs = reader.inline(jaxpr, reader.variables(len(binders)), steps, nested=False)
+    avals = tuple(atom.aval for atom in (*binders, *jaxpr.outvars))
+    program = len(jaxpr.constvars), avals, tuple(reader.setup), tuple(steps), outputs
+    return _first_with((program, value_key((reader.arrays, reader.scalars)))).setdefault("jaxpr", jaxpr)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_with(_key: Hashable) -> dict[str, Jaxpr]:
+    return {}
+
+
+def has_hidden_rules(jaxpr: Jaxpr) -> bool:
+    """Whether differentiating `jaxpr` may run Python code that its equations do not show, such as a `custom_jvp` rule.
+
+    If so, only the trace of the derivative says what the derivative is.
+    """
+
+    def hides(eqn: JaxprEqn) -> bool:
+        if eqn.primitive.name == "jit" or _has_jax_rule(eqn):
+            return False
+        return eqn.primitive.name in CALLS | CUSTOM_DERIVATIVES or holds_functions(eqn.params)
+
+    return jaxpr.is_high or any(map(hides, jaxpr.eqns)) or any(map(has_hidden_rules, subjaxprs(jaxpr)))
+
+
+def _has_jax_rule(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls one of JAX's own mathematical functions that has a custom derivative, such as `logaddexp`.
+
+    The function and its rule then come from one file of JAX. The two files excluded here wrap functions of the user.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    function, rule = (eqn.params[name].debug_info.func_filename or "" for name in ("call_jaxpr", "jvp_jaxpr_fun"))
+    in_jax = rule.startswith(os.path.dirname(jax.__file__) + os.sep)
+    return in_jax and function == rule and os.path.basename(rule) not in ("solves.py", "custom_derivatives.py")
+
+
+def holds_functions(params: dict[str, Any]) -> bool:
+    """Whether any of an equation's parameters is a Python function, which may hide a program."""
+    return any(callable(leaf) and not isinstance(leaf, type) for leaf in jax.tree.leaves(params))
+
+
+def aval_of(atom: Var | Literal) -> ShapedArray:
+    """The type of a variable or a literal that is known to be an array."""
+    return cast(ShapedArray, atom.aval)
+
+
+def _type(array: Any) -> Hashable:
+    return getattr(array, "shape", None), getattr(array, "dtype", None)
+
+
+class _Reader:
+    """Numbers the variables of a jaxpr and of those inside it, collects the constants, and makes the steps."""
+
+    def __init__(self, keeps_rules: bool):
+        self.keeps_rules = keeps_rules  # whether calls of JAX's own `custom_jvp` functions stay, or are inlined
+        self.count = 0
+        self.arrays: dict[int, Any] = {}
+        self.scalars: dict[np.dtype, dict[int, np.ndarray]] = {}
+        self.setup: list[Step] = []
+        self.invariant: set[int] = set()  # the variables that depend on constants alone
+        self.foldable: set[int] = set()  # those among them that no argument reaches, which XLA would have folded
+        self.exponents: dict[int, float] = {}  # the variables known to hold one of `_CHEAP_EXPONENTS`
+
+    def variables(self, count: int) -> tuple[int, ...]:
+        self.count += count
+        return tuple(range(self.count - count, self.count))
+
+    def constant(self, value: Any, aval: Any) -> int:
+        if isinstance(value, jax.Ref):  # The template gets a copy, so what it writes there is not passed on.
+            copy = Step("reference", (self.constant(value[...], aval),), self.variables(1), _run_new_ref)
+            self.setup.append(copy)
+            return copy.outputs[0]
+        (variable,) = self.variables(1)
+        self.invariant.add(variable)
+        self.foldable.add(variable)
+        if isinstance(value, Array) or is_traced(value):
+            self.arrays[variable] = value
+        elif aval.shape:
+            self.arrays[variable] = np.array(value, aval.dtype)
+        else:
+            self.scalars.setdefault(aval.dtype, {})[variable] = np.array(value, aval.dtype)
+        return variable
+
+    def literal(self, literal: Literal) -> int:
+        variable, aval = self.constant(literal.val, literal.aval), aval_of(literal)
+        if not aval.shape and aval.dtype.kind in "if" and float(literal.val) in _CHEAP_EXPONENTS:
+            self.exponents[variable] = float(literal.val)
+        return variable
+
+    def inline(self, jaxpr: Jaxpr, inputs: Sequence[int], steps: list[Step], nested: bool) -> tuple[int, ...]:
+        """Append the equations of `jaxpr` to `steps` or to the setup, and return the variables of its results."""
+        if len(inputs) == len(jaxpr.invars):  # Otherwise the caller gives the constants too.
+            pairs = zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True)
+            inputs = [*(self.constant(value, var.aval) for var, value in pairs), *inputs]
+        numbers = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+        def read(atoms: Sequence[Any]) -> tuple[int, ...]:
+            return tuple(self.literal(atom) if isinstance(atom, Literal) else numbers[atom] for atom in atoms)
+
+        for eqn in jaxpr.eqns:
+            numbers.update(zip(eqn.outvars, self.equation(eqn, read(eqn.invars), steps, nested), strict=True))
+        return read(jaxpr.outvars)
+
+    def block(self, jaxpr: Jaxpr, outer: Sequence[int]) -> Block:
+        """The body of a loop or a branch. Its first inputs are the `outer` variables, and it takes the others."""
+        inputs = self.variables(len(jaxpr.invars) - len(outer))
+        steps: list[Step] = []
+        outputs = self.inline(jaxpr, [*outer, *inputs], steps, nested=True)
+        return Block(inputs, tuple(steps), outputs)
+
+    def equation(self, eqn: JaxprEqn, inputs: tuple[int, ...], steps: list[Step], nested: bool) -> tuple[int, ...]:
+        name = eqn.primitive.name
+        if name in _PLACEMENTS:
+            return inputs
+        if name in CALLS | CUSTOM_DERIVATIVES and not (self.keeps_rules and _has_jax_rule(eqn)):
+            if name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
+                # Without a barrier, XLA would merge the recomputation with the forward pass and keep all its memory.
+                barrier = Step("barrier", inputs, self.variables(len(inputs)), _run_barrier)
+                steps.append(barrier)
+                inputs = barrier.outputs
+            return self.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, steps, nested)
+        if name == "div" and inputs[1] in self.foldable and inputs[0] not in self.invariant and _is_wide_float(eqn):
+            # XLA multiplies by the reciprocal of a constant, which takes half the time of dividing.
+            reciprocal = Step("reciprocal", inputs[1:], self.variables(1), _run_reciprocal)
+            product = Step("product", (inputs[0], *reciprocal.outputs), self.variables(1), _run_product)
+            self.setup.append(reciprocal)
+            steps.append(product)
+            return product.outputs
+        key, run = self.operation(eqn, inputs)
+        step = Step(key, inputs, self.variables(len(eqn.outvars)), run)
+        self.follow_exponent(eqn, step)
+        runs_ahead = self.invariant.issuperset(inputs) and _may_run_ahead(eqn, nested)
+        if runs_ahead:
+            self.setup.append(step)
+            self.invariant.update(step.outputs)
+            if self.foldable.issuperset(inputs):
+                self.foldable.update(step.outputs)
+        if not runs_ahead or name in _FREE:
+            steps.append(step)
+        return step.outputs
+
+    def operation(self, eqn: JaxprEqn, inputs: tuple[int, ...]) -> tuple[Hashable, Callable[..., Sequence[Array]]]:
+        """The key of an equation, and the function that runs it."""
+        name, params = eqn.primitive.name, eqn.params
+        run: Callable[..., Sequence[Array]]
+        settings: tuple[Hashable, ...]
+        if name == "scan":
+            shared, carried = scan_counts(eqn)
+            body = self.block(params["jaxpr"], inputs[:shared])
+            run, settings = _run_scan, (body, shared, carried, params["length"], params["reverse"], params["unroll"])
+        elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch the condition
+            first, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            going = self.block(params["cond_jaxpr"], inputs[:first])
+            run, settings = _run_while, (going, self.block(params["body_jaxpr"], inputs[first:shared]), shared)
+        elif name == "cond" and not params.get("branches_platforms"):
+            run, settings = _run_cond, (tuple(self.block(branch, inputs[1:]) for branch in params["branches"]),)
+        elif name == "pow" and inputs[1] in self.exponents:
+            run, settings = _run_power, (self.exponents[inputs[1]],)
+        else:
+            params = {name: None if isinstance(value, Sharding) else value for name, value in params.items()}
+            key = (eqn.primitive, eqn.ctx, _params_key(eqn, params))
+            return key, functools.partial(_run_primitive, eqn.primitive, params, eqn.ctx)
+        return (run, settings), functools.partial(run, *settings)
+
+    def follow_exponent(self, eqn: JaxprEqn, step: Step) -> None:
+        """Follow a cheap exponent through conversions, and through the subtraction of 1 in a power's derivative."""
+        name = eqn.primitive.name
+        known = [self.exponents[variable] for variable in step.inputs if variable in self.exponents]
+        if name not in ("convert_element_type", "broadcast_in_dim", "sub") or len(known) < len(step.inputs):
+            return
+        value = known[0] - known[1] if name == "sub" else known[0]
+        if value in _CHEAP_EXPONENTS and _is_wide_float(eqn):
+            self.exponents[step.outputs[0]] = value
+
+
+def _is_wide_float(eqn: JaxprEqn) -> bool:
+    return aval_of(eqn.outvars[0]).dtype in (np.float32, np.float64)
+
+
+def _may_run_ahead(eqn: JaxprEqn, nested: bool) -> bool:
+    """Whether an equation on constants may move to the setup.
+
+    One that is `nested` in a loop or a branch might never have run, so it moves only if it cannot fail or hang.
+    """
+    sizes_in, sizes_out = ([getattr(var.aval, "size", 0) for var in each] for each in (eqn.invars, eqn.outvars))
+    if eqn.effects or max(sizes_out, default=0) > max([_LARGEST_EXPANSION, *sizes_in]):
+        return False
+    holds_code = holds_functions(eqn.params) or any(map(_is_jaxpr, jax.tree.leaves(eqn.params)))
+    return not (nested and holds_code)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are shared by all its iterations, and how many are carried.
+
+    The other operands and results are stacked, so they have one axis more than in the body. JAX's versions agree on
+    that, though not on the parameters that give these counts.
+    """
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(len(a.aval.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
+
+    body = eqn.params["jaxpr"]
+    carried = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carried, carried
+
+
+# Running a template. Each `_run_*` function takes its settings, the values of all variables so far, and its operands.
+
+
+def _run_steps(steps: Sequence[Step], values: dict[int, Array]) -> None:
+    for step in steps:
+        values.update(zip(step.outputs, step.run(values, [values[n] for n in step.inputs]), strict=True))
+
+
+def _run_block(block: Block, outer: dict[int, Array], inputs: Sequence[Array]) -> list[Array]:
+    values = outer | dict(zip(block.inputs, inputs, strict=True))
+    _run_steps(block.steps, values)
+    return [values[n] for n in block.outputs]
+
+
+def _run_primitive(primitive: Primitive, params: dict, context: Any, _: object, operands: list[Array]) -> list[Array]:
+    with context.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _run_barrier(_: object, operands: list[Array]) -> list[Array]:
+    return lax.optimization_barrier(operands)
+
+
+def _run_reciprocal(_: object, operands: list[Array]) -> list[Array]:
+    return [lax.reciprocal(*operands)]
+
+
+def _run_product(_: object, operands: list[Array]) -> list[Array]:
+    return [lax.mul(*operands)]
+
+
+def _run_new_ref(_: object, operands: list[Array]) -> list[Any]:
+    return [jax.new_ref(*operands)]
+
+
+def _run_power(exponent: float, _: object, operands: list[Array]) -> list[Array]:
+    return [lax.pow(operands[0], jnp.full(operands[1].shape, exponent, operands[1].dtype))]
+
+
+def _run_scan(
+    body: Block, shared: int, carried: int, length: int, reverse: bool, unroll: int, values: dict, operands: list[Array]
+) -> list[Array]:
+    def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = _run_block(body, values, [*carry, *slices])
+        return results[:carried], results[carried:]
+
+    start, stacked = operands[shared : shared + carried], operands[shared + carried :]
+    carry, collected = lax.scan(iteration, start, stacked, length, reverse, unroll)
+    return [*carry, *collected]
+
+
+def _run_while(going: Block, body: Block, shared: int, values: dict, operands: list[Array]) -> list[Array]:
+    return lax.while_loop(
+        lambda carry: _run_block(going, values, carry)[0],
+        functools.partial(_run_block, body, values),
+        operands[shared:],
+    )
+
+
+def _run_cond(branches: tuple[Block, ...], values: dict, operands: list[Array]) -> list[Array]:
+    return lax.switch(operands[0], [functools.partial(_run_block, branch, values, ()) for branch in branches])
+
+
+# Comparing the parameters of all other primitives. What cannot be shown to be equal counts as different.
+
+
+def _is_jaxpr(value: object) -> bool:
+    return hasattr(value, "eqns")
+
+
+def _params_key(eqn: JaxprEqn, params: dict[str, Any]) -> Hashable:
+    if _has_jax_rule(eqn):
+        return params["jvp_jaxpr_fun"].debug_info.func_src_info, value_key(params["call_jaxpr"])
+    key = value_key(params)
+    if not holds_functions(params):
+        return key
+    # Functions that were made anew may still do the same, which the code that the equation lowers to will show.
+    operands = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(aval_of, eqn.invars))
+    step = Step((eqn.primitive, key), (), (), functools.partial(_run_primitive, eqn.primitive, params, eqn.ctx))
+    return _lowered_digest(step, operands) or key
+
+
+@functools.lru_cache(maxsize=64)
+def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> bytes | None:
+    """A hash of the StableHLO of one step, or None if that does not say all that the step does."""
+    try:
+        traced = jax.jit(lambda *arrays: step.run({}, list(arrays)), keep_unused=True).trace(*operands)
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    except (ValueError, RuntimeError):  # it has no code for a CPU
+        return None
+    # The text only refers to a Python callback, or to a constant that JAX passes as a hidden argument.
+    return None if re.search(r"callback|jax\.const", text) else hashlib.sha256(text.encode()).digest()
+
+
+def value_key(value: Any) -> Any:
+    """A hashable form of a primitive's parameter. Two are equal only if the parameters mean the same."""
+    if _is_jaxpr(value):
+        is_closed = len(getattr(value, "consts", ())) == len(value.constvars)
+        return value_key(split(value, differentiable=True)) if is_closed else _Identity(value)
+    if isinstance(value, tuple | list):
+        return type(value), tuple(map(value_key, value))
+    if isinstance(value, dict):
+        return dict, tuple((name, value_key(each)) for name, each in value.items())
+    if isinstance(value, np.ndarray | np.generic | float | complex):  # by their bits, so that NaN equals NaN
+        array = np.asarray(value)
+        return type(value), array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    if isinstance(value, types.FunctionType):
+        return _function_key(value)
+    if callable(value) and dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
+        # This is the wrapper that JAX puts around a callback.
+        return type(value), value_key([getattr(value, field.name) for field in dataclasses.fields(value)])
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return type(value), value
+
+
+def _function_key(function: types.FunctionType) -> Hashable:
+    """Functions behave alike if they have the same code and defaults, and read the very same variables.
+
+    So a `lambda` that is given to `pure_callback` anew in each trace needs no new compilation.
+    """
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return function.__code__, *map(_Identity, [function.__globals__, *(function.__closure__ or ()), *defaults])
+
+
+class _Identity:
+    """Compares by the identity of an object, which it keeps alive so that no other can take its address."""
+
+    def __init__(self, value: object):
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value

@@ -1,0 +1,103 @@
+"""What long loops share: a progress bar, and a Ctrl-C and a SIGTERM that wait for a safe point."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from densor._common.arguments import check_choice
+
+# How long a SIGTERM waits for a safe point. Kubernetes and Slurm send SIGKILL after 30 s by default, and Docker after
+# 10 s, so this leaves time to save.
+_GRACE_SECONDS = 5.0
+
+
+def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: int = 0) -> Any:
+    """A tqdm bar. With `progress=None` it shows in a terminal or a notebook, and only in the first process."""
+    check_choice("progress", progress, (None, True, False))
+    if progress is None:
+        watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
+        progress = watched and jax.process_index() == 0
+    if not progress:
+        from tqdm import tqdm as hidden  # tqdm.auto looks for widgets, and may warn
+
+        return hidden(disable=True)
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event. A second one raises `KeyboardInterrupt` as usual."""
+    pressed = threading.Event()
+
+    def handle(*_: Any) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pressed.set()
+
+    in_main = threading.current_thread() is threading.main_thread()
+    ours = in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours:
+        signal.signal(signal.SIGINT, handle)
+    try:
+        yield pressed
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -> Iterator[None]:
+    """Make SIGTERM set `stop` at once, and end the process only when the block is left.
+
+    A block that does not stop within a few seconds, for example because it waits for data, gets a `KeyboardInterrupt`,
+    though never while `is_saving()`. Nothing changes outside the main thread, or if the program has its own handler.
+    """
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received, overdue, finished = False, threading.Event(), threading.Event()
+    owner = os.getpid()
+
+    def insist() -> None:
+        while not finished.wait(_GRACE_SECONDS):
+            overdue.set()
+            os.kill(owner, signal.SIGTERM)  # Only a signal can wake the main thread from a blocking call.
+
+    def handle(*_: object) -> None:
+        nonlocal received
+        if os.getpid() != owner:  # A forked child, such as a data loader's worker, has inherited this handler.
+            _terminate()
+        if not received:
+            received = True
+            stop.set()
+            threading.Thread(target=insist, daemon=True).start()
+        elif overdue.is_set() and not finished.is_set() and not is_saving():
+            overdue.clear()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    except Exception:
+        if received:  # The process ends before any caller could report it.
+            traceback.print_exc()
+        raise
+    finally:
+        finished.set()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            _terminate()
+
+
+def _terminate() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    raise SystemExit(128 + signal.SIGTERM)  # The first process of a container is immune to the default action.

@@ -1,0 +1,119 @@
+"""The syntax tree, and the places in the text that errors point at."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from densor._common.errors import ProgramError
+
+_CONTEXT = 60  # characters shown on each side of the caret
+# Constants that other languages have, by their names in lower case. They are not built in, because names such as `e`
+# are common for indices and parameters, and a forgotten declaration would then pass as a number.
+_CONSTANTS = {
+    **dict.fromkeys(("pi", "π", "m_pi"), math.pi), **dict.fromkeys(("e", "m_e"), math.e),
+    **dict.fromkeys(("tau", "τ"), math.tau), "euler_gamma": 0.5772156649015329,
+    "m_pi_2": math.pi / 2, "m_pi_4": math.pi / 4, "m_1_pi": 1 / math.pi, "m_2_pi": 2 / math.pi,
+    "m_2_sqrtpi": 2 / math.sqrt(math.pi), "m_sqrt2": math.sqrt(2), "m_sqrt1_2": math.sqrt(0.5),
+    "m_ln2": math.log(2), "m_ln10": math.log(10), "m_log2e": math.log2(math.e), "m_log10e": math.log10(math.e),
+    "flt_max": 3.4028234663852886e38, "flt_min": 2.0**-126, "flt_epsilon": 2.0**-23,
+    "dbl_max": sys.float_info.max, "dbl_min": sys.float_info.min, "dbl_epsilon": sys.float_info.epsilon,
+}  # fmt: skip
+_SPELLINGS = {
+    **dict.fromkeys(("inf", "infinity", "infty", "huge_val"), "inf"),
+    "nan": "nan", "true": "bool(1)", "false": "bool(0)",
+}  # fmt: skip
+
+
+class Span(NamedTuple):
+    """A stretch of a program's text."""
+
+    source: str
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        return self.source.count("\n", 0, self.start) + 1
+
+    def show(self, message: str, fix: str = "") -> str:
+        """`message`, this line with a caret under it, and then `fix`."""
+        first = self.source.rfind("\n", 0, self.start) + 1
+        before = self.source[first : self.start].replace("\t", " ").lstrip(" \ufeff")
+        after = self.source[self.start : self.start + 2 * _CONTEXT].partition("\n")[0].replace("\t", " ")
+        if len(before) > 2 * _CONTEXT:
+            before = "..." + before[-_CONTEXT:]
+        carets = " " * len(before) + "^" * max(1, min(self.end - self.start, len(after)))
+        lines = [f"line {self.line}: {message}", f"    {before}{after}".rstrip(), f"    {carets}", fix]
+        return "\n".join(lines).rstrip()
+
+    def error(self, message: str, fix: str = "") -> ProgramError:
+        return ProgramError(self.show(message, fix))
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name most like `name`, or nothing."""
+    folded = {other.lower(): other for other in known}
+    found = difflib.get_close_matches(name[:100].lower(), folded, n=1, cutoff=0.5)
+    return f"Did you mean `{folded[found[0]]}`? " if found else ""
+
+
+def advice_on_constant(name: str) -> str:
+    """What to write in place of `name`, if it is a constant in another language, and otherwise nothing."""
+    if spelling := _SPELLINGS.get(name.lower()):
+        return f"Write `{spelling}`."
+    if value := _CONSTANTS.get(name.lower()):
+        return f"For the constant, end the statement with `where {name} = {value!r}`. Or declare `float {name}`."
+    return ""
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """An expression. `kind` is number, name, call, unary, binary or ternary; `text` is its main token."""
+
+    kind: str
+    text: str
+    span: Span = field(repr=False)
+    args: tuple[Expr, ...] = field(default=(), repr=False)
+    depth: int = 0
+
+
+class Declaration(NamedTuple):
+    """A parameter or a result. A result may have no type, and then `dims` is None too."""
+
+    name: str
+    type: str | None
+    dims: tuple[Expr, ...] | None
+    span: Span
+
+
+class Clause(NamedTuple):
+    """An item of a `where` list: a range with its two bounds, a let, or an `exists`."""
+
+    kind: str
+    name: Expr | None
+    args: tuple[Expr, ...]
+
+
+class Statement(NamedTuple):
+    """`target op= value`. `op` is None for plain `=`, and `resets` says whether the old value is dropped."""
+
+    target: Expr
+    op: str | None
+    resets: bool
+    operator: Expr
+    value: Expr
+    clauses: tuple[Clause, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    parameters: tuple[Declaration, ...]
+    results: tuple[Declaration, ...]
+    statements: tuple[Statement, ...]
+    span: Span = field(repr=False)

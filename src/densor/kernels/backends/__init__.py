@@ -1,0 +1,1 @@
+"""The back ends, which compute a comprehension."""

@@ -1,0 +1,85 @@
+"""Each elementwise operation as LLVM instructions, with a rough cost for the scheduler."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from densor.llvm import vector_math
+from densor.llvm.values import Value
+
+
+class Op(NamedTuple):
+    emit: Callable[..., Value]
+    cost: float = 1  # in simple vector instructions
+
+
+def _extreme(name: str) -> Callable[[Value, Value], Value]:
+    """A min or max that gives NaN if either argument is."""
+
+    def emit(a: Value, b: Value) -> Value:
+        if a.dtype.kind != "f":
+            return a.intrinsic(("s" if a.dtype.kind == "i" else "u") + name, b)
+        if not a.builder.target.is_x86:
+            return a.intrinsic(f"{name}imum", b)
+        bits = (a.at_least(b) if name == "max" else a.at_most(b)).bits("i")
+        return b.is_nan().select(bits.like(-1), bits).bits("f")  # all ones is a NaN, and a mere `or` away
+
+    return emit
+
+
+def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's quotient and remainder. The divisors that trap, 0 and -1, never reach the processor."""
+    if a.dtype.kind == "u":
+        safe = b.at_least(1)
+        return b.eq(0).select(a.like(0), a / safe), a % safe
+    special = b.eq(0) | b.eq(-1)
+    safe = special.select(b.like(1), b)
+    quotient = a / safe
+    remainder = a - quotient * safe
+    behind = ~remainder.eq(0) & ((remainder ^ safe) < 0)
+    return special.select(a * b, quotient - behind.to(a.dtype)), behind.select(remainder + safe, remainder)
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.intrinsic(name)
+
+
+def _comparison(name: str) -> Op:
+    return Op(lambda a, b: a.compare(name, b))
+
+
+FACTORED: dict[str, Callable[[Value], tuple[Value, Value]]] = {
+    "exp": vector_math.exp_factors,
+    "weight": vector_math.weight_factors,
+}
+OPS: dict[str, Op] = {
+    **{name: Op(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs")},
+    **{name: _comparison(name) for name in ("lt", "le", "eq", "ne")},
+    **{name: Op(_intrinsic(name)) for name in ("floor", "ceil", "trunc")},
+    "and": Op(operator.and_),
+    "or": Op(operator.or_),
+    "not": Op(operator.invert),
+    "select": Op(Value.select),
+    "stop": Op(lambda x: x, 0),
+    "fma": Op(Value.fma),
+    "at_least": Op(Value.at_least),
+    "at_most": Op(Value.at_most),
+    "min": Op(_extreme("min"), 3),
+    "max": Op(_extreme("max"), 3),
+    "div": Op(operator.truediv, 6),
+    "floordiv": Op(lambda a, b: _floor_divide(a, b)[0], 20),
+    "mod": Op(lambda a, b: _floor_divide(a, b)[1], 20),
+    "sqrt": Op(_intrinsic("sqrt"), 8),
+    "weight": Op(vector_math.weight, 11),
+    "exp": Op(vector_math.exp, 14),
+    "expm1": Op(vector_math.expm1, 22),
+    "log": Op(vector_math.log, 32),
+    "log1p": Op(vector_math.log1p, 44),
+    "tanh": Op(vector_math.tanh, 34),
+    "sigmoid": Op(vector_math.sigmoid, 28),
+    "logaddexp": Op(vector_math.logaddexp, 68),
+    "erf": Op(vector_math.erf, 48),
+    "sin": Op(vector_math.sin, 32),
+    "cos": Op(vector_math.cos, 32),
+    "pow": Op(vector_math.power, 130),
+}

@@ -1,0 +1,102 @@
+"""A comprehension as the launch of a CUDA kernel."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax import Array
+
+from densor.kernels.backends.codegen.nest import Nest, nest_of
+from densor.kernels.backends.cuda import scheduler
+from densor.kernels.backends.cuda.device import Launch
+from densor.kernels.backends.cuda.grid import Grid, Scattered, slots_of
+from densor.kernels.backends.xla.folds import filled, fold_for, over_axes
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import volume
+from densor.kernels.ir.comprehension import Comprehension
+from densor.llvm.target import CUDA
+from densor.runtime import ptx_launch
+
+_MAX_COPIES = 64
+_UPDATES_PER_COPY = 64  # for each of its elements, to pay for filling and merging it
+
+
+class Cuda:
+    """`comp` must have terms and an output, and its slots must be numbered 0, 1, ..."""
+
+    def __init__(self, comp: Comprehension, nest: Nest) -> None:
+        self.comp, self.nest, self.plan = comp, nest, scheduler.choose_schedule(nest)
+
+    @property
+    def can_launch(self) -> bool:
+        return len(slots_of(self.nest)) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
+
+    def kernel(self, correction: bool) -> Launch:
+        raise NotImplementedError
+
+    def describe(self) -> list[str]:
+        return [f"cuda (PTX for {CUDA.name} and later)", *self.plan.describe()]
+
+    def llvm_ir(self) -> str:
+        return self.kernel(False).llvm_ir
+
+    def assembly(self) -> str:
+        return ptx_launch.named_ptx(self.kernel(False))
+
+    def _buffers(self, operands: tuple[Array, ...]) -> list[Array]:
+        return [operands[slot] for slot in slots_of(self.nest)]
+
+
+class CudaDense(Cuda):
+    @property
+    def _parts(self) -> list[jax.ShapeDtypeStruct]:
+        """The states of the shares of a split reduction."""
+        types = Grid(self.nest, self.plan).state_types if self.plan.splits > 1 else []
+        return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(part.size * part.dtype.itemsize for part in self._parts)
+
+    def kernel(self, correction: bool) -> Launch:
+        return Grid(self.nest, self.plan).dense(1 + correction)._replace(name=self.comp.name)
+
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
+        results = ptx_launch.call(self.kernel(correction), self._parts or outputs, self._buffers(operands), {})
+        fold = fold_for(self.comp, (0,))
+        return fold.finish(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
+
+
+class CudaScatter(Cuda):
+    """Indices that the output's address does not depend on are reduced first, as in a dense kernel."""
+
+    def __init__(self, comp: Comprehension, nest: Nest) -> None:
+        free = tuple(index for index in nest.indices if index in nest.output.free)
+        super().__init__(comp, replace(nest, free=free, reduced=tuple(i for i in nest.indices if i not in free)))
+        wide = expr.wide_type(comp.op, comp.dtype, volume(comp.reduced))
+        copies = min(volume(free) * self.plan.splits // (_UPDATES_PER_COPY * comp.size), self.plan.blocks, _MAX_COPIES)
+        self.result = Scattered(wide if wide.itemsize >= 4 else np.dtype("int32"), max(copies, 1))
+
+    @property
+    def scratch_bytes(self) -> int:
+        dtype, copies = self.result
+        return 0 if self.result == (self.comp.dtype, 1) else copies * self.comp.size * dtype.itemsize
+
+    def describe(self) -> list[str]:
+        copies = f", into {self.result.copies} copies of the output" * (self.result.copies > 1)
+        return [*super().describe(), f"scatters with atomics{copies}"]
+
+    def kernel(self, correction: bool) -> Launch:
+        return Grid(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
+
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
+        comp, (dtype, copies) = self.comp, self.result
+        buffers = [*self._buffers(operands), filled(comp.op, (copies, *comp.shape), comp.dtype).astype(dtype)]
+        result = jax.ShapeDtypeStruct(buffers[-1].shape, dtype)
+        (parts,) = ptx_launch.call(self.kernel(False), [result], buffers, {len(buffers) - 1: 0})
+        return [over_axes(comp.op, parts, (0,)).astype(comp.dtype)]
+
+
+def cuda(comp: Comprehension) -> CudaDense | CudaScatter:
+    return (CudaDense if comp.is_dense else CudaScatter)(comp, nest_of(comp))

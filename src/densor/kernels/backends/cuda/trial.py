@@ -1,0 +1,92 @@
+"""A few small kernels, launched once on the real card and compared with the `xla` back end."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from densor.kernels.backends.cuda.backend import CudaDense, CudaScatter, cuda
+from densor.kernels.backends.xla.tiles import Tiled, own_settings
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Affine, Index
+from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import F32, F64, Node
+
+_SIZE, _BYTE = 2000, np.dtype("int8")
+_LEAST_CAPABILITY = 8.0
+
+
+def _cases() -> dict[str, Comprehension]:
+    """Their operands are float32 values, bytes, and the first buffer again."""
+    i, k, few = Index(0, 70, "i"), Index(1, 900, "k"), Index(1, 100, "k")
+
+    def read(slot: int, subscript: Affine | Index) -> Node:
+        return expr.read(slot, (_SIZE,), _BYTE if slot == 1 else F32, [expr.affine(subscript)])
+
+    def convolution(k: Index) -> Comprehension:
+        return Comprehension.over([i], read(0, k) + read(2, Affine.of(i) - k + k.extent), "logsumexp", [k])
+
+    return {
+        "a logsumexp with tiles": convolution(few),
+        "a logsumexp that blocks divide": convolution(k),
+        "a comparison": Comprehension.over([k], read(1, k) < 3),
+        "an argmax that threads divide": Comprehension.over([], read(0, k), "argmax", [k]),
+        "an exponential in float64": Comprehension.over([k], expr.apply("exp", expr.cast(read(0, k), F64))),
+        **{f"a scatter by {op}": Comprehension(op, (7,), (read(1, k),), (k,), read(0, k)) for op in ("sum", "max")},
+    }
+
+
+def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
+    run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x))
+    return np.asarray(jax.device_get(run(*operands)), F64)
+
+
+def _compare(device: jax.Device) -> str | None:
+    values = jax.device_put(np.sin(np.arange(_SIZE, dtype=F32)) * 3, device)
+    operands = values, jax.device_put((np.arange(_SIZE) % 9 - 1).astype(_BYTE), device)
+    for name, case in _cases().items():
+        comp = replace(case, name="trial")
+        try:
+            with own_settings("cuda"):
+                found, wanted = (_run(route, *operands) for route in (cuda(comp), Tiled(comp, "cuda")))
+        except Exception as error:  # XLA promises nothing of its launcher, not even how it fails
+            return f"XLA did not launch {name} ({type(error).__name__}: {str(error).strip():.200})"
+        if not np.allclose(found, wanted, rtol=1e-5, atol=1e-5):
+            return f"{name} came out wrong"
+    return None
+
+
+def cards() -> list[jax.Device]:
+    """This process's NVIDIA GPUs. JAX calls AMD's cards "gpu" too, but they are not among these."""
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+def card() -> jax.Device | None:
+    """The GPU on which the trial runs, if there is one."""
+    return next(iter(cards()), None)
+
+
+def too_old() -> str | None:
+    """Why a card of this process cannot run the PTX, or None if all can.
+
+    Lowering does not know which card a program is for, so one old card rules generated kernels out for all.
+    """
+    for device in cards():
+        if float(getattr(device, "compute_capability", _LEAST_CAPABILITY)) < _LEAST_CAPABILITY:
+            return f"the {device.device_kind} has a compute capability under {_LEAST_CAPABILITY}"
+    return None
+
+
+@functools.cache
+def failure() -> str | None:
+    """Why CUDA kernels cannot be trusted in this process. With no card, code is being compiled for elsewhere: None."""
+    if (device := card()) is None:
+        return None
+    # A new thread is outside the caller's traces, meshes and settings.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_compare, device).result()

@@ -1,0 +1,118 @@
+"""Which back end computes a comprehension, on the platform that is being compiled for."""
+
+import functools
+import os
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from densor._common.errors import DensorError, warn
+from densor.kernels.backends.cpu.backend import native
+from densor.kernels.backends.cpu.shortcuts import with_shortcut
+from densor.kernels.backends.cuda import trial
+from densor.kernels.backends.cuda.backend import cuda
+from densor.kernels.backends.xla import library
+from densor.kernels.backends.xla.tiles import Tiled
+from densor.kernels.ir import expr
+from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
+from densor.kernels.rewrites.composite import NO_POSITION
+from densor.runtime import cpu_jit
+
+NAMES = ("auto", "cpu", "cuda", "xla")
+_REMEDIES = {
+    "cpu": 'move the arguments with jax.device_put(x, jax.devices("cpu")[0])',
+    "cuda": 'put the arguments on an NVIDIA GPU, which needs `pip install "jax[cuda13]"`',
+}
+
+
+class Route(Protocol):
+    """A way to compute one comprehension."""
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+    def run(self, correction: bool, *operands: Array) -> list[Array]: ...
+
+    def describe(self) -> list[str]:
+        """The back end's name and reasons, then its schedule."""
+
+
+class Empty:
+    """No terms: the output is the identity."""
+
+    scratch_bytes = 0
+
+    def __init__(self, comp: Comprehension) -> None:
+        self.comp = comp
+
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
+        comp = self.comp
+        value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).attr
+        return [jnp.full(comp.shape, fill, comp.dtype) for fill in (value, 0)[: 1 + correction]]
+
+    def describe(self) -> list[str]:
+        return ["none, since there are no terms"]
+
+
+def choose(comp: Comprehension, backend: str, platform: str) -> Route:
+    """The route for `comp`. `platform` is "cpu", "cuda", "tpu", or "gpu" for any other device, such as AMD's."""
+    if backend not in ("auto", "xla", platform):
+        raise ValueError(
+            f'backend="{backend}" cannot be compiled for a {platform}. Use backend="auto", or {_REMEDIES[backend]}.'
+        )
+    if comp.num_terms == 0 or comp.size == 0:
+        return Empty(comp)
+    generates = backend != "xla" and platform in ("cpu", "cuda")
+    # On a GPU, XLA's routines are NVIDIA's own libraries, so they are taken at every size.
+    routine = library.match(comp) if backend != platform else None
+    if routine and (not generates or platform == "cuda" or routine.beats_native_code):
+        return routine
+    if not generates:
+        return Tiled(comp, platform)
+    if rare := sorted({node.attr[0] for node in comp.nodes if node.op == "call"}):
+        return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
+    return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
+
+
+def for_export(backend: str) -> str:
+    """The back end that `jax.export` gets in place of `backend`.
+
+    Native code exists only in this process, and XLA does not promise to keep its launcher of PTX, so JAX refuses to
+    save a call of either.
+    """
+    if backend in ("auto", "xla"):
+        return "xla"
+    raise ValueError(
+        f'jax.export cannot save a kernel with backend="{backend}", because its generated code is tied to this '
+        'process. Define the kernel with backend="xla", or with backend="auto", which exports as "xla".'
+    )
+
+
+def _on_cpu(comp: Comprehension) -> Route:
+    return (
+        with_shortcut(native(comp))
+        if cpu_jit.is_available()
+        else Tiled(comp, "cpu", "native code cannot be called here")
+    )
+
+
+def _on_cuda(comp: Comprehension, backend: str) -> Route:
+    setting = os.environ.get("DENSOR_CUDA", "")
+    if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
+        return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
+    too_old = trial.too_old()
+    if too_old and backend == "auto" and setting != "1":  # Nothing is wrong, and nobody has asked for these kernels.
+        return Tiled(comp, "cuda", too_old)
+    if failure := too_old or trial.failure():
+        problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."
+        if backend == "cuda":
+            raise DensorError(f'{problem} Use backend="auto" or "xla".')
+        _warn_once(f"{problem} Kernels use the slower xla back end. Set DENSOR_CUDA=0 to choose it without a warning.")
+        return Tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
+    route = cuda(comp)
+    return route if route.can_launch else Tiled(comp, "cuda", "it has too many operands or blocks for one launch")
+
+
+_warn_once = functools.cache(warn)

@@ -1,0 +1,92 @@
+"""Keeping the long-lived values of a very large function off its stack frame.
+
+LLVM's register allocator spills to the stack, and a term with thousands of values alive at once would need a frame
+larger than a thread may have. This pass spills such values first, to the function's workspace on the heap: each is
+stored where it is computed and loaded again just before each distant use. That is the "spill everywhere" rewrite of
+Chaitin's allocator, and it leaves only live ranges that fit in registers.
+
+The result is meant for LLVM's quick, unoptimised code generator, which moves no instruction and so cannot lengthen
+those ranges again. It keeps no register across a call or a branch, so a use beyond either counts as distant too.
+It also leaves every variable in memory, so the variables move to the workspace as well.
+"""
+
+import itertools
+import re
+from collections.abc import Container, Mapping, Sequence
+
+from densor.llvm.values import Value
+
+_SHORT_RANGE = 8  # lines of LLVM text, whose values fit in the registers of any processor
+_LONGEST_BLOCK = 256  # lines, because LLVM takes time quadratic in the loads and stores of one basic block
+
+_NAME = re.compile(r"%[vs]\d+")  # of a value, or of the address of a variable or an array
+_CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")  # a label, or a call of a real function
+
+
+def slot_bytes(value: Value) -> int:
+    """The memory that a spilled value takes. Most processors keep a mask in whole lanes of at least four bytes."""
+    return max(value.dtype.itemsize, 4) * value.lanes
+
+
+def _in_short_blocks(lines: Sequence[str]) -> list[str]:
+    cut = []
+    for number, line in enumerate(lines):
+        if number % _LONGEST_BLOCK == 0 and _NAME.match(line):
+            cut += [f"br label %cut{number}", f"cut{number}:"]
+        cut.append(line)
+    return cut
+
+
+def _distant_uses(lines: Sequence[str], values: Container[str]) -> dict[int, list[str]]:
+    """For each line, the values that it uses too long after their definition for them to stay in registers."""
+    defined: dict[str, int] = {}
+    distant: dict[int, list[str]] = {}
+    last_clobber = 0
+    for number, line in enumerate(lines):
+        for name in dict.fromkeys(_NAME.findall(line)):
+            if name in values and defined.setdefault(name, number) < max(number - _SHORT_RANGE, last_clobber):
+                distant.setdefault(number, []).append(name)
+        if _CLOBBERS_REGISTERS.search(line):
+            last_clobber = number
+    return distant
+
+
+def _renamed(line: str, names: Mapping[str, str]) -> str:
+    return _NAME.sub(lambda found: names.get(found[0], found[0]), line)
+
+
+def spill(
+    lines: Sequence[str], values: Mapping[str, Value], variables: Mapping[str, Value], start: int
+) -> tuple[list[str], int]:
+    """Rewrite the instructions of a function, and say how large its workspace must then be.
+
+    Args:
+        lines: The instructions and labels, with no phi among them.
+        values: The results of those instructions, by name.
+        variables: The first value of each variable, by the name of its address.
+        start: The first unused byte of `%workspace`, which is aligned for any vector.
+    """
+    lines = _in_short_blocks(lines)
+    distant = _distant_uses(lines, values)
+    sizes = {name: slot_bytes(values[name]) for names in distant.values() for name in names}
+    sizes |= {name: slot_bytes(first) for name, first in variables.items()}
+    widest_first = sorted(sizes, key=lambda name: -sizes[name])  # which aligns them all
+    *offsets, end = itertools.accumulate((sizes[name] for name in widest_first), initial=start)
+    places = dict(zip(widest_first, offsets, strict=True))
+    rewritten: list[str] = []
+
+    def address(name: str) -> str:
+        pointer = f"%slot{len(rewritten)}"
+        rewritten.append(f"{pointer} = getelementptr i8, ptr %workspace, i64 {places[name]}")
+        return pointer
+
+    for number, line in enumerate(lines):
+        names = {name: address(name) for name in _NAME.findall(line) if name in variables}
+        for name in distant.get(number, ()):
+            source, names[name] = address(name), f"{name}.at{number}"
+            rewritten.append(f"{names[name]} = load {values[name].type}, ptr {source}, align 1")
+        rewritten.append(_renamed(line, names))
+        if (result := line.partition(" = ")[0]) in places:
+            destination = address(result)
+            rewritten.append(f"store {values[result]}, ptr {destination}, align 1")
+    return rewritten, end

@@ -1,0 +1,1 @@
+"""Calling generated code from XLA."""

@@ -1,0 +1,92 @@
+"""XLA's foreign function interface, as `runtime.ll` and each kernel's handler use it.
+
+All that densor knows of `xla/ffi/api/c_api.h` is here. A test holds it against the installed header.
+"""
+
+from collections.abc import Sequence
+from importlib import resources
+from string import Template
+
+from densor.llvm.builder import ARRAY_ALIGNMENT
+from densor.llvm.target import Target
+
+API_VERSION = (0, 3)
+METADATA_EXTENSION = 1
+RESOURCE_EXHAUSTED = 8
+# Offsets of fields on a 64-bit machine, as (struct, field).
+OFFSETS = {
+    ("CallFrame", "extension_start"): 8,
+    ("CallFrame", "api"): 16,
+    ("CallFrame", "ctx"): 24,
+    ("CallFrame", "args"): 40,
+    ("CallFrame", "rets"): 80,
+    ("Args", "size"): 16,
+    ("Args", "args"): 32,
+    ("Rets", "size"): 16,
+    ("Rets", "rets"): 32,
+    ("Buffer", "data"): 24,
+    ("Extension_Base", "type"): 8,
+    ("Metadata_Extension", "metadata"): 24,
+    ("Metadata", "api_version"): 8,
+    ("Metadata", "traits"): 32,
+    ("Api_Version", "major_version"): 16,
+    ("Api_Version", "minor_version"): 20,
+    ("Api", "XLA_FFI_Error_Create"): 48,
+    ("Api", "XLA_FFI_Error_Destroy"): 64,
+    ("Api", "XLA_FFI_ThreadPool_Schedule"): 136,
+    ("Api", "XLA_FFI_ThreadPool_NumThreads"): 144,
+}
+# The arguments of those four functions: a size, an extension, and then these fields of 8 bytes each.
+ARGUMENTS = {
+    "Error_Create_Args": ("message", "errc"),
+    "Error_Destroy_Args": ("error",),
+    "ThreadPool_Schedule_Args": ("ctx", "task", "data"),
+    "ThreadPool_NumThreads_Args": ("ctx", "num_threads"),
+}
+_C_FUNCTIONS = ("malloc", "free", "sin", "cos", "sinf", "cosf", "floor", "floorf", "ceil", "ceilf", "trunc", "truncf")
+
+
+def _yield_function(cpu: Target) -> str:
+    """The system's function that lets another thread run. Both take nothing and return an int."""
+    return "SwitchToThread" if cpu.is_windows else "sched_yield"
+
+
+def system_functions(cpu: Target) -> list[str]:
+    """The functions that generated code may call in the libraries that Python has already loaded."""
+    # Windows grows a stack one page at a time, so LLVM has a larger frame touch its pages through ntdll's __chkstk.
+    stack_probe = ["__chkstk"] if cpu.is_windows else []
+    return [*_C_FUNCTIONS, _yield_function(cpu), *stack_probe]
+
+
+def runtime(cpu: Target) -> str:
+    """The LLVM module that all kernels call."""
+    fields = {f"{struct}_{field}": offset for (struct, field), offset in OFFSETS.items()}
+    major, minor = API_VERSION
+    text = resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    return Template(text).substitute(
+        fields,
+        major=major,
+        minor=minor,
+        metadata_extension=METADATA_EXTENSION,
+        resource_exhausted=RESOURCE_EXHAUSTED,
+        alignment=ARRAY_ALIGNMENT,
+        yield_function=_yield_function(cpu),
+    )
+
+
+def handler(name: str, tasks: Sequence[int], workspace_bytes: int = 0) -> str:
+    """The function that XLA calls, which runs `@stage0`, `@stage1`, ... with so many tasks each.
+
+    Each thread that takes part gets a workspace of `workspace_bytes`.
+    """
+    pairs = [f"ptr @stage{n}, i64 {count}" for n, count in enumerate(tasks)] + ["ptr null, i64 0"]
+    table = ", ".join(f"{{ ptr, i64 }} {{ {pair} }}" for pair in pairs)
+    return f"""
+@stages = private constant [{len(pairs)} x {{ ptr, i64 }}] [{table}]
+declare ptr @densor_run(ptr, ptr, i64)
+
+define ptr @{name}(ptr %frame) nounwind {{
+  %error = call ptr @densor_run(ptr %frame, ptr @stages, i64 {workspace_bytes + ARRAY_ALIGNMENT})
+  ret ptr %error
+}}
+"""

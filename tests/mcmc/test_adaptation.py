@@ -1,0 +1,190 @@
+"""The tuning of the step size and of the metric."""
+
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
+
+import densor as dn
+from densor.mcmc import HMC, NUTS, SimpleStepSizeAdaptation, WindowAdaptation, fisher
+from densor.mcmc.metric import diagonal
+from mcmc.densities import (
+    CORRELATION,
+    ERRORS,
+    KEY,
+    MEAN,
+    assert_gaussian,
+    assert_mean,
+    assert_moments,
+    gaussian,
+    normal,
+    sample,
+    sample_gaussian,
+)
+
+
+def inverse_mass(metric):
+    factor = metric.scale[:, None] * (
+        np.eye(len(metric.scale)) + metric.directions.T * metric.stretch @ metric.directions
+    )
+    return factor @ factor.T
+
+
+def fitted(covariance, count, most_rank, cutoff):
+    """To points that are not from the Gaussian, since the fit to one is exact from any."""
+    size = len(covariance)
+    x = np.random.default_rng(0).uniform(1, 3, (count, size)) @ np.linalg.cholesky(covariance).T
+    old = diagonal(np.ones(size), most_rank)
+    return fisher.refit(old, x, -np.linalg.solve(covariance, x.T).T, most_rank, cutoff)[0]
+
+
+def spiked(size, spikes):
+    directions = np.linalg.qr(np.random.default_rng(1).choice([-1.0, 1.0], (size, len(spikes))))[0]
+    return np.eye(size) + directions * (np.array(spikes) - 1) @ directions.T
+
+
+def condition(metric, covariance):
+    ratios = np.linalg.eigvals(np.linalg.solve(inverse_mass(metric), covariance)).real
+    return ratios.max() / ratios.min()
+
+
+def test_the_diagonal_fit_to_independent_gaussians_is_exact_from_two_draws():
+    sd = np.logspace(-8, 8, 5)
+    assert_allclose(fitted(np.diag(sd**2), 2, 0, None).scale, sd, rtol=1e-10)
+
+
+@pytest.mark.parametrize("size", [2, 5, 30])
+def test_the_dense_fit_to_a_gaussian_is_exact_from_one_draw_more_than_its_dimension(size):
+    root = np.random.default_rng(size).normal(size=(size, 2 * size)) * np.logspace(-2, 2, size)[:, None]
+    assert condition(fitted(root @ root.T, size + 1, size, 1.0), root @ root.T) == pytest.approx(1, abs=1e-3)
+
+
+def test_the_dense_fit_solves_its_equation_for_any_density():
+    x, gradient = np.random.default_rng(2).gamma(2, size=(2, 50, 4))
+    found = inverse_mass(fisher.refit(diagonal(np.ones(4), 4), x, gradient, 4, 1.0)[0])
+    assert_allclose(found @ np.cov(gradient.T) @ found, np.cov(x.T), atol=1e-6)
+
+
+@pytest.mark.parametrize("cutoff", [2.0, None])
+def test_the_low_rank_fit_finds_the_few_directions_that_matter(cutoff):
+    covariance = spiked(60, [400, 100, 0.01])
+    metric = fitted(covariance, 200, 60, cutoff)
+    assert condition(metric, covariance) <= 4  # each direction that is left out is within a factor of 2
+    assert fitted(covariance, 200, 2, cutoff).rank == 2
+
+
+def test_fewer_draws_than_dimensions_still_give_orthonormal_directions_that_help():
+    covariance = spiked(200, [1e4])
+    metric = fitted(covariance, 60, 8, 2.0)
+    directions = metric.directions[: metric.rank]
+    assert_allclose(directions @ directions.T, np.eye(metric.rank), atol=1e-8)
+    assert condition(metric, covariance) < condition(fitted(covariance, 60, 0, None), covariance) / 10
+
+
+def test_a_fit_keeps_the_scales_of_which_the_draws_say_nothing():
+    old, x = diagonal(np.array([2.0, 3.0, 4.0]), 3), np.random.default_rng(3).normal(size=(20, 3))
+    assert fisher.refit(old, x * 0 + 0.1, x * 0 + 0.3, 3, None) == (old, 1.0)
+    assert_allclose(fisher.refit(old, x, -x * [1, 0, 1], 3, None)[0].scale, [1, 3, 1])
+
+
+def test_a_badly_scaled_and_strongly_correlated_gaussian_needs_no_tuning(x64):
+    sd = np.array([1e-4, 1.0, 1e4])
+    covariance = np.array([[1, 0.999, 0], [0.999, 1, 0], [0, 0, 1]]) * np.outer(sd, sd)
+    result = dn.mcmc.sample(gaussian, np.zeros(3), key=KEY, args=(MEAN, np.linalg.inv(covariance)), num_draws=2000)
+    assert result.draws.dtype == result.stats["energy"].dtype == np.float64
+    assert_gaussian(result.draws, MEAN, covariance)
+    assert result.stats["num_steps"].mean() < 8  # as on a standard normal
+
+
+def test_the_metric_is_chosen_by_the_draws():
+    assert sample_gaussian(args=(MEAN, np.diag([1.0, 100, 0.01])), num_draws=4).metric_kinds == ["diagonal"] * 4
+    assert "diagonal" not in sample_gaussian(args=(MEAN, np.linalg.inv(CORRELATION)), num_draws=4).metric_kinds
+
+
+@pytest.mark.parametrize(
+    ("adaptation", "name"),
+    [
+        (WindowAdaptation(metric="diagonal"), "diagonal"),
+        (WindowAdaptation(metric="dense"), "dense"),
+        (WindowAdaptation(metric="low_rank", max_rank=1), "low_rank (1)"),
+    ],
+)
+def test_the_metric_is_the_one_that_was_asked_for(adaptation, name):
+    result = sample_gaussian(adaptation=adaptation)
+    assert result.metric_kinds == [name] * 4
+    assert_gaussian(result.draws)
+
+
+def test_strong_correlations_in_many_dimensions_need_no_tuning():
+    covariance = spiked(40, [400, 100, 0.01])
+    result = sample(gaussian, np.zeros(40), args=(np.zeros(40), np.linalg.inv(covariance)))
+    variances, directions = np.linalg.eigh(covariance)
+    assert_moments(result.draws @ directions, 0, variances)
+    assert result.stats["num_steps"].mean() < 32  # the identity needs the ratio of the sds, 200
+
+
+def test_ten_thousand_dimensions_need_no_quadratic_memory():
+    size = 10_000
+    sd = np.logspace(-2, 2, size)
+    tracemalloc.start()
+    try:
+        result = sample(
+            lambda x, sd: -jnp.sum((x / sd) ** 2) / 2, sd, args=(sd,), num_chains=1, num_warmup=100, num_draws=20
+        )
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    on_device = result._run.compiled[0]._advance.memory_analysis()
+    assert peak + on_device.temp_size_in_bytes + on_device.argument_size_in_bytes < size**2 * 4 / 2
+    assert_array_less(abs(np.mean((result.draws / sd) ** 2, 2) - 1), ERRORS * np.sqrt(2 / size))
+
+
+def test_the_default_warm_up_recovers_from_a_step_a_hundred_times_too_long():
+    result = dn.mcmc.sample(normal, {"x": 0.01}, key=KEY, args=(0.01,), kernel=NUTS(step_size=1), num_draws=4000)
+    assert_moments(result.draws["x"], 0, 1e-4)
+
+
+def test_dual_averaging_meets_its_target_and_then_holds_the_step_size():
+    usual, careful = sample_gaussian(), sample_gaussian(adaptation=WindowAdaptation(0.97))
+    assert usual.stats["acceptance_rate"].mean() == pytest.approx(0.8, abs=0.07)
+    assert careful.stats["acceptance_rate"].mean() == pytest.approx(0.97, abs=0.02)
+    assert_array_equal(np.ptp(usual.stats["step_size"], 1), 0)
+
+
+@pytest.mark.parametrize("num_warmup", [0, 1, 19, 20, 100])
+def test_any_length_of_warm_up_leaves_a_valid_chain(num_warmup):
+    result = sample(normal, {"x": 0.0}, args=(1.0,), num_warmup=num_warmup, num_draws=10)
+    steps = np.asarray(result.stats["step_size"])
+    assert np.isfinite(result.draws["x"]).all() and (steps > 0).all() and not np.ptp(steps, 1).any()
+    assert (steps == NUTS().step_size).all() == (num_warmup == 0)
+
+
+def lookups(a, indices):
+    return -jnp.sum((a**2)[indices])
+
+
+SIMPLE = {"kernel": HMC(1, 3), "adaptation": SimpleStepSizeAdaptation(400), "num_warmup": 500}
+
+
+@pytest.mark.parametrize(("indices", "variances"), [([2, 0, 1], [0.5, 0.5, 0.5]), ([0, 0, 1, 2], [0.25, 0.5, 0.5])])
+def test_hmc_with_the_simple_adaptation_samples_a_density_with_index_lookups(indices, variances):
+    result = sample(lookups, np.ones(3), args=(np.array(indices),), num_draws=20_000, **SIMPLE)
+    assert_moments(result.draws, 0, np.array(variances))
+    assert_mean(result.stats["is_accepted"] - result.stats["acceptance_rate"], 0)
+
+
+@pytest.mark.parametrize(
+    ("adaptation", "target", "rate"),
+    [(SimpleStepSizeAdaptation(400), 0.75, 0.01), (SimpleStepSizeAdaptation(400, 0.5, 0.2), 0.5, 0.2)],
+)
+def test_the_simple_adaptation_follows_its_rule(adaptation, target, rate):
+    options = {**SIMPLE, "adaptation": adaptation, "num_warmup": 0}
+    result = sample(lookups, np.ones(3), args=(np.array([2, 0, 1]),), **options)
+    steps, above = np.asarray(result.stats["step_size"]), np.asarray(result.stats["acceptance_rate"]) > target
+    factors = np.where(np.arange(1000) < 400, np.where(above, 1 + rate, 1 / (1 + rate)), 1)
+    assert_array_equal(steps[:, 0], 1)
+    assert_allclose(steps[:, 1:], (steps * factors)[:, :-1], rtol=1e-6)
+    assert result.metric_kinds == ["diagonal"] * 4
+    assert sum("`num_adaptation_steps` (400) at most `num_warmup` (0)" in each for each in result.warnings) == 1

@@ -1,0 +1,85 @@
+"""Derivatives against central differences of the dense float64 solver."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from densor.transport import Cloud, Grid, barycenter, divergence, sinkhorn
+from transport import dense_transport as dense
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def along_a_line(rho):
+    """Every argument as a function of one number. Weights of 0 stay 0."""
+    start = (*dense.clouds(), 0.1) + (() if rho is None else (rho,))
+    rates = [np.random.default_rng(n).normal(size=np.shape(value)) for n, value in enumerate(start)]
+    return lambda t: [value * (1 + t * rate) for value, rate in zip(start, rates, strict=True)]
+
+
+def ours(x, a, y, b, epsilon, rho=None):
+    return sinkhorn(Cloud(x, a), Cloud(y, b), epsilon=epsilon, rho=rho, tol=1e-12)
+
+
+def slope(function, h=1e-5):
+    return (function(h) - function(-h)) / (2 * h)  # good to about 1e-9
+
+
+def curvature(function, h=2e-4):
+    return (function(h) - 2 * function(0) + function(-h)) / h**2  # good to about 1e-6
+
+
+@pytest.mark.parametrize("rho", [None, 0.5])
+def test_the_slope_and_curvature_of_the_cost(rho):
+    line = along_a_line(rho)
+    first, second = jax.jit(jax.value_and_grad(jax.grad(lambda t: ours(*line(t)).cost)))(0.0)
+    assert first == pytest.approx(slope(lambda t: dense.solve(*line(t)).cost), rel=1e-7)
+    assert second == pytest.approx(curvature(lambda t: dense.solve(*line(t)).cost), rel=1e-5)
+
+
+@pytest.mark.parametrize(("rho", "mode"), [(None, jax.jacrev), (0.5, jax.jacfwd)])
+def test_derivatives_of_the_potentials_and_the_plan(rho, mode):
+    line, values = along_a_line(rho), np.arange(5.0)
+
+    def found(t):
+        r = ours(*line(t))
+        return jnp.concatenate([r.f, r.g, r.plan.apply(values)])
+
+    def expected(t):
+        r = dense.solve(*line(t))
+        return np.concatenate([r.f, r.g, r.plan @ values])
+
+    np.testing.assert_allclose(jax.jit(mode(found))(0.0), slope(expected), atol=1e-7)
+
+
+def test_the_hessian_of_a_divergence_between_grids():
+    a, b = np.array([1.0, 0, 2, 1]), np.array([0.0, 3, 1])
+
+    def found(t):
+        return divergence(Grid(a ** (1 + t), 0.5 + t, t), Grid(b, 0.6), epsilon=0.3, tol=1e-12)
+
+    def expected(t):
+        p, q = (dense.cells(a.shape, 0.5 + t, t), a ** (1 + t)), (dense.cells(b.shape, 0.6), b)
+        return dense.solve(*p, *q, 0.3).cost - (dense.solve(*p, *p, 0.3).cost + dense.solve(*q, *q, 0.3).cost) / 2
+
+    assert jax.jit(jax.hessian(found))(0.0) == pytest.approx(curvature(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("rho", [None, 0.5])
+def test_the_slope_at_a_weight_of_zero_is_the_one_sided_one(rho):
+    x, a, y, b = dense.clouds()
+    found = jax.jit(jax.grad(lambda a: ours(x, a, y, b, 0.1, rho).cost))(a)
+    before, after = (dense.solve(x, a + h * (a == 0), y, b, 0.1, rho).cost for h in (0, 1e-8))
+    assert found[1] == pytest.approx((after - before) / 1e-8, abs=1e-5)
+
+
+def test_a_gradient_runs_no_linear_solve():
+    x, a, y, b = dense.clouds()
+    text = jax.jit(jax.grad(lambda x: ours(x, a, y, b, 0.1).cost)).lower(x).as_text()
+    assert text.count("stablehlo.while") == 1
+
+
+def test_a_barycentre_refuses_to_be_differentiated():
+    with pytest.raises(NotImplementedError, match="`barycenter` has no derivative"):
+        jax.grad(lambda d: barycenter([Grid(d)], epsilon=1.0).density[0])(np.ones(3))
