@@ -21,9 +21,9 @@ def _isnan(a: Node) -> Node:
 
 
 def _power(base: Node, exponent: Node) -> Node:
-    if exponent.op != "const" or exponent.attr not in range(-_MAX_POWER, _MAX_POWER + 1):
+    if exponent.op != "const" or exponent.value not in range(-_MAX_POWER, _MAX_POWER + 1):
         return apply("pow", base, exponent)
-    n = int(exponent.attr)
+    n = int(exponent.value)
     if n <= 0:
         return _power(1 / base, expr.const(-n, base.dtype)) if n else expr.const(1, base.dtype)
     if n == 1:

@@ -46,7 +46,7 @@ def _facts(condition: Node) -> tuple[Affine, ...]:
             break
         node, holds = pending.pop()
         if node.op == "nonneg":
-            found.append(node.attr if holds else -node.attr - 1)
+            found.append(node.form if holds else -node.form - 1)
         elif node.op in ("not", "and" if holds else "or"):
             pending += [(arg, holds != (node.op == "not")) for arg in node.args]
     return tuple(found)

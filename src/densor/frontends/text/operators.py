@@ -104,5 +104,5 @@ def cast(value: Value, dtype: np.dtype) -> Value:
 
 def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:
     if condition.op == "const" and type(a) is type(b) and not isinstance(a, Node):
-        return a if condition.attr else b
+        return a if condition.value else b
     return expr.select(condition, *types.unify([a, b]))

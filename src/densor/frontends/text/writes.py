@@ -61,7 +61,7 @@ class Write:
         value = convert(value, comp.dtype)
         if self.old is None:
             whole = value.op == "read"
-            return self.plan.tensors[value.attr[0]] if whole else self._add(Comprehension.over(axes, value))
+            return self.plan.tensors[value.slot] if whole else self._add(Comprehension.over(axes, value))
         return self._update(axes, value, self._touched(axes) if self.resets else expr.TRUE)
 
     def _add(self, comp: Comprehension) -> Tensor:

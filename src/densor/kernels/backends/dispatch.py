@@ -49,7 +49,7 @@ class Empty:
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp = self.comp
-        value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).attr
+        value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).value
         return [jnp.full(comp.shape, fill, comp.dtype) for fill in (value, 0)[: 1 + correction]]
 
     def describe(self) -> list[str]:
@@ -71,7 +71,7 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return routine
     if not generates:
         return Tiled(comp, platform)
-    if rare := sorted({node.attr[0] for node in comp.nodes if node.op == "call"}):
+    if rare := sorted({node.function for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
 

@@ -112,9 +112,9 @@ class Comprehension:
 
     def compact(self) -> tuple[Comprehension, list[int]]:
         """The same with its slots numbered 0, 1, ..., and the slots that those were."""
-        slots = list(dict.fromkeys(node.attr[0] for node in self.reads))
+        slots = list(dict.fromkeys(node.slot for node in self.reads))
         number = {slot: n for n, slot in enumerate(slots)}
-        return self.map_reads(lambda n: expr.read(number[n.attr[0]], n.attr[1], n.dtype, n.args)), slots
+        return self.map_reads(lambda n: expr.read(number[n.slot], n.shape, n.dtype, n.args)), slots
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(f'{index.name}:{index.extent}' for index in self.indices)})"

@@ -10,7 +10,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,30 +25,47 @@ COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # a reduction's binary operation
 
 
+class Payload(NamedTuple):
+    """What a node holds besides its arguments. Each field is set only for the operations that its comment names."""
+
+    value: Any = None  # const: a Python bool, int or float
+    form: Affine = Affine.of(0)  # affine: the combination of indices; nonneg: the combination that is compared with 0
+    slot: int = -1  # read and load: the number of the operand
+    shape: tuple[int, ...] = ()  # read: the shape of the operand
+    size: int = 0  # load: the number of elements of the operand
+    reduction: str = ""  # reduce: sum, prod, max or min
+    indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
+    function: str = ""  # call: the name of a builtin that has no native code
+    partials: tuple[int, ...] = ()  # call: the positions of the arguments by which the builtin is differentiated
+
+
+NO_PAYLOAD = Payload()
+
+
 class Node:
     """An expression. Equal expressions are one object, so `is` compares them.
 
-    `attr` holds the value of a `const`, the `Affine` of an `affine` or a `nonneg` (which tests it against
-    0), the `(slot, shape)` of a `read`, the `(op, indices)` of a `reduce`, and the `(name, partials)` of a
-    `call`, which is a rare builtin differentiated by each argument listed in `partials`.
+    The fields of its `payload` are also attributes of the node itself.
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "bounds", "dtype", "free", "op")
+    __slots__ = ("__weakref__", "args", "bounds", "dtype", "free", "op", "payload", *Payload._fields)
 
-    def __init__(self, op: str, args: tuple[Node, ...], dtype: np.dtype, attr: Any) -> None:
-        self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
-        self.free: frozenset[Index] = _free_indices(op, args, attr)
+    def __init__(self, op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload) -> None:
+        self.op, self.args, self.dtype, self.payload = op, args, dtype, payload
+        self.value, self.form, self.slot, self.shape, self.size = payload[:5]
+        self.reduction, self.indices, self.function, self.partials = payload[5:]
+        self.free: frozenset[Index] = _free_indices(op, args, payload)
         self.bounds: tuple[int, int] = _integer_bounds(self) if dtype.kind in "iu" else (0, 0)
 
     @property
     def affine(self) -> Affine | None:
         """This integer as a combination of indices, if it is one."""
         if self.op == "affine":
-            return self.attr
-        return Affine.of(self.attr) if self.op == "const" and self.dtype.kind in "iu" else None
+            return self.form
+        return Affine.of(self.value) if self.op == "const" and self.dtype.kind in "iu" else None
 
     def equals(self, value: float) -> bool:
-        return self.op == "const" and self.attr == value
+        return self.op == "const" and self.value == value
 
     def _like(self, other: Node | float) -> Node:
         return other if isinstance(other, Node) else const(other, self.dtype)
@@ -96,13 +113,13 @@ class Node:
         return apply("not", self)
 
 
-def _free_indices(op: str, args: tuple[Node, ...], attr: Any) -> frozenset[Index]:
+def _free_indices(op: str, args: tuple[Node, ...], payload: Payload) -> frozenset[Index]:
     if op in ("affine", "nonneg"):
-        return frozenset(attr.indices)
+        return frozenset(payload.form.indices)
     free: frozenset[Index] = frozenset()
     for arg in args:
         free = arg.free if free <= arg.free else free | arg.free
-    return free.difference(attr[1]) if op == "reduce" else free
+    return free.difference(payload.indices) if op == "reduce" else free
 
 
 def limits(dtype: np.dtype) -> tuple[int, int]:
@@ -144,23 +161,23 @@ _nodes: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
-def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, attr: Any = None) -> Node:
+def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload = NO_PAYLOAD) -> Node:
     """The one node with these parts."""
     # Ids keep the table from holding children alive; repr tells -0.0 from 0.0 and makes NaN equal itself.
-    key = (op, tuple(map(id, args)), dtype, repr(attr) if op == "const" else attr)
+    key = (op, tuple(map(id, args)), dtype, repr(payload.value) if op == "const" else payload is NO_PAYLOAD or payload)
     with _lock:
         node = _nodes.get(key)
         if node is None:
-            node = _nodes[key] = Node(op, args, dtype, attr)
+            node = _nodes[key] = Node(op, args, dtype, payload)
     return node
 
 
 def const(value: float, dtype: np.dtype) -> Node:
     if dtype.kind in "iu":
         low, high = limits(dtype)
-        return intern("const", (), dtype, (int(value) - low) % (high - low + 1) + low)
+        return intern("const", (), dtype, Payload(value=(int(value) - low) % (high - low + 1) + low))
     with np.errstate(over="ignore"):
-        return intern("const", (), dtype, dtype.type(value).item())
+        return intern("const", (), dtype, Payload(value=dtype.type(value).item()))
 
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
@@ -170,24 +187,24 @@ def affine(value: Affine | Index | int) -> Node:
     """An integer node that holds `value` exactly."""
     value = Affine.of(value)
     dtype = I32 if fits(value.bounds(), I32) else I64
-    return intern("affine", (), dtype, value) if value.terms else const(value.const, dtype)
+    return intern("affine", (), dtype, Payload(form=value)) if value.terms else const(value.const, dtype)
 
 
 def nonneg(value: Affine) -> Node:
     """Whether `value >= 0`."""
     low, high = value.bounds()
-    return const(low >= 0, BOOL) if low >= 0 or high < 0 else intern("nonneg", (), BOOL, value)
+    return const(low >= 0, BOOL) if low >= 0 or high < 0 else intern("nonneg", (), BOOL, Payload(form=value))
 
 
 def read(slot: int, shape: tuple[int, ...], dtype: np.dtype, subscripts: Sequence[Node]) -> Node:
-    return intern("read", tuple(subscripts), dtype, (slot, shape))
+    return intern("read", tuple(subscripts), dtype, Payload(slot=slot, shape=shape))
 
 
 def cast(node: Node, dtype: np.dtype) -> Node:
     if node.dtype == dtype:
         return node
     if node.op == "const" and not (node.dtype.kind == "f" and dtype.kind in "iu"):
-        return const(node.attr, dtype)
+        return const(node.value, dtype)
     return intern("cast", (node,), dtype)
 
 
@@ -204,8 +221,8 @@ def _fold_logic(op: str, args: tuple[Node, ...]) -> Node | None:
     a, b = args[0], args[-1]
     if op == "not":
         if a.op == "nonneg":
-            return nonneg(-a.attr - 1)
-        return const(not a.attr, BOOL) if a.op == "const" else a.args[0] if a.op == "not" else None
+            return nonneg(-a.form - 1)
+        return const(not a.value, BOOL) if a.op == "const" else a.args[0] if a.op == "not" else None
     neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
     if absorbing in args:
         return absorbing
@@ -233,7 +250,7 @@ def apply(op: str, *args: Node) -> Node:
 
 
 def call(name: str, args: Sequence[Node], partials: tuple[int, ...] = ()) -> Node:
-    return intern("call", tuple(args), args[0].dtype, (name, partials))
+    return intern("call", tuple(args), args[0].dtype, Payload(function=name, partials=partials))
 
 
 def identity(op: str, dtype: np.dtype) -> Node:
@@ -252,7 +269,7 @@ def reduce(op: str, indices: Sequence[Index], term: Node) -> Node:
     """A reduction inside an expression: a sum, prod, max or min, folded in index order."""
     if volume(indices) == 0:
         return identity(op, term.dtype)
-    return intern("reduce", (term,), term.dtype, (op, tuple(indices))) if indices else term
+    return intern("reduce", (term,), term.dtype, Payload(reduction=op, indices=tuple(indices))) if indices else term
 
 
 def all_of(conditions: Iterable[Node]) -> Node:

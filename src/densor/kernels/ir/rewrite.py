@@ -23,9 +23,9 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
         return expr.intern("select", tuple(args), node.dtype) if folded.op == "mul" else folded
     if node.op == "cast":
         return expr.cast(args[0], node.dtype)
-    if node.attr is None:
+    if node.payload is expr.NO_PAYLOAD:
         return expr.apply(node.op, *args)
-    return expr.intern(node.op, tuple(args), node.dtype, node.attr)
+    return expr.intern(node.op, tuple(args), node.dtype, node.payload)
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
@@ -69,13 +69,13 @@ def _same_types(node: Node, args: list[Node]) -> list[Node]:
 def _substitute_leaf(node: Node, values: Mapping[Index, Node]) -> Node:
     exact: dict[Index, Affine] = {}
     gathered = []
-    for index, coefficient in node.attr.terms:
+    for index, coefficient in node.form.terms:
         if index in values:
             value = values[index]
             exact[index] = value.affine or Affine()
             if value.affine is None:
                 gathered.append(expr.cast(value, I64) * coefficient)
-    rest = node.attr.substitute(exact)
+    rest = node.form.substitute(exact)
     if not gathered:
         return expr.nonneg(rest) if node.op == "nonneg" else expr.affine(rest)
     total = sum(gathered, expr.cast(expr.affine(rest), I64))
@@ -92,7 +92,7 @@ def next_id(roots: Iterable[Node], indices: Iterable[Index] = ()) -> int:
     """An index id above every one that is free or bound in `roots`, or among `indices`."""
     used = set(indices)
     for node in walk(*roots):
-        used.update(node.attr[1] if node.op == "reduce" else () if node.args else node.free)
+        used.update(node.indices if node.op == "reduce" else () if node.args else node.free)
     return max((index.id for index in used), default=-1) + 1
 
 

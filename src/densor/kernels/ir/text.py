@@ -28,21 +28,21 @@ def _format(node: Node, args: list[str], names: Sequence[str]) -> str:
     listed = ", ".join(map(_bare, args))
     match node.op:
         case "const":
-            return str(node.dtype.type(node.attr))
+            return str(node.dtype.type(node.value))
         case "affine":
-            return str(node.attr) if node.attr.plain else f"({node.attr})"
+            return str(node.form) if node.form.plain else f"({node.form})"
         case "nonneg":
-            return f"({node.attr} >= 0)"
+            return f"({node.form} >= 0)"
         case "read":
-            return f"{names[node.attr[0]]}({listed})"
+            return f"{names[node.slot]}({listed})"
         case "select":
             return f"({args[0]} ? {args[1]} : {args[2]})"
         case "cast":
             return f"{node.dtype}({listed})"
         case "reduce":
-            return f"{node.attr[0]}({listed} for {_box(node.attr[1])})"
+            return f"{node.reduction}({listed} for {_box(node.indices)})"
         case "call":
-            return f"{node.attr[0]}({listed})"
+            return f"{node.function}({listed})"
     return f"({args[0]} {_INFIX[node.op]} {args[1]})" if node.op in _INFIX else f"{node.op}({listed})"
 
 

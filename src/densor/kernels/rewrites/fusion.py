@@ -75,7 +75,7 @@ def _cost(value: Node) -> _Cost:
 
 def _estimate(comp: Comprehension, costs: dict[int, _Cost]) -> _Cost:
     """The cost of `comp` with the slots in `costs` inlined, if they shared nothing."""
-    own, parts = _cost(_formula(comp).value), [costs[read.attr[0]] for read in comp.reads if read.attr[0] in costs]
+    own, parts = _cost(_formula(comp).value), [costs[read.slot] for read in comp.reads if read.slot in costs]
     return _Cost(own.nodes + sum(p.nodes for p in parts), own.depth + max((p.depth for p in parts), default=0))
 
 
@@ -83,7 +83,7 @@ def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int
     needed = set(outputs)
     for slot in reversed(steps):
         if slot in needed:
-            needed.update(read.attr[0] for read in steps[slot].reads)
+            needed.update(read.slot for read in steps[slot].reads)
     return {slot: comp for slot, comp in steps.items() if slot in needed}
 
 
@@ -106,7 +106,7 @@ def _allowances(plan: Plan) -> dict[int, int]:
             allowed[slot] = _CHEAP_NODES
         repeats = max(comp.num_terms, visits[slot] if slot in allowed else 0)
         for read in comp.reads:
-            source = read.attr[0]
+            source = read.slot
             smallest[source] = min(smallest[source], smallest[slot], comp.size if slot in results else math.inf)
             visits[source] += repeats
     return allowed
@@ -121,13 +121,13 @@ def fuse(plan: Plan) -> Fused:
     steps: dict[int, Comprehension] = {}
 
     def inline(read: Node) -> Node:
-        return formulas[read.attr[0]].at(read) if read.attr[0] in formulas else read
+        return formulas[read.slot].at(read) if read.slot in formulas else read
 
     def residual_slot(slot: int) -> int:
         return len(plan.tensors) + slot
 
     def residual_of(read: Node) -> Node | None:
-        slot, shape = read.attr
+        slot, shape = read.slot, read.shape
         if slot not in steps:
             return None
         if slot in formulas or steps[slot].is_pointwise:  # A scatter's logsumexp ends in a pointwise step.
@@ -147,6 +147,6 @@ def fuse(plan: Plan) -> Fused:
         if cost.within(allowed[slot]):
             formulas[slot], costs[slot] = formula, cost
     steps = _live(steps, outputs)
-    read_slots = {read.attr[0] for comp in steps.values() for read in comp.reads}
+    read_slots = {read.slot for comp in steps.values() for read in comp.reads}
     residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
     return Fused(steps, set(formulas), residuals)

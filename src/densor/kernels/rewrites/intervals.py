@@ -40,9 +40,9 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
     if node.args[0] is node.args[1] and node.op != "div":
         return tuple([(end, end)] for end in _size(a))
     if b.low.op == "const":
-        return tuple([(end, b.low)] for end in (a if b.low.attr > 0 else a[::-1]))
+        return tuple([(end, b.low)] for end in (a if b.low.value > 0 else a[::-1]))
     if a.low.op == "const" and node.op != "div":
-        return tuple([(a.low, end)] for end in (b if a.low.attr > 0 else b[::-1]))
+        return tuple([(a.low, end)] for end in (b if a.low.value > 0 else b[::-1]))
     return (list(itertools.product(a.ends, b.ends)),) * 2
 
 
@@ -63,7 +63,7 @@ def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interva
 
 
 def _is_ordinary(node: Node) -> bool:
-    return node.op == "const" and 0 < abs(node.attr) < math.inf
+    return node.op == "const" and 0 < abs(node.value) < math.inf
 
 
 def _rising(node: Node, *args: Interval) -> Interval:

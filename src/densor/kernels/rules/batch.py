@@ -14,7 +14,7 @@ def batch(comp: Comprehension, size: int, axes: Sequence[int | None]) -> Compreh
     position = expr.affine(index)
 
     def widen(node: Node) -> Node:
-        slot, shape = node.attr
+        slot, shape = node.slot, node.shape
         axis = axes[slot]
         if axis is None:
             return node

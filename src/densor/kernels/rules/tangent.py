@@ -63,7 +63,7 @@ _WEIGHTED = {"sum": _sum, "logsumexp": _logsumexp, "max": _extreme, "min": _extr
 
 
 def _nested(node: Node, t: Node) -> Node:
-    op, indices = node.attr
+    op, indices = node.reduction, node.indices
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] = lambda x: x) -> Node:
         return then(expr.reduce(op, indices, term))
@@ -80,7 +80,7 @@ def _node_tangent(node: Node, tangents: list[Node | None]) -> Node | None:
     if node.op == "mul" and node.args[0] is node.args[1]:
         return (tangents[0] or zero) * node.args[0] * 2
     if node.op == "call":
-        name, partials = node.attr
+        name, partials = node.function, node.partials
         parts = [t * expr.call(name, node.args, (*partials, n)) for n, t in enumerate(tangents) if t]
     else:
         rules = zip(PARTIALS[node.op], tangents, strict=True)
@@ -94,8 +94,8 @@ def term_tangent(comp: Comprehension, slots: Mapping[int, int]) -> Node | None:
     for node in comp.nodes:
         if node.dtype.kind != "f":
             continue
-        if node.op == "read" and node.attr[0] in slots:
-            found[node] = expr.read(slots[node.attr[0]], node.attr[1], node.dtype, node.args)
+        if node.op == "read" and node.slot in slots:
+            found[node] = expr.read(slots[node.slot], node.shape, node.dtype, node.args)
         elif any(tangents := [found.get(arg) for arg in node.args]):
             found[node] = _node_tangent(node, tangents)
     return found.get(comp.term)

@@ -75,7 +75,7 @@ def _linear_reads(
     """Each read of `slots` with its adjoint, and its box, which takes in the nested sums around it."""
     linear: set[Node] = set()
     for node in walk(term):
-        if (node.op == "read" and node.attr[0] in slots) or not linear.isdisjoint(node.args):
+        if (node.op == "read" and node.slot in slots) or not linear.isdisjoint(node.args):
             linear.add(node)
     adjoints = {term: adjoint}
     order = postorder(linear & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in linear])
@@ -83,8 +83,8 @@ def _linear_reads(
         adjoint = adjoints[node]
         if node.op == "read" and linear.isdisjoint(node.args):
             yield node, adjoint, box
-        elif node.op == "reduce" and node.attr[0] == "sum":
-            inner, values = renamed(node.attr[1], next_id([node, adjoint.guard, *adjoint.factors], box))
+        elif node.op == "reduce" and node.reduction == "sum":
+            inner, values = renamed(node.indices, next_id([node, adjoint.guard, *adjoint.factors], box))
             yield from _linear_reads(substitute(node.args[0], values), adjoint, (*box, *inner), slots)
         else:
             parts = _pull_back(node, adjoint, [arg in linear for arg in node.args])
@@ -100,7 +100,7 @@ def transpose(comp: Comprehension, slots: Collection[int], cotangent: int) -> di
     seed = _Adjoint(expr.in_range(comp.subscripts, comp.shape), (comp.read_back(cotangent, comp.dtype),))
     scatters: dict[int, list[Comprehension]] = {slot: [] for slot in slots}
     for read, adjoint, box in _linear_reads(comp.term, seed, comp.indices, slots):
-        slot, shape = read.attr
+        slot, shape = read.slot, read.shape
         scatters[slot].append(Comprehension("sum", shape, read.args, box, adjoint.masked()))
     return {slot: _merge(parts) for slot, parts in scatters.items()}
 

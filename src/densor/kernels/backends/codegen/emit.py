@@ -170,11 +170,11 @@ class Emitter:
     def _compute(self, node: Node, point: Point) -> Value:
         match node.op:
             case "const":
-                return self.builder.const(node.attr, node.dtype)
+                return self.builder.const(node.value, node.dtype)
             case "affine":
-                return self._in_lanes(node.attr, point, node.dtype)
+                return self._in_lanes(node.form, point, node.dtype)
             case "nonneg":
-                return self._nonneg(node.attr, point)
+                return self._nonneg(node.form, point)
             case "load":
                 return self._load(node, point)
         args = [self.builder.known[self.key(arg, point)] for arg in node.args]
@@ -188,7 +188,7 @@ class Emitter:
             if table:
                 place = self.builder.element(table, point[binder].base * self.lanes, node.dtype)
                 return self.builder.load(place, node.dtype, self.lanes)
-        builder, base, mask = self.builder, self.buffer(node.attr[0]), self.mask(node, point)
+        builder, base, mask = self.builder, self.buffer(node.slot), self.mask(node, point)
         stride = offset_of(node).coefficient(self.vector)
         loaders: dict[int, Callable[..., Value]] = {1: memory.load_adjacent, -1: memory.load_reversed}
         if self.vector not in node.free or self.lanes == 1:
@@ -202,9 +202,9 @@ class Emitter:
         return memory.gather(builder, base, self.offsets(node, point), node.dtype, mask)
 
     def _reduce(self, node: Node, points: Sequence[Point]) -> None:
-        (op, indices), term, builder = node.attr, node.args[0], self.builder
+        op, indices, term, builder = node.reduction, node.indices, node.args[0], self.builder
         wide = expr.wide_type(op, node.dtype, volume(indices))
-        start = builder.const(expr.identity(op, wide).attr, wide).spread(self.lanes if self.vector in node.free else 1)
+        start = builder.const(expr.identity(op, wide).value, wide).spread(self.lanes if self.vector in node.free else 1)
         totals = [builder.variable(start) for _ in points]
         inside = points
         with ExitStack() as loops:

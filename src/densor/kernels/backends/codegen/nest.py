@@ -53,7 +53,7 @@ class Nest:
         """Some values that are at least 0 wherever the term is not the identity."""
         found, term = [], self.term
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
-            found += [part.attr for part in conjuncts(term.args[0]) if part.op == "nonneg"]
+            found += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg"]
             term = term.args[1]
         return [guard for guard in found if max(map(abs, guard.bounds())) < 1 << 60][:_MAX_GUARDS]
 
@@ -94,7 +94,7 @@ def by_stride(nest: Nest, indices: Sequence[Index]) -> list[Index]:
     accesses = [nest.output, *nest.loads[:64]]
 
     def distance(index: Index) -> float:
-        return sum(math.log2(1 + min(stride_bytes(a, index), 1 << 30)) * a.attr[1] ** 0.5 for a in accesses)
+        return sum(math.log2(1 + min(stride_bytes(a, index), 1 << 30)) * a.size**0.5 for a in accesses)
 
     return sorted(indices, key=distance, reverse=True)
 
@@ -118,7 +118,7 @@ def _unroll(node: Node) -> Node:
     """A short nested reduction, term by term, with the roundings that its loop would have."""
     if node.op != "reduce":
         return node
-    (op, indices), term = node.attr, node.args[0]
+    op, indices, term = node.reduction, node.indices, node.args[0]
     if volume(indices) > _UNROLLED_TERMS or volume(indices) * len(walk(term)) > _UNROLLED_NODES:
         return node
     total = None
@@ -145,19 +145,21 @@ def _load(slot: int, shape: Sequence[int], dtype: np.dtype, subscripts: Sequence
             part = expr.cast(subscript, counter) * stride
             dynamic = dynamic + part if dynamic else part
     args = (expr.affine(offset), dynamic or expr.const(0, counter), expr.in_range(subscripts, shape))
-    return expr.intern("load", args, dtype, (slot, size))
+    return expr.intern("load", args, dtype, expr.Payload(slot=slot, size=size))
 
 
 def load_at(slot: int, size: int, dtype: np.dtype, offset: Affine) -> Node:
     """A load from a flat buffer, at an offset that is always in range."""
-    return expr.intern("load", (expr.affine(offset), expr.const(0, expr.I64), expr.TRUE), dtype, (slot, size))
+    return expr.intern(
+        "load", (expr.affine(offset), expr.const(0, expr.I64), expr.TRUE), dtype, expr.Payload(slot=slot, size=size)
+    )
 
 
 def _flatten(node: Node) -> Node:
     if node.op != "read":
         return node
-    load = _load(node.attr[0], node.attr[1], node.dtype, node.args)
-    return load if load.attr[1] and load.args[2] is not expr.FALSE else expr.const(0, node.dtype)
+    load = _load(node.slot, node.shape, node.dtype, node.args)
+    return load if load.size and load.args[2] is not expr.FALSE else expr.const(0, node.dtype)
 
 
 def _substituted(nest: Nest, values: dict[Index, Node], free: Sequence[Index], reduced: Sequence[Index]) -> Nest:
@@ -167,7 +169,7 @@ def _substituted(nest: Nest, values: dict[Index, Node], free: Sequence[Index], r
 
 def _merge_pair(nest: Nest) -> Nest | None:
     """Make one index of two that always appear as `outer * extent + inner`."""
-    leaves = [node.attr for node in nest.nodes if node.op in ("affine", "nonneg")]
+    leaves = [node.form for node in nest.nodes if node.op in ("affine", "nonneg")]
     for outer, inner in itertools.chain(*(itertools.permutations(kind, 2) for kind in (nest.free, nest.reduced))):
         if all(leaf.coefficient(outer) == leaf.coefficient(inner) * inner.extent for leaf in leaves):
             both = Index(inner.id, outer.extent * inner.extent, f"{outer.name}*{inner.name}")

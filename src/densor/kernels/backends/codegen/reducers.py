@@ -34,7 +34,7 @@ class Step:
 
     def term(self, n: int) -> Value:
         value, mask = self.emitter.value(self.nest.term, self.points[n]), self.masks[n]
-        return mask.select(value, expr.identity(self.nest.op, value.dtype).attr) if mask else value
+        return mask.select(value, expr.identity(self.nest.op, value.dtype).value) if mask else value
 
     def position(self, n: int) -> Value:
         return self.emitter.value(expr.affine(self.nest.reduced[0]), self.points[n]).to(expr.I32)
@@ -71,7 +71,7 @@ class Simple:
     lanes: int
 
     def _filled(self, op: str, dtype: np.dtype) -> Value:
-        return self.builder.const(expr.identity(op, dtype).attr, dtype).spread(self.lanes)
+        return self.builder.const(expr.identity(op, dtype).value, dtype).spread(self.lanes)
 
     def start(self) -> State:
         return [self._filled(self.op, self.wide)]

@@ -28,7 +28,7 @@ class Native:
 
     def __init__(self, comp: Comprehension) -> None:
         self.comp, self.target, self.nest = comp, target.host(), nest_of(comp)
-        self.num_operands = len({read.attr[0] for read in comp.reads})
+        self.num_operands = len({read.slot for read in comp.reads})
 
     def stages(self, correction: bool) -> list[Stage]:
         raise NotImplementedError

@@ -103,7 +103,7 @@ class Chunks:
 
         tests = [value.compare("ugt", vector_math.underflow(value)) for value in values(exponential.args[0])]
         factors = [
-            value for node in others if node.op != "const" or not math.isfinite(node.attr) for value in values(node)
+            value for node in others if node.op != "const" or not math.isfinite(node.value) for value in values(node)
         ]
         if not factors:
             return combine("or", tests).any()

@@ -45,12 +45,12 @@ Work = dict[frozenset[Index], float]  # costs, by the indices that they vary wit
 
 def reach_bytes(access: Node) -> int:
     low, high = offset_of(access).bounds()
-    return (min(high - low + 1, access.attr[1]) if access.args[1].equals(0) else access.attr[1]) * access.dtype.itemsize
+    return (min(high - low + 1, access.size) if access.args[1].equals(0) else access.size) * access.dtype.itemsize
 
 
 def traffic(nest: Nest) -> float:
     """The cost of bringing the arrays from memory, which is the same for every schedule."""
-    accesses = {access.attr[0]: access for access in (*nest.loads, nest.output)}.values()
+    accesses = {access.slot: access for access in (*nest.loads, nest.output)}.values()
     return sum(min(reach_bytes(each), LINE_BYTES * volume(each.free)) for each in accesses) / BYTES_PER_INSTRUCTION
 
 
@@ -94,7 +94,7 @@ def node_cost(node: Node, vector: Index, lanes: int, loops: Sequence[Index]) -> 
     if node.op == "load":
         return access_cost(node, vector, lanes) + miss_cost(node, vector, lanes, loops)
     if node.op == "reduce":
-        return volume(node.attr[1]) * OPS[expr.COMBINE[node.attr[0]]].cost
+        return volume(node.indices) * OPS[expr.COMBINE[node.reduction]].cost
     return OPS[node.op].cost if node.op in OPS else node.op != "const"
 
 
@@ -105,7 +105,7 @@ def work(
     found: Work = defaultdict(float)
     nodes = postorder(roots, lambda node: () if node in given else operands(node))
     nested = (node for node in nodes if node.op == "reduce" and loops[0] in node.free)
-    repeated = {index for node in nested for index in node.attr[1]}
+    repeated = {index for node in nested for index in node.indices}
     for node in nodes:
         inner = node.free.difference(nest.indices)
         cheap = node in given or table_index(nest, node, vector, nest.reduced)

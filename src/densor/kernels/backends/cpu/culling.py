@@ -57,7 +57,7 @@ class Culling:
     @property
     def sizes(self) -> list[int]:
         of_ranges = sum(2 * volume(each.others) * self.tile.extent for each in self.ranges)
-        return [of_ranges, *[self.nest.output.attr[1]] * bool(self.samples)]
+        return [of_ranges, *[self.nest.output.size] * bool(self.samples)]
 
     def range_stage(self, target: Target) -> Stage:
         builder, (reduced,) = Builder(target), self.nest.reduced
@@ -67,7 +67,7 @@ class Culling:
             with builder.loop(0, volume(indices)) as number:
                 point = dict(zip(indices, map(Position, digits(number, [i.extent for i in indices])), strict=True))
                 ends = {
-                    op: builder.variable(builder.const(expr.identity(op, part.dtype).attr, part.dtype))
+                    op: builder.variable(builder.const(expr.identity(op, part.dtype).value, part.dtype))
                     for op in ("min", "max")
                 }
                 first = point[self.tile].base * length
@@ -77,7 +77,7 @@ class Culling:
                     for op, end in ends.items():
                         end.set(OPS[op].emit(end.get(), value))
                 for load, end in zip(stored, ends.values(), strict=True):
-                    builder.store(emitter.address(load, point, emitter.buffer(load.attr[0])), end.get())
+                    builder.store(emitter.address(load, point, emitter.buffer(load.slot)), end.get())
         return Stage(builder, 1)
 
 
@@ -138,6 +138,6 @@ def find_culling(nest: Nest, first_slot: int) -> Culling | None:
     if nest.op == "logsumexp":
         term = substitute(nest.term, {reduced: expr.affine(Affine.of(tile) * TILES[nest.op])})
         samples = replace(nest, op="max", reduced=(tile,), term=term)
-        sample = load_at(first_slot + 1, nest.output.attr[1], term.dtype, offset_of(nest.output))
+        sample = load_at(first_slot + 1, nest.output.size, term.dtype, offset_of(nest.output))
     needed = _needed(bounds[roots[0]], [bounds[root] for root in roots[1:]], sample, reduced.extent)
     return Culling(nest, vector, tile, ranges, Gate(needed, chunk=tile), samples)

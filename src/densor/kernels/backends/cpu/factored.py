@@ -36,11 +36,11 @@ _TRIES = 2  # a unit whose first blocks all fail leaves the rest to the exact co
 
 def marks_bytes(nest: Nest) -> int:
     """One for each output, and then one for whether any is marked."""
-    return (nest.output.attr[1] // _LINE + 1) * _LINE
+    return (nest.output.size // _LINE + 1) * _LINE
 
 
 def gate(nest: Nest, slot: int) -> Gate:
-    size = nest.output.attr[1]
+    size = nest.output.size
     each, some = (load_at(slot, size + 1, expr.BOOL, offset) for offset in (offset_of(nest.output), Affine.of(size)))
     return Gate(each, switch=some)
 

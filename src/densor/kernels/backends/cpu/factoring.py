@@ -81,8 +81,8 @@ class _Piece(NamedTuple):
 
 
 def _is_identity(op: str, node: Node) -> bool:
-    value = -node.args[0].attr if node.op == "neg" and node.args[0].op == "const" else node.attr
-    return node.op in ("const", "neg") and value == expr.identity(op, node.dtype).attr
+    value = -node.args[0].value if node.op == "neg" and node.args[0].op == "const" else node.value
+    return node.op in ("const", "neg") and value == expr.identity(op, node.dtype).value
 
 
 def _addends(node: Node, whole: Callable[[Node], bool], negated: bool = False) -> Iterator[_Piece]:
@@ -148,7 +148,7 @@ def _split(nest: Nest, row: Index, column: Index, lanes: int) -> Factoring | Non
 
 def _pays(nest: Nest, found: Factoring) -> bool:
     small, large = found.small_and_large
-    arrays = sum(access.attr[1] * access.dtype.itemsize for access in (nest.output, *nest.loads))
+    arrays = sum(access.size * access.dtype.itemsize for access in (nest.output, *nest.loads))
     return (
         volume(small.others) * small.lead.index.extent >= _LEAST_REUSE
         and found.block_bytes(large) <= _BLOCK_BYTES

@@ -29,7 +29,7 @@ class Scatter:
     """The last buffer holds `copies` outputs of type `wide`, already filled with the identity."""
 
     def __init__(self, nest: Nest, target: Target) -> None:
-        self.nest, self.target, self.size = nest, target, nest.output.attr[1]
+        self.nest, self.target, self.size = nest, target, nest.output.size
         self.wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
         self.lanes = nest.lanes(target.vector_bytes)
         self.vector = min(candidates(nest, nest.indices) or [NO_INDEX], key=self._cost)
@@ -99,7 +99,7 @@ class Scatter:
 
     def _update(self, emitter: Emitter, base: Value, point: Point, fresh: Value | None) -> None:
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
-        output = expr.intern("load", nest.output.args, self.wide, nest.output.attr)
+        output = expr.intern("load", nest.output.args, self.wide, nest.output.payload)
         terms = emitter.value(nest.term, point).to(self.wide)
         mask = memory.both(emitter.mask(output, point), fresh)
         if self._is_adjacent(self.vector):

@@ -136,9 +136,9 @@ class _Layout:
             else:
                 hoisted += cost * costs.copies(indices, blocks)
         step += reduction.per_term * points
-        size = step / max((volume(node.attr[1]) for node in self.nested), default=1)
+        size = step / max((volume(node.indices) for node in self.nested), default=1)
         for node in self.nested:  # its accumulators wait for each other as the outer ones do
-            step += volume(node.attr[1]) * (1.5 + max(_STEP_LATENCY - 2 * costs.copies(node.free, blocks), 0))
+            step += volume(node.indices) * (1.5 + max(_STEP_LATENCY - 2 * costs.copies(node.free, blocks), 0))
         inside = max((costs.copies(node.free, blocks) for node in self.nested), default=0)
         needed = max(reduction.registers * points, inside) + min(blocks.values()) * (len(blocks) > 1) + 2
         held = sum(costs.copies(node.free, blocks) for node in self.held) if plan.inner and not self.nested else 0

@@ -31,7 +31,7 @@ class Scattered(NamedTuple):
 
 
 def slots_of(nest: Nest) -> list[int]:
-    return sorted({load.attr[0] for load in nest.loads})
+    return sorted({load.slot for load in nest.loads})
 
 
 class Grid:
@@ -74,7 +74,7 @@ class Grid:
         op, copy = self.nest.op, (self.block % result.copies).to(I64)
         for point, (value,) in zip(self.points, self._states(), strict=True):
             inside = self.emitter.value(self.nest.output.args[2], point)
-            with self.device.when_all([*self._owns(point), inside, ~value.eq(expr.identity(op, value.dtype).attr)]):
+            with self.device.when_all([*self._owns(point), inside, ~value.eq(expr.identity(op, value.dtype).value)]):
                 self.device.fold_into(self._address(0, copy, point, result.dtype), op, value.to(result.dtype))
         return self.device.launch(len(self.emitter.slots) + 1, 1, self.plan.blocks, self.plan.threads)
 
@@ -94,8 +94,8 @@ class Grid:
 
     def _address(self, result: int, copy: Value, point: Point, dtype: np.dtype) -> Value:
         output = self.nest.output
-        base = self.device.element(self.device.parameter(f"out{result}"), copy * output.attr[1], dtype)
-        return self.emitter.address(expr.intern("load", output.args, dtype, output.attr), point, base)
+        base = self.device.element(self.device.parameter(f"out{result}"), copy * output.size, dtype)
+        return self.emitter.address(expr.intern("load", output.args, dtype, output.payload), point, base)
 
     def _states(self) -> list[State]:
         device, plan, term = self.device, self.plan, self.nest.term

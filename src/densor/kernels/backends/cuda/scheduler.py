@@ -36,7 +36,7 @@ def _floor_power(count: float) -> int:
 class _Choice:
     def __init__(self, nest: Nest) -> None:
         self.nest, self.terms = nest, volume(nest.indices)
-        self.binders = frozenset(index for node in nest.nodes if node.op == "reduce" for index in node.attr[1])
+        self.binders = frozenset(index for node in nest.nodes if node.op == "reduce" for index in node.indices)
         self.free, self.reduced = by_stride(nest, nest.free), by_stride(nest, nest.reduced)
         # What is computed once for each output need not be quick.
         outside = frozenset(nest.free).difference(self.binders)
@@ -49,8 +49,8 @@ class _Choice:
     def lane(self) -> Index:
         """The index that runs along memory: in the largest array that is read about once, or else in the output."""
         nest = self.nest
-        streams = [load for load in nest.loads if _LEAST_REUSE * min(load.attr[1], volume(load.free)) > self.terms]
-        largest = sorted(streams, key=lambda load: -load.attr[1])[: bool(nest.reduced)]
+        streams = [load for load in nest.loads if _LEAST_REUSE * min(load.size, volume(load.free)) > self.terms]
+        largest = sorted(streams, key=lambda load: -load.size)[: bool(nest.reduced)]
         for access in [*largest, nest.output, *streams]:
             if along := [index for index in nest.indices if 0 < stride_bytes(access, index) < math.inf]:
                 return min(along, key=lambda index: (not largest and self._repeats(index), stride_bytes(access, index)))

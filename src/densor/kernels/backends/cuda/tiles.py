@@ -114,7 +114,7 @@ class TiledEmitter(Emitter):
 
     def _copy(self, filled: _Filled, places: Sequence[Value]) -> None:
         device, (tile, memory, corner) = self.device, filled
-        dtype, (slot, size) = stored_type(tile.load.dtype), tile.load.attr
+        dtype, slot, size = stored_type(tile.load.dtype), tile.load.slot, tile.load.size
         offset = self.first_lane(offset_of(tile.load), corner)
         for place, side, pitch in zip(places, tile.sides, tile.pitches, strict=True):
             offset += (place.to(I64) - side.place.const) * side.stride
@@ -130,7 +130,7 @@ class TiledEmitter(Emitter):
             # Where a guard of the whole term fails, it does not matter what the load gives.
             mask = None if self.guarded.issuperset(conjuncts(node.args[2])) else self.mask(node, point)
         else:
-            base, mask = self.buffer(node.attr[0]), self.mask(node, point)
+            base, mask = self.buffer(node.slot), self.mask(node, point)
             address = self.address(node, point, base)
             found = device.load(mask.select(address, base) if mask else address, node.dtype)
         return mask.select(found, 0) if mask else found

@@ -76,10 +76,10 @@ class Tile:
             case "const":
                 return _constant(node)
             case "affine":
-                value = self.affine(node.attr).astype(node.dtype)
+                value = self.affine(node.form).astype(node.dtype)
                 return lax.optimization_barrier(value) if self.exact else value
             case "nonneg":
-                return self.affine(node.attr) >= 0
+                return self.affine(node.form) >= 0
             case "read":
                 return self._slice(node) if self._is_slice(node) else self._gather(node)
             case "reduce":
@@ -88,7 +88,7 @@ class Tile:
         if node.op == "cast":
             return args[0].astype(node.dtype)
         if node.op == "call":
-            return jax_functions.evaluate(*node.attr, *jnp.broadcast_arrays(*args))
+            return jax_functions.evaluate(node.function, node.partials, *jnp.broadcast_arrays(*args))
         return OPS[node.op](*args)
 
     def _moving(self, subscript: Affine) -> list[tuple[Index, int]]:
@@ -96,7 +96,7 @@ class Tile:
 
     def _is_slice(self, node: Node) -> bool:
         """Whether this is a read in range whose axes each follow at most one index, forwards."""
-        if node.op != "read" or expr.in_range(node.args, node.attr[1]) is not expr.TRUE:
+        if node.op != "read" or expr.in_range(node.args, node.shape) is not expr.TRUE:
             return False
         moving = [self._moving(arg.affine) if arg.affine is not None else None for arg in node.args]
         if any(terms is None or len(terms) > 1 or (terms and terms[0][1] < 0) for terms in moving):
@@ -112,12 +112,12 @@ class Tile:
             spans.append((self.windows[index].size - 1) * step + 1 if index else 1)
             steps.append(step)
             indices += [index] if index else []
-        block = lax.dynamic_slice(self.operands[node.attr[0]], starts, spans, allow_negative_indices=False)
+        block = lax.dynamic_slice(self.operands[node.slot], starts, spans, allow_negative_indices=False)
         block = lax.slice(block, [0] * len(spans), spans, steps).reshape([self.windows[i].size for i in indices])
         return block.transpose(np.argsort([self.windows[i].axis or 0 for i in indices])).reshape(self.shape(indices))
 
     def _gather(self, node: Node) -> Array:
-        slot, shape = node.attr
+        slot, shape = node.slot, node.shape
         if 0 in shape:
             return jnp.zeros((), node.dtype)
         found = self.operands[slot].at[self.positions(node.args, shape)].get(mode="clip", wrap_negative_indices=False)
@@ -130,7 +130,7 @@ class Tile:
         return tuple(self.value(subscript).astype(dtype) for subscript in subscripts)
 
     def _reduce(self, node: Node) -> Array:
-        (op, indices), term = node.attr, node.args[0]
+        op, indices, term = node.reduction, node.indices, node.args[0]
         extents = [index.extent for index in indices]
         wide = accumulator_type(op, node.dtype, volume(indices))
 
@@ -153,7 +153,7 @@ class Tile:
 
 
 def _constant(node: Node) -> Array:
-    return jnp.asarray(np.array(node.attr, node.dtype))
+    return jnp.asarray(np.array(node.value, node.dtype))
 
 
 def unravel(number: Any, counts: Sequence[int]) -> list[Any]:

@@ -23,7 +23,7 @@ _NEVER = np.iinfo(np.int32).max
 
 
 def filled(op: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    return jnp.full(shape, np.array(expr.identity(op, dtype).attr, dtype))
+    return jnp.full(shape, np.array(expr.identity(op, dtype).value, dtype))
 
 
 def over_axes(op: str, terms: Array, axes: tuple[int, ...]) -> Array:

@@ -24,7 +24,7 @@ def _spanning(subscript: Node, extent: int) -> Index | None:
 
 def _plain_indices(read: Node) -> list[Index] | None:
     """The indices of a read that has a different one spanning each axis."""
-    indices = [index for pair in zip(read.args, read.attr[1], strict=True) if (index := _spanning(*pair))]
+    indices = [index for pair in zip(read.args, read.shape, strict=True) if (index := _spanning(*pair))]
     return indices if len(set(indices)) == len(read.args) else None
 
 
@@ -61,7 +61,7 @@ class Product:
         # The barrier keeps XLA from folding a transpose back in: on the CPU it would then pick a routine
         # whose rounding depends on the number of threads.
         matrices = [
-            _grouped(operands[read.attr[0]], side, groups)
+            _grouped(operands[read.slot], side, groups)
             for read, side, groups in zip(self.comp.term.args, self.sides, self._groups, strict=True)
         ]
         out = jnp.matmul(*lax.optimization_barrier(matrices), precision=_PRECISION)
@@ -110,7 +110,7 @@ class Convolution:
         return min(volume(self.filters), volume(self.channels)) >= 64
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
-        image, weights = operands[self.image.attr[0]], operands[self.weights.attr[0]]
+        image, weights = operands[self.image.slot], operands[self.weights.slot]
         for slide in self.slides:
             low, high = self.image.args[slide.axis].bounds
             image = lax.slice_in_dim(image, low, high + 1, axis=slide.axis)
@@ -129,7 +129,7 @@ class Convolution:
 
 def _convolution(comp: Comprehension, image: Node, weights: Node) -> Convolution | None:
     slides, plain = [], {}
-    for axis, (subscript, extent) in enumerate(zip(image.args, image.attr[1], strict=True)):
+    for axis, (subscript, extent) in enumerate(zip(image.args, image.shape, strict=True)):
         if (index := _spanning(subscript, extent)) and index not in plain:
             plain[index] = axis
             continue
