@@ -3,11 +3,14 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+# Any nest of containers that JAX can flatten. Python's types cannot describe one, so this name only tells the reader.
+PyTree: TypeAlias = Any
 
 
 def named_leaves(root: str, tree: Any) -> list[tuple[str, Any]]:
