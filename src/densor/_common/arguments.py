@@ -1,10 +1,14 @@
-"""Checks and conversions of the arguments that several packages take."""
+"""Checks and conversions of the arguments that several packages take.
+
+A parameter called `name` is the name of the user's argument, which the error message quotes.
+"""
 
 import inspect
 import math
 import numbers
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +17,8 @@ from jax import Array
 
 from densor._common.jax_compat import is_traced
 from densor._common.pytrees import in_native_byte_order, is_array, is_key
+
+Result = TypeVar("Result")
 
 
 def as_array(name: str, value: object) -> Array | np.ndarray:
@@ -27,7 +33,7 @@ def as_array(name: str, value: object) -> Array | np.ndarray:
     """
     if isinstance(value, Array):
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # NumPy would keep what the mask hides
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # NumPy would just drop the mask.
         raise TypeError(f"`{name}` is a masked array. Say what the masked entries hold, with `.filled(value)`.")
     try:
         array = np.asarray(value)
@@ -43,6 +49,7 @@ def as_array(name: str, value: object) -> Array | np.ndarray:
 
 
 def _why_not_numbers(array: np.ndarray) -> str:
+    """Return the end of an error message that says what `array` holds in place of numbers."""
     if array.dtype.kind in "UST":
         return "but it holds text. Convert the text to numbers, or leave it out."
     if array.dtype != object:
@@ -57,6 +64,7 @@ def _why_not_numbers(array: np.ndarray) -> str:
 
 
 def as_count(name: str, value: Any, least: int = 0) -> int:
+    """Convert `value` to an int that is at least `least`. Booleans and floats are refused."""
     try:
         count = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -69,7 +77,7 @@ def as_count(name: str, value: Any, least: int = 0) -> int:
 
 
 def as_key(key: Any) -> Array:
-    """One typed key, from that or from `jax.random.PRNGKey`'s raw form."""
+    """Return a single typed random key. The raw array that `jax.random.PRNGKey` makes is converted to one."""
     if is_array(key) and not is_key(key) and key.dtype == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key)
     if not is_key(key) or key.shape:
@@ -78,13 +86,17 @@ def as_key(key: Any) -> Array:
     return key
 
 
-def check_callable(name: str, value: Any) -> None:
+def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"`{name}` must be a function, not {type(value).__name__}.")
 
 
-def call_user_function(name: str, form: str, function: Any, *args: Any) -> Any:
-    """`function(*args)`. If a user's function cannot take so many, the error shows the `form` of the call."""
+def call_user_function(name: str, form: str, function: Callable[..., Result], *args: object) -> Result:
+    """Return `function(*args)`, with a helpful error if the function has the wrong signature.
+
+    `form` shows the user how densor calls the function, for example "field(t, y, args)". A `TypeError` from inside the
+    function is raised unchanged.
+    """
     try:
         return function(*args)
     except TypeError as error:
@@ -93,11 +105,12 @@ def call_user_function(name: str, form: str, function: Any, *args: Any) -> Any:
         raise TypeError(f"`{name}` is called as {form}, but {error}.") from None
 
 
-def _takes(function: Any, args: tuple) -> bool:
+def _takes(function: Callable, args: tuple) -> bool:
+    """Return whether the signature of `function` accepts `args`. A function with no signature is assumed to."""
     try:
         inspect.signature(function).bind(*args)
     except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # which means that it has no signature
+        return isinstance(error, ValueError)  # `inspect` raises this if it finds no signature.
     return True
 
 
@@ -139,7 +152,7 @@ def as_positive(name: str, value: Any, below: float = math.inf) -> Any:
 
 
 def check_finite(name: str, array: Any) -> None:
-    """Traced values pass."""
+    """Raise a `ValueError` that names the first NaN or infinity in `array`. A traced array is not checked."""
     if any(map(is_traced, jax.tree.leaves(array))) or (finite := np.isfinite(array := np.asarray(array))).all():
         return
     first = np.argwhere(~finite)[0].tolist()
@@ -148,14 +161,14 @@ def check_finite(name: str, array: Any) -> None:
     )
 
 
-def default_devices() -> list[Any]:
-    """`jax.devices()`, but of the kind that `jax.default_device` has chosen, if it has."""
+def default_devices() -> list[jax.Device]:
+    """Return the devices of the platform that `jax.default_device` selects, or else those of the default platform."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.devices(getattr(chosen, "platform", chosen))
 
 
-def as_devices(devices: Any) -> list[Any]:
-    """From a number of devices, one device, or a sequence."""
+def as_devices(devices: Any) -> list[jax.Device]:
+    """Convert the `devices` argument, which is a count, one device or a sequence of devices, to a list of devices."""
     if isinstance(devices, jax.Device):
         return [devices]
     if not hasattr(devices, "__iter__"):
@@ -175,7 +188,7 @@ def as_devices(devices: Any) -> list[Any]:
 
 
 def call_cached(function: Any, *args: Any) -> Any:
-    """Call a function that has an `lru_cache`, and go past the cache if a user's argument cannot be hashed."""
+    """Call a function that has an `lru_cache`. The cache is bypassed if an argument cannot be hashed."""
     try:
         hash(args)
     except TypeError:

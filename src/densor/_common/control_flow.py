@@ -1,4 +1,8 @@
-"""Small parts of compiled loops, which stay cheap on a CPU and well typed under `shard_map`."""
+"""Building blocks for compiled loops, which are cheap on a CPU and pass the type checks of `shard_map`.
+
+Inside `shard_map`, JAX tracks along which mesh axes each value varies, and it requires both branches of a select, or a
+loop's state before and after a step, to vary alike. These functions add the casts that this needs.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,20 +16,21 @@ Tree = TypeVar("Tree")
 
 
 def row(array: Array, index: Array | int) -> Array:
-    """`array[index]` for an index that is never negative, which spares a loop the check."""
+    """Return `array[index]` for an index that is never negative, without the code that wraps a negative index."""
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def with_row(array: Array, index: Array, value: Array) -> Array:
+    """Return `array.at[index].set(value)` for an index that is never negative."""
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def select(condition: Array, then: Tree, otherwise: Tree) -> Tree:
-    """`jnp.where` for trees of equal types and a scalar condition."""
+    """Return the pytree `then` if the scalar `condition` is true, and else `otherwise`. Their types must match."""
     return jax.tree.map(lambda a, b: a if a is b else lax.select(*vary_like((condition, a, b))), then, otherwise)
 
 
-def while_loop(going: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, *like: object) -> Tree:
-    """`lax.while_loop`, whose state varies among devices wherever it or any of `like` does."""
+def while_loop(cond: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, *like: object) -> Tree:
+    """Run `lax.while_loop`, with a state that varies along every mesh axis along which `start` or `like` does."""
     start = vary_like(start, *like)
-    return lax.while_loop(going, lambda carry: vary_like(body(carry), start), start)
+    return lax.while_loop(cond, lambda carry: vary_like(body(carry), start), start)

@@ -6,11 +6,11 @@ from typing import Any
 
 
 class DensorError(Exception):
-    """The base of densor's errors."""
+    """The base class of densor's errors."""
 
 
 class ProgramError(DensorError):
-    """A kernel's text, or the arguments given to it, were refused."""
+    """The text of a kernel is invalid, or the kernel was called with arguments that do not fit it."""
 
 
 class SolveError(DensorError):
@@ -18,19 +18,19 @@ class SolveError(DensorError):
 
 
 class SamplingError(DensorError):
-    """A density cannot be sampled from the start that was given."""
+    """Sampling cannot begin from the initial position that was given."""
 
 
 class ParallelError(DensorError):
-    """A parallel function was nested, or its arguments or results cannot be shared among the devices."""
+    """A parallel function was called inside another, or its arguments or results cannot be split among the devices."""
 
 
 class TrainingError(DensorError):
     """Training could not go on.
 
     Attributes:
-        step: The step that failed, counted from 0, if one did.
-        leaf: The name of the leaf that was not finite, if one was not.
+        step: The number of the step that failed, counted from 0, or None if no step failed.
+        leaf: The name of the leaf that held a NaN or an infinity, or None if that was not the cause.
         result: What `fit` would have returned for the steps so far.
     """
 
@@ -40,12 +40,12 @@ class TrainingError(DensorError):
 
     @property
     def model(self) -> Any:
-        """The last good model, or None."""
+        """The model as it was after the last successful step, or None if there is no `result`."""
         return getattr(self.result, "model", None)
 
     @property
     def state(self) -> Any:
-        """The last good state, or None."""
+        """The state as it was after the last successful step, or None if there is no `result`."""
         return getattr(self.result, "state", None)
 
 
@@ -57,7 +57,7 @@ _LIBRARIES = ("contextlib", "densor", "equinox", "jax")
 
 
 def warn(message: str) -> None:
-    """A `DensorWarning` that points at the nearest caller outside densor and JAX."""
+    """Issue a `DensorWarning` that points at the nearest caller outside densor, Equinox and JAX."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1

@@ -1,6 +1,11 @@
-"""What densor uses of JAX without a promise that it will stay.
+"""The parts of JAX that densor uses although JAX does not promise to keep them.
 
-Where an attribute of a type is gone, arrays are taken to be unsharded, and only `shard_map`'s checks are lost.
+Most functions here deal with two facts that JAX records in the type of an array (its abstract value, or "aval"). The
+first is how the array is sharded along explicit mesh axes. The second, inside `shard_map`, is the set of mesh axes
+along which the value "varies", which means that it may differ between devices. If a later JAX drops those attributes,
+arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
+
+The second half of the file serves `raising.py`, which must inspect the whole program while one check is lowered.
 """
 
 import contextlib
@@ -9,7 +14,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,76 +27,84 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
+Tree = TypeVar("Tree")
+
 
 def is_traced(value: object) -> bool:
     return isinstance(value, Tracer)
 
 
 def is_tracing() -> bool:
-    """Whether operations are being staged, as inside `jit`, even if they have no traced input."""
+    """Return whether JAX is staging operations into a program, as inside `jit`, even those with no traced input."""
     return is_traced(jax.device_put(np.zeros(())))
 
 
 def concrete_mesh() -> Mesh:
-    """The mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call `get_mesh`."""
+    """Return the mesh that `jax.set_mesh` has set. Unlike `get_mesh`, this also works under a transformation."""
     with take_current_trace():
         return jax.sharding.get_mesh()
 
 
 def without_mesh() -> contextlib.AbstractContextManager[None]:
-    """Set aside the mesh of `jax.set_mesh`, even under a transformation, where JAX refuses to call that function."""
+    """Return a context with no current mesh. Unlike `jax.set_mesh(None)`, this also works under a transformation."""
     with take_current_trace():
         return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
-def _varying(aval: Any) -> frozenset:
-    """The axes of `shard_map` along which a value differs."""
+def _varying(aval: object) -> frozenset:
+    """Return the mesh axes of the enclosing `shard_map` along which a value of this type varies."""
     return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
 
 
-def _is_split(aval: Any) -> bool:
-    """Whether the type says that the array is split along an explicit mesh axis."""
+def _is_split(aval: object) -> bool:
+    """Return whether an array of this type is sharded along an explicit mesh axis."""
     return any(getattr(getattr(aval, "sharding", None), "spec", ()))
 
 
 def _vary(array: Array, axes: frozenset) -> Array:
+    """Cast `array` so that its type says that it varies along `axes` too. Its values do not change."""
     missing = axes - _varying(jax.typeof(array))
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
 def unsharded(array: Any) -> Any:
-    """The array, gathered onto every device if it is split along an explicit mesh axis."""
+    """Return `array`, gathered onto every device if it is sharded along an explicit mesh axis."""
     aval = jax.typeof(array)
     return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
 
 
 def _split_as(array: Array, aval: Any) -> Array:
+    """Reshard `array` as the type `aval` says, if that type is sharded along an explicit mesh axis."""
     return jax.sharding.reshard(array, aval.sharding) if _is_split(aval) else array
 
 
 def unify_sharding(operands: Sequence[Array]) -> list[Array]:
-    """The operands, each whole on every device and all varying along the same axes."""
+    """Return the operands unsharded, and all varying along the same mesh axes, as densor's primitives need them."""
     return vary_like([unsharded(operand) for operand in operands])
 
 
-def vary_like(tree: Any, *others: Any) -> Any:
-    """`tree`, with every leaf varying along all the axes that any of its own or of `others` does."""
+def vary_like(tree: Tree, *others: object) -> Tree:
+    """Cast every leaf of `tree` to vary along each mesh axis along which any leaf of `tree` or of `others` varies."""
     axes = frozenset().union(*(_varying(jax.typeof(leaf)) for leaf in jax.tree.leaves((tree, others))))
     return jax.tree.map(lambda leaf: _vary(leaf, axes), tree) if axes else tree
 
 
 def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
-    """The jaxpr that `jit` has cached for `args`, the values that it closes over, and the shapes of its result."""
+    """Return the jaxpr that `jitted` has cached for `args`, the values that it closes over, and its result's shapes."""
     outer, shapes = jax.make_jaxpr(jitted, return_shape=True)(*args)
     call = outer.jaxpr.eqns[-1]
-    known = dict(zip(outer.jaxpr.constvars, outer.consts, strict=True))
+    constants = dict(zip(outer.jaxpr.constvars, outer.consts, strict=True))
     leading = call.invars[: len(call.invars) - len(jax.tree.leaves(args))]
     inner = call.params["jaxpr"]
-    return inner.jaxpr, [*inner.consts, *(x.val if isinstance(x, Literal) else known[x] for x in leading)], shapes
+    return inner.jaxpr, [*inner.consts, *(x.val if isinstance(x, Literal) else constants[x] for x in leading)], shapes
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    """Run `jaxpr`, whose constants may have been gathered, or may vary along more axes, since it was traced."""
+    """Run `jaxpr`, even if its constants and arguments no longer have the sharding that they were traced with.
+
+    They may have been gathered since, or may vary along more mesh axes. In the second case `eval_jaxpr` would refuse
+    them, so the equations are bound one by one.
+    """
     consts = [_split_as(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)]
     args = tuple(_split_as(value, var.aval) for var, value in zip(jaxpr.invars, args, strict=True))
     pairs = list(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -116,22 +129,26 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
 
 
 def batch_size(operands: Sequence[Any], axes: Sequence[int | None]) -> int:
-    """In a batching rule."""
+    """Return the size of the mapped axis, from the operands and batch axes that a batching rule is given."""
     return next(np.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
 
 
 def split_as_batch(array: Array, batch: Any) -> Array:
-    """In a batching rule: `array`, with its first axis split along the `vmap`'s explicit mesh axis, if it has one."""
+    """Shard the first axis of `array` along the explicit mesh axis of a `vmap`, if the `vmap` has one.
+
+    `batch` is the description of the mapped axis that JAX passes to a batching rule.
+    """
     axis = getattr(batch, "explicit_mesh_axis", None)
     return array if axis is None else jax.sharding.reshard(array, PartitionSpec(axis))
 
 
 def as_cotangent(array: Array, aval: Any) -> Array:
+    """Cast a cotangent to vary along the same mesh axes as the primal value, whose type is `aval`."""
     return _vary(array, _varying(aval))
 
 
 def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> ShapedArray:
-    """The type of a result of operands that are `alike`."""
+    """Return the type of a primitive's result, given the types of operands that came from `unify_sharding`."""
     on_mesh = next((aval for aval in operands if hasattr(aval, "sharding") and not aval.sharding.mesh.empty), None)
     if on_mesh is None:
         return ShapedArray(shape, dtype)
@@ -140,7 +157,7 @@ def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
 
 
 def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
-    """A mesh of all the devices that will run this program. The axes of any enclosing `shard_map` are manual."""
+    """Return a mesh of all the devices that will run this program. The axes of an enclosing `shard_map` are manual."""
     context: Any = ctx.module_context.axis_context
     current = jax.sharding.get_abstract_mesh()
     manual = frozenset(getattr(context, "manual_axes", ()))
@@ -150,20 +167,29 @@ def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
 
 
 def is_export(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether `jax.export` is doing the lowering. If JAX stops saying so, its own error refuses generated code."""
+    """Return whether `jax.export` is lowering the program.
+
+    If a later JAX no longer reports this, the result is False, and `jax.export` itself refuses the generated code.
+    """
     return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA, and not a `shard_map`, will split the code that is being lowered among several devices."""
+    """Return whether XLA's partitioner, and not a `shard_map`, will split this code among several devices."""
     mesh = mesh_being_lowered(ctx)
     return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
-def lower_locally(function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[Any]) -> Any:
-    """Lower `function` on plain arrays: by now each device has its own share, and types need no mesh."""
+def lower_locally(
+    function: Callable[..., Sequence[Array]], ctx: Any, operands: Sequence[ir.Value]
+) -> Sequence[ir.Value]:
+    """Lower `function` inside a lowering rule, with operand types that have no sharding.
+
+    The function is the code of one device, so the mesh in the operands' types would only cause type errors.
+    """
     plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    # An export for several platforms passes their number to each function, in the integer type of the present mode.
+    # An export for several platforms passes each function the index of the platform. Its integer type must match the
+    # present setting of `jax_enable_x64`.
     number = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
     numbers = [stablehlo.convert(number, value) for value in ctx.dim_var_values]
     return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=numbers), *operands)
@@ -174,15 +200,15 @@ _call_host_p.def_abstract_eval(lambda *_, function: ShapedArray((), np.dtype(boo
 
 
 def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
-    """Call `function` on NumPy copies of `operands`, from each device that runs this code. The result is False.
+    """Call the Python `function` on NumPy copies of `operands`, from each device that runs this code, and return False.
 
-    It is for use in a lowering rule. `jax.pure_callback` would log a traceback for an error that the user goes on to
-    catch, and would copy the operands to a device that may itself be blocked in a callback.
+    Use this only inside a lowering rule. It replaces `jax.pure_callback`, which would log a traceback for an error that
+    the user goes on to catch, and would copy the operands to a device that may itself be blocked in a callback.
     """
     return _call_host_p.bind(*operands, function=function)
 
 
-def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Any:
+def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Sequence[ir.Value]:
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
         function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
         return (np.array(False),)
@@ -211,15 +237,15 @@ def forget_failed_computations(mentioning: str) -> None:
                     del tokens[name]
 
 
-# The names of the primitives that only call a jaxpr, and of those that also give it a derivative of its own.
+# The names of the primitives that only call a jaxpr, and of those that also attach a custom derivative to it.
 CALLS = frozenset({"checkpoint", "closed_call", "jit", "remat2"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # These primitives run their jaxprs the same number of times on every device.
-_STRAIGHT_CALLS = CALLS | CUSTOM_DERIVATIVES | {"custom_linear_solve", "eval_jaxpr", "scan", "shard_map"}
+_UNIFORM_CALLS = CALLS | CUSTOM_DERIVATIVES | {"custom_linear_solve", "eval_jaxpr", "scan", "shard_map"}
 
 
 def is_reached_by_all_devices(parameter: object) -> bool:
-    """In a lowering rule: whether all devices run each equation that has `parameter`, and equally often.
+    """Return whether all devices run, equally often, every equation that has `parameter`. Call it in a lowering rule.
 
     JAX lowers an inner `jit` once and reuses the result wherever it is called. So it is not enough to know the place
     that is being lowered now, and this searches the whole program for the object `parameter`. The answer is False if
@@ -246,7 +272,7 @@ _COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", 
 
 
 def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
-    """In a lowering rule: whether adding a collective would expose the program to a deadlock of XLA's CPU runtime.
+    """Return whether adding a collective to the program being lowered could deadlock XLA's CPU runtime.
 
     In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread of a pool for each device, and
     blocks those threads once 32 calls are queued. A collective needs as many threads again. So a Python loop that reads
@@ -273,7 +299,10 @@ def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: 
 
 
 def _program_being_lowered() -> Jaxpr | None:
-    """JAX does not pass the whole program to a lowering rule, so it is read from the frame that lowers the module."""
+    """Return the jaxpr of the whole program, or None if it cannot be found.
+
+    JAX does not pass it to a lowering rule, so it is read from the Python stack frame that lowers the module.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "lower_jaxpr_to_module":
             return next(jaxprs_in_params({"jaxpr": frame.f_locals.get("jaxpr")}), None)
@@ -281,18 +310,22 @@ def _program_being_lowered() -> Jaxpr | None:
 
 
 def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    """The jaxprs that `eqn` runs. densor's ODE loop hides its own from JAX, behind a function named `traced`."""
+    """Yield the jaxprs that `eqn` runs.
+
+    The primitive of densor's ODE loop does not hold its jaxpr as a parameter. Its parameter `traced` is a function that
+    returns the jaxpr.
+    """
     hidden = eqn.params.get("traced")
     return jaxprs_in_params({**eqn.params, "traced": hidden()} if callable(hidden) else eqn.params)
 
 
 def _runs_uniformly(eqn: JaxprEqn, shard_map: JaxprEqn) -> bool:
-    """Whether all devices of `shard_map` that reach `eqn` take the same path through its jaxprs."""
+    """Return whether all devices of `shard_map` that reach `eqn` take the same path through its jaxprs."""
     if eqn.primitive.name == "cond":
         predicate = eqn.invars[0].aval
     elif eqn.primitive.name == "while":
         predicate = eqn.params["cond_jaxpr"].out_avals[0]
     else:
-        return eqn.primitive.name in _STRAIGHT_CALLS
+        return eqn.primitive.name in _UNIFORM_CALLS
     types_track_variance = shard_map.params.get("check_vma", False) and hasattr(predicate, "manual_axis_type")
     return types_track_variance and not _varying(predicate)

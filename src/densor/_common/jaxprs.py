@@ -9,7 +9,7 @@ surroundings. Here the caller traces the function every time, under `fresh_trace
   of the same types. It is its own cache key, so equal keys run the same operations.
 
 XLA cannot fold constants that arrive as arguments. To make up for that, the operations that depend on constants alone
-are set apart, and run once before the loop that calls the function (loop-invariant code motion).
+are hoisted into a "setup", which runs once before the loop that calls the function (loop-invariant code motion).
 """
 
 import contextlib
@@ -34,18 +34,18 @@ from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
 # A template runs on one device, so it leaves out the primitives that only place an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
-# XLA computes these where they are used, which is cheaper than reading a stored result.
-_FREE = frozenset({"broadcast_in_dim", "iota"})
-# An operation on constants is not run ahead if it expands them beyond this many elements (32 MB in float64), because
-# XLA may be able to fuse it into a reduction and never store it.
+# The body repeats these even if they are hoisted, because computing them is cheaper than reading a stored result.
+_RECOMPUTED = frozenset({"broadcast_in_dim", "iota"})
+# An operation on constants is not hoisted if it expands them beyond this many elements, because XLA may be able to fuse
+# it into a reduction and never store it. The limit is a judgement of what is harmless to store: 32 MB in float64.
 _LARGEST_EXPANSION = 1 << 22
-# The compilers turn a power with one of these exponents into products or a square root, which is far cheaper.
+# XLA and LLVM turn a power with one of these exponents into products or a square root, which is far cheaper.
 _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
 
 
 @functools.cache
 def _trace_token() -> Any:
-    """A user context, whose value JAX adds to the keys of all its caches of traces.
+    """Return a JAX user context. JAX adds its current value to the keys of all its caches of traces.
 
     Making one changes those keys, so every jitted function compiles once more. It is therefore made only when needed.
     """
@@ -57,12 +57,12 @@ def _is_tracing_afresh() -> bool:
 
 
 def fresh_traces() -> contextlib.AbstractContextManager[object]:
-    """A context in which JAX reuses no earlier trace, whether of a jitted function or of the body of a loop."""
+    """Return a context in which JAX reuses no earlier trace, whether of a jitted function or of the body of a loop."""
     return _trace_token()(object())
 
 
 def always_fresh(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A new function with the same signature, which calls `function` under `fresh_traces`."""
+    """Wrap `function` so that it runs under `fresh_traces`. The wrapper has the same signature."""
 
     @functools.wraps(function, updated=())
     def fresh(*args: Any) -> Any:
@@ -73,7 +73,7 @@ def always_fresh(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Block(NamedTuple):
-    """Steps in order, with the numbers of the variables that they take and give. They may also read outer ones."""
+    """A sequence of steps, with the numbers of its input and output variables. Steps may also read outer variables."""
 
     inputs: tuple[int, ...]
     steps: tuple["Step", ...]
@@ -82,7 +82,7 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One operation. `key` holds all that distinguishes it, so `run` takes no part in comparisons."""
+    """One operation of a template. Steps are compared by `key`, which describes all that the function `run` does."""
 
     key: Hashable
     inputs: tuple[int, ...]
@@ -99,7 +99,7 @@ class Constants(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Template:
-    """A traced function without its data."""
+    """A traced function without its data. Its variables are numbered, and it is hashable."""
 
     input_types: tuple[Hashable, ...]
     arrays: tuple[tuple[int, Hashable], ...]  # the variable and the type of each of `Constants.arrays`
@@ -117,11 +117,14 @@ class Template:
 
 
 def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = False) -> tuple[Template, Constants]:
-    """The template and the constants of a closed jaxpr. `fixed` gives its last inputs, which become constants too.
+    """Split a closed jaxpr into a template and its constants.
 
-    The template gives the jaxpr's values. With `differentiable` it gives its derivatives too, unless
-    `has_hidden_rules(jaxpr)`. Such a template may keep the types of arrays that are split along a mesh.
-    NumPy arrays are copied, so a later change in place does not reach the constants.
+    `fixed` gives the values of the jaxpr's last inputs, which become constants too. NumPy arrays are copied, so
+    changing one in place later does not change the constants.
+
+    By default the template computes the jaxpr's values, but inlines custom derivative rules away. With `differentiable`
+    it also has the right derivatives, unless `has_hidden_rules(jaxpr)` is true. The parameters of such a template may
+    still mention the mesh along which the traced arrays were sharded.
     """
     reader = _Reader(differentiable)
     varying = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
@@ -142,9 +145,10 @@ def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = Fal
 
 
 def interned(jaxpr: Jaxpr) -> Jaxpr:
-    """Under `fresh_traces`, an earlier jaxpr that is the same function of its constants and inputs, if there is one.
+    """Return an earlier jaxpr that computes the same function as `jaxpr`, or `jaxpr` itself if there is none.
 
-    Work that is cached by the identity of a jaxpr, such as the trace of an ODE solve, is then not repeated.
+    Under `fresh_traces` each trace makes a new jaxpr. Interning lets work that is cached by the identity of a jaxpr,
+    such as the trace of an ODE solve, be reused. Outside `fresh_traces`, this function returns its argument.
     """
     if not _is_tracing_afresh() or has_hidden_rules(jaxpr):
         return jaxpr
@@ -158,13 +162,15 @@ def interned(jaxpr: Jaxpr) -> Jaxpr:
 
 @functools.lru_cache(maxsize=64)
 def _first_with(_key: Hashable) -> dict[str, Jaxpr]:
+    """Return the same dict for equal keys. It holds the first jaxpr that was seen with the key."""
     return {}
 
 
 def has_hidden_rules(jaxpr: Jaxpr) -> bool:
-    """Whether differentiating `jaxpr` may run Python code that its equations do not show, such as a `custom_jvp` rule.
+    """Return whether differentiating `jaxpr` may run Python code that its equations do not show.
 
-    If so, only the trace of the derivative says what the derivative is.
+    A user's `custom_jvp` rule is such code. Two equal jaxprs can then have different derivatives, so the derivative
+    itself must be traced.
     """
 
     def hides(eqn: JaxprEqn) -> bool:
@@ -176,9 +182,10 @@ def has_hidden_rules(jaxpr: Jaxpr) -> bool:
 
 
 def _has_jax_rule(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` calls one of JAX's own mathematical functions that has a custom derivative, such as `logaddexp`.
+    """Return whether `eqn` calls one of JAX's own functions that has a custom derivative, such as `logaddexp`.
 
-    The function and its rule then come from one file of JAX. The two files excluded here wrap functions of the user.
+    The function and its rule then come from the same source file of JAX. The two files that are excluded here wrap
+    functions of the user.
     """
     if eqn.primitive.name != "custom_jvp_call":
         return False
@@ -188,12 +195,12 @@ def _has_jax_rule(eqn: JaxprEqn) -> bool:
 
 
 def holds_functions(params: dict[str, Any]) -> bool:
-    """Whether any of an equation's parameters is a Python function, which may hide a program."""
+    """Return whether any of an equation's parameters is a Python function, whose behaviour the jaxpr does not show."""
     return any(callable(leaf) and not isinstance(leaf, type) for leaf in jax.tree.leaves(params))
 
 
 def aval_of(atom: Var | Literal) -> ShapedArray:
-    """The type of a variable or a literal that is known to be an array."""
+    """Return the type of a variable or a literal that is known to be an array."""
     return cast(ShapedArray, atom.aval)
 
 
@@ -202,7 +209,7 @@ def _type(array: Any) -> Hashable:
 
 
 class _Reader:
-    """Numbers the variables of a jaxpr and of those inside it, collects the constants, and makes the steps."""
+    """A translator from a jaxpr to steps, which numbers the variables and collects the constants as it goes."""
 
     def __init__(self, keeps_rules: bool):
         self.keeps_rules = keeps_rules  # whether calls of JAX's own `custom_jvp` functions stay, or are inlined
@@ -211,14 +218,16 @@ class _Reader:
         self.scalars: dict[np.dtype, dict[int, np.ndarray]] = {}
         self.setup: list[Step] = []
         self.invariant: set[int] = set()  # the variables that depend on constants alone
-        self.foldable: set[int] = set()  # those among them that no argument reaches, which XLA would have folded
+        self.foldable: set[int] = set()  # the invariant variables that XLA could have folded as constants
         self.exponents: dict[int, float] = {}  # the variables known to hold one of `_CHEAP_EXPONENTS`
 
     def variables(self, count: int) -> tuple[int, ...]:
+        """Return the numbers of `count` new variables."""
         self.count += count
         return tuple(range(self.count - count, self.count))
 
     def constant(self, value: Any, aval: Any) -> int:
+        """Record `value` as a constant of the template, and return the number of its variable."""
         if isinstance(value, jax.Ref):  # The template gets a copy, so what it writes there is not passed on.
             copy = Step("reference", (self.constant(value[...], aval),), self.variables(1), _run_new_ref)
             self.setup.append(copy)
@@ -235,6 +244,7 @@ class _Reader:
         return variable
 
     def literal(self, literal: Literal) -> int:
+        """Record a literal as a constant, and remember its value if it might serve as a cheap exponent."""
         variable, aval = self.constant(literal.val, literal.aval), aval_of(literal)
         if not aval.shape and aval.dtype.kind in "if" and float(literal.val) in _CHEAP_EXPONENTS:
             self.exponents[variable] = float(literal.val)
@@ -255,13 +265,14 @@ class _Reader:
         return read(jaxpr.outvars)
 
     def block(self, jaxpr: Jaxpr, outer: Sequence[int]) -> Block:
-        """The body of a loop or a branch. Its first inputs are the `outer` variables, and it takes the others."""
+        """Translate the body of a loop or a branch, whose first inputs are bound to the variables `outer`."""
         inputs = self.variables(len(jaxpr.invars) - len(outer))
         steps: list[Step] = []
         outputs = self.inline(jaxpr, [*outer, *inputs], steps, nested=True)
         return Block(inputs, tuple(steps), outputs)
 
     def equation(self, eqn: JaxprEqn, inputs: tuple[int, ...], steps: list[Step], nested: bool) -> tuple[int, ...]:
+        """Translate one equation, and return the variables of its results. `nested` is true in a loop or a branch."""
         name = eqn.primitive.name
         if name in _PLACEMENTS:
             return inputs
@@ -272,7 +283,7 @@ class _Reader:
                 steps.append(barrier)
                 inputs = barrier.outputs
             return self.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, steps, nested)
-        if name == "div" and inputs[1] in self.foldable and inputs[0] not in self.invariant and _is_wide_float(eqn):
+        if name == "div" and inputs[1] in self.foldable and inputs[0] not in self.invariant and _is_float32_or_64(eqn):
             # XLA multiplies by the reciprocal of a constant, which takes half the time of dividing.
             reciprocal = Step("reciprocal", inputs[1:], self.variables(1), _run_reciprocal)
             product = Step("product", (inputs[0], *reciprocal.outputs), self.variables(1), _run_product)
@@ -282,18 +293,18 @@ class _Reader:
         key, run = self.operation(eqn, inputs)
         step = Step(key, inputs, self.variables(len(eqn.outvars)), run)
         self.follow_exponent(eqn, step)
-        runs_ahead = self.invariant.issuperset(inputs) and _may_run_ahead(eqn, nested)
-        if runs_ahead:
+        is_hoisted = self.invariant.issuperset(inputs) and _may_hoist(eqn, nested)
+        if is_hoisted:
             self.setup.append(step)
             self.invariant.update(step.outputs)
             if self.foldable.issuperset(inputs):
                 self.foldable.update(step.outputs)
-        if not runs_ahead or name in _FREE:
+        if not is_hoisted or name in _RECOMPUTED:
             steps.append(step)
         return step.outputs
 
     def operation(self, eqn: JaxprEqn, inputs: tuple[int, ...]) -> tuple[Hashable, Callable[..., Sequence[Array]]]:
-        """The key of an equation, and the function that runs it."""
+        """Return the key of an equation's step, and the function that runs it."""
         name, params = eqn.primitive.name, eqn.params
         run: Callable[..., Sequence[Array]]
         settings: tuple[Hashable, ...]
@@ -301,10 +312,10 @@ class _Reader:
             shared, carried = scan_counts(eqn)
             body = self.block(params["jaxpr"], inputs[:shared])
             run, settings = _run_scan, (body, shared, carried, params["length"], params["reverse"], params["unroll"])
-        elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch the condition
+        elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch a condition.
             first, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            going = self.block(params["cond_jaxpr"], inputs[:first])
-            run, settings = _run_while, (going, self.block(params["body_jaxpr"], inputs[first:shared]), shared)
+            cond = self.block(params["cond_jaxpr"], inputs[:first])
+            run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[first:shared]), shared)
         elif name == "cond" and not params.get("branches_platforms"):
             run, settings = _run_cond, (tuple(self.block(branch, inputs[1:]) for branch in params["branches"]),)
         elif name == "pow" and inputs[1] in self.exponents:
@@ -322,18 +333,19 @@ class _Reader:
         if name not in ("convert_element_type", "broadcast_in_dim", "sub") or len(known) < len(step.inputs):
             return
         value = known[0] - known[1] if name == "sub" else known[0]
-        if value in _CHEAP_EXPONENTS and _is_wide_float(eqn):
+        if value in _CHEAP_EXPONENTS and _is_float32_or_64(eqn):
             self.exponents[step.outputs[0]] = value
 
 
-def _is_wide_float(eqn: JaxprEqn) -> bool:
+def _is_float32_or_64(eqn: JaxprEqn) -> bool:
     return aval_of(eqn.outvars[0]).dtype in (np.float32, np.float64)
 
 
-def _may_run_ahead(eqn: JaxprEqn, nested: bool) -> bool:
-    """Whether an equation on constants may move to the setup.
+def _may_hoist(eqn: JaxprEqn, nested: bool) -> bool:
+    """Return whether an equation that depends only on constants may be hoisted into the setup.
 
-    One that is `nested` in a loop or a branch might never have run, so it moves only if it cannot fail or hang.
+    An equation that is `nested` in a loop or a branch might never have run, so it is hoisted only if it cannot fail or
+    hang.
     """
     sizes_in, sizes_out = ([getattr(var.aval, "size", 0) for var in each] for each in (eqn.invars, eqn.outvars))
     if eqn.effects or max(sizes_out, default=0) > max([_LARGEST_EXPANSION, *sizes_in]):
@@ -343,10 +355,10 @@ def _may_run_ahead(eqn: JaxprEqn, nested: bool) -> bool:
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are shared by all its iterations, and how many are carried.
+    """Return how many operands of a scan are the same in all its iterations, and how many are carried.
 
-    The other operands and results are stacked, so they have one axis more than in the body. JAX's versions agree on
-    that, though not on the parameters that give these counts.
+    The other operands and results are stacked, so they have one axis more than in the body. That holds in every version
+    of JAX, whereas the parameters that give these counts differ between versions.
     """
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -357,7 +369,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return unstacked(eqn.invars, body.invars) - carried, carried
 
 
-# Running a template. Each `_run_*` function takes its settings, the values of all variables so far, and its operands.
+# These functions run a template. Each `_run_*` function takes its static settings, the values of all variables so far,
+# and its operands.
 
 
 def _run_steps(steps: Sequence[Step], values: dict[int, Array]) -> None:
@@ -409,9 +422,9 @@ def _run_scan(
     return [*carry, *collected]
 
 
-def _run_while(going: Block, body: Block, shared: int, values: dict, operands: list[Array]) -> list[Array]:
+def _run_while(cond: Block, body: Block, shared: int, values: dict, operands: list[Array]) -> list[Array]:
     return lax.while_loop(
-        lambda carry: _run_block(going, values, carry)[0],
+        lambda carry: _run_block(cond, values, carry)[0],
         functools.partial(_run_block, body, values),
         operands[shared:],
     )
@@ -421,7 +434,8 @@ def _run_cond(branches: tuple[Block, ...], values: dict, operands: list[Array]) 
     return lax.switch(operands[0], [functools.partial(_run_block, branch, values, ()) for branch in branches])
 
 
-# Comparing the parameters of all other primitives. What cannot be shown to be equal counts as different.
+# These functions compare the parameters of all other primitives.
+# Two that cannot be shown to be equal count as different.
 
 
 def _is_jaxpr(value: object) -> bool:
@@ -429,6 +443,7 @@ def _is_jaxpr(value: object) -> bool:
 
 
 def _params_key(eqn: JaxprEqn, params: dict[str, Any]) -> Hashable:
+    """Return a hashable key that is equal for two equations only if their parameters mean the same."""
     if _has_jax_rule(eqn):
         return params["jvp_jaxpr_fun"].debug_info.func_src_info, value_key(params["call_jaxpr"])
     key = value_key(params)
@@ -442,18 +457,18 @@ def _params_key(eqn: JaxprEqn, params: dict[str, Any]) -> Hashable:
 
 @functools.lru_cache(maxsize=64)
 def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> bytes | None:
-    """A hash of the StableHLO of one step, or None if that does not say all that the step does."""
+    """Return a hash of the StableHLO of one step, or None if the StableHLO does not fully describe the step."""
     try:
         traced = jax.jit(lambda *arrays: step.run({}, list(arrays)), keep_unused=True).trace(*operands)
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    except (ValueError, RuntimeError):  # it has no code for a CPU
+    except (ValueError, RuntimeError):  # The primitive has no lowering for a CPU.
         return None
     # The text only refers to a Python callback, or to a constant that JAX passes as a hidden argument.
     return None if re.search(r"callback|jax\.const", text) else hashlib.sha256(text.encode()).digest()
 
 
 def value_key(value: Any) -> Any:
-    """A hashable form of a primitive's parameter. Two are equal only if the parameters mean the same."""
+    """Return a hashable key for a primitive's parameter. Two keys are equal only if the parameters mean the same."""
     if _is_jaxpr(value):
         is_closed = len(getattr(value, "consts", ())) == len(value.constvars)
         return value_key(split(value, differentiable=True)) if is_closed else _Identity(value)
@@ -461,7 +476,7 @@ def value_key(value: Any) -> Any:
         return type(value), tuple(map(value_key, value))
     if isinstance(value, dict):
         return dict, tuple((name, value_key(each)) for name, each in value.items())
-    if isinstance(value, np.ndarray | np.generic | float | complex):  # by their bits, so that NaN equals NaN
+    if isinstance(value, np.ndarray | np.generic | float | complex):  # Bits are compared, so NaN equals NaN.
         array = np.asarray(value)
         return type(value), array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
     if isinstance(value, types.FunctionType):
@@ -477,7 +492,7 @@ def value_key(value: Any) -> Any:
 
 
 def _function_key(function: types.FunctionType) -> Hashable:
-    """Functions behave alike if they have the same code and defaults, and read the very same variables.
+    """Return a key that is equal for functions with the same code and defaults that read the very same variables.
 
     So a `lambda` that is given to `pure_callback` anew in each trace needs no new compilation.
     """
@@ -486,7 +501,7 @@ def _function_key(function: types.FunctionType) -> Hashable:
 
 
 class _Identity:
-    """Compares by the identity of an object, which it keeps alive so that no other can take its address."""
+    """A wrapper that compares by the identity of an object. It keeps the object alive, so that its id stays unique."""
 
     def __init__(self, value: object):
         self.value = value

@@ -1,4 +1,4 @@
-"""What long loops share: a progress bar, and a Ctrl-C and a SIGTERM that wait for a safe point."""
+"""Support for long loops on the host: a progress bar, and handlers that delay Ctrl-C and SIGTERM until a safe point."""
 
 import contextlib
 import os
@@ -7,58 +7,69 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from densor._common.arguments import check_choice
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # How long a SIGTERM waits for a safe point. Kubernetes and Slurm send SIGKILL after 30 s by default, and Docker after
 # 10 s, so this leaves time to save.
 _GRACE_SECONDS = 5.0
 
 
-def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: int = 0) -> Any:
-    """A tqdm bar. With `progress=None` it shows in a terminal or a notebook, and only in the first process."""
+def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: int = 0) -> "tqdm":
+    """Return a tqdm bar that starts at `done` out of `total`, or a disabled one if no progress is to be shown.
+
+    With `progress=None` the bar shows only in a terminal or a notebook, and only in the first process.
+    """
     check_choice("progress", progress, (None, True, False))
     if progress is None:
-        watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
-        progress = watched and jax.process_index() == 0
+        interactive = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
+        progress = interactive and jax.process_index() == 0
     if not progress:
-        from tqdm import tqdm as hidden  # tqdm.auto looks for widgets, and may warn
+        from tqdm import tqdm as hidden  # `tqdm.auto` would look for notebook widgets, and might warn.
 
         return hidden(disable=True)
-    from tqdm.auto import tqdm
+    from tqdm.auto import tqdm as shown
 
-    return tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
+    return shown(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
 
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event. A second one raises `KeyboardInterrupt` as usual."""
+    """Yield an event that the first Ctrl-C sets, so that a loop can stop at a safe point.
+
+    A second Ctrl-C raises `KeyboardInterrupt` as usual. Nothing changes outside the main thread, or if the program has
+    its own handler.
+    """
     pressed = threading.Event()
 
-    def handle(*_: Any) -> None:
+    def handle(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         pressed.set()
 
     in_main = threading.current_thread() is threading.main_thread()
-    ours = in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if ours:
+    takes_over = in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if takes_over:
         signal.signal(signal.SIGINT, handle)
     try:
         yield pressed
     finally:
-        if ours:
+        if takes_over:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextlib.contextmanager
 def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -> Iterator[None]:
-    """Make SIGTERM set `stop` at once, and end the process only when the block is left.
+    """Make SIGTERM set `stop` at once, and end the process only when the `with` block is left.
 
-    A block that does not stop within a few seconds, for example because it waits for data, gets a `KeyboardInterrupt`,
-    though never while `is_saving()`. Nothing changes outside the main thread, or if the program has its own handler.
+    If the block is not left within a few seconds, for example because it waits for data, a `KeyboardInterrupt` is
+    raised in it, though never while `is_saving()` is true. Nothing changes outside the main thread, or if the program
+    has its own handler.
     """
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -66,7 +77,7 @@ def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -
     received, overdue, finished = False, threading.Event(), threading.Event()
     owner = os.getpid()
 
-    def insist() -> None:
+    def repeat_signal() -> None:
         while not finished.wait(_GRACE_SECONDS):
             overdue.set()
             os.kill(owner, signal.SIGTERM)  # Only a signal can wake the main thread from a blocking call.
@@ -78,7 +89,7 @@ def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -
         if not received:
             received = True
             stop.set()
-            threading.Thread(target=insist, daemon=True).start()
+            threading.Thread(target=repeat_signal, daemon=True).start()
         elif overdue.is_set() and not finished.is_set() and not is_saving():
             overdue.clear()
             raise KeyboardInterrupt
@@ -98,6 +109,7 @@ def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -
 
 
 def _terminate() -> None:
+    """End the process as an unhandled SIGTERM would."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-    raise SystemExit(128 + signal.SIGTERM)  # The first process of a container is immune to the default action.
+    raise SystemExit(128 + signal.SIGTERM)  # Linux ignores that signal in the first process of a container.

@@ -1,14 +1,14 @@
-"""Reporting a failure from code that may be compiled: `raise_if` and `warn_if`.
+"""Reporting a failure from code that may be compiled, with `raise_if` and `warn_if`. A call of either is a "check".
 
 On concrete values they raise or warn at once. In compiled code they become a `cond` whose failing branch calls back to
 Python, so a healthy run never leaves the device.
 
 On several devices there is one rule: the devices raise all together or not at all. If only some of them raised, the
 others would wait in their next collective until XLA ended the process. What a failed `raise_if` does therefore depends
-on where it stands, which is known only when the whole program is lowered:
+on where it is in the program, which is known only when the whole program is lowered:
 
 - Under automatic or explicit sharding, every device follows the same control flow, and every device raises.
-- In a `shard_map`, the devices first agree on whether any has failed. They then share the evidence of the first that
+- In a `shard_map`, the devices first agree on whether any has failed. They then gather the evidence of the first that
   did, and all raise the same error.
 - In a `shard_map`, under control flow that may differ between devices, even agreeing could hang a healthy program. The
   failing device's results become NaN, and a warning gives the error. The same is done where agreeing could deadlock
@@ -45,18 +45,23 @@ Tree = TypeVar("Tree")
 DEFERRING = "densor_deferring"  # The name of a mesh axis of size 1, which marks the meshes of `Parallel` and `fit`.
 
 
-def raise_if(failed: Array, results: Tree, error: Callable[..., Exception], evidence: Any, *context: Hashable) -> Tree:
+def raise_if(
+    failed: Array, results: Tree, error: Callable[..., Exception], evidence: object, *context: Hashable
+) -> Tree:
     """Raise `error(evidence, *context)` if `failed` is true, in any member of any `vmap`.
 
-    `evidence` is a pytree of arrays. `error` gets them as NumPy arrays, with a leading axis for each `vmap`. `context`
-    is static. The caller must go on with the returned `results`, which depend on the check so that it is not compiled
-    away. Where raising is not safe, their floating-point leaves are NaN.
+    `evidence` is a pytree of the arrays that the error message needs. The function `error` gets them as NumPy arrays,
+    with a leading axis for each `vmap`. `context` holds static values. The return value is `results`, made to depend
+    on the check. The caller must use it, or XLA would remove the check as dead code. Where raising is not safe, the
+    floating-point leaves of the return value are NaN.
     """
     return _checked(True, failed, results, error, evidence, context)
 
 
-def warn_if(failed: Array, results: Tree, error: Callable[..., Exception], evidence: Any, *context: Hashable) -> Tree:
-    """As `raise_if`, but the error's message becomes a `DensorWarning`, and `results` keep their values."""
+def warn_if(
+    failed: Array, results: Tree, error: Callable[..., Exception], evidence: object, *context: Hashable
+) -> Tree:
+    """Act as `raise_if` does, but issue the error's message as a `DensorWarning`, and leave `results` unchanged."""
     return _checked(False, failed, results, error, evidence, context)
 
 
@@ -83,14 +88,14 @@ def is_throw_forced() -> bool:
 
 
 class Failure(NamedTuple):
-    """What a failed check reported. It is `fatal` if it came from `raise_if`."""
+    """The error of a failed check. `fatal` is true if the check was a `raise_if`, and false for a `warn_if`."""
 
     error: Exception
     fatal: bool
 
 
 class Collector:
-    """Receives the failures of one compiled function whose mesh has the axis `DEFERRING`.
+    """A mailbox for the failures of one compiled function whose mesh has the axis `DEFERRING`.
 
     Make every call of that function inside `collecting`. The function is then lowered there too, which binds its
     callbacks to this collector and to no other.
@@ -99,7 +104,7 @@ class Collector:
         keep: Which failure to keep of a check that fails more than once in a call. The first may have caused the rest.
 
     Attributes:
-        has_checks: Whether any check has been bound. If so, a call must wait for its results inside `collecting`.
+        has_checks: Whether the function contains a check. If so, a call must wait for its results inside `collecting`.
     """
 
     def __init__(self, keep: Literal["first", "latest"]) -> None:
@@ -147,13 +152,15 @@ class _Check:
         return self.error(jax.tree.unflatten(self.structure, leaves), *self.context)
 
 
-# Its operands are the flag and the leaves of the evidence, batched along leading axes. It returns whether all is well.
+# The operands of this primitive are `failed` and the leaves of the evidence, batched along leading axes. Its result is
+# true if the check passed.
 _check_p = Primitive("check")
 
 
 def _checked(
-    fatal: bool, failed: Array, results: Tree, error: Callable[..., Exception], evidence: Any, context: tuple
+    fatal: bool, failed: Array, results: Tree, error: Callable[..., Exception], evidence: object, context: tuple
 ) -> Tree:
+    """Bind the check, and return `results` in a form that depends on it."""
     leaves, structure = jax.tree.flatten(lax.stop_gradient(evidence))
     passed = _check_p.bind(
         *jax_compat.unify_sharding([failed, *leaves]), check=_Check(fatal, structure, error, context)
@@ -169,6 +176,7 @@ def _checked(
 
 
 def _check_concrete(failed: Array, *leaves: Array, check: _Check) -> Array:
+    """Run a check outside any compiled program, where Python can raise or warn directly."""
     passed = not _on_host(failed).any()
     if not passed:
         error = check.explain([_on_host(leaf) for leaf in leaves])
@@ -179,7 +187,7 @@ def _check_concrete(failed: Array, *leaves: Array, check: _Check) -> Array:
 
 
 def _on_host(array: Array) -> np.ndarray:
-    """The whole of `array`, even if other processes hold parts of it."""
+    """Copy all of `array` to the host, even if other processes hold parts of it."""
     if getattr(array, "is_fully_addressable", True):
         return np.asarray(jax.device_get(array))
     return multihost_utils.process_allgather(array, tiled=True)
@@ -193,20 +201,20 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, check: _Che
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, check: _Check) -> Any:
     mesh = jax_compat.mesh_being_lowered(ctx)
-    excuse = _why_not_raise(ctx, mesh, check) if check.fatal else ""
-    if excuse is None:
+    warning_prefix = _why_not_raise(ctx, mesh, check) if check.fatal else ""
+    if warning_prefix is None:
         run = functools.partial(_raise_together, mesh, check)
     else:
         collector = _current_collector.get() if DEFERRING in mesh.manual_axes else None
         if collector:
             collector.has_checks = True
-        run = functools.partial(_report_alone, mesh, functools.partial(_report, check, collector, excuse))
+        run = functools.partial(_report_alone, mesh, functools.partial(_report, check, collector, warning_prefix))
     with jax.sharding.use_abstract_mesh(mesh) if mesh.manual_axes else contextlib.nullcontext():
         return jax_compat.lower_locally(lambda failed, *leaves: [run(jnp.any(failed), leaves)], ctx, operands)
 
 
 def _why_not_raise(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh, check: _Check) -> str | None:
-    """None if the devices can raise together. Otherwise the start of the warning that takes the error's place."""
+    """Return None if all devices can raise together, and else the start of the warning that replaces the error."""
     if DEFERRING in mesh.manual_axes:
         return "A parallel call gave NaN, because it cannot raise under `jit` or in a backward pass: "
     if all(mesh.shape[axis] == 1 for axis in mesh.manual_axes):
@@ -232,7 +240,7 @@ def _raise_together(mesh: AbstractMesh, check: _Check, failed: Array, leaves: Se
     def fail(failed: Array, *leaves: Array) -> Array:
         # This collective is needed even where all devices hold the same evidence. XLA runs collectives in one order on
         # all devices, so it ensures that no device is still inside an earlier one, or starts a later one, when they
-        # raise. Those need not depend on the check.
+        # raise. Without it, a collective that does not depend on the check could still be running.
         first = lax.pmin(jnp.where(failed, lax.axis_index(every), mesh.size), every) if every else np.int32(0)
         if manual:
             leaves = tuple(lax.all_gather(leaf, every)[first] for leaf in leaves)
@@ -243,6 +251,7 @@ def _raise_together(mesh: AbstractMesh, check: _Check, failed: Array, leaves: Se
 
 
 def _raise(check: _Check, mesh: AbstractMesh, manual: tuple, first: np.ndarray, *leaves: np.ndarray) -> None:
+    """Raise the check's error on the host. `first` is the number of the first device that failed."""
     error = check.explain(leaves)
     if manual:
         position = dict(zip(mesh.axis_names, np.unravel_index(first, mesh.axis_sizes), strict=True))
@@ -265,7 +274,7 @@ def _report_alone(mesh: AbstractMesh, report: Callable[..., None], failed: Array
     return _passed_unless(failed, _on_each_device(mesh, fail), *leaves)
 
 
-def _report(check: _Check, collector: Collector | None, excuse: str, leaves: Sequence[np.ndarray]) -> None:
+def _report(check: _Check, collector: Collector | None, warning_prefix: str, leaves: Sequence[np.ndarray]) -> None:
     """Hand a failure to `collector`, or else warn of it. This runs on one device alone, so it must not raise."""
     try:
         error = check.explain(leaves)
@@ -274,28 +283,34 @@ def _report(check: _Check, collector: Collector | None, excuse: str, leaves: Seq
     if collector and collector._accept(check, Failure(error, check.fatal)):
         return
     try:
-        warn(f"{excuse}{error}")
+        warn(f"{warning_prefix}{error}")
     except DensorWarning as warning:  # The user has turned warnings into errors.
         warnings.showwarning(warning, DensorWarning, __file__, 0)
 
 
 def _passed_unless(failed: Array, fail: Callable[..., Array], *operands: Array) -> Array:
+    """Return True, or if `failed` is true, the result of `fail(*operands)`."""
     return lax.cond(failed, fail, lambda *_: jnp.array(True), *operands)
 
 
 def _on_each_device(mesh: AbstractMesh, function: Callable[..., Array]) -> Callable[..., Array]:
-    """`function` with all the axes of `mesh` manual. Its arguments are replicated along those that were not yet."""
+    """Wrap `function` in a `shard_map` over the axes of `mesh` that are not yet manual, so that every device runs it.
+
+    Its arguments and its result are replicated along those axes.
+    """
     rest = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not rest or mesh.size == 1:
         return function
-    whole = PartitionSpec()
-    return jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False)
+    replicated = PartitionSpec()
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=replicated, out_specs=replicated, axis_names=rest, check_vma=False
+    )
 
 
 _check_p.def_impl(_check_concrete)
 _check_p.def_abstract_eval(lambda *operands, check: jax_compat.result_type(operands, (), np.dtype(bool)))
 batching.primitive_batchers[_check_p] = _batch
-mlir.register_lowering(_check_p, _lower, cacheable=False)  # How a check is lowered depends on where it stands.
+mlir.register_lowering(_check_p, _lower, cacheable=False)  # How a check is lowered depends on the code around it.
 
 # The message of an error from a callback includes the Python traceback, and so the name of this file.
 atexit.register(jax_compat.forget_failed_computations, mentioning=__file__)
