@@ -208,7 +208,7 @@ def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     return _call_host_p.bind(*operands, function=function)
 
 
-def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Sequence[ir.Value]:
+def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Sequence:
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
         function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
         return (np.array(False),)
