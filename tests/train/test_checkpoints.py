@@ -19,7 +19,7 @@ from helpers import on_cpu
 from numpy.testing import assert_array_equal
 
 import densor as dn
-from train import crash
+from train import crash, flow_checkpoints
 from train.toys import (
     HANG,
     MODEL,
@@ -345,6 +345,23 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
     for steps in 6, 12:
         assert_close(contents(resume(tmp_path, steps=steps, devices=1)), contents(fit_noisy(steps=steps, devices=1)))
     assert "other `data`" in refusal(tmp_path, data=one_entry_changed(), devices=1)
+
+
+@pytest.mark.parametrize("name", flow_checkpoints.FIELDS)
+def test_a_flows_checkpoint_of_format_version_1_resumes(tmp_path, name):
+    """The leaf names of densor's own modules and of the guard's state are part of the format.
+
+    densor 0.1.0 wrote the archive's checkpoints and recorded their values, by running flow_checkpoints.py. The flow
+    here starts from other weights, so it can get those values only from the checkpoint. The velocity shows that the
+    weights still have the same meaning.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("flow_checkpoints_version_1.zip"), tmp_path)
+    assert json.loads((tmp_path / name / "step-000000003" / "manifest.json").read_text())["format_version"] == 1
+    with np.load(tmp_path / f"{name}.npz") as file:
+        recorded = dict(file)
+    result = flow_checkpoints.fit_flow(name, tmp_path / name, seed=1)
+    assert_close(result.model.velocity(0.3, flow_checkpoints.POINTS), recorded.pop("velocity"))
+    assert_identical(flow_checkpoints.named_arrays(result), recorded)
 
 
 def one_entry_changed():
