@@ -1,1 +1,1 @@
-"""The ways to write a kernel."""
+"""The front ends, which are the ways to write a kernel. Each one produces a `kernels.ir.program.Program`."""

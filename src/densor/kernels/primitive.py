@@ -1,20 +1,33 @@
-"""The one JAX primitive. Its rules bind it again, so every derivative is another fused kernel."""
+"""The JAX primitive that computes one comprehension, and `run`, which computes a whole program with it.
+
+The primitive's rules for differentiation, transposition and batching bind the same primitive again, so every derivative
+is another fused kernel. The back end is chosen only when JAX lowers the primitive, because the platform is not known
+before then.
+
+To XLA's partitioner a kernel is a single call that it cannot split, so sharded operands are gathered first. Users keep
+the work split with `shard_map`.
+"""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.mlir import LoweringRuleContext
+from jax.typing import ArrayLike
 
 from densor._common import jax_compat
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.xla.tiles import own_settings
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.rewrites.fusion import FusedProgram
 from densor.kernels.rules.batch import batch
 from densor.kernels.rules.tangent import tangent, term_tangent
 from densor.kernels.rules.transpose import transpose
@@ -23,20 +36,43 @@ comprehension_p = Primitive("comprehension")
 comprehension_p.multiple_results = True
 
 
-def bind(comp: Comprehension, slots: Any, backend: str, name: str, correction: bool = False) -> list[Array]:
-    """Compute `comp`, whose reads name the arrays in `slots`. A profiler shows the kernel under `name`.
+def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[int, Array]:
+    """Compute a program from one array for each of its inputs, which is converted to that input's type.
 
-    With `correction`, a logsumexp also gives the factor that makes its weights `exp(term - out)` add up to 1.
-    It is far from 1 when the terms are so large that `out` has lost the logarithm of their sum to rounding.
-    Where a term is NaN or +inf it is NaN, and so are the derivatives.
+    Return the arrays by slot. They include all the program's outputs and diagnostics. `backend` is one of
+    `dispatch.NAMES`. Call this under `jit`, or else each step is compiled and dispatched separately.
+    """
+    pairs = zip(fused.program.inputs, inputs, strict=True)
+    slots = {buffer.slot: jnp.asarray(array).astype(buffer.dtype) for buffer, array in pairs}
+    for slot, comp in fused.steps.items():
+        name = fused.program.step_name(slot)
+        if slot in fused.residuals:
+            slots[slot], correction = bind(comp, slots, backend, name, correction=True)
+            # The correction is exp(-residual). A logsumexp that is not finite has no residual.
+            slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
+        else:
+            (slots[slot],) = bind(comp, slots, backend, name)
+    return slots
+
+
+def bind(
+    comp: Comprehension, slots: Mapping[int, Array] | Sequence[Array], backend: str, name: str, correction: bool = False
+) -> list[Array]:
+    """Compute `comp` from the arrays in `slots`, and return a list that holds the result. A profiler shows `name`.
+
+    If `correction` is true, `comp` must be a logsumexp, and the list has a second array. That is the *correction*: the
+    factor that makes the weights `exp(term - out)` of each output element add up to 1. It is far from 1 when the terms
+    are so large that `out` has lost the logarithm of their sum to rounding. Without it, three float32 terms of 1e8
+    would each get a weight of 1. Where a term is NaN or +inf the correction is NaN, and so are the derivatives.
     """
     comp, used = comp.compact()
     operands = jax_compat.unify_sharding([slots[slot] for slot in used])
     return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, correction=correction)
 
 
-def _abstract_eval(*operands: Any, comp: Comprehension, backend: str, correction: bool) -> list[Any]:
-    return [jax_compat.result_type(operands, comp.shape, comp.dtype)] * (1 + correction)
+def _abstract_eval(*operands: ShapedArray, comp: Comprehension, backend: str, correction: bool) -> list[ShapedArray]:
+    result = jax_compat.result_type(operands, comp.shape, comp.dtype)
+    return [result, result] if correction else [result]
 
 
 @functools.partial(jax.jit, static_argnames=("comp", "backend", "correction"))
@@ -44,7 +80,7 @@ def _compiled(*operands: Array, comp: Comprehension, backend: str, correction: b
     return comprehension_p.bind(*operands, comp=comp, backend=backend, correction=correction)
 
 
-def _impl(*operands: Array, **params: Any) -> list[Array]:
+def _impl(*operands: Array, **params: object) -> list[Array]:
     with jax.disable_jit(False):
         return _compiled(*operands, **params)
 
@@ -54,29 +90,33 @@ def _zero(array: Array) -> ad.Zero:
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, comp: Comprehension, backend: str, correction: bool
-) -> tuple[list[Array], list[Any]]:
+    primals: Sequence[Array], tangents: Sequence[Array], *, comp: Comprehension, backend: str, correction: bool
+) -> tuple[list[Array], list[Array | ad.Zero]]:
+    """Return the results and their tangents. A tangent may be an `ad.Zero`, and that of the correction always is."""
     slots = list(primals)
 
-    def keep(array: Array) -> int:
+    def add_slot(array: Array) -> int:
         slots.append(array)
         return len(slots) - 1
 
-    moving = {n: keep(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    t = term_tangent(comp, moving) if comp.dtype.kind == "f" else None
-    results = bind(comp, slots, backend, comp.name, correction or (t is not None and comp.op == "logsumexp"))
-    wanted = results[: 1 + correction]
+    tangent_slots = {n: add_slot(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    t = term_tangent(comp, tangent_slots) if comp.dtype.kind == "f" else None
+    # The tangent of a logsumexp needs the correction, even if the caller has not asked for it.
+    out, *corrections = bind(comp, slots, backend, comp.name, correction or (t is not None and comp.op == "logsumexp"))
+    results = [out, *corrections] if correction else [out]
     if t is None:
-        return wanted, [_zero(result) for result in wanted]
+        return results, [_zero(result) for result in results]
     name = f"{comp.name}_jvp"
-    derivative = tangent(comp, t, keep(results[0]), lambda part: keep(bind(part, slots, backend, name)[0]))
-    scaled = functools.reduce(operator.mul, [*bind(derivative, slots, backend, name), *results[1:]])
-    return wanted, [scaled, *map(_zero, wanted[1:])]
+    derivative = tangent(comp, t, add_slot(out), lambda part: add_slot(bind(part, slots, backend, name)[0]))
+    # The correction is applied once for each output element, outside the kernel's loops.
+    corrected = functools.reduce(operator.mul, [*bind(derivative, slots, backend, name), *corrections])
+    return results, [corrected, *map(_zero, results[1:])]
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, comp: Comprehension, backend: str, correction: bool
-) -> list[Any]:
+    cotangents: Sequence[Array], *operands: Array, comp: Comprehension, backend: str, correction: bool
+) -> list[Array | None]:
+    """Return the cotangent of each operand that JAX passes as an undefined primal, and None for the others."""
     linear = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear, len(operands))
     slots = [*operands, cotangents[0]]
@@ -89,19 +129,17 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array],
-    axes: Sequence[int | None],
-    *,
-    comp: Comprehension,
-    backend: str,
-    correction: bool,
+    operands: Sequence[Array], axes: Sequence[int | None], *, comp: Comprehension, backend: str, correction: bool
 ) -> tuple[list[Array], list[int]]:
     size = jax_compat.batch_size(operands, axes)
     results = bind(batch(comp, size, axes), operands, backend, comp.name, correction)
     return results, [0] * len(results)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, comp: Comprehension, backend: str, correction: bool) -> Any:
+def _lower(
+    platform: str, ctx: LoweringRuleContext, *operands: ir.Value, comp: Comprehension, backend: str, correction: bool
+) -> Sequence[ir.Value]:
+    """Choose a back end for `platform`, and lower the JAX code with which it computes `comp`."""
     route = dispatch.choose(comp, dispatch.for_export(backend) if jax_compat.is_export(ctx) else backend, platform)
     with own_settings(platform):
         return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
@@ -112,6 +150,7 @@ comprehension_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[comprehension_p] = _jvp
 ad.primitive_transposes[comprehension_p] = _transpose
 batching.primitive_batchers[comprehension_p] = _batch
+# The default rule serves every platform that is not listed below it, such as AMD's GPUs.
 mlir.register_lowering(comprehension_p, functools.partial(_lower, "gpu"))
 for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(comprehension_p, functools.partial(_lower, _platform), platform=_platform)

@@ -36,7 +36,7 @@ def test_a_parameter_may_be_called_ir():
     assert "ir: float32(3,)" in dn.define("def f(float(N) ir) -> s { s +=! ir(i) }").explain(ir=np.ones(3))
 
 
-def test_stored_temporaries_and_rare_builtins_are_named():
+def test_stored_temporaries_and_builtins_without_native_code_are_named():
     kernel = dn.define("def f(float(N, M) x) -> y { m(i) max=! x(i, j) y(i, j) = lgamma(x(i, j) - m(i)) }")
     text = kernel.explain(*shapes((256, 9)))
     assert "1 KiB of stored temporaries" in text
@@ -53,7 +53,7 @@ def test_stored_temporaries_and_rare_builtins_are_named():
         ("o +=! x(i, j)", (4000, 4000), "i*j"),
     ],
 )
-def test_any_reduction_is_vectorised_and_shared_among_threads(body, shape, vector):
+def test_any_reduction_is_vectorised_and_split_among_threads(body, shape, vector):
     text = dn.define(f"def f(float(N, M) x) -> o {{ {body} }}").explain(*shapes(shape))
     assert f"vectors of {host().vector_bytes // 4} along {vector};" in text
     assert "threads share" in text

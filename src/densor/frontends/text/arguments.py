@@ -1,45 +1,53 @@
-"""The arguments of a call: checked against the parameters, and turned into sizes and element types."""
+"""The arguments of a call, which are checked against the parameters and reduced to sizes and element types.
+
+`in_order` and `prepared` run on every call, before `jit`. `signature` runs inside `jit`, and so only when it traces.
+"""
 
 import inspect
 import math
-import operator
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from densor._common import jax_compat
-from densor._common.arguments import as_array
+from densor._common.arguments import as_array, as_count
+from densor._common.errors import ProgramError
 from densor._common.printing import counted
+from densor.frontends.text.definitions import dimension
 from densor.frontends.text.parser import normalized
-from densor.frontends.text.program import dimension
-from densor.frontends.text.syntax import Declaration, Definition, nearest
+from densor.frontends.text.syntax import Declaration, Definition, did_you_mean
 from densor.frontends.text.types import FIXED, Types
 from densor.kernels.ir import expr
 
+# `prepared` turns an argument into one of these. A `ShapeDtypeStruct` is of use only to `explain`.
+Argument: TypeAlias = jax.Array | np.ndarray | np.generic | int | float | jax.ShapeDtypeStruct
+
+# Each kind of parameter (floating, integer or bool) accepts arrays of these kinds.
 _KINDS = {"f": (jnp.floating, jnp.integer, jnp.bool), "i": (jnp.integer, jnp.bool), "b": (jnp.bool,)}
 
 
 class Signature(NamedTuple):
-    """All that a plan depends on."""
+    """Everything about a call's arguments that the lowering depends on. It is the key of the cache of programs."""
 
-    sizes: tuple[tuple[str, int], ...]
-    dtypes: tuple[np.dtype, ...]  # as computed, for each tensor parameter
+    sizes: tuple[tuple[str, int], ...]  # The name and the value of each size.
+    dtypes: tuple[np.dtype, ...]  # The type in which each tensor parameter is computed.
     types: Types
-    half: np.dtype | None  # the type of the inputs, where float32 only stands in for it
+    half: np.dtype | None  # The inputs' half-precision type, if float32 results must be converted back to it.
 
 
-def in_order(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """One argument for each parameter."""
+def in_order(definition: Definition, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Match positional and keyword arguments to the parameters, and return one argument for each, in order."""
     names = [parameter.name for parameter in definition.parameters]
     usage = f"Call it as `{definition.name}({', '.join(names)})`."
     kwargs = {normalized(name): value for name, value in kwargs.items()}
     for name in kwargs:
         if name not in names:
-            raise definition.span.error(f"`{definition.name}` has no parameter `{name}`.", nearest(name, names) + usage)
+            fix = did_you_mean(name, names) + usage
+            raise definition.span.error(f"`{definition.name}` has no parameter `{name}`.", fix)
         if name in names[: len(args)]:
             raise definition.span.error(f"`{name}` is given both by position and by name.", usage)
     if len(args) + len(kwargs) != len(names):
@@ -51,15 +59,16 @@ def in_order(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, A
     return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
-def _size(parameter: Declaration, value: Any) -> int:
+def _size(parameter: Declaration, value: object) -> int:
+    """Convert the argument of a `size` parameter to an int, or raise."""
     if jax_compat.is_traced(value):
         raise parameter.span.error(
             f"the size `{parameter.name}` must be a Python int, but it is being traced.",
             "Under `jit`, close over it or list it in `static_argnums`.",
         )
     try:
-        size = -1 if isinstance(value, bool) else operator.index(value)
-    except TypeError:
+        size = as_count(parameter.name, value)
+    except (TypeError, ValueError):
         size = -1
     if not 0 <= size < 1 << 62:
         raise parameter.span.error(
@@ -68,8 +77,8 @@ def _size(parameter: Declaration, value: Any) -> int:
     return size
 
 
-def prepared(parameter: Declaration, value: Any) -> Any:
-    """`value` as something that `jit` takes, without the silent wrapping of integers that are too wide."""
+def prepared(parameter: Declaration, value: object) -> Argument:
+    """Convert an argument to something that `jit` accepts, without letting an integer that is too wide wrap."""
     if parameter.type == "size":
         return _size(parameter, value)
     if isinstance(value, jax.Array):
@@ -77,15 +86,17 @@ def prepared(parameter: Declaration, value: Any) -> Any:
     if not isinstance(value, int | float | jax.ShapeDtypeStruct):  # A Python number keeps its weak type.
         value = _converted(parameter, value)
     if isinstance(value, int) and not isinstance(value, bool) and _kind(parameter) == "f":
-        return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
+        infinity = math.inf if value > 0 else -math.inf
+        return float(value) if abs(value) <= sys.float_info.max else infinity
     if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
-        value = np.array(value)  # with a type of its own, it is not converted to the declared one
+        value = np.array(value)  # As an array it keeps its own type, instead of wrapping in the declared one.
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
         raise _wrong_type(parameter, f"an array of {value.dtype}")
-    return _narrowed(parameter, value)
+    return _checked_width(parameter, value)
 
 
 def _is_real(dtype: np.dtype) -> bool:
+    """Return whether `dtype` is a real or bool type that JAX has. NumPy gives bfloat16 the kind "V"."""
     return dtype.itemsize <= 8 and (dtype.kind in "biuf" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number)))
 
 
@@ -95,10 +106,14 @@ def _converted(parameter: Declaration, value: object) -> jax.Array | np.ndarray:
         array = as_array(parameter.name, value)
     except TypeError as error:
         raise parameter.span.error(str(error), f"It is declared {parameter.type}.") from None
-    return array if array.size or hasattr(value, "dtype") else array.astype(bool)  # `[]` suits every type
+    return array if array.size or hasattr(value, "dtype") else array.astype(bool)  # So `[]` suits every type.
 
 
-def _narrowed(parameter: Declaration, value: Any) -> Any:
+def _checked_width(parameter: Declaration, value: Argument) -> Argument:
+    """Return `value`, or raise if it holds an integer that JAX would wrap because 64-bit mode is off.
+
+    For a floating parameter, such integers are converted to floats instead.
+    """
     dtype = expr.I64 if type(value) is int else getattr(value, "dtype", expr.F32)
     if dtype.kind not in "iu" or isinstance(value, jax.ShapeDtypeStruct):
         return value
@@ -109,7 +124,7 @@ def _narrowed(parameter: Declaration, value: Any) -> Any:
     if expr.fits((low, high), stored):
         return value
     if _kind(parameter) == "f":
-        return value.astype(np.float64)
+        return np.asarray(value, np.float64)
     raise parameter.span.error(
         f"`{parameter.name}` holds {max(low, high, key=abs)}, which does not fit in {stored}.",
         'For 64-bit integers, call jax.config.update("jax_enable_x64", True) at start-up.',
@@ -117,22 +132,24 @@ def _narrowed(parameter: Declaration, value: Any) -> Any:
 
 
 def _kind(parameter: Declaration) -> str:
+    """Return "f", "i" or "b" for a parameter of floating, integer or bool type."""
     return "f" if parameter.type == "float" else FIXED[parameter.type or ""].kind.replace("u", "i")
 
 
-def _wrong_type(parameter: Declaration, found: str) -> Exception:
+def _wrong_type(parameter: Declaration, actual: str) -> ProgramError:
     wanted = {"f": "real", "i": "integer", "b": "bool"}[_kind(parameter)]
     return parameter.span.error(
-        f"`{parameter.name}` is declared {parameter.type}, but the argument is {found}.",
+        f"`{parameter.name}` is declared {parameter.type}, but the argument is {actual}.",
         f"Pass {wanted} values, converting with `.astype` if need be, or change the declaration.",
     )
 
 
-def _sizes(pairs: Sequence[tuple[Declaration, Any]]) -> dict[str, int]:
-    sizes = {parameter.name: value for parameter, value in pairs if parameter.type == "size"}
+def _sizes(pairs: Sequence[tuple[Declaration, Argument]]) -> dict[str, int]:
+    """Return the value of every size. Raise if an argument has a wrong rank, or if a size gets two values."""
+    sizes = {parameter.name: _size(parameter, value) for parameter, value in pairs if parameter.type == "size"}
     origins = {name: f"the argument `{name}`" for name in sizes}
     for parameter, value in pairs:
-        dims, shape = parameter.dims or (), np.shape(value)
+        dims, shape = parameter.dims or (), getattr(value, "shape", ())
         if len(dims) != len(shape):
             raise parameter.span.error(
                 f"`{parameter.name}` has rank {len(dims)}, but the argument has shape {shape}.",
@@ -153,8 +170,11 @@ def _sizes(pairs: Sequence[tuple[Declaration, Any]]) -> dict[str, int]:
     return sizes
 
 
-def _float_type(pairs: Sequence[tuple[Declaration, Any]]) -> np.dtype:
-    """What `float` stands for: the common type of the floating arrays given for it."""
+def _float_type(pairs: Sequence[tuple[Declaration, Argument]]) -> np.dtype:
+    """Return the type that `float` stands for: the common type of the floating arrays given for `float` parameters.
+
+    With no such array, it is the widest floating type that another parameter declares, or else JAX's default.
+    """
     given = [jax.typeof(value) for parameter, value in pairs if parameter.type == "float"]
     floats = [aval.dtype for aval in given if jnp.issubdtype(aval.dtype, jnp.floating) and not aval.weak_type]
     floats = floats or [FIXED[p.type or ""] for p, _ in pairs if p.type != "float" and _kind(p) == "f"]
@@ -163,28 +183,31 @@ def _float_type(pairs: Sequence[tuple[Declaration, Any]]) -> np.dtype:
     return expr.F32 if mixed_halves else np.dtype(jax.dtypes.canonicalize_dtype(widest))
 
 
-def _element_type(parameter: Declaration, value: Any, types: Types) -> np.dtype:
+def _element_type(parameter: Declaration, value: Argument, types: Types) -> np.dtype:
+    """Return the type in which a tensor argument is computed, or raise if it does not suit its parameter."""
     declared, aval = types.named(parameter.type or "", parameter.span), jax.typeof(value)
     if not any(jnp.issubdtype(aval.dtype, kind) for kind in _KINDS[_kind(parameter)]):
         raise _wrong_type(parameter, str(aval.dtype))
-    # A declared integer type never narrows the data.
+    # A declared integer type never narrows the data: an array that it could not hold keeps its own type.
     narrows = declared.kind in "iu" and aval.dtype.kind in "iu" and not np.can_cast(aval.dtype, declared)
     return np.dtype(aval.dtype) if narrows and not aval.weak_type else declared
 
 
-def signature(definition: Definition, values: Sequence[Any]) -> Signature:
+def signature(definition: Definition, values: Sequence[Argument]) -> Signature:
+    """Check the prepared arguments `values` against the parameters, and return their sizes and types."""
     pairs = list(zip(definition.parameters, values, strict=True))
     sizes = _sizes(pairs)
     tensors = [(parameter, value) for parameter, value in pairs if parameter.type != "size"]
     given = _float_type(tensors)
     types = Types(given if given.itemsize >= 4 else expr.F32, jax.dtypes.canonicalize_dtype(expr.F64) == expr.F64)
     dtypes = tuple(_element_type(parameter, value, types) for parameter, value in tensors)
-    pinned = any(parameter.type == "float32" for parameter, _ in tensors)
-    return Signature(tuple(sizes.items()), dtypes, types, given if given != types.float and not pinned else None)
+    declares_float32 = any(parameter.type == "float32" for parameter, _ in tensors)
+    half = given if given != types.float and not declares_float32 else None
+    return Signature(tuple(sizes.items()), dtypes, types, half)
 
 
 def python_signature(definition: Definition) -> inspect.Signature | None:
-    """What `help` and `jit`'s `static_argnames` see, unless a parameter's name is a keyword of Python."""
+    """Return the signature that `help` and `jax.jit` see, or None if a parameter's name is a Python keyword."""
     try:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Signature([inspect.Parameter(parameter.name, kind) for parameter in definition.parameters])

@@ -1,19 +1,35 @@
-"""Every access is proved in range, refused, or left to a check at run time."""
+"""Bounds checking. Every access to a tensor is proved to be in range, refused, or checked at run time.
 
+An affine subscript outside any branch is decided exactly by the ranges of its indices. Any other subscript that cannot
+be proved in range is called a *gather* here, even if it is on the left. For each gather, extra steps of the program
+compute the least and the greatest value of the subscript. A call on concrete arrays reads those back, and raises if one
+is out of range. Under a trace they are ignored: the read gives a fill value, and the write is dropped.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from densor._common.errors import ProgramError
-from densor.frontends.text.elaborate import Elaboration
-from densor.frontends.text.guards import Guard, guards
+from densor.frontends.text.elaborate import Elaboration, Guard
 from densor.frontends.text.ranges import Range, describe
 from densor.frontends.text.syntax import Expr
+from densor.frontends.text.types import Types
 from densor.kernels.ir import expr
-from densor.kernels.ir.expr import Node
+from densor.kernels.ir.affine import Affine, Index
+from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import I32, I64, Node
+from densor.kernels.ir.program import Buffer, Program
+
+# Up to this many gathers over the same indices are checked separately. Gathers have subexpressions in common, so
+# checking many in that way would take quadratic time. The limit is a judgement.
+_MAX_SEPARATE = 16
 
 
 class Gather(NamedTuple):
-    """A subscript that only the data can show to be in range, wherever `condition` holds."""
+    """A subscript of `access` that must be checked at run time, at the points where `condition` holds."""
 
     access: Expr
     axis: int
@@ -22,6 +38,7 @@ class Gather(NamedTuple):
     condition: Node
 
     def error(self, value: int) -> ProgramError:
+        """Return the error for a call in which the subscript had the bad `value`."""
         return self.access.span.error(
             f"index {value} is out of range for axis {self.axis} of `{self.access.text}`, of size {self.extent}.",
             "Negative indices do not wrap. Mend the data, clamp the subscript with `min` and `max`, "
@@ -29,10 +46,17 @@ class Gather(NamedTuple):
         )
 
 
-def _refusal(access: Expr, axis: int, extent: int, subscript: Node, ranges: Mapping[str, Range]) -> ProgramError:
-    involved = {index.name: ranges[index.name] for index in sorted(subscript.free)}
-    assert subscript.affine is not None
-    low, high = subscript.affine.bounds()
+class Check(NamedTuple):
+    """A gather, and the buffers that hold the least and the greatest value of its subscript."""
+
+    gather: Gather
+    least: Buffer
+    greatest: Buffer
+
+
+def _bounds_error(access: Expr, axis: int, extent: int, subscript: Affine, ranges: Mapping[str, Range]) -> ProgramError:
+    involved = {index.name: ranges[index.name] for index in subscript.indices}
+    low, high = subscript.bounds()
     reach = f"runs from {low} to {high}, with {describe(involved)}" if involved else f"is {low}"
     return access.span.error(
         f"`{access.text}` is accessed out of bounds: axis {axis} has size {extent}, but its subscript {reach}.",
@@ -41,32 +65,86 @@ def _refusal(access: Expr, axis: int, extent: int, subscript: Node, ranges: Mapp
 
 
 def _gathers(
-    access: Expr, shape: Sequence[int], guard: Guard, done: Elaboration, ranges: Mapping[str, Range]
+    access: Expr, shape: Sequence[int], guard: Guard, elaboration: Elaboration, ranges: Mapping[str, Range]
 ) -> list[Gather]:
-    found = []
+    """Return the subscripts of `access` that need a check at run time. Raise if one is certainly out of range."""
+    gathers = []
     for axis, (arg, extent) in enumerate(zip(access.args, shape, strict=True)):
-        subscript = done.subscript(arg)
+        subscript = elaboration.subscript(arg)
         if expr.within(subscript, extent) is expr.TRUE:
             continue
         if (value := subscript.affine) is not None:
             if not guard.is_branch:
-                raise _refusal(access, axis, extent, subscript, ranges)
-            if all(side.bounds()[0] >= 0 or guard.implies(side) for side in (value, -value + (extent - 1))):
+                raise _bounds_error(access, axis, extent, value, ranges)
+            if all(side.bounds().low >= 0 or guard.implies(side) for side in (value, -value + (extent - 1))):
                 continue
-        found.append(Gather(access, axis, extent, subscript, guard.condition))
-    return found
+        gathers.append(Gather(access, axis, extent, subscript, guard.condition))
+    return gathers
 
 
 def check_accesses(
-    done: Elaboration, target: Expr, shape: Sequence[int], ranges: Mapping[str, Range]
+    elaboration: Elaboration, target: Expr, shape: Sequence[int], ranges: Mapping[str, Range]
 ) -> tuple[list[Gather], set[Expr]]:
-    """The subscripts to check at run time, innermost first, and the reads that their guards keep in range."""
-    around = guards(done, done.names.roots)
+    """Check the reads of a statement, and its write to `target`, whose shape is `shape`.
+
+    Return the gathers, with inner ones first, and the reads in branches that are proved to be in range.
+    """
+    guards = elaboration.guards(elaboration.names.roots)
     gathers: list[Gather] = []
     safe = set()
-    for node, tensor in done.reads.items():
-        unproved = _gathers(node, tensor.shape, around[node], done, ranges)
+    for node, tensor in elaboration.reads.items():
+        unproved = _gathers(node, tensor.shape, guards[node], elaboration, ranges)
         gathers += unproved
-        if not unproved and around[node].is_branch:
+        if not unproved and guards[node].is_branch:
             safe.add(node)
-    return gathers + _gathers(target, shape, Guard(), done, ranges), safe
+    return gathers + _gathers(target, shape, Guard(), elaboration, ranges), safe
+
+
+def _clamped(subscript: Node, dtype: np.dtype) -> Node:
+    """Convert `subscript` to `dtype` with saturation, so that a value that does not fit stays out of range."""
+    low, high = expr.limits(dtype)
+    if low > expr.limits(subscript.dtype).low:
+        subscript = expr.apply("max", subscript, expr.const(low, subscript.dtype))
+    if high < expr.limits(subscript.dtype).high:
+        subscript = expr.apply("min", subscript, expr.const(high, subscript.dtype))
+    return expr.cast(subscript, dtype)
+
+
+def _extreme(program: Program, op: str, cases: Sequence[tuple[Node, Node]]) -> Buffer:
+    """Add a step that takes a min or a max over all points, and return its result.
+
+    `cases` are pairs of a condition and a value. Each point contributes the value of the first case that holds there.
+    """
+    term = expr.identity(op, cases[0][1].dtype)
+    for condition, value in reversed(cases):
+        term = expr.select(condition, value, term)
+    return program.add_step(f"{op} subscript", Comprehension.over((), term, op, sorted(term.free)))
+
+
+def _first_failure(program: Program, gathers: Sequence[Gather], dtype: np.dtype) -> list[tuple[Node, Node]]:
+    """Check many gathers with two steps in all, and return one case for `_extreme` for each gather.
+
+    A case's condition is that its gather is the first one to be out of range. Its value is then a bad subscript.
+    """
+    fails = [gather.condition & ~expr.within(gather.subscript, gather.extent) for gather in gathers]
+    first = _extreme(program, "min", [(fail, expr.const(n, I32)) for n, fail in enumerate(fails)]).read(())
+    cases = [(first.eq(n) & fails[n], _clamped(gather.subscript, dtype)) for n, gather in enumerate(gathers)]
+    value = _extreme(program, "max", cases).read(())
+    return [(first.eq(n), value) for n in range(len(gathers))]
+
+
+def add_checks(program: Program, gathers: Sequence[Gather], types: Types) -> list[Check]:
+    """Add the steps that check the `gathers` of one statement to `program`, as diagnostics."""
+    cases = [(each.condition, _clamped(each.subscript, types.storable(each.subscript.dtype))) for each in gathers]
+    groups: dict[frozenset[Index], list[int]] = defaultdict(list)
+    for n, gather in enumerate(gathers):
+        groups[gather.condition.free | gather.subscript.free].append(n)
+    for group in groups.values():
+        if len(group) > _MAX_SEPARATE:
+            failures = _first_failure(program, [gathers[n] for n in group], types.storable(I64))
+            for n, case in zip(group, failures, strict=True):
+                cases[n] = case
+    pairs = zip(gathers, cases, strict=True)
+    checks = [Check(each, _extreme(program, "min", [case]), _extreme(program, "max", [case])) for each, case in pairs]
+    program.diagnostics += [buffer for check in checks for buffer in (check.least, check.greatest)]
+    return checks

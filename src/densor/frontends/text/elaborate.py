@@ -1,19 +1,29 @@
-"""From the expressions of a statement to IR, checking names, ranks and kinds on the way."""
+"""Elaboration: the translation of a statement's expressions into the IR, with checks of names, ranks and types.
+
+This file also finds the *guard* of each expression, which is the condition under which the `?:`, `&&` and `||` around
+it let it be evaluated. A read has to be in range only where its guard holds. In `i > 0 ? x(i - 1) : 0`, the guard of
+the read gives the fact `i - 1 >= 0`, and that proves the subscript's lower bound.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from densor._common.errors import ProgramError
 from densor._common.printing import counted
-from densor.frontends.text import builtins, operators
-from densor.frontends.text.scope import LITERALS, Names, Tensor
-from densor.frontends.text.syntax import Expr, advice_on_constant, nearest
+from densor.frontends.text import operators
+from densor.frontends.text.scope import LITERALS, Names
+from densor.frontends.text.syntax import Expr, advice_on_constant, did_you_mean
 from densor.frontends.text.types import TYPE_NAMES, Value, convert, kind
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
+from densor.kernels.ir.program import Buffer
 
+# A guard keeps at most this many facts, so that a long chain of conditions takes linear time. The limit is a judgement.
+# It is safe, since a read that is left unproved is checked at run time.
+_MAX_FACTS = 64
 _FIXES = {
     "bool": "Compare it with something, as in `x != 0`.",
     "integer": "Cast it, as in `int(x)`, or declare the parameter with an integer type.",
@@ -21,6 +31,7 @@ _FIXES = {
 
 
 def number(node: Expr) -> Affine | float:
+    """Return the value of a number literal: an exact integer, or a float."""
     text = node.text.lower()
     hexadecimal = text.startswith("0x")
     if hexadecimal and ("." in text or "p" in text):
@@ -36,16 +47,64 @@ def number(node: Expr) -> Affine | float:
     return Affine.of(value)
 
 
-def _missing(read: Node) -> Node:
-    """What a read out of range gives under tracing."""
-    dtype = read.dtype
-    return expr.const(math.nan if dtype.kind == "f" else 0 if dtype.kind == "b" else expr.limits(dtype)[0], dtype)
+def _fill_value(read: Node) -> Node:
+    """Return the value of `read` where a subscript is out of range: NaN, the lowest integer, or false."""
+    if read.dtype.kind == "b":
+        return expr.FALSE
+    return expr.const(math.nan if read.dtype.kind == "f" else expr.limits(read.dtype).low, read.dtype)
+
+
+class Guard(NamedTuple):
+    """The condition under which an expression is evaluated.
+
+    `facts` are affine combinations that are known to be at least 0 wherever `condition` holds. `is_branch` says whether
+    every use of the expression is inside a branch, even if the branch's condition is always true.
+    """
+
+    condition: Node = expr.TRUE
+    facts: tuple[Affine, ...] = ()
+    is_branch: bool = False
+
+    def implies(self, value: Affine) -> bool:
+        """Return whether the facts prove that `value >= 0`. The test is sound, but not complete."""
+        # It is enough that `value` minus a positive multiple of one fact is at least 0 all over the box.
+        for fact in self.facts:
+            index, coefficient = fact.terms[0]
+            for factor in {1, max(value.coefficient(index) // coefficient, 1)}:
+                if (value - fact * factor).bounds().low >= 0:
+                    return True
+        return self.condition is expr.FALSE
+
+    def under(self, condition: Node) -> "Guard":
+        """Return the guard of a branch that is inside this guard, and is taken where `condition` holds."""
+        return Guard(self.condition & condition, (self.facts + _facts(condition))[-_MAX_FACTS:], True)
+
+    def union(self, other: "Guard") -> "Guard":
+        """Return the guard of an expression that is evaluated under either of two guards."""
+        facts = tuple(fact for fact in self.facts if fact in other.facts)
+        return Guard(self.condition | other.condition, facts, self.is_branch and other.is_branch)
+
+
+def _facts(condition: Node) -> tuple[Affine, ...]:
+    """Return some affine combinations that are at least 0 wherever `condition` holds."""
+    facts: list[Affine] = []
+    pending = [(condition, True)]
+    for _ in range(4 * _MAX_FACTS):
+        if not pending:
+            break
+        node, holds = pending.pop()
+        if node.op == "nonneg":
+            facts.append(node.form if holds else -node.form - 1)
+        elif node.op in ("not", "and" if holds else "or"):
+            pending += [(arg, holds != (node.op == "not")) for arg in node.args]
+    return tuple(facts)
 
 
 class Elaboration:
-    """The value of everything under `roots`, given that of each index.
+    """The translation of every expression under `roots`, given the value of each index.
 
-    A read that may be out of range gives a missing value there, unless it is among `safe`.
+    `values` holds the value of each expression, and `reads` holds the buffer that each read refers to. A read gives a
+    fill value where it is out of range, unless it is among `safe`, the reads that are known to need no such test.
     """
 
     def __init__(
@@ -54,24 +113,43 @@ class Elaboration:
         self.names, self.indices, self.safe = names, indices, safe
         self.scope, self.types = names.scope, names.scope.types
         self.values: dict[Expr, Value] = {}
-        self.reads: dict[Expr, Tensor] = {}
-        self._checked: dict[Node, Node] = {}  # long programs repeat a few reads and subscripts many times
+        self.reads: dict[Expr, Buffer] = {}
+        # These two are caches. Long programs repeat a few reads and subscripts many times.
+        self._checked: dict[Node, Node] = {}
         self._subscripts: dict[Value, Node] = {}
         for node in postorder(roots, names.children):
+            # Each kind of expression has a method of its name, such as `_binary`.
             self.values[node] = getattr(self, f"_{node.kind}")(node)
 
     def condition(self, node: Expr) -> Node:
-        return self._as(node, "bool", "a condition")
+        """Return the value of `node`, or raise if it is not a bool."""
+        return self._require(node, "bool", "a condition")
 
     def subscript(self, node: Expr) -> Node:
+        """Return the value of `node` as an integer, or raise if it is a float."""
         value = self.values[node]
         if kind(value) == "bool":
             return convert(value, expr.I32)
         if value not in self._subscripts:
-            self._subscripts[value] = self._as(node, "integer", "a subscript")
+            self._subscripts[value] = self._require(node, "integer", "a subscript")
         return self._subscripts[value]
 
-    def _as(self, node: Expr, wanted: str, role: str) -> Node:
+    def guards(self, roots: Sequence[Expr]) -> dict[Expr, Guard]:
+        """Return the guard of each expression under `roots`. A let's guard is the union of the guards of its uses."""
+        guards = dict.fromkeys(roots, Guard())
+        for node in reversed(postorder(roots, self.names.children)):
+            for child, guard in zip(self.names.children(node), self._child_guards(node, guards[node]), strict=True):
+                guards[child] = guards[child].union(guard) if child in guards else guard
+        return guards
+
+    def _child_guards(self, node: Expr, guard: Guard) -> list[Guard]:
+        if node.kind == "ternary" or (node.kind == "binary" and node.text in ("&&", "||")):
+            first = self.condition(node.args[0])
+            return [guard, *map(guard.under, {"?": (first, ~first), "&&": (first,), "||": (~first,)}[node.text])]
+        return [guard] * len(self.names.children(node))
+
+    def _require(self, node: Expr, wanted: str, role: str) -> Node:
+        """Return the value of `node`, or raise if its kind is not `wanted`. The error calls the expression `role`."""
         value = self.values[node]
         if kind(value) != wanted:
             raise node.span.error(f"{role} must be of {wanted} type, not {kind(value)}.", _FIXES[wanted])
@@ -80,8 +158,7 @@ class Elaboration:
     def _args(self, node: Expr) -> list[Value]:
         return [self.values[arg] for arg in node.args]
 
-    def _number(self, node: Expr) -> Value:
-        return number(node)
+    _number = staticmethod(number)
 
     def _name(self, node: Expr) -> Value:
         if node in self.names.links:
@@ -101,20 +178,22 @@ class Elaboration:
         return operators.unary(self.types, node.text, *self._args(node))
 
     def _binary(self, node: Expr) -> Value:
-        for arg in node.args if node.text in ("&&", "||") else ():
-            self.condition(arg)
+        if node.text in ("&&", "||"):
+            for arg in node.args:
+                self.condition(arg)
         return operators.binary(self.types, node.text, *self._args(node))
 
     def _ternary(self, node: Expr) -> Value:
         return operators.ternary(self.types, self.condition(node.args[0]), *self._args(node)[1:])
 
     def _call(self, node: Expr) -> Value:
+        """Translate `name(...)`, which is a read, a cast or a builtin."""
         name, args = node.text, self._args(node)
         if name in self.scope.tensors:
             return self._read(node)
-        arity = 1 if name in TYPE_NAMES else builtins.ARITY.get(name)
+        arity = 1 if name in TYPE_NAMES else operators.ARITY.get(name)
         if arity is None:
-            raise self._unknown(node)
+            raise self._unknown_name_error(node)
         if len(args) != arity:
             fix = f"To reduce over an index, write a statement with `{name}=!`." if name in expr.COMBINE else ""
             raise node.span.error(
@@ -122,13 +201,13 @@ class Elaboration:
                 fix or f"Write `{name}({', '.join('abcd'[:arity])})`.",
             )
         if name not in TYPE_NAMES:
-            return builtins.call(self.types, name, args)
+            return operators.builtin(self.types, name, args)
         return operators.cast(args[0], self.types.named(name, node.span))
 
     def _read(self, node: Expr) -> Node:
         tensor = self.reads[node] = self.scope.tensors[node.text]
         if len(node.args) != len(tensor.shape):
-            hidden = " This tensor hides the builtin of the same name." if node.text in builtins.ARITY else ""
+            hidden = " This tensor hides the builtin of the same name." if node.text in operators.ARITY else ""
             raise node.span.error(
                 f"`{node.text}` has rank {len(tensor.shape)}, but is read with {counted(len(node.args), 'subscript')}.",
                 f"Give it one subscript for each axis.{hidden}",
@@ -137,12 +216,12 @@ class Elaboration:
         if node in self.safe:
             return read
         if read not in self._checked:
-            self._checked[read] = expr.select(expr.in_range(read.args, tensor.shape), read, _missing(read))
+            self._checked[read] = expr.select(expr.in_range(read.args, tensor.shape), read, _fill_value(read))
         return self._checked[read]
 
-    def _unknown(self, node: Expr) -> ProgramError:
+    def _unknown_name_error(self, node: Expr) -> ProgramError:
         name = node.text
-        if name in builtins.ABSENT:
+        if name in operators.UNSUPPORTED:
             fix = "JAX has no Bessel functions of the second kind. Compute it outside and pass it in."
         elif name in self.scope.sizes or name in self.names.lets or name in self.names.indices:
             fix = f"`{name}` is a single number here, and takes no subscripts. To multiply, write `*`."
@@ -151,6 +230,6 @@ class Elaboration:
         elif not node.args and (advice := advice_on_constant(name)):
             fix = f"Leave out the parentheses. {advice}"
         else:
-            close = nearest(name, [*builtins.ARITY, *TYPE_NAMES, *self.scope.tensors])
+            close = did_you_mean(name, [*operators.ARITY, *TYPE_NAMES, *self.scope.tensors])
             fix = f"{close}A tensor must be a parameter, or the target of an earlier statement."
         return node.span.error(f"unknown tensor or function `{name}`.", fix)

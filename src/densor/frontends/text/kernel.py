@@ -1,41 +1,45 @@
-"""`define` and `Kernel`: a program as a JAX function."""
+"""`define` and `Kernel`, which make a program's text into a JAX function.
+
+A call runs under `jit`. While JAX traces it, the definition is lowered for the arguments' shapes and types, fused, and
+bound to the kernel primitive step by step. Later calls with the same shapes and types go straight to the compiled code.
+"""
 
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from densor._common import jax_compat, printing
 from densor._common.arguments import check_choice
-from densor.frontends.text import arguments, explain, program
+from densor.frontends.text import arguments, definitions, explain
+from densor.frontends.text.arguments import Argument
 from densor.frontends.text.parser import parse
-from densor.frontends.text.plan import Plan
 from densor.frontends.text.scope import Scope
-from densor.frontends.text.syntax import Definition, Span, nearest
+from densor.frontends.text.statements import LoweredStatement
+from densor.frontends.text.syntax import Definition, Span, did_you_mean
 from densor.kernels import primitive
 from densor.kernels.backends import dispatch
-from densor.kernels.rewrites.fusion import Fused, fuse
-
-
-class _Planned(NamedTuple):
-    plan: Plan
-    fused: Fused
+from densor.kernels.rewrites.fusion import FusedProgram, fuse
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(definition: Definition, signature: arguments.Signature) -> _Planned:
-    plan = program.lower(definition, Scope(signature.types, dict(signature.sizes), sized=True), signature.dtypes)
-    return _Planned(plan, fuse(plan))
+def _lower(definition: Definition, signature: arguments.Signature) -> tuple[list[LoweredStatement], FusedProgram]:
+    """Lower and fuse `definition` for arguments of the given sizes and types."""
+    scope = Scope(signature.types, dict(signature.sizes), has_real_sizes=True)
+    program, statements = definitions.lower(definition, scope, signature.dtypes)
+    return statements, fuse(program)
 
 
 @functools.cache
 def _result_class(names: tuple[str, ...]) -> type:
-    """One class for each list of names, so that results of different kernels have equal tree structures."""
+    """Return the named tuple class for these result names.
+
+    It is cached, so that the results of different kernels have equal pytree structures if their names are equal.
+    """
 
     class Results(collections.namedtuple("Results", names, rename=True)):  # type: ignore[misc]
         __slots__ = ()
@@ -54,41 +58,37 @@ def _named_results(names: tuple[str, ...], values: Sequence[Array]) -> tuple:
 
 @jax.tree_util.register_static
 class _Gathers(tuple):
-    """The gathers of a plan, carried out of `jit` beside the extremes of their subscripts."""
+    """A tuple of `Gather`s. It is a static pytree node, so that a jitted function can return it."""
 
 
-def _run(definition: Definition, backend: str, checked: bool, *values: Any) -> tuple[Any, _Gathers, list]:
+def _run(
+    definition: Definition, backend: str, checked: bool, *values: Array
+) -> tuple[Array | tuple, _Gathers, list[tuple[Array, Array]]]:
+    """Compute a kernel's results under `jit`. If `checked` is true, also return what `_verify` needs."""
     signature = arguments.signature(definition, values)
-    plan, fused = _plan(definition, signature)
+    statements, fused = _lower(definition, signature)
     tensors = [value for p, value in zip(definition.parameters, values, strict=True) if p.type != "size"]
-    pairs = zip(tensors, signature.dtypes, strict=True)
-    slots = {n: jnp.asarray(tensor).astype(dtype) for n, (tensor, dtype) in enumerate(pairs)}
-    for slot, comp in fused.steps.items():
-        name = explain.step_name(definition, plan, slot)
-        if slot in fused.residuals:
-            slots[slot], correction = primitive.bind(comp, slots, backend, name, correction=True)
-            # The correction is exp(-residual). A logsumexp that is not finite has no residual.
-            slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
-        else:
-            (slots[slot],) = primitive.bind(comp, slots, backend, name)
-    results = [slots[tensor.slot] for tensor in plan.results]
+    slots = primitive.run(fused, tensors, backend)
+    results = [slots[buffer.slot] for buffer in fused.program.outputs]
     for n, declared in enumerate(definition.results):
         if signature.half is not None and results[n].dtype == np.float32 and declared.type != "float32":
             results[n] = results[n].astype(signature.half)
     names = tuple(result.name for result in definition.results)
-    checks = plan.checks if checked else []
+    checks = [check for statement in statements for check in statement.checks] if checked else []
     return (
         results[0] if len(results) == 1 else _named_results(names, results),
         _Gathers(check.gather for check in checks),
-        [(slots[check.least], slots[check.greatest]) for check in checks],
+        [(slots[check.least.slot], slots[check.greatest.slot]) for check in checks],
     )
 
 
 def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
+    """Raise for the first gather whose least or greatest subscript is out of range. Traced values are not checked."""
     for gather, (least, greatest) in zip(gathers, extremes, strict=True):
         if jax_compat.is_traced(least):
             return
-        low, high = map(int, jax.device_get((least, greatest)))  # reversed if no branch reached the access
+        # If the access is in a branch that is never taken, `low` is greater than `high`.
+        low, high = map(int, jax.device_get((least, greatest)))
         if low <= high and (low < 0 or high >= gather.extent):
             raise gather.error(low if low < 0 else high)
 
@@ -96,7 +96,7 @@ def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
 class Kernel:
     """A compiled program, made by `define`. Call it with arguments by position or by name.
 
-    One result comes back bare, and several as a named tuple. A kernel is an ordinary JAX function: it
+    A single result is returned as an array, and several as a named tuple. A kernel is an ordinary JAX function: it
     works under `jit`, `grad`, `vmap` and the rest, and compiles once for each set of shapes and types.
     """
 
@@ -107,69 +107,71 @@ class Kernel:
             raise TypeError(f"`name` must be a str or None, not {type(name).__name__}.")
         check_choice("backend", backend, dispatch.NAMES)
         self._definition = definition = _pick(source, name)
-        program.check(definition)
+        definitions.check(definition)
         self.source, self.name, self.backend = source, definition.name, backend
         self.__name__ = definition.name
         self.__signature__ = arguments.python_signature(definition)
+        # Gathers can be checked only on concrete arrays. The function for traced arguments leaves the checks out.
         self._checked, self._traced = self._jit(checked=True), self._jit(checked=False)
 
-    def _jit(self, checked: bool) -> Any:
+    def _jit(self, checked: bool) -> jax.stages.Wrapped:
         run = functools.partial(_run, self._definition, self.backend, checked)
         run.__name__ = self.name  # type: ignore[attr-defined]
         return jax.jit(run, static_argnums=[n for n, p in enumerate(self._definition.parameters) if p.type == "size"])
 
-    def _values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def _prepared(self, args: Sequence[object], kwargs: dict[str, object]) -> list[Argument]:
         parameters = self._definition.parameters
         if kwargs or len(args) != len(parameters):
             args = arguments.in_order(self._definition, args, kwargs)
         return list(map(arguments.prepared, parameters, args))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = self._values(args, kwargs)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        values = self._prepared(args, kwargs)
         run = self._traced if any(map(jax_compat.is_traced, values)) else self._checked
         results, gathers, extremes = run(*values)
         if gathers:
             _verify(gathers, extremes)
         return results
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """How a call with these arguments would run: ranges, shapes, back end, schedule and scratch memory.
+    def explain(self, /, *args: object, **kwargs: object) -> str:
+        """Describe how a call with these arguments would run: its ranges, shapes, back end, schedule and memory.
 
-        Nothing is computed, so an argument may be a `jax.ShapeDtypeStruct`. Pass `ir=True` to add the
-        comprehensions and their LLVM IR, and `assembly=True` to add the machine code or the PTX.
+        Nothing is computed, so an argument may be a `jax.ShapeDtypeStruct`. Pass `ir=True` to add the comprehensions
+        and their LLVM IR, and `assembly=True` to add the machine code or the PTX.
         """
+        # A parameter of the kernel may itself be called `ir` or `assembly`. The keyword is then its argument.
         taken = [parameter.name for parameter in self._definition.parameters][len(args) :]
         extras = {flag: bool(kwargs.pop(flag, False)) for flag in ("ir", "assembly") if flag not in taken}
-        values = self._values(args, kwargs)
+        values = self._prepared(args, kwargs)
         signature = arguments.signature(self._definition, values)
-        plan, fused = _plan(self._definition, signature)
+        statements, fused = _lower(self._definition, signature)
         platform = explain.platform_of(values, self.backend)
-        return explain.Report(self._definition, plan, fused, self.backend, platform, **extras).text(signature)
+        return explain.Report(statements, fused, self.backend, platform, **extras).text(signature)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Kernel"], tuple[str, str]]:
         return functools.partial(Kernel, backend=self.backend), (self.source, self.name)
 
     def __repr__(self) -> str:
         parameters = ", ".join(parameter.name for parameter in self._definition.parameters)
-        return printing.one_line(
-            self, f"{self.name}({parameters}) -> ({', '.join(r.name for r in self._definition.results)})"
-        )
+        results = ", ".join(result.name for result in self._definition.results)
+        return printing.one_line(self, f"{self.name}({parameters}) -> ({results})")
 
 
 def _pick(source: str, name: str | None) -> Definition:
-    definitions: dict[str, Definition] = {}
+    """Parse `source`, and return the definition called `name`, or the only one if `name` is None."""
+    by_name: dict[str, Definition] = {}
     for definition in parse(source):
-        if definitions.setdefault(definition.name, definition) is not definition:
+        if by_name.setdefault(definition.name, definition) is not definition:
             raise definition.span.error(f"`{definition.name}` is defined twice.", "Rename one of them.")
-    if not definitions:
+    if not by_name:
         raise Span(source, 0, 1).error("the text holds no `def`.", "Write `def f(float(N) x) -> (y) { y(i) = x(i) }`.")
-    if name is None and len(definitions) == 1:
-        (name,) = definitions
-    if name not in definitions:
+    if name is None and len(by_name) == 1:
+        (name,) = by_name
+    if name not in by_name:
         problem = "the text holds several definitions." if name is None else f"no definition is named `{name}`."
-        fix = f"{nearest(name or '', definitions)}Pick one with `name=`: {', '.join(definitions):.200}."
-        raise next(iter(definitions.values())).span.error(problem, fix)
-    return definitions[name]
+        fix = f"{did_you_mean(name or '', by_name)}Pick one with `name=`: {', '.join(by_name):.200}."
+        raise next(iter(by_name.values())).span.error(problem, fix)
+    return by_name[name]
 
 
 def define(source: str, name: str | None = None, *, backend: str = "auto") -> Kernel:
@@ -184,6 +186,6 @@ def define(source: str, name: str | None = None, *, backend: str = "auto") -> Ke
     [3.0, 4.0]
 
     Raises:
-        ProgramError: if the text is wrong in a way that needs no sizes to see.
+        ProgramError: If the text has a mistake that can be seen without knowing the sizes.
     """
     return Kernel(source, name, backend=backend)

@@ -1,15 +1,23 @@
-"""The meaning of the language's operators. Integers made of indices and sizes stay exact while they can."""
+"""The meaning of the language's operators and builtin functions, as operations of the IR.
 
+Arithmetic on literals, sizes and indices is done here, exactly, for as long as the result is an affine combination of
+indices. That keeps subscripts such as `2*i + N - 1` in the form that range inference and the back ends need.
+
+A builtin is an operation of the IR, a short formula over such operations, or a call of a JAX function.
+"""
+
+import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from densor.frontends.text.types import Types, Value, constant, convert, kind
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine
-from densor.kernels.ir.expr import Node, apply
+from densor.kernels.ir.expr import Node, apply, select
+from densor.kernels.ir.jax_functions import JAX_FUNCTIONS
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
 _ON_FLOATS = {
@@ -22,24 +30,25 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-_EXACT_LIMIT = 1 << 64  # beyond this, integers wrap as they would at run time
+_EXACT_LIMIT = 1 << 64  # From this magnitude on, integers wrap as they would at run time.
 
 
 def _exact(op: str, a: Affine, b: Affine) -> Affine | None:
-    found = None
+    """Return the result of `op` as an exact affine combination, or None if it is not affine or is too large."""
+    result = None
     if op in ("add", "sub"):
-        found = getattr(operator, op)(a, b)
+        result = getattr(operator, op)(a, b)
     elif op == "mul" and not (a.terms and b.terms):
-        found = a * b.const if a.terms else b * a.const
+        result = a * b.const if a.terms else b * a.const
     elif not a.terms and not b.terms:
-        found = Affine.of(_ON_INTEGERS[op](a.const, b.const))
-    if found and all(abs(c) < _EXACT_LIMIT for c in (found.const, *(c for _, c in found.terms))):
-        return found
+        result = Affine.of(_ON_INTEGERS[op](a.const, b.const))
+    if result and all(abs(c) < _EXACT_LIMIT for c in (result.const, *(c for _, c in result.terms))):
+        return result
     return None
 
 
 def arithmetic(types: Types, op: str, a: Value, b: Value) -> Value:
-    """`op` is add, sub, mul, div, mod, min or max."""
+    """Apply `op`, which is add, sub, mul, div, mod, min or max, to two values of any types."""
     if isinstance(a, Affine) and isinstance(b, Affine):
         if exact := _exact(op, a, b):
             return exact
@@ -55,20 +64,24 @@ def arithmetic(types: Types, op: str, a: Value, b: Value) -> Value:
 
 
 def _on_integers(op: str, a: Node, b: Node) -> Node:
-    """What is known to outgrow int32, such as a product of long indices, is computed in int64."""
+    """Apply `op` to two integers. A result that is known to outgrow int32 is computed in int64."""
     bounded = a.dtype == expr.I32 and expr.limits(expr.I32) not in (a.bounds, b.bounds)
-    wide = (
-        apply(op, expr.cast(a, expr.I64), expr.cast(b, expr.I64)) if bounded and op in ("add", "sub", "mul") else None
-    )
-    return wide if wide and not expr.fits(wide.bounds, expr.I32) else apply(op, a, b)
+    if bounded and op in ("add", "sub", "mul"):
+        wide = apply(op, expr.cast(a, expr.I64), expr.cast(b, expr.I64))
+        if not expr.fits(wide.bounds, expr.I32):
+            return wide
+    return apply(op, a, b)
 
 
 def _float_mod(a: Node, b: Node) -> Node:
-    """The quotient may round across a whole number, so the remainder is brought back between 0 and `b`."""
+    """Return `a - b * floor(a / b)`.
+
+    The quotient may round across an integer, so the remainder is then brought back between 0 and `b`.
+    """
     quotient = apply("floor", a / b)
-    rest = expr.select(quotient.eq(0), a, a - b * quotient)
-    rest = expr.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
-    return expr.select(apply("abs", rest) > apply("abs", b), rest - b, rest)
+    rest = select(quotient.eq(0), a, a - b * quotient)
+    rest = select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return select(apply("abs", rest) > apply("abs", b), rest - b, rest)
 
 
 def _compare(types: Types, symbol: str, a: Value, b: Value) -> Node:
@@ -81,6 +94,7 @@ def _compare(types: Types, symbol: str, a: Value, b: Value) -> Node:
 
 
 def binary(types: Types, symbol: str, a: Value, b: Value) -> Value:
+    """Apply the infix operator that is written `symbol`."""
     if symbol in _ARITHMETIC:
         return arithmetic(types, _ARITHMETIC[symbol], a, b)
     if symbol in ("&&", "||"):
@@ -89,13 +103,14 @@ def binary(types: Types, symbol: str, a: Value, b: Value) -> Value:
 
 
 def unary(types: Types, symbol: str, a: Value) -> Value:
+    """Apply the prefix operator `!` or `-`."""
     if symbol == "!":
         return ~types.unify([a])[0]
     return -types.numbers([a])[0] if isinstance(a, Node) else -a
 
 
 def cast(value: Value, dtype: np.dtype) -> Value:
-    """`int(...)` of literals, sizes and indices stays exact, so that it can be a bound or an affine subscript."""
+    """Apply a cast. `int(...)` of literals, sizes and indices stays exact, so it can be a bound or a subscript."""
     exact = Affine.of(int(value)) if isinstance(value, float) and math.isfinite(value) else value
     if isinstance(exact, Affine) and dtype == expr.I32 and expr.fits(exact.bounds(), dtype):
         return exact
@@ -103,6 +118,96 @@ def cast(value: Value, dtype: np.dtype) -> Value:
 
 
 def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:
+    """Return `condition ? a : b`. If the condition is a constant and the branches are untyped, so is the result."""
     if condition.op == "const" and type(a) is type(b) and not isinstance(a, Node):
         return a if condition.value else b
-    return expr.select(condition, *types.unify([a, b]))
+    return select(condition, *types.unify([a, b]))
+
+
+# A power with an integer exponent up to this magnitude is multiplied out. The limit is a judgement: products are faster
+# than `pow`, but their rounding errors grow with the exponent.
+_MAX_POWER = 8
+
+
+def _isnan(a: Node) -> Node:
+    return apply("ne", a, a)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    """Return `pow(base, exponent)`. A small constant integer power is computed by repeated squaring."""
+    if exponent.op != "const" or exponent.value not in range(-_MAX_POWER, _MAX_POWER + 1):
+        return apply("pow", base, exponent)
+    n = int(exponent.value)
+    if n <= 0:
+        return _power(1 / base, expr.const(-n, base.dtype)) if n else expr.const(1, base.dtype)
+    if n == 1:
+        return base
+    half = _power(base, expr.const(n // 2, base.dtype))
+    return half * half * base if n % 2 else half * half
+
+
+def _round(a: Node) -> Node:
+    """Round to the nearest integer, with halves going away from zero, as in C."""
+    truncated = apply("trunc", a)
+    step = apply("trunc", (a - truncated) * 2)
+    return select(apply("abs", step).eq(1), truncated + step, truncated)
+
+
+def _ignoring_nan(op: str) -> Callable[[Node, Node], Node]:
+    """Return C's `fmin` or `fmax`, which gives the other argument where one is NaN."""
+    return lambda a, b: select(_isnan(a), b, select(_isnan(b), a, apply(op, a, b)))
+
+
+def _native(op: str) -> Callable[[Node], Node]:
+    return lambda a: apply(op, a)
+
+
+_NATIVE = ("exp", "log", "log1p", "expm1", "sqrt", "tanh", "sin", "cos", "erf", "sigmoid", "floor", "ceil", "trunc")
+# These builtins convert their arguments to a floating type.
+_FLOATING: dict[str, Callable[..., Node]] = {
+    **{op: _native(op) for op in _NATIVE},
+    "fabs": _native("abs"),
+    "pow": _power,
+    "round": _round,
+    "logaddexp": lambda a, b: apply("logaddexp", a, b),
+    "softplus": lambda a: apply("logaddexp", a, expr.const(0, a.dtype)),
+    "rsqrt": lambda a: 1 / apply("sqrt", a),
+    "isnan": _isnan,
+    "isinf": lambda a: apply("abs", a).eq(math.inf),
+    "isfinite": lambda a: apply("abs", a) < math.inf,
+    "fma": lambda a, b, c: a * b + c,
+    "fmax": _ignoring_nan("max"),
+    "fmin": _ignoring_nan("min"),
+    "fdim": lambda a, b: select(b >= a, expr.const(0, a.dtype), a - b),
+    "fdivide": lambda a, b: a / b,
+}
+# Applied to literals, these builtins give an untyped float, so that `sqrt(2.0)` is as precise as the value it meets.
+_ON_LITERALS = {"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "pow": np.power, "floor": np.floor, "ceil": np.ceil}
+
+ARITY = {"min": 2, "max": 2, "abs": 1} | {
+    name: len(inspect.signature(function).parameters) for name, function in (_FLOATING | JAX_FUNCTIONS).items()
+}
+UNSUPPORTED = ("y0", "y1")  # Tensor Comprehensions has these builtins, but JAX does not.
+
+
+def _abs(types: Types, a: Value) -> Value:
+    if (number := constant(a)) is not None:
+        return Affine.of(abs(number)) if isinstance(number, int) else abs(number)
+    (node,) = types.numbers([a])
+    if kind(a) == "float":
+        return apply("abs", node)
+    return node if node.dtype.kind == "u" else apply("max", node, -node)
+
+
+def builtin(types: Types, name: str, args: Sequence[Value]) -> Value:
+    """Apply the builtin `name`. The caller has checked that there are `ARITY[name]` arguments."""
+    if name in ("min", "max"):
+        return arithmetic(types, name, *args)
+    if name == "abs":
+        return _abs(types, *args)
+    numbers = [float(number) for arg in args if (number := constant(arg)) is not None]
+    if name in _ON_LITERALS and len(numbers) == len(args):
+        with np.errstate(all="ignore"):
+            return float(_ON_LITERALS[name](*numbers))
+    nodes = types.unify(args, floating=True)
+    return _FLOATING[name](*nodes) if name in _FLOATING else expr.call(name, nodes)

@@ -1,4 +1,8 @@
-"""From text to a syntax tree, with readable syntax errors."""
+"""The parser, which turns text into a syntax tree, or into a syntax error that says what to write instead.
+
+The grammar is in `grammar.lark`, and Lark's LALR(1) parser reads it. This file checks the limits on size and nesting,
+filters the tokens on their way to Lark, builds the tree, and rewrites Lark's errors.
+"""
 
 import collections
 import functools
@@ -7,7 +11,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any
 
 import lark
 from lark import Token
@@ -15,14 +18,16 @@ from lark import Token
 from densor._common.errors import ProgramError
 from densor.frontends.text.syntax import Clause, Declaration, Definition, Expr, Span, Statement
 
+# These limits bound the time and the memory that any text can cost. docs/language.md lists them.
 MAX_BYTES = 1 << 20
 MAX_NESTING = 200
 
+# These characters are often pasted from typeset formulas. Each maps to what should be typed instead.
 _LOOK_ALIKES = {
     **dict.fromkeys("−–—‐‑‒", "-"), **dict.fromkeys("×·⋅∗∙", "*"), **dict.fromkeys("÷∕⁄", "/"),
     "≤": "<=", "≥": ">=", "≠": "!=", "→": "->", "∞": "inf", "¬": "!", "∧": "&&", "∨": "||", "∈": "in",
 }  # fmt: skip
-# What people bring from other languages, by the text at the error.
+# These are habits from other languages. Each key is the text at the place of an error, and its value is the advice.
 _HABITS = {
     "[": "Subscripts go in round parentheses: `a(i, j)`.",
     **dict.fromkeys(("^", "**", "²", "³"), "Write a power as `pow(a, b)`."),
@@ -32,7 +37,7 @@ _HABITS = {
     "=<": "Write `<=`.",
     "..": "Write a range as `k in 0:N`.",
     ".pi": "Write `pi`, and end the statement with `where pi = 3.141592653589793`.",
-    "p.": "Builtins need no module: write `exp(x)`.",  # after np or jnp
+    "p.": "Builtins need no module: write `exp(x)`.",  # This matches the end of `np.` and of `jnp.`.
     "if ": "Write `c ? a : b`.",
     "where(": "Write `c ? a : b`.",
     "&": "Write `&&`.",
@@ -40,6 +45,7 @@ _HABITS = {
     "and ": "Write `&&`.",
     "or ": "Write `||`.",
 }
+# An error describes the grammar's terminals in these words.
 _EXPECTED = {
     "NAME": "a name", "NUMBER": "a number", "REDUCE": "a reduction such as `+=!`", "$END": "the end",
     **dict.fromkeys(("COMPARE", "SCALE", "PLUS", "OR", "AND", "QUESTION"), "an operator"),
@@ -50,7 +56,7 @@ _NO_ASSIGNMENT = (
 )
 _SUBSCRIPT_DIGITS = "₀₁₂₃₄₅₆₇₈₉"
 _KEYWORDS = ("def", "where", "in", "exists")
-# Coarser tokens than the grammar's, and far quicker to find: comments, words and operators.
+# This matches a comment, a word or an operator. Its tokens are coarser than the grammar's, but far quicker to find.
 _ROUGH_TOKEN = re.compile(r"#.*|(?:[^\s\ufeff\x00-\x7f]|[\w.])+|<=>|=!|!=|[-!()?:,;+*/%<=>&|{}]")
 _ROUGH_OPERATORS = frozenset([*"-!()?:,;+*/%<=>&|{}", "<=>", "=!", "!="])
 _REDUCTIONS = {"+": "sum", "*": "prod"}
@@ -63,8 +69,8 @@ def _grammar() -> lark.Lark:
 
 
 def normalized(name: str) -> str:
-    """`name` as Python would read it, so that keyword arguments and attributes match."""
-    return unicodedata.normalize("NFKC", name)
+    """Return `name` in the Unicode form that Python gives identifiers, so that keywords and attributes match it."""
+    return unicodedata.normalize("NFKC", str(name))
 
 
 def _span(source: str, token: Token) -> Span:
@@ -82,15 +88,16 @@ def _check_nesting(source: str) -> None:
     cannot know that an operand will turn out to be the condition of a later `?`, so it may count too few, but never too
     many. `_Builder` makes the exact count.
     """
-    groups: list[tuple[int, list[str]]] = []  # `outer` and `branches` as they were before each open parenthesis
-    outer = 0  # the depth of the innermost open parenthesis
-    branches: list[str] = []  # for each `?:` that is open within it, which of its two signs came last
-    prefixes, after_operand = 0, False
+    groups: list[tuple[int, list[str]]] = []  # The values of `outer` and `branches` before each open parenthesis.
+    outer = 0  # The nesting depth at the innermost open parenthesis.
+    branches: list[str] = []  # For each unfinished `?:` inside that parenthesis, the last of its two signs so far.
+    prefixes = 0  # The number of prefix operators that are waiting for their operand.
+    after_operand = False
     for number, token in enumerate(_ROUGH_TOKEN.findall(source)):
         if token not in _ROUGH_OPERATORS:
             if token[0] == "#":
                 continue
-            if after_operand:  # Two operands in a row: a new statement or clause starts.
+            if after_operand:  # Two operands in a row mean that a new statement or clause starts.
                 branches, prefixes = [], 0
             after_operand = token not in _KEYWORDS
         elif token in ("-", "!") and not after_operand:
@@ -114,83 +121,91 @@ def _check_nesting(source: str) -> None:
                 outer, branches = groups.pop()
         # A call counts only once it has an argument.
         if len(groups) > MAX_NESTING or (outer + len(branches) + prefixes > MAX_NESTING and token != "("):
-            found = next(itertools.islice(_ROUGH_TOKEN.finditer(source), number, None))
-            raise _too_deep(Span(source, *found.span()))
+            match = next(itertools.islice(_ROUGH_TOKEN.finditer(source), number, None))
+            raise _too_deep(Span(source, *match.span()))
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive):
-    """One method for each rule of the grammar."""
+    """A transformer of Lark's tree into ours. Each rule of the grammar has a method that takes the rule's parts."""
 
     def __init__(self, source: str) -> None:
-        super().__init__()
+        super().__init__(visit_tokens=False)
         self.source = source
+
+    def __default__(self, rule: str, parts: list[object], meta: object) -> object:
+        return getattr(self, f"_{rule}")(*parts)
 
     def _node(self, kind: str, token: Token, *args: Expr) -> Expr:
         # A long sum is deep as a tree, but nobody would call it nested.
         depth = max((arg.depth + (kind != "binary") for arg in args), default=0)
         if depth > MAX_NESTING:
             raise _too_deep(_span(self.source, token))
-        return Expr(kind, normalized(str(token)), _span(self.source, token), args, depth)
+        return Expr(kind, normalized(token), _span(self.source, token), args, depth)
+
+    def _start(self, *items: object) -> tuple[object, ...]:
+        return items
+
+    _parameters = _results = _statements = _clauses = _hint = _start
+
+    def _definition(
+        self,
+        name: Token,
+        parameters: tuple[Declaration, ...],
+        results: tuple[Declaration, ...],
+        statements: tuple[Statement, ...],
+    ) -> Definition:
+        return Definition(normalized(name), parameters, results, statements, _span(self.source, name))
+
+    def _typed(self, type_name: Token, dims: tuple[Expr, ...], name: Token) -> Declaration:
+        span = _span(self.source, name)._replace(start=type_name.start_pos or 0)
+        return Declaration(normalized(name), str(type_name), dims, span)
+
+    def _untyped(self, name: Token) -> Declaration:
+        return Declaration(normalized(name), None, None, _span(self.source, name))
+
+    def _dimensions(self, *dims: Token) -> tuple[Expr, ...]:
+        return tuple(map(self._leaf, dims))
+
+    def _statement(self, target: Expr, sign: Token, value: Expr, _: object, clauses: tuple[Clause, ...]) -> Statement:
+        op = sign.rstrip("=!")
+        resets = not op or sign.endswith("!")
+        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(sign), value, clauses)
+
+    def _range(self, name: Token, start: Expr, stop: Expr) -> Clause:
+        return Clause("range", self._leaf(name), (start, stop))
+
+    def _let(self, name: Token, sign: Token, value: Expr) -> Clause:
+        return Clause("let", self._leaf(name), (value,))
+
+    def _exists(self, value: Expr) -> Clause:
+        return Clause("exists", None, (value,))
+
+    def _ternary(self, condition: Expr, sign: Token, then: Expr, otherwise: Expr) -> Expr:
+        return self._node("ternary", sign, condition, then, otherwise)
+
+    def _binary(self, left: Expr, sign: Token, right: Expr) -> Expr:
+        return self._node("binary", sign, left, right)
+
+    def _unary(self, sign: Token, operand: Expr) -> Expr:
+        return self._node("unary", sign, operand)
+
+    def _call(self, name: Token, *args: Expr) -> Expr:
+        return self._node("call", name, *args)
 
     def _leaf(self, token: Token) -> Expr:
         return self._node(token.type.lower(), token)
 
-    start = parameters = results = statements = clauses = hint = staticmethod(tuple)
-
-    def definition(self, parts: list[Any]) -> Definition:
-        name = self._leaf(parts[0])
-        return Definition(name.text, parts[1], parts[2], parts[3], name.span)
-
-    def typed(self, parts: list[Any]) -> Declaration:
-        name = self._leaf(parts[2])
-        return Declaration(name.text, str(parts[0]), parts[1], name.span._replace(start=parts[0].start_pos))
-
-    def untyped(self, parts: list[Token]) -> Declaration:
-        name = self._leaf(parts[0])
-        return Declaration(name.text, None, None, name.span)
-
-    def dimensions(self, parts: list[Token]) -> tuple[Expr, ...]:
-        return tuple(map(self._leaf, parts))
-
-    def statement(self, parts: list[Any]) -> Statement:
-        target, operator, value, _hint, clauses = parts
-        op = operator.rstrip("=!")
-        resets = not op or operator.endswith("!")
-        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses)
-
-    def range(self, parts: list[Any]) -> Clause:
-        return Clause("range", self._leaf(parts[0]), tuple(parts[1:]))
-
-    def let(self, parts: list[Any]) -> Clause:
-        return Clause("let", self._leaf(parts[0]), (parts[2],))
-
-    def exists(self, parts: list[Expr]) -> Clause:
-        return Clause("exists", None, tuple(parts))
-
-    def ternary(self, parts: list[Any]) -> Expr:
-        return self._node("ternary", parts[1], parts[0], *parts[2:])
-
-    def binary(self, parts: list[Any]) -> Expr:
-        return self._node("binary", parts[1], parts[0], parts[2])
-
-    def unary(self, parts: list[Any]) -> Expr:
-        return self._node("unary", *parts)
-
-    def call(self, parts: list[Any]) -> Expr:
-        return self._node("call", *parts)
-
-    def name(self, parts: list[Token]) -> Expr:
-        return self._leaf(parts[0])
-
-    number = name
+    _name = _number = _leaf
 
 
 def _check_name(source: str, token: Token, before: Token) -> None:
+    """Raise if the name `token` holds a character that names may not have, or is joined to the number `before`."""
     start = token.start_pos or 0
-    for n, char in enumerate("" if token.isascii() and token.isidentifier() else token):
-        allowed = ("a" + char).isidentifier() or char in _SUBSCRIPT_DIGITS if n else char.isidentifier()
-        if not allowed or char in _LOOK_ALIKES or not char.isprintable():
-            raise _bad_character(source, start + n)
+    if not (token.isascii() and token.isidentifier()):
+        for n, char in enumerate(token):
+            allowed = char.isidentifier() if n == 0 else ("a" + char).isidentifier() or char in _SUBSCRIPT_DIGITS
+            if not allowed or char in _LOOK_ALIKES or not char.isprintable():
+                raise _bad_character(source, start + n)
     if before.type == "NUMBER" and before.end_pos == start:
         raise _span(source, token).error(
             f"syntax error: `{token[:40]}` is joined to a number.", "Numbers take no suffix. To multiply, write `*`."
@@ -198,7 +213,7 @@ def _check_name(source: str, token: Token, before: Token) -> None:
 
 
 def _tokens(source: str) -> Iterator[Token]:
-    """The tokens, less trailing commas. They are read as they are needed, so an error ends the reading."""
+    """Yield the tokens of `source`, without trailing commas. They are read lazily, so an error ends the reading."""
     tokens, depth = _grammar().lex(source), 0
     before, upcoming = Token("$START", ""), collections.deque(itertools.islice(tokens, 2))
     while upcoming:
@@ -216,40 +231,44 @@ def _tokens(source: str) -> Iterator[Token]:
         yield token
 
 
-def _habit(source: str, position: int) -> str:
+def _habit_advice(source: str, position: int) -> str:
+    """Return advice if the text at or just before `position` is a habit from another language, or else ""."""
     around = (position, max(position - 1, 0))
     return next((fix for at in around for text, fix in _HABITS.items() if source.startswith(text, at)), "")
 
 
 def _bad_character(source: str, position: int) -> ProgramError:
+    """Return the error for a character that is not part of the language."""
     char, span = source[position], Span(source, position, position + 1)
     if char.isascii() and char.isprintable():
-        return span.error(f"`{char}` is not part of the language.", _habit(source, position) or "Remove it.")
-    plain = _LOOK_ALIKES.get(char) or unicodedata.normalize("NFKC", char)
+        return span.error(f"`{char}` is not part of the language.", _habit_advice(source, position) or "Remove it.")
+    plain = _LOOK_ALIKES.get(char) or normalized(char)
     fix = f"It looks like `{plain}`: type that instead." if plain != char else "Remove it."
     shown = f"`{char}`" if char.isprintable() else "this invisible character"
     return span.error(
         f"{shown} (U+{ord(char):04X} {unicodedata.name(char, 'unnamed')}) is not part of the language.",
-        _habit(source, position) or fix,
+        _habit_advice(source, position) or fix,
     )
 
 
 def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
+    """Return the error for a token that the grammar does not allow at its place."""
     token, span = error.token, _span(source, error.token)
-    found = "the text ends here" if token.type == "$END" else f"`{token[:40]}` is unexpected here"
+    problem = "the text ends here" if token.type == "$END" else f"`{token[:40]}` is unexpected here"
     spelling = {terminal.name: f"`{terminal.pattern.value}`" for terminal in _grammar().terminals} | _EXPECTED
     expected = sorted({spelling[name] for name in error.expected})
     if "NUMBER" in error.expected and "MINUS" in error.expected:
         expected = ["an expression"]
+    # After `and` or `or`, which read as names, the parser fails only at the next token. So look back for those words.
     before = source[: span.start].rstrip()
     word = next((len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start)
     advice = _NO_ASSIGNMENT if "REDUCE" in error.expected else f"Expected {' or '.join(expected)}."
-    fix = _habit(source, span.start) or _habit(source, word) or advice
-    return span.error(f"syntax error: {found}.", fix)
+    fix = _habit_advice(source, span.start) or _habit_advice(source, word) or advice
+    return span.error(f"syntax error: {problem}.", fix)
 
 
 def parse(source: str) -> tuple[Definition, ...]:
-    """The definitions in `source`."""
+    """Return the definitions in `source`, or raise a `ProgramError` that points at the first syntax error."""
     if len(source) > MAX_BYTES or len(source.encode(errors="replace")) > MAX_BYTES:
         raise Span(source, 0, 1).error(
             f"the text has {len(source):,} characters, and is over the limit of 1 MB.", "Split it into several kernels."
@@ -261,10 +280,9 @@ def parse(source: str) -> tuple[Definition, ...]:
         last = None
         for last in _tokens(source):
             parser.feed_token(last)
-        return _Builder(source).transform(parser.feed_eof(last))
+        tree = parser.feed_eof(last)
     except lark.UnexpectedCharacters as error:
         raise _bad_character(source, error.pos_in_stream or 0) from None
     except lark.UnexpectedToken as error:
         raise _bad_token(source, error) from None
-    except lark.exceptions.VisitError as error:
-        raise error.orig_exc from None
+    return _Builder(source).transform(tree)

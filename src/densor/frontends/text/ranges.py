@@ -1,41 +1,52 @@
-"""Range inference: each index gets the largest range that keeps the reads in bounds."""
+"""Range inference, which gives each index the largest range that keeps the reads in bounds.
+
+The algorithm is that of Tensor Comprehensions (https://facebookresearch.github.io/TensorComprehensions/inference.html).
+Each affine subscript gives two inequalities, `subscript >= 0` and `extent - 1 - subscript >= 0`. Here an inequality is
+stored as the affine combination that must be at least 0. They are solved in rounds. A round takes the inequalities that
+have a single unsolved index, and requires each to hold for all values of the indices that are already solved. An index
+that gets both a lower and an upper bound in this way is solved, and its range is never narrowed afterwards.
+
+An inequality whose last two indices are solved in the same round is never used. So inference does not prove that the
+reads are in bounds, and `bounds.py` checks them afterwards.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from densor._common.errors import ProgramError
 from densor.frontends.text.elaborate import Elaboration
-from densor.frontends.text.guards import guards
 from densor.frontends.text.scope import Names
 from densor.frontends.text.syntax import Expr, Statement, advice_on_constant
 from densor.kernels.ir.affine import UNKNOWN, Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.graph import postorder
 
-_UNBOUNDED = 1 << 80  # the extent of a left index that is known only to start at 0
-_MAX_DEPTH = 6  # of a subscript with a division in it; a deeper one bounds no index
+_UNBOUNDED = 1 << 80  # This is the extent of an index on the left, which is known only to start at 0.
+_MAX_DEPTH = 6  # A subscript with a division bounds no index if it is nested deeper than this. It is a judgement.
 
 
-class Range(tuple[int, int]):
-    """A half-open range, never reversed."""
+class Range(NamedTuple):
+    """The integers from `start` up to `stop`, which is left out. `stop` is never less than `start`."""
 
-    def __new__(cls, start: int, stop: int) -> "Range":
-        return super().__new__(cls, (start, max(start, stop)))
-
-    @property
-    def start(self) -> int:
-        return self[0]
+    start: int
+    stop: int
 
     @property
     def extent(self) -> int:
-        return self[1] - self[0]
+        return self.stop - self.start
 
     def __str__(self) -> str:
-        return f"{self[0]}:{self[1]}"
+        return f"{self.start}:{self.stop}"
 
 
-class Spanned(NamedTuple):
-    """An axis of a declared size, in a read whose subscript there is an index and nothing more."""
+def _range(start: int, stop: int) -> Range:
+    """Return the range `start:stop`, or an empty range if that would be reversed."""
+    return Range(start, max(start, stop))
+
+
+class SpannedAxis(NamedTuple):
+    """An axis of a read whose subscript is a plain index. `size` is the axis's declared size, such as "N" or "3"."""
 
     read: Expr
     axis: int
@@ -48,11 +59,15 @@ class Spanned(NamedTuple):
 
 
 def describe(ranges: Mapping[str, Range]) -> str:
+    """Return `ranges` as they would be written in a `where` list."""
     return ", ".join(f"{name} in {span}" for name, span in ranges.items())
 
 
 def _quotient(node: Node, depth: int = _MAX_DEPTH) -> tuple[Affine, int] | None:
-    """`node` as `a / d` rounded down, with `a` affine and `d` positive, if it is one: `i/2 + 1` is `(i + 2)/2`."""
+    """Return `(a, d)` such that `node` equals `floor(a / d)`, with `a` affine and `d` positive, or else None.
+
+    For example, `i/2 + 1` equals `(i + 2)/2`.
+    """
     if node.affine is not None:
         return node.affine, 1
     if not depth or node.op not in ("add", "sub", "floordiv", "cast") or node.dtype not in (I32, I64):
@@ -65,19 +80,20 @@ def _quotient(node: Node, depth: int = _MAX_DEPTH) -> tuple[Affine, int] | None:
     (a, d), (b, e) = left, right
     if node.op == "floordiv":
         return (a, d * b.const) if e == 1 and not b.terms and b.const > 0 else None
+    # Subtracting floor(b / e) is the same as adding floor((-b + e - 1) / e).
     b = b if node.op == "add" else -b + (e - 1)
     return (a * e + b * d, d * e) if 1 in (d, e) else None
 
 
 def _inequalities(subscript: Node, extent: int) -> Iterator[Affine]:
-    """Values that are at least 0 where the subscript is in range; none for a gather."""
+    """Yield the inequalities that keep `subscript` in range. There are none if it is not affine or a quotient."""
     if quotient := _quotient(subscript):
         value, divisor = quotient
         yield from (value, -value + (extent * divisor - 1))
 
 
-def _round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) -> dict[str, Range]:
-    """The indices that inequalities with no other unknown bound on both sides."""
+def _solve_round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) -> dict[str, Range]:
+    """Return the ranges of the indices that one round solves, given the ranges that are already `solved`."""
     lows: dict[str, list[int]] = {}
     highs: dict[str, list[int]] = {}
     for inequality in inequalities:
@@ -91,32 +107,40 @@ def _round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) -> dict[
             lows.setdefault(name, []).append(-(least // coefficient))
         else:
             highs.setdefault(name, []).append(least // -coefficient)
-    return {name: Range(max(lows[name]), min(highs[name]) + 1) for name in lows if name in highs}
+    return {name: _range(max(lows[name]), min(highs[name]) + 1) for name in lows if name in highs}
 
 
 class Inference:
-    """The inequalities of one statement, ready to be solved with or without its target's shape."""
+    """The inequalities of one statement, ready to be solved with or without the shape of its target.
+
+    Attributes:
+        explicit: The ranges that the `where` list gives.
+        required: The inequalities that the ranges must ensure.
+        guarded: The inequalities that a read's guard already ensures. They are used only as a last resort.
+    """
 
     def __init__(self, statement: Statement, names: Names) -> None:
         self.statement, self.names = statement, names
         unknowns = {name: self._unknown(n, name) for n, name in enumerate(names.indices)}
         bounds = [bound for pair in names.ranges.values() for bound in pair]
-        self.done = Elaboration(names, [*names.lets.values(), *bounds, *names.exists, *names.roots], unknowns)
-        self.explicit = {name: Range(*map(self._bound, pair)) for name, pair in names.ranges.items()}
-        self.binding = [unknowns[name] for name in names.left if name and name not in names.ranges]
-        self.guarded: list[Affine] = []  # those that a condition around the read already ensures
-        self._guards = guards(self.done, [*names.roots, *names.exists])
+        self.elaboration = Elaboration(names, [*names.lets.values(), *bounds, *names.exists, *names.roots], unknowns)
+        self.explicit = {name: _range(*map(self._bound, pair)) for name, pair in names.ranges.items()}
+        self.required = [unknowns[name] for name in names.left if name and name not in names.ranges]
+        self.guarded: list[Affine] = []
+        self._guards = self.elaboration.guards([*names.roots, *names.exists])
         for node, guard in self._guards.items():
-            if node in self.done.reads:
-                for inequality in self._within(node, self.done.reads[node].shape):
-                    (self.guarded if guard.implies(inequality) else self.binding).append(inequality)
+            if tensor := self.elaboration.reads.get(node):
+                for inequality in self._in_range(node, tensor.shape):
+                    (self.guarded if guard.implies(inequality) else self.required).append(inequality)
 
     def _unknown(self, number: int, name: str) -> Affine:
+        """Return the variable that stands for an index whose range is not known yet."""
         from_zero = name in self.names.left and name not in self.names.ranges
         return Affine.of(Index(number, _UNBOUNDED if from_zero else UNKNOWN, name))
 
     def _bound(self, node: Expr) -> int:
-        value = self.done.values[node]
+        """Return the value of a bound in a `where` range, or raise if it is not a constant integer."""
+        value = self.elaboration.values[node]
         exact = value.affine if isinstance(value, Node) else value
         if not isinstance(exact, Affine) or exact.terms:
             raise node.span.error(
@@ -126,54 +150,64 @@ class Inference:
             )
         return exact.const
 
-    def _within(self, node: Expr, shape: Sequence[int]) -> list[Affine]:
+    def _in_range(self, node: Expr, shape: Sequence[int]) -> list[Affine]:
+        """Return the inequalities that keep the access `node` within `shape`."""
         pairs = zip(node.args, shape, strict=True)
-        return [each for arg, extent in pairs for each in _inequalities(self.done.subscript(arg), extent)]
+        return [each for arg, extent in pairs for each in _inequalities(self.elaboration.subscript(arg), extent)]
 
     def solve(self, shape: Sequence[int] | None, clip: bool) -> dict[str, Range]:
-        """The range of each index. The target's `shape` binds them if `clip`, and else is a last resort."""
-        target = self._within(self.statement.target, shape) if shape is not None else []
-        tiers = [self.binding, self.binding + target, self.binding + target + self.guarded][clip:]
+        """Return the range of each index that the statement uses.
+
+        `shape` is the shape of the target, if it is known. With `clip` it limits the indices as a read does. Otherwise
+        it is used only for indices that the reads do not bound.
+        """
+        target = self._in_range(self.statement.target, shape) if shape is not None else []
+        # Each round uses the first of these sets of inequalities that solves an index.
+        tiers = [self.required + target, self.required + target + self.guarded]
+        if not clip:
+            tiers.insert(0, self.required)
         solved = dict(self.explicit)
         while missing := [name for name in self.names.needed if name not in solved]:
-            found = next(filter(None, (_round(tier, solved) for tier in tiers)), None)
-            if found and shape is None:
-                # As in Tensor Comprehensions a guard does not enlarge a new tensor, unless that would refuse it.
-                narrow = _round(tiers[-1], solved)
-                found |= {name: narrow[name] for name in found if name in self.names.left and not narrow[name].start}
-            if not found:
-                raise self._stuck(missing)
-            solved |= found
+            new = next(filter(None, (_solve_round(tier, solved) for tier in tiers)), None)
+            if not new:
+                raise self._unsolved_error(missing)
+            if shape is None:
+                # As in Tensor Comprehensions, a guard does not enlarge a new tensor. The exception is where the
+                # narrower range would start above 0, since a new tensor with such a range would be refused.
+                narrow = _solve_round(tiers[-1], solved)
+                new |= {name: narrow[name] for name in new if name in self.names.left and not narrow[name].start}
+            solved |= new
         return {name: solved[name] for name in self.names.used}
 
-    def spanned_axes(self) -> dict[str, list[Spanned]]:
-        """For each index with an inferred range, the axes of declared sizes that it seems meant to cover in full.
+    def spanned_axes(self) -> dict[str, list[SpannedAxis]]:
+        """Return, for each index with an inferred range, the axes of declared sizes that it seems meant to cover.
 
         An index that is also shifted or scaled somewhere, as in a stencil or a convolution, is meant to cover only a
-        part of some axes, and so is left out. So is a read whose guard keeps it in bounds.
+        part of some axes, and so is left out. A read whose guard keeps it in bounds is left out too.
         """
-        found: dict[str, list[Spanned]] = defaultdict(list)
+        spanned: dict[str, list[SpannedAxis]] = defaultdict(list)
         partial = set(self.explicit)
         for node in postorder(self.names.roots, self.names.children):
-            if (tensor := self.done.reads.get(node)) is None:
+            if (tensor := self.elaboration.reads.get(node)) is None:
                 continue
             sizes = self.names.scope.declared_sizes[tensor.name]
             for axis, (arg, size, extent) in enumerate(zip(node.args, sizes, tensor.shape, strict=True)):
-                value = self.done.subscript(arg).affine or Affine()
+                value = self.elaboration.subscript(arg).affine or Affine()
                 if value.plain is None:
                     partial.update(index.name for index in value.indices)
                 elif size and not self._guards[node].implies(-value + (extent - 1)):
-                    found[value.plain.name].append(Spanned(node, axis, size, extent))
-        return {name: axes for name, axes in found.items() if name not in partial}
+                    spanned[value.plain.name].append(SpannedAxis(node, axis, size, extent))
+        return {name: axes for name, axes in spanned.items() if name not in partial}
 
     def _in_subscripts(self) -> set[str]:
-        return {index.name for each in self.binding + self.guarded for index in each.indices}
+        """Return the indices that appear in some inequality."""
+        return {index.name for each in self.required + self.guarded for index in each.indices}
 
     def advice_on_constant(self, name: str) -> str:
-        """Any unknown name becomes an index. If this one is in no subscript and looks like `pi`, say what to write."""
+        """Return advice if the index `name` is probably meant as a constant such as `pi`, or else an empty string."""
         return "" if name in self._in_subscripts() or name in self.explicit else advice_on_constant(name)
 
-    def _stuck(self, missing: list[str]) -> Exception:
+    def _unsolved_error(self, missing: list[str]) -> ProgramError:
         subscripts = self._in_subscripts()
         name = next((name for name in missing if name not in subscripts), missing[0])
         span = self.names.needed[name].span

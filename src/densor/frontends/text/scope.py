@@ -1,51 +1,51 @@
-"""What each name means: tensors and sizes in a definition, lets and indices in a statement."""
+"""Name resolution. A definition has tensors and sizes, and each of its statements adds lets and indices.
+
+A *let* is an item `name = expression` of a `where` list. Any name that has no other meaning is an index.
+"""
 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import numpy as np
-
-from densor.frontends.text.syntax import Expr, Statement, nearest
+from densor.frontends.text.syntax import Expr, Statement, did_you_mean
 from densor.frontends.text.types import Types
-from densor.kernels.ir import expr
-from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
+from densor.kernels.ir.program import MAX_RANK, Buffer
 
-MAX_INDICES = 32
 LITERALS = {"inf": math.inf, "nan": math.nan}
-
-
-class Tensor(NamedTuple):
-    """One value of a named array. Each statement puts its result in a new slot."""
-
-    name: str
-    slot: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def read(self, subscripts: Sequence[Node]) -> Node:
-        return expr.read(self.slot, self.shape, self.dtype, subscripts)
 
 
 @dataclass
 class Scope:
-    """The names that a statement can see. Unless `sized`, the sizes are stand-ins and prove nothing."""
+    """The names that a statement can see.
+
+    `has_real_sizes` is false while `define` checks a program with placeholder sizes. Checks that depend on the sizes
+    are then skipped.
+    """
 
     types: Types
     sizes: dict[str, int]
-    sized: bool
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    has_real_sizes: bool
+    # The present value of each tensor. Each statement puts its result in a new buffer, and updates this mapping.
+    tensors: dict[str, Buffer] = field(default_factory=dict)
     # For each axis of a tensor, the declared size that it has, such as "N" or "3", or None if it has some other extent.
     declared_sizes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors or name in self.sizes
-
 
 class Names:
-    """The names of one statement: where each use of a let leads, and which are indices."""
+    """The names that one statement introduces and uses.
+
+    Attributes:
+        lets: The expression of each let.
+        links: The expression that each use of a let stands for.
+        ranges: The start and the stop of each index that the `where` list gives a range.
+        exists: The expressions of the `exists` items.
+        indices: Every index, with its first use.
+        roots: The expressions that are evaluated, which are the target's subscripts and the right side.
+        left: For each subscript of the target, the index that it is, or None if it is not a plain index.
+        used: The indices under `roots`, each with its first use. They form the statement's box.
+        needed: The indices that need a range, which are those of `used` and of the `exists` items.
+    """
 
     def __init__(self, statement: Statement, scope: Scope) -> None:
         self.scope = scope
@@ -53,23 +53,23 @@ class Names:
         self.links: dict[Expr, Expr] = {}
         self.ranges: dict[str, tuple[Expr, ...]] = {}
         self.exists: list[Expr] = []
-        self.indices: dict[str, Expr] = {}  # with the first use of each
+        self.indices: dict[str, Expr] = {}
         for kind, name, args in statement.clauses:
             self._link(args)
             if name is None:
                 self.exists += args
             elif kind == "let":
-                self._claim(name, self.indices)
+                self._check_unused(name, self.indices)
                 self.lets[name.text] = args[0]
             else:
-                self._claim(name, {})
+                self._check_unused(name, {})
                 self.ranges[name.text] = args
                 self.indices.setdefault(name.text, name)
         self.roots = [*statement.target.args, statement.value]
         self._link(self.roots)
-        if len(self.indices) > MAX_INDICES:
+        if len(self.indices) > MAX_RANK:
             raise statement.target.span.error(
-                f"this statement has {len(self.indices)} indices, over the limit of {MAX_INDICES}.",
+                f"this statement has {len(self.indices)} indices, over the limit of {MAX_RANK}.",
                 "Split it, or reshape the arguments to merge axes.",
             )
         self.left = [arg.text if self.is_index(arg) else None for arg in statement.target.args]
@@ -77,33 +77,38 @@ class Names:
         self.needed = self.used | self.indices_in(self.exists)
 
     def children(self, node: Expr) -> Sequence[Expr]:
+        """Return the operands of `node`. The one operand of a use of a let is the let's expression."""
         return (self.links[node],) if node in self.links else node.args
 
     def is_index(self, node: Expr) -> bool:
         return node.kind == "name" and node.text in self.indices
 
     def misspelling(self, index: str) -> str:
-        """Any unknown name becomes an index. This suggests the scalar, size or let that was meant, if any."""
+        """Suggest the scalar, size or let that `index` may be a misspelling of, or return an empty string."""
         scalars = [tensor.name for tensor in self.scope.tensors.values() if not tensor.shape]
-        return nearest(index, [*self.scope.sizes, *scalars, *self.lets])
+        return did_you_mean(index, [*self.scope.sizes, *scalars, *self.lets])
 
     def indices_in(self, roots: Sequence[Expr]) -> dict[str, Expr]:
-        """The indices under `roots`, in order of appearance."""
-        found: dict[str, Expr] = {}
+        """Return the indices under `roots` in order of appearance, each with its first use."""
+        indices: dict[str, Expr] = {}
         for node in filter(self.is_index, postorder(roots, self.children)):
-            found.setdefault(node.text, node)
-        return found
+            indices.setdefault(node.text, node)
+        return indices
 
     def _link(self, roots: Sequence[Expr]) -> None:
+        """Resolve the names under `roots` to the lets that are defined so far, and record the rest as indices."""
         for node in postorder(roots, lambda node: node.args):
             if node.kind != "name":
                 continue
             if node.text in self.lets:
                 self.links[node] = self.lets[node.text]
-            elif node.text not in self.scope and node.text not in LITERALS:
+            elif (
+                node.text not in self.scope.tensors and node.text not in self.scope.sizes and node.text not in LITERALS
+            ):
                 self.indices.setdefault(node.text, node)
 
-    def _claim(self, name: Expr, indices: dict[str, Expr]) -> None:
+    def _check_unused(self, name: Expr, indices: dict[str, Expr]) -> None:
+        """Raise if `name` already has a meaning, or is among `indices`."""
         meanings: dict[str, Container[str]] = {
             "a tensor": self.scope.tensors, "a size": self.scope.sizes, "a literal": LITERALS,
             "defined in this `where`": self.lets, "given a range": self.ranges, "used as an index": indices,

@@ -1,88 +1,113 @@
-"""One statement: its refusals, its ranges, and the steps that compute its target."""
+"""The lowering of one statement to steps of a program.
+
+`Lowering` checks the statement, infers its ranges, and builds one comprehension that mirrors the text. `_Write` then
+turns that comprehension into steps. A buffer is written only once, so an update of an existing tensor needs two: one
+step computes the new values, and a pointwise step merges them with the old buffer into a new one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from densor._common.errors import warn
 from densor._common.printing import counted
-from densor.frontends.text import writes
-from densor.frontends.text.bounds import check_accesses
-from densor.frontends.text.checks import add_checks
+from densor.frontends.text.bounds import Check, add_checks, check_accesses
 from densor.frontends.text.elaborate import Elaboration
-from densor.frontends.text.plan import Plan, Summary
-from densor.frontends.text.ranges import Inference, Range, Spanned, describe
-from densor.frontends.text.scope import MAX_INDICES, Names, Scope
+from densor.frontends.text.ranges import Inference, Range, SpannedAxis, describe
+from densor.frontends.text.scope import Names, Scope
 from densor.frontends.text.syntax import Statement
-from densor.frontends.text.types import Value, convert, kind
+from densor.frontends.text.types import Value, convert, kind, promote
 from densor.kernels.ir import expr
-from densor.kernels.ir.affine import Affine, Index, volume
+from densor.kernels.ir.affine import Affine, Index, axes_of, volume
 from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
-from densor.kernels.ir.expr import Node
+from densor.kernels.ir.expr import BOOL, Node
+from densor.kernels.ir.program import MAX_RANK, Buffer, Program
+from densor.kernels.rewrites.composite import Folded, decompose
+from densor.kernels.rewrites.densify import densify
 
-_MAX_POINTS = 1 << 62  # offsets and counters are 64-bit
-_MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows
+_MAX_POINTS = 1 << 62  # Offsets and loop counters are 64-bit integers.
+_MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows.
+_BYTE = np.dtype("uint8")  # A reduction of bools is computed in this type.
+_COMBINE = expr.COMBINE | {"logsumexp": "logaddexp"}  # These operations combine a tensor's old value with a reduction.
 
 
 class Declared(NamedTuple):
-    """What a result's type says. A size that no parameter gives is None."""
+    """The declared type of a result. A dimension is None if it names a size that no parameter gives."""
 
     dtype: np.dtype
     dims: tuple[int | None, ...]
 
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        known = tuple(extent for extent in self.dims if extent is not None)
-        return known if len(known) == len(self.dims) else None
+
+class LoweredStatement(NamedTuple):
+    """A statement with its inferred ranges, its target's new buffer, the slots of all its steps, and its checks."""
+
+    statement: Statement
+    ranges: dict[str, Range]
+    result: Buffer
+    slots: range
+    checks: list[Check]
 
 
-class _Lowering:
-    def __init__(self, statement: Statement, scope: Scope, plan: Plan, declared: Declared | None) -> None:
-        self.statement, self.scope, self.plan, self.declared = statement, scope, plan, declared
+class Lowering:
+    """The lowering of one statement. `declared` is the type of its target, if the definition declares one."""
+
+    def __init__(self, statement: Statement, scope: Scope, program: Program, declared: Declared | None) -> None:
+        self.statement, self.scope, self.program, self.declared = statement, scope, program, declared
         self.target, self.name = statement.target, statement.target.text
         self.names = Names(statement, scope)
         self.left = self.names.left
         self.reduced = [name for name in self.names.used if name not in self.left]
         self.is_scatter = None in self.left or len(set(self.left)) < len(self.left)
         self.old = scope.tensors.get(self.name)
-        self._known_shape = self.old.shape if self.old else declared.shape if declared else None
+        declared_dims = declared.dims if declared else None
+        self.dims = self.old.shape if self.old else declared_dims  # The target's dimensions, as far as they are known.
+        extents = tuple(extent for extent in self.dims or () if extent is not None)
+        self.known_shape = extents if extents == self.dims else None
 
-    def run(self) -> None:
+    def run(self) -> LoweredStatement:
+        """Add the statement's steps to the program, and make its result the target's value in the scope."""
         inference = Inference(self.statement, self.names)
         self._check_operator(inference)
         self._check_target()
         ranges, shape = self._ranges_and_shape(inference)
+        # An index of the IR starts at 0, so each index of the text is an index of the IR plus the start of its range.
         indices = {name: self._index(name, span.extent) for name, span in ranges.items()}
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
-        box, first = tuple(indices.values()), len(self.plan.tensors)
-        done = Elaboration(self.names, self.names.roots, values)
+        box, first_slot = tuple(indices.values()), len(self.program.buffers)
+        elaboration = Elaboration(self.names, self.names.roots, values)
         spanned = inference.spanned_axes()
-        if self.scope.sized:
+        if self.scope.has_real_sizes:
             self._check_size(ranges, shape)
             self._check_spans(spanned)
-        if self.scope.sized and volume(box):
-            gathers, safe = check_accesses(done, self.target, shape, ranges)
-            add_checks(self.plan, gathers, self.scope.types)
-            done = Elaboration(self.names, self.names.roots, values, safe) if safe else done
-        subscripts = tuple(done.subscript(arg) for arg in self.target.args)
-        term = self._term(done.values[self.statement.value])
+        checks = []
+        if self.scope.has_real_sizes and volume(box):
+            gathers, safe = check_accesses(elaboration, self.target, shape, ranges)
+            checks = add_checks(self.program, gathers, self.scope.types)
+            elaboration = Elaboration(self.names, self.names.roots, values, safe) if safe else elaboration
+        subscripts = tuple(elaboration.subscript(arg) for arg in self.target.args)
+        term = self._term(elaboration.values[self.statement.value])
         comp = Comprehension(self.statement.op or "sum", shape, subscripts, box, term)
         position = expr.affine(values[self.reduced[0]]) if comp.op in ARG_OPS else None
-        write = writes.Write(self.plan, self.name, comp, position, self.old, self.statement.resets)
+        write = _Write(self.program, self.name, comp, position, self.old, self.statement.resets)
         result = write.scatter() if self.is_scatter else write.block()
         if self.declared:
-            result = writes.retyped(self.plan, result, self.declared.dtype)
+            result = _converted(self.program, result, self.declared.dtype)
         self.scope.tensors[self.name] = result
-        if shape != self._known_shape:
-            self.scope.declared_sizes[self.name] = tuple(self._size_of(name, ranges, spanned) for name in self.left)
-        self.plan.summaries.append(Summary(self.statement, ranges, result, range(first, result.slot + 1)))
+        if shape != self.known_shape:
+            # A scatter never changes the shape, so every subscript here is an index.
+            sizes = (self._size_of(name, ranges[name].extent, spanned) for name in self.left if name)
+            self.scope.declared_sizes[self.name] = tuple(sizes)
+        return LoweredStatement(self.statement, ranges, result, range(first_slot, result.slot + 1), checks)
 
     def _index(self, name: str, extent: int) -> Index:
-        return Index(self.left.index(name), extent, name) if name in self.left else self.plan.index(extent, name)
+        """Return the IR's index for `name`. The id of an index on the left is its axis, as `Program` requires."""
+        return Index(self.left.index(name), extent, name) if name in self.left else self.program.new_index(extent, name)
 
     def _check_operator(self, inference: Inference) -> None:
+        """Raise if the statement's operator does not suit its subscripts, its reduced indices or its target."""
         statement, operator = self.statement, self.statement.operator
         if statement.op is None and self.is_scatter:
             raise self.target.span.error(
@@ -99,9 +124,9 @@ class _Lowering:
                 + "To reduce over it, write `+=!`, `max=!` or another reduction in place of `=`.",
             )
         if statement.op in ARG_OPS and (len(self.reduced) != 1 or not statement.resets):
-            found = f"this has {len(self.reduced)}" if statement.resets else "this has no `!`"
+            problem = f"this has {len(self.reduced)}" if statement.resets else "this has no `!`"
             raise operator.span.error(
-                f"`{statement.op}` needs a `!` and exactly one reduced index; {found}.",
+                f"`{statement.op}` needs a `!` and exactly one reduced index; {problem}.",
                 f"Write it like `n(i) {statement.op}=! d(i, j)`.",
             )
         if not statement.resets and self.old is None:
@@ -111,15 +136,16 @@ class _Lowering:
             )
 
     def _check_target(self) -> None:
-        dims = self.old.shape if self.old else self.declared.dims if self.declared else None
+        """Raise if the target has a wrong rank, or is scattered into without a known shape."""
+        dims = self.dims
         if dims is not None and len(dims) != len(self.left):
             raise self.target.span.error(
                 f"`{self.name}` has rank {len(dims)}, but is written with {counted(len(self.left), 'subscript')}.",
                 "Give it one subscript for each axis.",
             )
-        if len(self.left) > MAX_INDICES:
-            raise self.target.span.error(f"`{self.name}` has over {MAX_INDICES} axes.", "Merge some of them.")
-        if self.is_scatter and (dims is None or None in dims):
+        if len(self.left) > MAX_RANK:
+            raise self.target.span.error(f"`{self.name}` has over {MAX_RANK} axes.", "Merge some of them.")
+        if self.is_scatter and self.known_shape is None:
             raise self.target.span.error(
                 f"the shape of `{self.name}` is unknown, and a scatter cannot infer it.",
                 f"Declare the result with sizes that parameters give, as in `(size B) -> (float(B) {self.name})`, "
@@ -127,7 +153,8 @@ class _Lowering:
             )
 
     def _ranges_and_shape(self, inference: Inference) -> tuple[dict[str, Range], tuple[int, ...]]:
-        known = self._known_shape
+        """Return the range of each index, and the shape that the target has after the statement."""
+        known = self.known_shape
         if self.is_scatter or not self.statement.resets:
             assert known is not None
             return inference.solve(known, clip=True), known
@@ -135,16 +162,17 @@ class _Lowering:
         box = [ranges[name] for name in self.left if name]
         shape = tuple(span.extent for span in box)
         if self.old is None:
-            if self.scope.sized:
+            if self.scope.has_real_sizes:
                 self._check_first_definition(ranges, shape)
             return ranges, shape
         outgrows = any(new > old for new, old in zip(shape, self.old.shape, strict=True))
         if outgrows and not self.declared and not any(span.start for span in box):
-            self.old = None  # a transpose in place, say: the name gets a new value with a new shape
+            self.old = None  # The name gets a value with a new shape, as in `a(i, j) = a(j, i)`.
             return ranges, shape
         return inference.solve(known, clip=True), self.old.shape
 
     def _check_first_definition(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
+        """Raise if an axis of a new tensor would start above 0, and warn if its shape is not the declared one."""
         for arg in self.target.args:
             if (span := ranges[arg.text]).start and span.extent:
                 raise arg.span.error(
@@ -157,8 +185,8 @@ class _Lowering:
             fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
             warn(self.target.span.show(message, fix))
 
-    def _check_spans(self, spanned: Mapping[str, Sequence[Spanned]]) -> None:
-        """Warn of an index on axes of different sizes. That is legal, but usually a slip such as `b(i)` for `b(j)`."""
+    def _check_spans(self, spanned: Mapping[str, Sequence[SpannedAxis]]) -> None:
+        """Warn of an index that spans axes of different sizes. That is legal, but is usually a typing mistake."""
         for name, axes in spanned.items():
             short, long = (pick(axes, key=lambda axis: axis.extent) for pick in (min, max))
             if short.extent < long.extent:
@@ -166,17 +194,15 @@ class _Lowering:
                 fix = f"Check the subscripts. If that is meant, say so with `where {name} in 0:{short.size}`."
                 warn(short.read.args[short.axis].span.show(message, fix))
 
-    def _size_of(
-        self, name: str | None, ranges: Mapping[str, Range], spanned: Mapping[str, Sequence[Spanned]]
-    ) -> str | None:
-        """The declared size that a new axis inherits from the range of its index, if any."""
-        assert name is not None  # A scatter never changes the shape.
+    def _size_of(self, name: str, extent: int, spanned: Mapping[str, Sequence[SpannedAxis]]) -> str | None:
+        """Return the declared size that a new axis inherits from the range of its index `name`, if there is one."""
         if name in self.names.ranges:
-            stop = self.names.ranges[name][1].text
-            return stop if self.scope.sizes.get(stop) == ranges[name].extent else None
-        return next((axis.size for axis in spanned.get(name, ()) if axis.extent == ranges[name].extent), None)
+            _, stop = self.names.ranges[name]
+            return stop.text if self.scope.sizes.get(stop.text) == extent else None
+        return next((axis.size for axis in spanned.get(name, ()) if axis.extent == extent), None)
 
     def _check_size(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
+        """Raise if the target has too many elements, or the box too many points, to count in 64 bits."""
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise self.target.span.error(
                 f"`{self.name}` would have shape {shape}, which is too large for any array.",
@@ -189,32 +215,130 @@ class _Lowering:
                 "Narrow them with `where`.",
             )
 
-    def _check_fit(self, bounds: tuple[int, int], dtype: np.dtype) -> None:
-        if not expr.fits(bounds, dtype):
-            raise self.target.span.error(
-                f"`{self.name}` has type {dtype}, which cannot hold {max(bounds, key=abs)}.",
-                f"Use a floating or a wider type (64-bit ones need JAX's 64-bit mode), or wrap with `{dtype}(...)`.",
-            )
-
     def _term(self, value: Value) -> Node:
+        """Convert the right side to the type in which the statement reduces it, or raise if that would lose values."""
         op, types = self.statement.op, self.scope.types
         if op in ARG_OPS:
             return types.numbers([value])[0]
-        present: list[Value] = [self.old.read(())] if self.old else []
+        present: list[Value] = [self.old.read(())] if self.old else []  # Only the type of this read matters.
         dtype = types.storable(types.common([value, *present], floating=op == "logsumexp"))
         if self.declared:
             wanted = self.declared.dtype
-            if (dtype.kind == "f" and wanted.kind != "f") or (wanted == expr.BOOL and kind(value) != "bool"):
+            if (dtype.kind == "f" and wanted.kind != "f") or (wanted == BOOL and kind(value) != "bool"):
                 raise self.target.span.error(
                     f"`{self.name}` is declared {wanted}, but this statement gives it {dtype} values.",
                     f"Declare it with a type that holds them, or cast with `{wanted}(...)`.",
                 )
             dtype = wanted
-        if self.scope.sized and isinstance(value, Affine) and dtype.kind in "iu":
-            self._check_fit(value.bounds(), dtype)
-        return convert(value, expr.I32 if dtype == expr.BOOL and op in ("sum", "prod") else dtype)
+        must_fit = self.scope.has_real_sizes and dtype.kind in "iu"
+        if must_fit and isinstance(value, Affine) and not expr.fits(value.bounds(), dtype):
+            raise self.target.span.error(
+                f"`{self.name}` has type {dtype}, which cannot hold {max(value.bounds(), key=abs)}.",
+                f"Use a floating or a wider type (64-bit ones need JAX's 64-bit mode), or wrap with `{dtype}(...)`.",
+            )
+        return convert(value, expr.I32 if dtype == BOOL and op in ("sum", "prod") else dtype)
 
 
-def lower_statement(statement: Statement, scope: Scope, plan: Plan, declared: Declared | None) -> None:
-    """Add the steps of `statement` to `plan`, and its result to `scope`."""
-    _Lowering(statement, scope, plan, declared).run()
+def _converted(program: Program, tensor: Buffer, dtype: np.dtype) -> Buffer:
+    """Return `tensor` as type `dtype`, and add a step that converts it if necessary."""
+    if tensor.dtype == dtype:
+        return tensor
+    axes = axes_of(tensor.shape)
+    return program.add_step(tensor.name, Comprehension.over(axes, convert(tensor.at(axes), dtype)))
+
+
+@dataclass
+class _Write:
+    """The steps that put the terms of a statement into its target.
+
+    Attributes:
+        program: The program that receives the steps.
+        name: The name of the target.
+        comp: The statement as it is written, with the target's whole shape.
+        position: The value of the reduced index, for an argmin or an argmax.
+        old: The target's value before the statement, if it has one.
+        resets: Whether the new values replace the old ones, instead of being combined with them.
+    """
+
+    program: Program
+    name: str
+    comp: Comprehension
+    position: Node | None
+    old: Buffer | None
+    resets: bool
+
+    def block(self) -> Buffer:
+        """Lower a write whose subscripts are distinct indices, each of which covers all or a part of its axis."""
+        comp = self.comp
+        subscripts = [subscript.affine or Affine() for subscript in comp.subscripts]
+        inner = [subscript.indices[0] for subscript in subscripts]
+        reduced = [index for index in comp.indices if index not in inner]
+        part = self._dense(inner, reduced)
+        if self.old is None or (self.resets and part.shape == comp.shape):
+            return part
+        axes = axes_of(comp.shape, [index.name for index in inner])
+        shifted = [expr.affine(Affine.of(axis) - s.const) for axis, s in zip(axes, subscripts, strict=True)]
+        return self._update(axes, part.read(shifted), expr.in_range(shifted, part.shape))
+
+    def scatter(self) -> Buffer:
+        """Lower a write with any other subscripts."""
+        comp, axes = self.comp, axes_of(self.comp.shape)
+
+        def fold(op: str, term: Node) -> Folded:
+            part = self._add(self._densified(replace(comp, op=op, term=term)))
+            return Folded(part.read(comp.subscripts), part.at(axes))
+
+        value = convert(decompose(comp.op, self._numeric_term(), self.position, fold), comp.dtype)
+        if self.old is not None:
+            return self._update(axes, value, self._reachable(axes) if self.resets else expr.TRUE)
+        return self.program.buffers[value.slot] if value.op == "read" else self._add(Comprehension.over(axes, value))
+
+    def _add(self, comp: Comprehension) -> Buffer:
+        return self.program.add_step(self.name, comp)
+
+    def _numeric_term(self) -> Node:
+        """Return the term, with a bool converted to an integer that can be reduced."""
+        term = self.comp.term
+        return expr.cast(term, _BYTE) if term.dtype == BOOL else term
+
+    def _dense(self, axes: Sequence[Index], reduced: Sequence[Index]) -> Buffer:
+        """Add the steps that compute the statement's values as an array whose axes are `axes`."""
+        comp = self.comp
+        if not reduced:
+            return self._add(Comprehension.over(axes, comp.term))
+        part = self._add(Comprehension.over(axes, self._numeric_term(), comp.op, reduced))
+        # A back end counts positions from 0, but the range of the reduced index may start elsewhere.
+        if comp.op in ARG_OPS and self.position and self.position.bounds.low and volume(reduced):
+            part = self._add(Comprehension.over(axes, part.at(axes) + self.position.bounds.low))
+        return _converted(self.program, part, comp.dtype)
+
+    def _densified(self, comp: Comprehension) -> Comprehension:
+        """Return `comp` as a dense reduction if that is cheap, with the index ids that `Program` requires."""
+        dense = densify(comp, comp.next_id)
+        spanning = {index: axis for axis, index in enumerate(dense.plain_axes)}
+        fresh = [
+            Index(spanning[i], i.extent, i.name) if i in spanning else self.program.new_index(i.extent, i.name)
+            for i in dense.indices
+        ]
+        return dense.substitute(dict(zip(dense.indices, map(expr.affine, fresh), strict=True)), fresh)
+
+    def _reachable(self, axes: Sequence[Index]) -> Node:
+        """Return the condition that a scatter's subscripts could reach an element on some data. `!` resets those."""
+        comp = self.comp
+        exact = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
+        subscripts = tuple(comp.subscripts[n] for n in exact)
+        indices = tuple(sorted({index for subscript in subscripts for index in subscript.free}))
+        marks = Comprehension("max", tuple(comp.shape[n] for n in exact), subscripts, indices, expr.const(1, _BYTE))
+        if marks.is_dense:
+            return expr.TRUE
+        return self._add(self._densified(marks)).at([axes[n] for n in exact]) > 0
+
+    def _update(self, axes: Sequence[Index], value: Node, covered: Node) -> Buffer:
+        """Add the step that merges `value` into the old buffer, at the elements where `covered` holds."""
+        assert self.old is not None
+        dtype = promote(self.old.dtype, value.dtype)
+        present, value = convert(self.old.at(axes), dtype), convert(value, dtype)
+        if not self.resets:
+            op = _COMBINE[self.comp.op]
+            value = expr.apply({"max": "or", "min": "and"}[op] if dtype == BOOL else op, present, value)
+        return self._add(Comprehension.over(axes, expr.select(covered, value, present)))

@@ -1,4 +1,4 @@
-"""The syntax tree, and the places in the text that errors point at."""
+"""The syntax tree, the places in the text that errors point at, and the suggestions that errors make."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from densor._common.errors import ProgramError
 
-_CONTEXT = 60  # characters shown on each side of the caret
+_CONTEXT = 60  # An error shows up to twice this many characters on each side of the caret.
 # Constants that other languages have, by their names in lower case. They are not built in, because names such as `e`
 # are common for indices and parameters, and a forgotten declaration would then pass as a number.
 _CONSTANTS = {
@@ -30,7 +30,7 @@ _SPELLINGS = {
 
 
 class Span(NamedTuple):
-    """A stretch of a program's text."""
+    """A range of characters in a program's text."""
 
     source: str
     start: int
@@ -38,10 +38,11 @@ class Span(NamedTuple):
 
     @property
     def line(self) -> int:
+        """The number of the line on which the span starts, counted from 1."""
         return self.source.count("\n", 0, self.start) + 1
 
     def show(self, message: str, fix: str = "") -> str:
-        """`message`, this line with a caret under it, and then `fix`."""
+        """Return `message`, then the line of text with carets under this span, and then the advice `fix`."""
         first = self.source.rfind("\n", 0, self.start) + 1
         before = self.source[first : self.start].replace("\t", " ").lstrip(" \ufeff")
         after = self.source[self.start : self.start + 2 * _CONTEXT].partition("\n")[0].replace("\t", " ")
@@ -55,15 +56,15 @@ class Span(NamedTuple):
         return ProgramError(self.show(message, fix))
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known name most like `name`, or nothing."""
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known name most like `name`, or an empty string if none is close."""
     folded = {other.lower(): other for other in known}
-    found = difflib.get_close_matches(name[:100].lower(), folded, n=1, cutoff=0.5)
-    return f"Did you mean `{folded[found[0]]}`? " if found else ""
+    matches = difflib.get_close_matches(name[:100].lower(), folded, n=1, cutoff=0.5)
+    return f"Did you mean `{folded[matches[0]]}`? " if matches else ""
 
 
 def advice_on_constant(name: str) -> str:
-    """What to write in place of `name`, if it is a constant in another language, and otherwise nothing."""
+    """Return what to write in place of `name` if it is a constant in another language, or else an empty string."""
     if spelling := _SPELLINGS.get(name.lower()):
         return f"Write `{spelling}`."
     if value := _CONSTANTS.get(name.lower()):
@@ -73,13 +74,17 @@ def advice_on_constant(name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """An expression. `kind` is number, name, call, unary, binary or ternary; `text` is its main token."""
+    """An expression as it is written. Two occurrences of the same text are different objects.
+
+    `kind` is number, name, call, unary, binary or ternary. `text` is the main token: the number, the name or the
+    operator. A read of a tensor is a call.
+    """
 
     kind: str
     text: str
     span: Span = field(repr=False)
     args: tuple[Expr, ...] = field(default=(), repr=False)
-    depth: int = 0
+    depth: int = 0  # How deeply the expression is nested, not counting binary operators.
 
 
 class Declaration(NamedTuple):
@@ -92,7 +97,12 @@ class Declaration(NamedTuple):
 
 
 class Clause(NamedTuple):
-    """An item of a `where` list: a range with its two bounds, a let, or an `exists`."""
+    """An item of a `where` list. `kind` is one of the following.
+
+    - "range" is `name in start:stop`, and `args` holds the two bounds.
+    - "let" is `name = expression`, and `args` holds the expression.
+    - "exists" is `exists expression`. It has no name, and `args` holds the expression.
+    """
 
     kind: str
     name: Expr | None
@@ -100,7 +110,11 @@ class Clause(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """`target op= value`. `op` is None for plain `=`, and `resets` says whether the old value is dropped."""
+    """The statement `target operator value where clauses`.
+
+    `op` is the IR's name for the reduction, or None for a plain `=`. `resets` says whether the target's old value is
+    discarded, as it is by `=` and by a reduction with `!`.
+    """
 
     target: Expr
     op: str | None
@@ -112,6 +126,8 @@ class Statement(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """One `def` of a program. It compares and hashes by identity, so it is a cheap cache key."""
+
     name: str
     parameters: tuple[Declaration, ...]
     results: tuple[Declaration, ...]

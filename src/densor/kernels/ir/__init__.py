@@ -1,1 +1,11 @@
-"""The one intermediate form: comprehensions over boxes of indices, with concrete sizes."""
+"""The intermediate representation (IR), which front ends produce and back ends consume. All of its sizes are concrete.
+
+From the smallest part to the largest:
+
+- `affine.py` defines an *index*, which is a loop variable, and integer linear combinations of indices. The *box* of
+  some indices is the set of all the combinations of their values.
+- `expr.py` defines scalar expressions of indices and array elements. `graph.py` and `rewrite.py` walk and rewrite them.
+  `jax_functions.py` defines the functions that an expression may call although they have no native code.
+- `comprehension.py` defines the computation of one array, as `out[subscripts] op= term` over a box.
+- `program.py` defines a sequence of comprehensions, in which each may read the results of earlier ones.
+"""

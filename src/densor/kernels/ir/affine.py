@@ -1,18 +1,22 @@
-"""Indices, and exact integer combinations of them."""
+"""Indices, and affine combinations of them such as `2*i + k - 1`.
+
+The coefficients are Python ints, so this arithmetic is exact and never overflows.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-UNKNOWN = -1  # the extent of an index whose range is still being inferred
-FAR = 1 << 200  # beyond every bound that matters
+UNKNOWN = -1  # An index has this extent while a front end is still inferring its range.
+_INFINITY = 1 << 200  # This stands for an unknown bound. It is far beyond the range of every integer type.
 
 
 class Index(NamedTuple):
-    """A variable that runs over 0, 1, ..., extent - 1."""
+    """A loop variable that runs over 0, 1, ..., extent - 1. The `id` tells apart indices that have the same name."""
 
     id: int
     extent: int
@@ -20,19 +24,37 @@ class Index(NamedTuple):
 
 
 def volume(indices: Iterable[Index]) -> int:
-    """The number of points in the box that `indices` span."""
+    """Return the number of points in the box of `indices`, which is the product of their extents."""
     return math.prod(index.extent for index in indices)
+
+
+def axes_of(shape: Sequence[int], names: Sequence[str] = ()) -> list[Index]:
+    """Return one index for each axis of an array of this shape. The id of each is the number of its axis."""
+    pairs = itertools.zip_longest(shape, names)
+    return [Index(axis, extent, name or f"o{axis}") for axis, (extent, name) in enumerate(pairs)]
+
+
+class Bounds(NamedTuple):
+    """The least and the greatest value that an integer can have."""
+
+    low: int
+    high: int
 
 
 @dataclass(frozen=True, slots=True)
 class Affine:
-    """`const + sum(coefficient * index)`, with sorted terms and no zero coefficient."""
+    """The integer `const + sum(coefficient * index)`.
+
+    `terms` holds the pairs `(index, coefficient)`. They are sorted and no coefficient is 0, so that equal combinations
+    compare equal.
+    """
 
     terms: tuple[tuple[Index, int], ...] = ()
     const: int = 0
 
     @staticmethod
     def of(value: Affine | Index | int) -> Affine:
+        """Convert an index or an int to an `Affine`."""
         if isinstance(value, Affine):
             return value
         return Affine(((value, 1),)) if isinstance(value, Index) else Affine((), value)
@@ -42,7 +64,7 @@ class Affine:
         merged = dict(self.terms)
         for index, coefficient in other.terms:
             merged[index] = merged.get(index, 0) + coefficient
-        return Affine(tuple(sorted(term for term in merged.items() if term[1])), self.const + other.const)
+        return Affine(tuple(sorted((index, c) for index, c in merged.items() if c)), self.const + other.const)
 
     def __sub__(self, other: Affine | Index | int) -> Affine:
         return self + Affine.of(other) * -1
@@ -61,26 +83,28 @@ class Affine:
 
     @property
     def plain(self) -> Index | None:
-        """The index, if this is nothing but one."""
-        if len(self.terms) == 1 and self.terms[0][1] == 1 and self.const == 0:
-            return self.terms[0][0]
-        return None
+        """The index, if this combination is a single index with no scale and no offset, and otherwise None."""
+        if len(self.terms) != 1 or self.const:
+            return None
+        ((index, coefficient),) = self.terms
+        return index if coefficient == 1 else None
 
     def coefficient(self, index: Index) -> int:
         return next((c for other, c in self.terms if other == index), 0)
 
-    def bounds(self) -> tuple[int, int]:
-        """The least and the greatest value over the box."""
+    def bounds(self) -> Bounds:
+        """Return the least and the greatest value that this combination takes as its indices run over their box."""
         low = high = self.const
         for index, coefficient in self.terms:
             if index.extent == UNKNOWN:
-                return -FAR, FAR
+                return Bounds(-_INFINITY, _INFINITY)
             reach = coefficient * max(index.extent - 1, 0)
             low, high = low + min(reach, 0), high + max(reach, 0)
-        return low, high
+        return Bounds(low, high)
 
     def substitute(self, values: Mapping[Index, Affine]) -> Affine:
-        result = Affine(tuple(term for term in self.terms if term[0] not in values), self.const)
+        """Replace each index that is a key of `values` by its value there."""
+        result = Affine(tuple((index, c) for index, c in self.terms if index not in values), self.const)
         for index, coefficient in self.terms:
             if index in values:
                 result += values[index] * coefficient

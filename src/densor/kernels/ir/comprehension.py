@@ -1,8 +1,14 @@
-"""The comprehension: `out[subscripts] op= term` at every point of a box of indices."""
+"""Comprehensions, which are the unit of work that a back end computes, and their form as text.
+
+A comprehension computes one array as `out[subscripts] op= term` at every point of a box of indices. For example, a
+matrix product is `out[i, j] += a[i, k] * b[k, j]` over the box of `i`, `j` and `k`. The form is that of a statement in
+Tensor Comprehensions.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,15 +23,28 @@ from densor.kernels.ir.rewrite import next_id, rewrite, substitute, walk
 ARG_OPS = ("argmin", "argmax")
 
 
+def spanning_index(subscript: Node, extent: int) -> Index | None:
+    """Return the index that `subscript` is, if it is a plain index that runs over the whole `extent`, or else None."""
+    index = form.plain if (form := subscript.affine) else None
+    return index if index and index.extent == extent else None
+
+
 @dataclass(frozen=True, repr=False)
 class Comprehension:
-    """One array, computed from operands that its reads name by slot.
+    """The computation of one array from operands, which its reads name by slot.
 
-    The output starts from the identity of `op`, and a term whose subscripts are out of range is dropped.
-    It is *dense* if its subscripts are distinct indices that span it, and otherwise a scatter. `op` is
-    sum, prod, max or min; a dense one may also be logsumexp, argmin or argmax. With nothing to reduce, a
-    dense comprehension is its term, and its `op` is sum. `name` says where it came from, for profilers, and is given
-    when it is bound to the JAX primitive.
+    The output starts from the identity of `op`, and a term whose subscripts are out of range is dropped. A
+    comprehension is *dense* if its subscripts are distinct indices that each span a whole axis of the output, and
+    otherwise it is a *scatter*. A dense comprehension that reduces over no index is *pointwise*: it equals its term.
+
+    Attributes:
+        op: The reduction, which is sum, prod, max or min. A dense comprehension may also have logsumexp, argmin or
+            argmax. A pointwise one always has sum.
+        shape: The shape of the output.
+        subscripts: For each axis of the output, the position that a term goes to.
+        indices: All the indices of the box.
+        term: The value that each point of the box contributes.
+        name: The name that a profiler shows. It is set when the comprehension is bound to the JAX primitive.
     """
 
     op: str
@@ -37,7 +56,7 @@ class Comprehension:
 
     @staticmethod
     def over(axes: Sequence[Index], term: Node, op: str = "sum", reduced: Sequence[Index] = ()) -> Comprehension:
-        """The dense comprehension with the given output axes."""
+        """Return the dense comprehension that has the output axes `axes`, and reduces `term` over `reduced`."""
         shape = tuple(axis.extent for axis in axes)
         subscripts = tuple(expr.affine(axis) for axis in axes)
         return Comprehension(op if reduced else "sum", shape, subscripts, (*axes, *reduced), term)
@@ -48,6 +67,7 @@ class Comprehension:
 
     @property
     def size(self) -> int:
+        """The number of elements of the output."""
         return math.prod(self.shape)
 
     @property
@@ -56,12 +76,11 @@ class Comprehension:
 
     @cached_property
     def plain_axes(self) -> tuple[Index | None, ...]:
-        """For each output axis, the index that alone spans it, if there is one."""
-        found: list[Index | None] = []
-        for subscript, extent in zip(self.subscripts, self.shape, strict=True):
-            index = subscript.affine.plain if subscript.affine else None
-            found.append(index if index and index.extent == extent and index not in found else None)
-        return tuple(found)
+        """For each output axis, the index that is its subscript and spans it, or None if there is no such index."""
+        axes: list[Index | None] = []
+        for index in map(spanning_index, self.subscripts, self.shape):
+            axes.append(None if index in axes else index)
+        return tuple(axes)
 
     @property
     def is_dense(self) -> bool:
@@ -78,10 +97,12 @@ class Comprehension:
 
     @cached_property
     def reduced(self) -> tuple[Index, ...]:
+        """The indices that span no output axis."""
         return tuple(index for index in self.indices if index not in self.plain_axes)
 
     @cached_property
     def nodes(self) -> list[Node]:
+        """Every node of the subscripts and of the term, with arguments before the nodes that use them."""
         return walk(*self.subscripts, self.term)
 
     @cached_property
@@ -90,31 +111,92 @@ class Comprehension:
 
     @cached_property
     def next_id(self) -> int:
+        """An index id that is above all those that this comprehension uses."""
         return next_id([*self.subscripts, self.term], self.indices)
 
     def with_term(self, op: str, term: Node) -> Comprehension:
-        """Another reduction over the same box into the same subscripts."""
+        """Return the reduction `op` of another term, over the same box and into the same subscripts."""
         return Comprehension("sum" if self.is_pointwise else op, self.shape, self.subscripts, self.indices, term)
 
     def read_back(self, slot: int, dtype: np.dtype) -> Node:
-        """The element of an array shaped like the output that each term goes to."""
+        """Return a read of `slot`, an array with the output's shape, at the element that the current term goes to."""
         return expr.read(slot, self.shape, dtype, self.subscripts)
 
     def map_reads(self, rule: Callable[[Node], Node]) -> Comprehension:
+        """Return a copy in which each read is replaced by `rule(read)`."""
         *subscripts, term = rewrite([*self.subscripts, self.term], lambda n: rule(n) if n.op == "read" else n)
         return Comprehension(self.op, self.shape, tuple(subscripts), self.indices, term)
 
     def substitute(self, values: Mapping[Index, Node], indices: Sequence[Index]) -> Comprehension:
-        """A change of variables to the box `indices`."""
+        """Change variables: replace old indices by `values`, which are expressions of the new box `indices`."""
         subscripts = tuple(substitute(subscript, values) for subscript in self.subscripts)
         term = expr.cast(substitute(self.term, values), self.term.dtype)
         return Comprehension(self.op, self.shape, subscripts, tuple(indices), term)
 
     def compact(self) -> tuple[Comprehension, list[int]]:
-        """The same with its slots numbered 0, 1, ..., and the slots that those were."""
+        """Return a copy whose slots are renumbered 0, 1, ..., and the old slot for each new number."""
         slots = list(dict.fromkeys(node.slot for node in self.reads))
         number = {slot: n for n, slot in enumerate(slots)}
         return self.map_reads(lambda n: expr.read(number[n.slot], n.shape, n.dtype, n.args)), slots
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(f'{index.name}:{index.extent}' for index in self.indices)})"
+
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "/", "mod": "%",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&&", "or": "||",
+}  # fmt: skip
+_ASSIGN = {"sum": "+", "prod": "*"}
+_MAX_WIDTH = 70  # A subexpression whose text is longer than this gets a line of its own.
+
+
+def _format_box(indices: Sequence[Index]) -> str:
+    return ", ".join(f"{index.name} in 0:{index.extent}" for index in indices)
+
+
+def _bare(text: str) -> str:
+    """Remove the parentheses that `_format_node` puts round a whole expression."""
+    return text[1:-1] if text.startswith("(") else text
+
+
+def _format_node(node: Node, args: list[str], names: Sequence[str]) -> str:
+    """Return the text of `node`, given the text of each argument and the name of each slot."""
+    listed = ", ".join(map(_bare, args))
+    match node.op:
+        case "const":
+            return str(node.dtype.type(node.value))
+        case "affine":
+            return str(node.form) if node.form.plain else f"({node.form})"
+        case "nonneg":
+            return f"({node.form} >= 0)"
+        case "read":
+            return f"{names[node.slot]}({listed})"
+        case "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        case "cast":
+            return f"{node.dtype}({listed})"
+        case "reduce":
+            return f"{node.reduction}({listed} for {_format_box(node.indices)})"
+        case "call":
+            return f"{node.function}({listed})"
+    return f"({args[0]} {_INFIX[node.op]} {args[1]})" if node.op in _INFIX else f"{node.op}({listed})"
+
+
+def format_comprehension(comp: Comprehension, target: str, names: Sequence[str]) -> list[str]:
+    """Return lines of text that show `comp`, with its output called `target` and its slots called `names`.
+
+    A subexpression that is used twice is written once and named, so the text is linear in the number of nodes.
+    """
+    uses = Counter(arg for node in comp.nodes for arg in node.args)
+    text: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in comp.nodes:
+        text[node] = _format_node(node, [text[arg] for arg in node.args], names)
+        if node.args and node is not comp.term and (uses[node] > 1 or len(text[node]) > _MAX_WIDTH):
+            lines.append(f"%{len(lines)} = {_bare(text[node])}")
+            text[node] = f"%{len(lines) - 1}"
+    assign = "=" if comp.is_pointwise else f"{_ASSIGN.get(comp.op, comp.op)}=!"
+    left = ", ".join(_bare(text[subscript]) for subscript in comp.subscripts)
+    where = f" where {_format_box(comp.indices)}" if comp.indices else ""
+    return [*lines, f"{target}({left}) {assign} {_bare(text[comp.term])}{where}"]

@@ -1,36 +1,54 @@
-"""Scalar expressions: one interned node type, and the constructors that fold it.
+"""Scalar expressions: one node type, and the constructors that simplify nodes as they build them.
 
-Every operation is total. A read out of range gives 0, as does an integer division by 0, so a back end
-may evaluate anything anywhere and no expression can touch memory outside its operands.
+A node's `op` is one of the following. `Payload` lists the fields that each kind has besides its arguments.
+
+- `const` is a number. `affine` is an affine combination of indices, and `nonneg` tests whether one is at least 0.
+- `read` is an element of an operand, and its arguments are the subscripts. An *operand* is an array that the expression
+  names by a number, its *slot*. The native back ends replace each `read` by a `load` from a flat address.
+- `reduce` is a reduction of its argument over some indices. That is how a temporary, such as a squared distance, lives
+  inside its readers. An index is *free* in an expression if no `reduce` in the expression runs over it.
+- `cast` converts its argument to the node's type, and `select` is `condition ? then : otherwise`.
+- `call` applies a function of `jax_functions.py`.
+- Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX.
+
+Three rules hold throughout the compiler.
+
+- Every operation is total. A read out of range gives 0, and so does an integer division by 0. So a back end may
+  evaluate both branches of a select, and no expression can touch memory outside its operands.
+- Nodes are interned (hash-consed): equal expressions are one object. So a repeated subexpression costs nothing extra.
+- Floating-point arithmetic is never rewritten. The derivative of a max finds the greatest term by recomputing the terms
+  and comparing them with the result, so both kernels must round each term in the same way.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from densor.kernels.ir.affine import Affine, Index, volume
+from densor.kernels.ir.affine import Affine, Bounds, Index, volume
 
 BOOL, I32, I64 = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 
-SHORT_SUM = 64  # a float32 sum of more terms than this is accumulated in float64
-LONG_SUM = 1 << 16  # from here on its float32 chunks are half as long, for a relative error of 1e-6
+# These two limits keep the relative error of a long float32 sum under 1e-6. Lower ones would trade speed for accuracy.
+SHORT_SUM = 64  # A float32 sum of more terms than this is accumulated in float64.
+LONG_SUM = 1 << 16  # From this many terms on, native code adds up shorter chunks in float32 before it widens them.
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # a reduction's binary operation
+COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # The binary operation of each reduction.
 
 
 class Payload(NamedTuple):
     """What a node holds besides its arguments. Each field is set only for the operations that its comment names."""
 
-    value: Any = None  # const: a Python bool, int or float
+    value: Any = None  # const: a Python bool, int or float, according to the node's dtype
     form: Affine = Affine.of(0)  # affine: the combination of indices; nonneg: the combination that is compared with 0
-    slot: int = -1  # read and load: the number of the operand
+    slot: int = -1  # read and load: the slot of the operand
     shape: tuple[int, ...] = ()  # read: the shape of the operand
     size: int = 0  # load: the number of elements of the operand
     reduction: str = ""  # reduce: sum, prod, max or min
@@ -40,12 +58,15 @@ class Payload(NamedTuple):
 
 
 NO_PAYLOAD = Payload()
+_NO_BOUNDS = Bounds(0, 0)
 
 
 class Node:
-    """An expression. Equal expressions are one object, so `is` compares them.
+    """An immutable scalar expression. Build one with the functions of this module, or with Python's operators.
 
-    The fields of its `payload` are also attributes of the node itself.
+    Equal expressions are one object, so `is` and `==` compare structure. Use `eq` to build a comparison. The fields of
+    `payload` are also attributes of the node itself. `free` is the set of its free indices. `bounds` limits its value,
+    and means something only for an integer.
     """
 
     __slots__ = ("__weakref__", "args", "bounds", "dtype", "free", "op", "payload", *Payload._fields)
@@ -55,53 +76,55 @@ class Node:
         self.value, self.form, self.slot, self.shape, self.size = payload[:5]
         self.reduction, self.indices, self.function, self.partials = payload[5:]
         self.free: frozenset[Index] = _free_indices(op, args, payload)
-        self.bounds: tuple[int, int] = _integer_bounds(self) if dtype.kind in "iu" else (0, 0)
+        self.bounds: Bounds = _integer_bounds(self) if dtype.kind in "iu" else _NO_BOUNDS
 
     @property
     def affine(self) -> Affine | None:
-        """This integer as a combination of indices, if it is one."""
+        """This node as an affine combination of indices, or None if it is not one. An integer constant counts."""
         if self.op == "affine":
             return self.form
         return Affine.of(self.value) if self.op == "const" and self.dtype.kind in "iu" else None
 
     def equals(self, value: float) -> bool:
+        """Return whether this node is the constant `value`."""
         return self.op == "const" and self.value == value
 
-    def _like(self, other: Node | float) -> Node:
+    def _as_node(self, other: Node | float) -> Node:
+        """Convert a Python number to a constant of this node's type."""
         return other if isinstance(other, Node) else const(other, self.dtype)
 
     def __add__(self, other: Node | float) -> Node:
-        return apply("add", self, self._like(other))
+        return apply("add", self, self._as_node(other))
 
     def __sub__(self, other: Node | float) -> Node:
-        return apply("sub", self, self._like(other))
+        return apply("sub", self, self._as_node(other))
 
     def __mul__(self, other: Node | float) -> Node:
-        return apply("mul", self, self._like(other))
+        return apply("mul", self, self._as_node(other))
 
     def __truediv__(self, other: Node | float) -> Node:
-        return apply("div", self, self._like(other))
+        return apply("div", self, self._as_node(other))
 
     def __rsub__(self, other: float) -> Node:
-        return self._like(other) - self
+        return self._as_node(other) - self
 
     def __rtruediv__(self, other: float) -> Node:
-        return self._like(other) / self
+        return self._as_node(other) / self
 
     def __neg__(self) -> Node:
         return apply("neg", self)
 
     def __lt__(self, other: Node | float) -> Node:
-        return apply("lt", self, self._like(other))
+        return apply("lt", self, self._as_node(other))
 
     def __gt__(self, other: Node | float) -> Node:
-        return apply("lt", self._like(other), self)
+        return apply("lt", self._as_node(other), self)
 
     def __ge__(self, other: Node | float) -> Node:
-        return apply("le", self._like(other), self)
+        return apply("le", self._as_node(other), self)
 
     def eq(self, other: Node | float) -> Node:
-        return apply("eq", self, self._like(other))
+        return apply("eq", self, self._as_node(other))
 
     def __and__(self, other: Node) -> Node:
         return apply("and", self, other)
@@ -122,39 +145,42 @@ def _free_indices(op: str, args: tuple[Node, ...], payload: Payload) -> frozense
     return free.difference(payload.indices) if op == "reduce" else free
 
 
-def limits(dtype: np.dtype) -> tuple[int, int]:
-    """The lowest and the highest value of an integer type."""
+@functools.cache
+def limits(dtype: np.dtype) -> Bounds:
+    """Return the lowest and the highest value of an integer type."""
     bits = 8 * dtype.itemsize
-    return (0, (1 << bits) - 1) if dtype.kind == "u" else (-(1 << bits - 1), (1 << bits - 1) - 1)
+    return Bounds(0, (1 << bits) - 1) if dtype.kind == "u" else Bounds(-(1 << bits - 1), (1 << bits - 1) - 1)
 
 
 def fits(bounds: tuple[int, int], dtype: np.dtype) -> bool:
-    low, high = limits(dtype)
-    return low <= bounds[0] and bounds[1] <= high
+    """Return whether an integer type can hold every value between the two `bounds`."""
+    (low, high), allowed = bounds, limits(dtype)
+    return allowed.low <= low and high <= allowed.high
 
 
-_BOUNDS: dict[str, Any] = {
-    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
-    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
-    "mul": lambda a, b: (min(x * y for x in a for y in b), max(x * y for x in a for y in b)),
-    "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
-    "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    "mod": lambda a, b: (0, b[1] - 1) if b[0] > 0 else None,
-    "floordiv": lambda a, b: (a[0] // b[0], a[1] // b[0]) if b[0] == b[1] > 0 else None,
-    "select": lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
+# These rules of interval arithmetic give the bounds of a result from the bounds of its arguments, or None if unknown.
+_BOUNDS: dict[str, Callable[..., Bounds | None]] = {
+    "add": lambda a, b: Bounds(a.low + b.low, a.high + b.high),
+    "sub": lambda a, b: Bounds(a.low - b.high, a.high - b.low),
+    "mul": lambda a, b: Bounds(min(x * y for x in a for y in b), max(x * y for x in a for y in b)),
+    "min": lambda a, b: Bounds(min(a.low, b.low), min(a.high, b.high)),
+    "max": lambda a, b: Bounds(max(a.low, b.low), max(a.high, b.high)),
+    "mod": lambda a, b: Bounds(0, b.high - 1) if b.low > 0 else None,
+    "floordiv": lambda a, b: Bounds(a.low // b.low, a.high // b.low) if b.low == b.high > 0 else None,
+    "select": lambda _, a, b: Bounds(min(a.low, b.low), max(a.high, b.high)),
 }
 
 
-def _integer_bounds(node: Node) -> tuple[int, int]:
-    """Bounds that let clamped and wrapped subscripts go unchecked."""
-    found = None
-    if node.affine is not None:
-        found = node.affine.bounds()
+def _integer_bounds(node: Node) -> Bounds:
+    """Return bounds on the value of `node`. They prove that subscripts such as `min(i, n - 1)` need no check."""
+    bounds = None
+    if (form := node.affine) is not None:
+        bounds = form.bounds()
     elif node.op == "cast" and node.args[0].dtype.kind in "iu":
-        found = node.args[0].bounds
+        bounds = node.args[0].bounds
     elif node.op in _BOUNDS:
-        found = _BOUNDS[node.op](*(arg.bounds for arg in node.args))
-    return found if found and fits(found, node.dtype) else limits(node.dtype)
+        bounds = _BOUNDS[node.op](*(arg.bounds for arg in node.args))
+    return bounds if bounds and fits(bounds, node.dtype) else limits(node.dtype)
 
 
 _nodes: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
@@ -162,9 +188,11 @@ _lock = threading.RLock()
 
 
 def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload = NO_PAYLOAD) -> Node:
-    """The one node with these parts."""
-    # Ids keep the table from holding children alive; repr tells -0.0 from 0.0 and makes NaN equal itself.
-    key = (op, tuple(map(id, args)), dtype, repr(payload.value) if op == "const" else payload is NO_PAYLOAD or payload)
+    """Return the unique node that has these parts, and create it if there is none. Nothing is simplified."""
+    # The key holds the ids of the arguments, so that the table does not keep them alive. A constant is keyed by its
+    # repr, which tells -0.0 from 0.0 and makes NaN equal to itself. The empty payload is left out to save hashing it.
+    fields = None if payload is NO_PAYLOAD else payload
+    key = (op, tuple(map(id, args)), dtype, repr(payload.value) if op == "const" else fields)
     with _lock:
         node = _nodes.get(key)
         if node is None:
@@ -173,6 +201,7 @@ def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload = 
 
 
 def const(value: float, dtype: np.dtype) -> Node:
+    """Return a constant of the given type. An integer that does not fit wraps, and a float is rounded."""
     if dtype.kind in "iu":
         low, high = limits(dtype)
         return intern("const", (), dtype, Payload(value=(int(value) - low) % (high - low + 1) + low))
@@ -184,19 +213,20 @@ TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 
 def affine(value: Affine | Index | int) -> Node:
-    """An integer node that holds `value` exactly."""
+    """Return an integer node that holds `value` exactly. Its type is int32 if that is wide enough, or else int64."""
     value = Affine.of(value)
     dtype = I32 if fits(value.bounds(), I32) else I64
     return intern("affine", (), dtype, Payload(form=value)) if value.terms else const(value.const, dtype)
 
 
 def nonneg(value: Affine) -> Node:
-    """Whether `value >= 0`."""
+    """Return the condition `value >= 0`, which is a constant if the extents of the indices decide it."""
     low, high = value.bounds()
     return const(low >= 0, BOOL) if low >= 0 or high < 0 else intern("nonneg", (), BOOL, Payload(form=value))
 
 
 def read(slot: int, shape: tuple[int, ...], dtype: np.dtype, subscripts: Sequence[Node]) -> Node:
+    """Return an element of the operand in `slot`, whose shape and type are `shape` and `dtype`."""
     return intern("read", tuple(subscripts), dtype, Payload(slot=slot, shape=shape))
 
 
@@ -209,7 +239,8 @@ def cast(node: Node, dtype: np.dtype) -> Node:
 
 
 def select(condition: Node, then: Node, otherwise: Node | float) -> Node:
-    otherwise = then._like(otherwise)
+    """Return the expression `condition ? then : otherwise`."""
+    otherwise = then._as_node(otherwise)
     if condition is TRUE or then is otherwise:
         return then
     if condition is FALSE:
@@ -218,28 +249,34 @@ def select(condition: Node, then: Node, otherwise: Node | float) -> Node:
 
 
 def _fold_logic(op: str, args: tuple[Node, ...]) -> Node | None:
+    """Return a simpler equivalent of an `and`, an `or` or a `not`, or None if there is none."""
     a, b = args[0], args[-1]
     if op == "not":
         if a.op == "nonneg":
             return nonneg(-a.form - 1)
-        return const(not a.value, BOOL) if a.op == "const" else a.args[0] if a.op == "not" else None
+        if a.op == "const":
+            return const(not a.value, BOOL)
+        return a.args[0] if a.op == "not" else None
     neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
     if absorbing in args:
         return absorbing
-    return b if a is neutral or a is b else a if b is neutral else None
+    if a is neutral or a is b:
+        return b
+    return a if b is neutral else None
 
 
 def _fold_order(op: str, a: Node, b: Node) -> Node | None:
+    """Return TRUE or FALSE if the bounds of two integers decide the comparison `op`, and otherwise None."""
     margin = 1 if op == "lt" else 0
-    if a.bounds[1] + margin <= b.bounds[0]:
+    if a.bounds.high + margin <= b.bounds.low:
         return TRUE
-    return FALSE if a.bounds[0] + margin > b.bounds[1] else None
+    return FALSE if a.bounds.low + margin > b.bounds.high else None
 
 
 def apply(op: str, *args: Node) -> Node:
-    """An elementwise operation on arguments of one type.
+    """Return the elementwise operation `op` on arguments that all have one type.
 
-    Floating arithmetic is never rewritten: a derivative kernel must recompute a term bit for bit.
+    Only logic and comparisons of integers are simplified, since floating-point arithmetic is never rewritten.
     """
     folded = None
     if op in ("and", "or", "not"):
@@ -250,37 +287,35 @@ def apply(op: str, *args: Node) -> Node:
 
 
 def call(name: str, args: Sequence[Node], partials: tuple[int, ...] = ()) -> Node:
+    """Return a call of a function in `jax_functions.py`, differentiated by the arguments that `partials` lists."""
     return intern("call", tuple(args), args[0].dtype, Payload(function=name, partials=partials))
 
 
 def identity(op: str, dtype: np.dtype) -> Node:
-    """What a reduction gives over an empty range, and so a term that changes nothing."""
+    """Return the identity of the reduction `op`: its result for no terms, and so a term that changes nothing."""
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else limits(dtype)
     values = {"sum": 0, "prod": 1, "max": low, "argmax": low, "logsumexp": low, "min": high, "argmin": high}
     return const(values[op], dtype)
 
 
 def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
-    """The type that a reduction is accumulated in."""
+    """Return the type of the accumulator for a reduction of `num_terms` terms of type `dtype`."""
     return F64 if op in ("sum", "logsumexp") and dtype == F32 and num_terms > SHORT_SUM else dtype
 
 
 def reduce(op: str, indices: Sequence[Index], term: Node) -> Node:
-    """A reduction inside an expression: a sum, prod, max or min, folded in index order."""
+    """Return a reduction inside an expression. `op` is sum, prod, max or min, and terms are combined in index order."""
     if volume(indices) == 0:
         return identity(op, term.dtype)
     return intern("reduce", (term,), term.dtype, Payload(reduction=op, indices=tuple(indices))) if indices else term
 
 
 def all_of(conditions: Iterable[Node]) -> Node:
-    result = TRUE
-    for condition in conditions:
-        result &= condition
-    return result
+    return functools.reduce(Node.__and__, conditions, TRUE)
 
 
 def within(subscript: Node, extent: int) -> Node:
-    """Whether `0 <= subscript < extent`."""
+    """Return the condition `0 <= subscript < extent`."""
     if subscript.affine is not None:
         return nonneg(subscript.affine) & nonneg(-subscript.affine + (extent - 1))
     wide = subscript if fits((0, extent), subscript.dtype) else cast(subscript, I64)
@@ -288,11 +323,12 @@ def within(subscript: Node, extent: int) -> Node:
 
 
 def in_range(subscripts: Sequence[Node], shape: Sequence[int]) -> Node:
+    """Return the condition that `subscripts` name an element of an array of this shape."""
     return all_of(within(subscript, extent) for subscript, extent in zip(subscripts, shape, strict=True))
 
 
 def same(a: Node, b: Node) -> Node:
-    """Whether two subscripts are equal."""
+    """Return the condition that two subscripts are equal. Their types may differ."""
     if a.affine is not None and b.affine is not None:
         return nonneg(a.affine - b.affine) & nonneg(b.affine - a.affine)
     dtype = np.promote_types(a.dtype, b.dtype)

@@ -1,4 +1,4 @@
-"""Graph traversal without recursion: a sum of 10^5 terms is a tree 10^5 deep."""
+"""Graph traversal without recursion. A sum of 10^5 terms is a tree 10^5 deep, which would overflow Python's stack."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
-    """Everything reachable from `roots`, once each, children before their parents."""
+    """Return every node that is reachable from `roots`, once each, with children before their parents."""
     order: list[T] = []
     seen: set[T] = set()
     for root in roots:
@@ -16,11 +16,13 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
         seen.add(root)
         stack = [(root, iter(children(root)))]
         while stack:
-            for child in stack[-1][1]:
+            node, remaining = stack[-1]
+            for child in remaining:
                 if child not in seen:
                     seen.add(child)
                     stack.append((child, iter(children(child))))
                     break
             else:
-                order.append(stack.pop()[0])
+                order.append(node)
+                stack.pop()
     return order

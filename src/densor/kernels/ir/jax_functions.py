@@ -1,4 +1,9 @@
-"""The builtins that have no native code, as JAX functions. Each means what it does in CUDA's math library."""
+"""The functions that a `call` node may name. They have no native code, and are defined here in JAX.
+
+Each has the name and the meaning that it has in CUDA's math library. A comprehension that calls one of them runs on the
+`xla` back end, and JAX supplies the derivatives. To add a builtin of this kind, add one line to `JAX_FUNCTIONS`. "DLMF"
+is the NIST Digital Library of Mathematical Functions.
+"""
 
 import functools
 import math
@@ -12,25 +17,26 @@ from jax.scipy import special
 
 
 def _sinpi(x: Array) -> Array:
-    whole = jnp.round(x)  # reducing before the product with pi keeps the zeros exact
-    return jnp.sin(math.pi * (x - whole)) * (1 - 2 * (whole % 2))
+    nearest = jnp.round(x)  # Reducing the argument before multiplying by pi keeps the zeros exact.
+    return jnp.sin(math.pi * (x - nearest)) * (1 - 2 * (nearest % 2))
 
 
 def _cospi(x: Array) -> Array:
-    whole = jnp.round(x)
-    rest = x - whole
+    nearest = jnp.round(x)
+    rest = x - nearest
     near_zero = jnp.sin(math.pi * (0.5 - jnp.abs(rest)))
-    return jnp.where(jnp.abs(rest) < 0.25, jnp.cos(math.pi * rest), near_zero) * (1 - 2 * (whole % 2))
+    return jnp.where(jnp.abs(rest) < 0.25, jnp.cos(math.pi * rest), near_zero) * (1 - 2 * (nearest % 2))
 
 
 def _logb(x: Array) -> Array:
+    """Return the binary exponent of `x` as a float. Its derivative is 0."""
     x = jax.lax.stop_gradient(x)
     ordinary = jnp.isfinite(x) & (x != 0)
     return jnp.where(ordinary, (jnp.frexp(x)[1] - 1).astype(x.dtype), jnp.log(jnp.abs(x)))
 
 
 def _remainder(x: Array, y: Array) -> Array:
-    """x - n y for the nearest whole n, the even one at a tie."""
+    """Return the IEEE remainder `x - n * y`, where n is the integer nearest to `x / y`, and is even at a tie."""
     y = jnp.abs(y)
     rest = jnp.fmod(jnp.abs(x), 2 * y)
     rest = jnp.where(rest <= y / 2, rest, jnp.where(rest - y < y / 2, rest - y, rest - 2 * y))
@@ -39,19 +45,25 @@ def _remainder(x: Array, y: Array) -> Array:
 
 def _nextafter(x: Array, y: Array) -> Array:
     fixed = jax.lax.stop_gradient(x)
-    slope = jnp.where(jnp.isfinite(x), x - fixed, 0)  # 0, with the derivative of x
+    slope = jnp.where(jnp.isfinite(x), x - fixed, 0)  # This is 0, but it has the derivative of x.
     return jnp.nextafter(fixed, jax.lax.stop_gradient(y)) + slope
 
 
 def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
-    """JAX's log2(8192) is just under 13, which a `floor` or a cast turns into 12."""
-    whole = jnp.round(log)
-    is_power = jnp.isfinite(log) & (jnp.power(base, whole) == x)
-    return log + jax.lax.stop_gradient(jnp.where(is_power, whole - log, 0))
+    """Correct `log`, the logarithm of `x`, so that it is exact where `x` is a power of `base`.
+
+    JAX's log2(8192) is just under 13, which a `floor` or a cast would turn into 12.
+    """
+    nearest = jnp.round(log)
+    is_power = jnp.isfinite(log) & (jnp.power(base, nearest) == x)
+    return log + jax.lax.stop_gradient(jnp.where(is_power, nearest - log, 0))
 
 
 def _bessel_i(order: int, x: Array) -> Array:
-    """JAX's forms go through |x| and have wrong derivatives at 0, so use the series there (DLMF 10.25.2)."""
+    """Return the modified Bessel function I0 or I1.
+
+    JAX computes these from |x|, and so has wrong derivatives at 0. The power series (DLMF 10.25.2) is used near there.
+    """
     near = jnp.abs(x) < 1
     half = jnp.where(near, x, 0) / 2
     series = sum(half ** (2 * k + order) / float(math.factorial(k) * math.factorial(k + order)) for k in range(10))
@@ -59,18 +71,24 @@ def _bessel_i(order: int, x: Array) -> Array:
 
 
 def _bessel_j(order: int, x: Array) -> Array:
-    """Bessel's integral by the midpoint rule, and Hankel's expansion far out (DLMF 10.9.2, 10.17.3)."""
+    """Return the Bessel function J0 or J1.
+
+    For |x| under 25 this is Bessel's integral (DLMF 10.9.2) by the midpoint rule. Beyond that it is Hankel's asymptotic
+    expansion (DLMF 10.17.3).
+    """
     near = jnp.abs(x) < 25
     small, large = jnp.where(near, x, 0), jnp.where(near, 25, jnp.abs(x))
     wave = jnp.sin if order else jnp.cos
     sines = np.sin((np.arange(16) + 0.5) * (math.pi / 32)).tolist()
     integral = sum(sine**order * wave(small * sine) for sine in sines) / len(sines)
+    # The even and the odd terms of Hankel's expansion are summed separately.
     sums, term = [jnp.zeros_like(x), jnp.zeros_like(x)], jnp.ones_like(x)
     for k in range(20):
         sums[k % 2] += term * (-1) ** (k // 2)
         term *= (4 * order**2 - (2 * k + 1) ** 2) / (8 * (k + 1)) / large
     plus, minus = jnp.sin(large) + jnp.cos(large), jnp.sin(large) - jnp.cos(large)
-    far = jnp.sign(x) * (sums[0] * minus + sums[1] * plus) if order else sums[0] * plus - sums[1] * minus
+    even, odd = sums
+    far = jnp.sign(x) * (even * minus + odd * plus) if order else even * plus - odd * minus
     return jnp.where(near, integral, jnp.where(jnp.isinf(x), 0, far / jnp.sqrt(math.pi * large)))
 
 
@@ -79,23 +97,24 @@ def _norm(*parts: Array) -> Array:
 
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda x: function(x)  # hides optional parameters, since arity is read from the signature
+    """Hide the optional parameters of `function`, since a builtin's number of arguments is read from its signature."""
+    return lambda x: function(x)
 
 
 _SAME_NAME = ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cosh", "sinh", "tan")
-_SPECIAL = {
+_SCIPY_NAMES = {
     "erfc": "erfc", "erfcx": "erfcx", "erfinv": "erfinv",
     "lgamma": "gammaln", "tgamma": "gamma", "normcdf": "ndtr", "normcdfinv": "ndtri",
 }  # fmt: skip
 
-RARE: dict[str, Callable[..., Array]] = {
+JAX_FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: _unary(getattr(jnp, name)) for name in _SAME_NAME},
-    **{name: _unary(getattr(special, theirs)) for name, theirs in _SPECIAL.items()},
+    **{name: _unary(getattr(special, theirs)) for name, theirs in _SCIPY_NAMES.items()},
     "cospi": _cospi,
     "sinpi": _sinpi,
     "logb": _logb,
     "erfcinv": lambda x: special.ndtri(x / 2) / -math.sqrt(2),
-    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is off by tens of ulp, even at whole numbers
+    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is off by tens of ulp, even at integers.
     "log2": lambda x: _exact_at_powers(2, x, jnp.log2(x)),
     "log10": lambda x: _exact_at_powers(10, x, jnp.log10(x)),
     "cyl_bessel_i0": lambda x: _bessel_i(0, x),
@@ -119,9 +138,9 @@ RARE: dict[str, Callable[..., Array]] = {
 
 
 def evaluate(name: str, partials: tuple[int, ...], *args: Array) -> Array:
-    """The builtin `name`, differentiated by each argument that `partials` lists."""
+    """Apply the function `name` to `args`, differentiated once by each argument whose position is in `partials`."""
     if not partials:
-        return RARE[name](*args)
+        return JAX_FUNCTIONS[name](*args)
     n = partials[-1]
 
     def along(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Walking and rewriting expressions. Each function takes time linear in the number of distinct nodes."""
+"""Traversal and rewriting of expressions. Each function takes time that is linear in the number of distinct nodes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -9,16 +9,17 @@ from densor.kernels.ir.graph import postorder
 
 
 def walk(*roots: Node) -> list[Node]:
-    """Every node under `roots`, arguments first."""
+    """Return every node under `roots`, with arguments before the nodes that use them."""
     return postorder(roots, lambda node: node.args)
 
 
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
-    """`node` with other arguments, folded anew."""
+    """Return `node` with its arguments replaced by `args`, and simplify it again."""
     if all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
     if node.op == "select":
-        # Back ends fuse a product into the sum around it, so exposing one would change the rounding.
+        # Back ends fuse a product into the sum around it, so removing a select from between the two would change
+        # the rounding.
         folded = expr.select(*args)
         return expr.intern("select", tuple(args), node.dtype) if folded.op == "mul" else folded
     if node.op == "cast":
@@ -29,36 +30,40 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
-    """Apply `rule` to every node, from the leaves up."""
-    done: dict[Node, Node] = {}
+    """Replace every node under `roots` by `rule(node)`, from the leaves up, and return the new roots."""
+    rewritten: dict[Node, Node] = {}
     for node in walk(*roots):
-        done[node] = rule(rebuild(node, [done[arg] for arg in node.args]))
-    return [done[root] for root in roots]
+        rewritten[node] = rule(rebuild(node, [rewritten[arg] for arg in node.args]))
+    return [rewritten[root] for root in roots]
 
 
 def substitute(root: Node, values: Mapping[Index, Node]) -> Node:
-    """Put integer expressions in place of free indices. They must hold no index that `root` binds."""
+    """Replace free indices by integer expressions. These must not contain an index that `root` reduces over."""
     values = {index: value for index, value in values.items() if value is not expr.affine(index)}
 
     def children(node: Node) -> Sequence[Node]:
         return () if node.op == "reduce" or node.free.isdisjoint(values) else node.args
 
-    done: dict[Node, Node] = {}
+    rewritten: dict[Node, Node] = {}
     for node in postorder([root], children):
         if node.free.isdisjoint(values):
-            done[node] = node
+            rewritten[node] = node
         elif node.op in ("affine", "nonneg"):
-            done[node] = _substitute_leaf(node, values)
+            rewritten[node] = _substitute_leaf(node, values)
         elif node.op == "reduce":
             visible = {index: value for index, value in values.items() if index in node.free}
-            done[node] = rebuild(node, _same_types(node, [substitute(node.args[0], visible)]))
+            rewritten[node] = rebuild(node, _restore_types(node, [substitute(node.args[0], visible)]))
         else:
-            done[node] = rebuild(node, _same_types(node, [done[arg] for arg in node.args]))
-    return done[root]
+            rewritten[node] = rebuild(node, _restore_types(node, [rewritten[arg] for arg in node.args]))
+    return rewritten[root]
 
 
-def _same_types(node: Node, args: list[Node]) -> list[Node]:
-    """An affine node's width follows its bounds. Only addresses may take the new width."""
+def _restore_types(node: Node, args: list[Node]) -> list[Node]:
+    """Cast the new arguments of `node` back to the types of the old ones.
+
+    The type of an affine node follows its bounds, so a substitution can change it. Only subscripts, addresses and the
+    argument of a cast may keep the new type.
+    """
     if node.op in ("read", "cast"):
         return args
     if node.op == "load":
@@ -67,29 +72,30 @@ def _same_types(node: Node, args: list[Node]) -> list[Node]:
 
 
 def _substitute_leaf(node: Node, values: Mapping[Index, Node]) -> Node:
+    """Substitute into an `affine` or a `nonneg` node. Values that are not affine are added to it in int64."""
     exact: dict[Index, Affine] = {}
-    gathered = []
+    non_affine = []
     for index, coefficient in node.form.terms:
         if index in values:
             value = values[index]
             exact[index] = value.affine or Affine()
             if value.affine is None:
-                gathered.append(expr.cast(value, I64) * coefficient)
+                non_affine.append(expr.cast(value, I64) * coefficient)
     rest = node.form.substitute(exact)
-    if not gathered:
+    if not non_affine:
         return expr.nonneg(rest) if node.op == "nonneg" else expr.affine(rest)
-    total = sum(gathered, expr.cast(expr.affine(rest), I64))
+    total = sum(non_affine, expr.cast(expr.affine(rest), I64))
     return total >= 0 if node.op == "nonneg" else total
 
 
 def conjuncts(condition: Node) -> list[Node]:
-    """The conditions that `&&` joins into this one."""
+    """Return the conditions whose logical `and` is `condition`."""
     parts = postorder([condition], lambda node: node.args if node.op == "and" else ())
     return [part for part in parts if part.op != "and"]
 
 
 def next_id(roots: Iterable[Node], indices: Iterable[Index] = ()) -> int:
-    """An index id above every one that is free or bound in `roots`, or among `indices`."""
+    """Return an index id that is above those of `indices` and of all the indices in `roots`, free or not."""
     used = set(indices)
     for node in walk(*roots):
         used.update(node.indices if node.op == "reduce" else () if node.args else node.free)
@@ -97,6 +103,6 @@ def next_id(roots: Iterable[Node], indices: Iterable[Index] = ()) -> int:
 
 
 def renamed(indices: Sequence[Index], first_id: int) -> tuple[tuple[Index, ...], dict[Index, Node]]:
-    """Copies of `indices` with new ids, and the substitution that brings them in."""
+    """Return copies of `indices` with ids from `first_id` on, and the substitution that replaces each by its copy."""
     copies = tuple(Index(first_id + n, index.extent, index.name + "'") for n, index in enumerate(indices))
     return copies, {old: expr.affine(new) for old, new in zip(indices, copies, strict=True)}

@@ -1,1 +1,8 @@
-"""Transformations and analyses of the IR."""
+"""Transformations and analyses of the IR that do not depend on a front end or on a back end.
+
+- `fusion.py` decides which of a program's arrays are stored, and which are recomputed by their readers.
+- `residuals.py` corrects the rounding error of a logsumexp, so that a softmax is normalised at any scale.
+- `composite.py` expresses logsumexp, argmin and argmax through simpler reductions.
+- `densify.py` turns a scatter into a dense reduction.
+- `intervals.py` bounds an expression by interval arithmetic.
+"""

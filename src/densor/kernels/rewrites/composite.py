@@ -1,4 +1,9 @@
-"""logsumexp, argmin and argmax as two simple reductions, for scatters and for fused temporaries."""
+"""The composite reductions, logsumexp, argmin and argmax, expressed as two simple reductions each.
+
+A scatter and a `reduce` node support only sum, prod, max and min. So a logsumexp becomes `m + log(sum(exp(term - m)))`,
+where the shift `m` is the greatest term and keeps the exponentials from overflowing. An argmax becomes a max, and then
+a min over the positions of the terms that attain it. An argmin is similar.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,31 +12,32 @@ from typing import NamedTuple
 from densor.kernels.ir import expr
 from densor.kernels.ir.expr import Node
 
-NO_POSITION = -1  # the argmin or argmax of no terms
+NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms.
 
 
 class Folded(NamedTuple):
-    """The value of a reduction, as each of its terms reads it and as its output does."""
+    """The result of a simple reduction, as two expressions. They differ for a scatter."""
 
-    inside: Node
-    outside: Node
-
-
-Fold = Callable[[str, Node], Folded]
+    inside: Node  # The result at the element that the current term goes to, for use in the term of another reduction.
+    outside: Node  # The result at the current element of the output.
 
 
 def is_extreme(term: Node, extreme: Node) -> Node:
-    """Whether `term` attains a max or min. Where that is NaN, the NaN terms do."""
+    """Return the condition that `term` attains `extreme`, the result of a max or a min. A NaN term always does."""
     return term.eq(extreme) | expr.apply("ne", term, term) if term.dtype.kind == "f" else term.eq(extreme)
 
 
 def _shift(top: Node) -> Node:
+    """Return the shift for a logsumexp whose greatest term is `top`. It is finite, and has no derivative."""
     top = expr.apply("stop", top)
     return expr.select(expr.apply("abs", top) < math.inf, top, 0)
 
 
 def residual(value: Node) -> Node | None:
-    """If `value` is a logsumexp as `by_parts` writes it, its rounding error: the exact result less that one."""
+    """Return the rounding error of `value`, which is the exact result minus the computed one.
+
+    Return None unless `value` is a logsumexp in the form that `decompose` gives it.
+    """
     out = value.args[1] if value.op == "select" else value
     if out.op != "add" or out.args[0].op != "select" or out.args[0].args[1].op != "stop" or out.args[1].op != "log":
         return None
@@ -39,8 +45,11 @@ def residual(value: Node) -> Node | None:
     return expr.select(expr.apply("abs", out) < math.inf, log_sum - (out - shift), 0)
 
 
-def by_parts(op: str, term: Node, position: Node | None, fold: Fold) -> Node:
-    """The result of any reduction, from calls of `fold` on simple ones."""
+def decompose(op: str, term: Node, position: Node | None, fold: Callable[[str, Node], Folded]) -> Node:
+    """Return the reduction `op` of `term`, built from calls of `fold(op, term)` for simple reductions.
+
+    `position` is the value of the reduced index, which only an argmin or an argmax needs.
+    """
     if op in expr.COMBINE:
         return fold(op, term).outside
     if op == "logsumexp":
@@ -48,7 +57,7 @@ def by_parts(op: str, term: Node, position: Node | None, fold: Fold) -> Node:
         total = fold("sum", expr.apply("exp", term - _shift(top.inside))).outside
         return expr.select(~top.outside.eq(-math.inf), _shift(top.outside) + expr.apply("log", total), -math.inf)
     assert position is not None
-    never = expr.identity("min", expr.I32)
-    hit = is_extreme(term, fold(op.removeprefix("arg"), term).inside)
-    first = fold("min", expr.select(hit, expr.cast(position, expr.I32), never)).outside
-    return expr.select(first < never, first, NO_POSITION)
+    unattained = expr.identity("min", expr.I32)
+    attains = is_extreme(term, fold(op.removeprefix("arg"), term).inside)
+    first = fold("min", expr.select(attains, expr.cast(position, expr.I32), unattained)).outside
+    return expr.select(first < unattained, first, NO_POSITION)

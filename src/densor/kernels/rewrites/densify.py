@@ -1,16 +1,28 @@
-"""Turn an affine scatter into a dense reduction, by a change of variables."""
+"""Conversion of a scatter with affine subscripts into a dense reduction, by a change of variables.
+
+Each output axis gets a new index, and the equation `new index = subscript` is solved for one of the old indices:
+
+    out[i + k] += term(i, k)    becomes    out[o] += 0 <= o - k < extent of i ? term(o - k, k) : 0
+
+If no old index has a coefficient of 1 or -1, all of them stay, and the equation itself becomes the mask. Either way,
+each old point of the box counts exactly once. A dense reduction computes each output element on its own, so it can be
+vectorised and split among threads without conflicting writes.
+"""
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
 
-MAX_GROWTH = 4  # the new box may hold this many times the work; its extra terms are masked
+# The dense form may have this many times the work of the scatter. Its extra terms are masked. The limit is a judgement,
+# not a measurement: it trades that wasted work against the slower code for a scatter.
+MAX_GROWTH = 4
 
 
 def densify(comp: Comprehension, first_id: int) -> Comprehension:
-    """A dense equivalent of `comp` if there is a cheap one, else `comp`.
+    """Return a dense equivalent of `comp` if there is a cheap one, and otherwise `comp` itself.
 
-    Its axes take ids from `first_id`, so that results for one array line up and can be merged.
+    The new output indices get ids from `first_id` on. So several results for one array have the same output indices,
+    and can be merged.
     """
     if comp.num_terms == 0 or any(subscript.affine is None for subscript in comp.subscripts):
         return comp
@@ -26,7 +38,7 @@ def densify(comp: Comprehension, first_id: int) -> Comprehension:
 
 
 def _span_axis(comp: Comprehension, axis: int, axes: list[Index]) -> Comprehension:
-    """Make `axes[axis]` the subscript of that axis, solving for an old index where one can be."""
+    """Make the new index `axes[axis]` the subscript of that axis, and eliminate an old index if possible."""
     new = axes[axis]
     subscript = comp.subscripts[axis].affine
     assert subscript is not None

@@ -1,63 +1,84 @@
-"""Which steps are stored, and which are recomputed inside their readers."""
+"""Fusion: the choice of which steps of a program are stored, and which are recomputed inside their readers.
+
+This is producer-consumer fusion by inlining. A step is rewritten as a *formula*, an expression for one of its elements,
+in which any reduction is a `reduce` node. That formula then replaces every read of the step. Two kinds of step are
+inlined:
+
+- A step whose result is far larger than the program's inputs and outputs, such as a matrix of pairwise distances. This
+  repeats work, but keeps the memory linear.
+- A pointwise step whose elements are each read at most once on average. This saves a pass over memory.
+
+A first pass, from the last step to the first, finds the steps that qualify. A second pass, from the first to the last,
+inlines those whose formulas are small enough. It also adds the residuals of logsumexps (see `residuals.py`).
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from densor.frontends.text.plan import Plan
 from densor.kernels.ir import expr
-from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
+from densor.kernels.ir.program import Program
 from densor.kernels.ir.rewrite import substitute, walk
-from densor.kernels.rewrites.composite import Folded, by_parts, residual
+from densor.kernels.rewrites.composite import Folded, decompose, residual
 from densor.kernels.rewrites.residuals import compensated
 
-LARGE = 4  # a tensor this many times the inputs and results is recomputed
-# Recomputing multiplies work and code. Past these limits a tensor is stored, however large it is.
-MAX_DEPTH, MAX_NODES, MAX_SCATTERED_TERMS, MAX_REREADS = 6, 4000, 256, 16
-_CHEAP_NODES = 200  # the limit for an expression that is fused only to save a pass over memory
+# These limits are judgements, not measurements. They trade memory against repeated work and compile time.
+LARGE = 4  # A buffer is large if it has over this many times the elements of the inputs and of an output together.
+# Even a large buffer is stored if inlining it would pass one of these limits.
+MAX_DEPTH = 6  # The depth of the nested reductions in its formula.
+MAX_NODES = 4000  # The number of nodes in its formula.
+MAX_SCATTERED_TERMS = 256  # The number of terms that the formula of a scatter tests for each element.
+MAX_REREADS = 16  # The number of reads of each element, if the buffer is a long reduction such as a matrix product.
+_CHEAP_NODES = 200  # This replaces `MAX_NODES` for a buffer that is inlined only to save a pass over memory.
 
 
-class Fused(NamedTuple):
-    """The steps to run, and the slots whose readers recompute them. A result may be both.
+class FusedProgram(NamedTuple):
+    """A program after fusion, ready for `primitive.run`.
 
-    `residuals` maps the slot of a stored logsumexp to a further slot, from which later steps read its rounding error.
+    Attributes:
+        program: The program before fusion, which describes the buffers.
+        steps: The comprehension for each slot that is stored, in the order of execution.
+        inlined: The slots whose readers recompute them. An output may be both inlined and stored.
+        residuals: For each stored logsumexp whose rounding error later steps read, the extra slot that holds the error.
     """
 
+    program: Program
     steps: dict[int, Comprehension]
     inlined: set[int]
     residuals: dict[int, int]
 
 
 class _Formula(NamedTuple):
-    """An element of a tensor, as an expression of the indices along its axes."""
+    """One element of a buffer, as an expression of the indices `axes`."""
 
     axes: Sequence[Index]
     value: Node
 
     def at(self, read: Node) -> Node:
-        """The element that `read` asks for."""
+        """Return the element that `read` asks for."""
         return expr.cast(substitute(self.value, dict(zip(self.axes, read.args, strict=True))), read.dtype)
 
 
 def _formula(comp: Comprehension) -> _Formula:
-    pairs = enumerate(zip(comp.plain_axes, comp.shape, strict=True))
-    axes = [plain or Index(axis, extent, f"o{axis}") for axis, (plain, extent) in pairs]
-    lands = expr.all_of(expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True))
+    """Return the formula of `comp`. That of a scatter runs over all the terms, and masks those that go elsewhere."""
+    axes = [plain or axis for plain, axis in zip(comp.plain_axes, axes_of(comp.shape), strict=True)]
+    lands_here = expr.all_of(expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True))
 
     def fold(op: str, term: Node) -> Folded:
-        term = term if comp.is_dense else expr.select(lands, term, expr.identity(op, term.dtype))
+        term = term if comp.is_dense else expr.select(lands_here, term, expr.identity(op, term.dtype))
         value = expr.reduce(op, comp.reduced, term)
         return Folded(value, value)
 
     position = expr.affine(comp.reduced[0]) if comp.reduced else None
-    return _Formula(axes, by_parts(comp.op, comp.term, position, fold))
+    return _Formula(axes, decompose(comp.op, comp.term, position, fold))
 
 
 class _Cost(NamedTuple):
-    """The size of a formula, and how deep its reductions nest."""
+    """The number of nodes in a formula, and the depth to which its reductions nest."""
 
     nodes: int
     depth: int
@@ -74,12 +95,14 @@ def _cost(value: Node) -> _Cost:
 
 
 def _estimate(comp: Comprehension, costs: dict[int, _Cost]) -> _Cost:
-    """The cost of `comp` with the slots in `costs` inlined, if they shared nothing."""
-    own, parts = _cost(_formula(comp).value), [costs[read.slot] for read in comp.reads if read.slot in costs]
-    return _Cost(own.nodes + sum(p.nodes for p in parts), own.depth + max((p.depth for p in parts), default=0))
+    """Estimate the cost of `comp` with the slots in `costs` inlined, assuming that they have no nodes in common."""
+    outer = _cost(_formula(comp).value)
+    parts = [costs[read.slot] for read in comp.reads if read.slot in costs]
+    return _Cost(outer.nodes + sum(p.nodes for p in parts), outer.depth + max((p.depth for p in parts), default=0))
 
 
 def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int, Comprehension]:
+    """Return the steps that the slots `outputs` depend on. This is dead code elimination."""
     needed = set(outputs)
     for slot in reversed(steps):
         if slot in needed:
@@ -87,66 +110,66 @@ def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int
     return {slot: comp for slot, comp in steps.items() if slot in needed}
 
 
-def _allowances(plan: Plan) -> dict[int, int]:
-    """For each slot that a result depends on, the most nodes that its formula may have to be inlined."""
-    inputs = sum(math.prod(tensor.shape) for tensor in plan.tensors if tensor.slot not in plan.steps)
-    results = {tensor.slot for tensor in plan.results}
-    steps = _live(plan.steps, results)
-    # Measuring against the smallest result lets `jit` drop a large one that the caller ignores.
+def _node_limits(program: Program) -> dict[int, int]:
+    """Return the slots that are worth inlining, each with the greatest number of nodes that its formula may have."""
+    input_size = sum(math.prod(buffer.shape) for buffer in program.inputs)
+    outputs = {buffer.slot for buffer in program.outputs}
+    # This holds the size of the smallest output that depends on each slot. Comparing with that size means that a large
+    # output is also inlined into its readers, so `jit` can drop it if the caller ignores it.
     smallest: dict[int, float] = defaultdict(lambda: math.inf)
-    visits: dict[int, int] = defaultdict(int)  # how many times an element of a slot is read, in all
-    allowed = {}
-    for slot, comp in reversed(steps.items()):
-        large = comp.size > LARGE * (inputs + smallest[slot])
-        # A matrix product that feeds another would be worked out anew for each of that one's terms.
-        chained = visits[slot] > MAX_REREADS * comp.size and LARGE * volume(comp.reduced) >= max(comp.shape, default=0)
-        if large and not chained and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
-            allowed[slot] = MAX_NODES
-        elif comp.is_pointwise and slot not in results and visits[slot] <= comp.size:
-            allowed[slot] = _CHEAP_NODES
-        repeats = max(comp.num_terms, visits[slot] if slot in allowed else 0)
+    num_reads: dict[int, int] = defaultdict(int)  # The total number of reads of the elements of each slot.
+    limits = {}
+    for slot, comp in reversed(_live(program.steps, outputs).items()):
+        is_large = comp.size > LARGE * (input_size + smallest[slot])
+        # If a matrix product were inlined into another, it would be recomputed for each term of the second product.
+        is_long_reduction = LARGE * volume(comp.reduced) >= max(comp.shape, default=0)
+        is_costly = is_long_reduction and num_reads[slot] > MAX_REREADS * comp.size
+        if is_large and not is_costly and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
+            limits[slot] = MAX_NODES
+        elif comp.is_pointwise and slot not in outputs and num_reads[slot] <= comp.size:
+            limits[slot] = _CHEAP_NODES
+        evaluations = max(comp.num_terms, num_reads[slot] if slot in limits else 0)
         for read in comp.reads:
-            source = read.slot
-            smallest[source] = min(smallest[source], smallest[slot], comp.size if slot in results else math.inf)
-            visits[source] += repeats
-    return allowed
+            smallest[read.slot] = min(smallest[read.slot], smallest[slot], comp.size if slot in outputs else math.inf)
+            num_reads[read.slot] += evaluations
+    return limits
 
 
-def fuse(plan: Plan) -> Fused:
-    """The plan's steps with large and with cheap tensors inlined, and unused ones dropped."""
-    allowed = _allowances(plan)
+def fuse(program: Program) -> FusedProgram:
+    """Inline the large and the cheap steps of `program` into their readers, and drop the steps that nothing needs."""
+    limits = _node_limits(program)
     formulas: dict[int, _Formula] = {}
     costs: dict[int, _Cost] = {}
-
     steps: dict[int, Comprehension] = {}
 
     def inline(read: Node) -> Node:
         return formulas[read.slot].at(read) if read.slot in formulas else read
 
     def residual_slot(slot: int) -> int:
-        return len(plan.tensors) + slot
+        return len(program.buffers) + slot
 
     def residual_of(read: Node) -> Node | None:
-        slot, shape = read.slot, read.shape
+        slot = read.slot
         if slot not in steps:
             return None
         if slot in formulas or steps[slot].is_pointwise:  # A scatter's logsumexp ends in a pointwise step.
             axes, value = formulas.get(slot) or _formula(steps[slot])
-            return _Formula(axes, found).at(read) if (found := residual(value)) else None
-        return expr.read(residual_slot(slot), shape, read.dtype, read.args) if steps[slot].op == "logsumexp" else None
+            return _Formula(axes, error).at(read) if (error := residual(value)) else None
+        is_logsumexp = steps[slot].op == "logsumexp"
+        return expr.read(residual_slot(slot), read.shape, read.dtype, read.args) if is_logsumexp else None
 
-    outputs = {tensor.slot for tensor in plan.results}
-    outputs.update(slot for check in plan.checks for slot in (check.least, check.greatest))
-    for slot, comp in _live(plan.steps, outputs).items():
+    outputs = {buffer.slot for buffer in (*program.outputs, *program.diagnostics)}
+    for slot, comp in _live(program.steps, outputs).items():
         steps[slot] = compensated(comp, residual_of).map_reads(inline)
-        if slot not in allowed:
+        if slot not in limits:
             continue
         formula, cost = _formula(steps[slot]), _estimate(comp, costs)
-        if not cost.within(allowed[slot]):  # measuring every link of a long chain would take quadratic time
+        # Measure the formula only if the estimate fails. Measuring every step of a long chain takes quadratic time.
+        if not cost.within(limits[slot]):
             cost = _cost(formula.value)
-        if cost.within(allowed[slot]):
+        if cost.within(limits[slot]):
             formulas[slot], costs[slot] = formula, cost
     steps = _live(steps, outputs)
     read_slots = {read.slot for comp in steps.values() for read in comp.reads}
     residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
-    return Fused(steps, set(formulas), residuals)
+    return FusedProgram(program, steps, set(formulas), residuals)

@@ -1,7 +1,10 @@
-"""Bounds of an expression, as expressions, from bounds of some of its parts.
+"""Interval arithmetic on the IR: expressions that bound an operation, given expressions that bound its arguments.
 
-Each bound uses the term's own operations on the ends of its arguments. Rounding is monotone, so it bounds the term as
-that is computed. NaN is in both ends of an interval or in neither, and it spreads.
+Each bound applies the operation itself to the ends of the arguments' intervals. Rounding is monotone, so the result
+bounds the value that is computed in floating point, and no outward rounding is needed. Either both ends of an interval
+are NaN or neither is, and a NaN propagates to the result. So NaN ends mean that nothing is known.
+
+The operations `at_least` and `at_most` are a max and a min that only the native back ends have.
 """
 
 import functools
@@ -15,11 +18,14 @@ from densor.kernels.ir.expr import Node, apply
 
 
 class Interval(NamedTuple):
+    """Expressions for a lower and an upper bound. They are the same node if the value is known exactly."""
+
     low: Node
     high: Node
 
     @property
     def ends(self) -> tuple[Node, ...]:
+        """The distinct ends, of which there are one or two."""
         return self[:1] if self.low is self.high else self
 
 
@@ -31,14 +37,15 @@ def _least(nodes: Iterable[Node]) -> Node:
     return functools.reduce(functools.partial(apply, "at_most"), nodes)
 
 
-def _size(a: Interval) -> Interval:
+def _magnitude(a: Interval) -> Interval:
+    """Return the interval of the absolute value of `a`."""
     return Interval(_greatest([a.low, -a.high, expr.const(0, a.low.dtype)]), _greatest([-a.low, a.high]))
 
 
 def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Node]], ...]:
-    """The pairs of ends at which a product or a quotient may be least, and those at which it may be greatest."""
+    """Return two lists of pairs of ends: those where a product or a quotient may be least, and may be greatest."""
     if node.args[0] is node.args[1] and node.op != "div":
-        return tuple([(end, end)] for end in _size(a))
+        return tuple([(end, end)] for end in _magnitude(a))
     if b.low.op == "const":
         return tuple([(end, b.low)] for end in (a if b.low.value > 0 else a[::-1]))
     if a.low.op == "const" and node.op != "div":
@@ -47,6 +54,7 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
 
 
 def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval | None:
+    """Return the interval of a product, a quotient or a fused multiply-add. A divisor must be known exactly."""
     if node.op == "div" and b.low is not b.high:
         return None
     lows, highs = _corners(node, a, b)
@@ -54,32 +62,36 @@ def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interva
     high = _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs)
     if node.args[0] is node.args[1] and node.op != "div":
         return Interval(low, high)
-    # 0 / 0 and 0 * inf can hide between the ends, so a divisor of 0 or an infinite factor makes the bounds NaN.
+    # The interior of an interval can give 0 / 0 or 0 * inf although its ends do not. So add a term that is NaN if the
+    # divisor is 0 or a factor is infinite, and that is 0 otherwise.
     zero = expr.const(0, node.dtype)
-    risky = [end for x in (a, b) for end in x.ends if x.low is x.high and not _is_ordinary(end)]
-    for spoiler in [zero / b.low] * (b.low in risky) if node.op == "div" else [zero * end for end in risky]:
-        low, high = low + spoiler, high + spoiler
-    return Interval(low, high)
+    operands = [b] if node.op == "div" else [a, b]
+    risky = [x.low for x in operands if x.low is x.high and not _is_finite_nonzero_constant(x.low)]
+    nan_or_zero = [zero / x if node.op == "div" else zero * x for x in risky]
+    return Interval(sum(nan_or_zero, low), sum(nan_or_zero, high))
 
 
-def _is_ordinary(node: Node) -> bool:
+def _is_finite_nonzero_constant(node: Node) -> bool:
     return node.op == "const" and 0 < abs(node.value) < math.inf
 
 
-def _rising(node: Node, *args: Interval) -> Interval:
+def _increasing(node: Node, *args: Interval) -> Interval:
+    """Return the interval of an operation that increases with each of its arguments."""
     return Interval(*(apply(node.op, *ends) for ends in zip(*args, strict=True)))
 
 
-def _rising_or_nan(node: Node, a: Interval) -> Interval:
-    low, high = _rising(node, a)
+def _increasing_or_nan(node: Node, a: Interval) -> Interval:
+    """Return the interval of an increasing function that is NaN below its domain. Both ends are NaN if one is."""
+    low, high = _increasing(node, a)
     return Interval(low, apply("max", low, high))
 
 
+# A rule takes a node and the interval of each of its arguments. It returns the node's interval, or None if it cannot.
 RULES: dict[str, Callable[..., Interval | None]] = {
-    **dict.fromkeys(("add", "min", "max", "exp"), _rising),
-    **dict.fromkeys(("sqrt", "log", "log1p"), _rising_or_nan),
+    **dict.fromkeys(("add", "min", "max", "exp"), _increasing),
+    **dict.fromkeys(("sqrt", "log", "log1p"), _increasing_or_nan),
     **dict.fromkeys(("mul", "div", "fma"), _product),
     "sub": lambda node, a, b: Interval(a.low - b.high, a.high - b.low),
     "neg": lambda node, a: Interval(-a.high, -a.low),
-    "abs": lambda node, a: _size(a),
+    "abs": lambda node, a: _magnitude(a),
 }

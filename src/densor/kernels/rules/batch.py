@@ -1,4 +1,8 @@
-"""Batching: one more index, on the output's first axis and on each batched operand's own."""
+"""Batching, which is the rule for `jax.vmap`.
+
+A batch is one more index. It is the subscript of a new first axis of the output, and of the batch axis of each operand
+that has one. So a batched kernel is still a single kernel, and no operand is broadcast or transposed.
+"""
 
 from collections.abc import Sequence
 
@@ -9,17 +13,15 @@ from densor.kernels.ir.expr import Node
 
 
 def batch(comp: Comprehension, size: int, axes: Sequence[int | None]) -> Comprehension:
-    """`comp` for a batch of `size`; `axes` gives each operand's batch axis, or None if it has none."""
+    """Return `comp` for a batch of `size`. `axes` gives each operand's batch axis, or None if it has none."""
     index = Index(comp.next_id, size, "batch")
     position = expr.affine(index)
 
-    def widen(node: Node) -> Node:
-        slot, shape = node.slot, node.shape
-        axis = axes[slot]
-        if axis is None:
+    def batched_read(node: Node) -> Node:
+        if (axis := axes[node.slot]) is None:
             return node
         subscripts = (*node.args[:axis], position, *node.args[axis:])
-        return expr.read(slot, (*shape[:axis], size, *shape[axis:]), node.dtype, subscripts)
+        return expr.read(node.slot, (*node.shape[:axis], size, *node.shape[axis:]), node.dtype, subscripts)
 
-    comp = comp.map_reads(widen)
+    comp = comp.map_reads(batched_read)
     return Comprehension(comp.op, (size, *comp.shape), (position, *comp.subscripts), (index, *comp.indices), comp.term)

@@ -1,87 +1,162 @@
-"""Forward-mode differentiation. The tangent of every reduction is a sum of weighted tangents of its terms."""
+"""Forward-mode automatic differentiation, which is the rule for `jax.jvp`.
+
+A *tangent* is a directional derivative. `term_tangent` finds the tangent of a comprehension's term by the chain rule,
+from the table `PARTIALS`. `tangent` then differentiates the reduction. The tangent of every reduction is a weighted sum
+of the tangents of its terms, in which the weight of a term is:
+
+- 1, in a sum;
+- `exp(term - out)`, in a logsumexp;
+- 1 / (the number of ties) if the term attains the result and otherwise 0, in a max or a min;
+- the product of all the other terms, in a product.
+
+That sum is a comprehension over the same box. It recomputes the terms, so nothing as large as the box is ever stored.
+"""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from densor.kernels.ir import expr
-from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
-from densor.kernels.ir.expr import Node, select
+from densor.kernels.ir.expr import Node, apply, select
 from densor.kernels.ir.rewrite import next_id, renamed, substitute
 from densor.kernels.rewrites.composite import is_extreme
-from densor.kernels.rules.partials import PARTIALS
 
-SHORT_PRODUCT = 16  # up to here, each factor's weight is the product of all the others
+# In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes every
+# derivative exact at zero factors, but takes quadratic time. The limit is a judgement, not a measurement.
+SHORT_PRODUCT = 16
 
-Store = Callable[[Comprehension], int]  # computes a comprehension, and gives the slot that holds it
+
+def _min_or_max(t: Node, y: Node, a: Node, b: Node) -> Node:
+    """Return the contribution of `a` to the tangent: all of `t` if `a` wins, half at a tie, and nothing if it loses."""
+    half = select(a.eq(b), expr.const(0.5, t.dtype), 1)
+    return select(a.eq(y) | apply("ne", y, y), t * half, 0)
 
 
-@dataclass(frozen=True)
-class _Reduction:
-    """What a rule needs of a reduction, be it a whole comprehension or one inside an expression."""
+def _logaddexp(t: Node, y: Node, a: Node, b: Node) -> Node:
+    return select(~a.eq(-math.inf), t * apply("sigmoid", a - b), 0)
+
+
+def _pow_base(t: Node, y: Node, a: Node, b: Node) -> Node:
+    return select(~(b.eq(0) & a.eq(0)), t * (b * apply("pow", a, b - 1)), 0)
+
+
+def _pow_exponent(t: Node, y: Node, a: Node, b: Node) -> Node:
+    return select(~a.eq(0), t * (y * apply("log", a)), 0)
+
+
+def _tanh(t: Node, y: Node, a: Node) -> Node:
+    # This form of the derivative keeps its relative accuracy in the tails, where 1 - y^2 would cancel.
+    return t * (apply("sigmoid", a * 2) * apply("sigmoid", a * -2) * 4)
+
+
+# Each elementwise operation has one rule for each of its arguments, or None where the derivative is 0. A rule takes the
+# tangent `t` of that argument, the operation's result `y` and all its arguments, and returns the argument's
+# contribution to the tangent of `y`. It may use only operations that every back end has, so that a derivative runs on
+# the same back end as its function, and recomputes exactly the same terms.
+PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
+    "add": (lambda t, *_: t, lambda t, *_: t),
+    "sub": (lambda t, *_: t, lambda t, *_: -t),
+    "neg": (lambda t, *_: -t,),
+    "mul": (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
+    "div": (lambda t, y, a, b: t / b, lambda t, y, a, b: -t * (y / b)),
+    "min": (_min_or_max, lambda t, y, a, b: _min_or_max(t, y, b, a)),
+    "max": (_min_or_max, lambda t, y, a, b: _min_or_max(t, y, b, a)),
+    "abs": (lambda t, y, a: select(a >= 0, t, -t),),
+    "sqrt": (lambda t, y, a: t * (0.5 / y),),
+    "exp": (lambda t, y, a: t * y,),
+    "expm1": (lambda t, y, a: t * apply("exp", a),),
+    "log": (lambda t, y, a: t / a,),
+    "log1p": (lambda t, y, a: t / (a + 1),),
+    "tanh": (_tanh,),
+    "sin": (lambda t, y, a: t * apply("cos", a),),
+    "cos": (lambda t, y, a: -t * apply("sin", a),),
+    "erf": (lambda t, y, a: t * (apply("exp", -(a * a)) * (2 / math.sqrt(math.pi))),),
+    "sigmoid": (lambda t, y, a: t * (y * apply("sigmoid", -a)),),
+    "logaddexp": (_logaddexp, lambda t, y, a, b: _logaddexp(t, y, b, a)),
+    "pow": (_pow_base, _pow_exponent),
+    # This is the softmax weight of a logsumexp's term. It is `exp(term - out)`, or 0 where that would be NaN.
+    "share": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y),
+    "cast": (lambda t, y, a: expr.cast(t, y.dtype),),
+    "floor": (None,),
+    "ceil": (None,),
+    "trunc": (None,),
+    "stop": (None,),
+}
+
+
+class _Reduction(NamedTuple):
+    """What the rules below need to know of a reduction, whether it is a whole comprehension or a `reduce` node."""
 
     term: Node
-    indices: tuple[Index, ...] | None  # None for a scatter
+    indices: tuple[Index, ...] | None  # The reduced indices, or None for a scatter.
     result: Node
-    # fold(op, term, then): another reduction over the same range, with `then` applied to its result
+    # `fold(op, term, then)` returns another reduction over the same range. The optional `then` maps its result.
     fold: Callable[..., Node]
 
 
-def _sum(r: _Reduction, t: Node) -> Node:
-    return t
-
-
-def _logsumexp(r: _Reduction, t: Node) -> Node:
-    return t * expr.apply("share", r.term, r.result)
-
-
 def _extreme(r: _Reduction, t: Node) -> Node:
-    hit = is_extreme(r.term, r.result)
-    weight = r.fold("sum", expr.cast(hit, t.dtype), lambda ties: 1 / ties)
-    return select(hit, t * weight, 0)
+    """Weight the tangent of a term of a max or a min. The terms that attain the result get equal weights."""
+    attains = is_extreme(r.term, r.result)
+    weight = r.fold("sum", expr.cast(attains, t.dtype), lambda ties: 1 / ties)
+    return select(attains, t * weight, 0)
 
 
 def _product(r: _Reduction, t: Node) -> Node:
+    """Weight the tangent of a factor by the product of all the other factors.
+
+    In a long product that weight is the result divided by the factor. Zero factors are counted and treated separately.
+    """
     if r.indices is not None and volume(r.indices) <= SHORT_PRODUCT:
         others, values = renamed(r.indices, next_id([r.term, r.result, t], r.indices))
         itself = expr.all_of(expr.same(expr.affine(index), values[index]) for index in r.indices)
         return t * expr.reduce("prod", others, select(~itself, substitute(r.term, values), 1))
     zero = r.term.eq(0)
     count = r.fold("sum", expr.cast(zero, expr.I32))
-    zeros = r.fold("sum", select(zero, r.term, 0))  # 0, but with the derivative of the zero factors
-    # With three zeros or more, the other zeros' product is flat to first order. So is this power, whose
-    # infinite curvature makes a third derivative come out non-finite instead of wrong.
-    flat = r.fold("sum", select(zero, r.term, 0), lambda total: expr.apply("pow", total, expr.const(1.5, t.dtype)))
+    zeros = r.fold("sum", select(zero, r.term, 0))  # This is 0, but has the derivative of the zero factors.
+    # With three zeros or more, the product of the other zeros has a first derivative of 0, and so has this power.
+    # Its second derivative is infinite, so the product's third derivative comes out as not finite instead of wrong.
+    flat = r.fold("sum", select(zero, r.term, 0), lambda total: apply("pow", total, expr.const(1.5, t.dtype)))
     other_zeros = select(count > 1, select(count > 2, flat, zeros - r.term), 1)
     nonzero = r.fold("prod", select(~zero, r.term, 1))
     return t * select(zero, nonzero * other_zeros, r.result / r.term)
 
 
-_WEIGHTED = {"sum": _sum, "logsumexp": _logsumexp, "max": _extreme, "min": _extreme, "prod": _product}
+# For each reduction, a function from the reduction and the tangent of a term to that tangent times its weight.
+_WEIGHTED: dict[str, Callable[[_Reduction, Node], Node]] = {
+    "sum": lambda r, t: t,
+    "logsumexp": lambda r, t: t * apply("share", r.term, r.result),
+    "max": _extreme,
+    "min": _extreme,
+    "prod": _product,
+}
 
 
-def _nested(node: Node, t: Node) -> Node:
-    op, indices = node.reduction, node.indices
+def _reduce_tangent(node: Node, t: Node) -> Node:
+    """Return the tangent of a `reduce` node, given the tangent `t` of its term."""
+    indices = node.indices
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] = lambda x: x) -> Node:
         return then(expr.reduce(op, indices, term))
 
-    return expr.reduce("sum", indices, _WEIGHTED[op](_Reduction(node.args[0], indices, node, fold), t))
+    return expr.reduce("sum", indices, _WEIGHTED[node.reduction](_Reduction(node.args[0], indices, node, fold), t))
 
 
 def _node_tangent(node: Node, tangents: list[Node | None]) -> Node | None:
+    """Return the tangent of `node`, given the tangent of each of its arguments. None stands for zero."""
     zero = expr.const(0, node.dtype)
     if node.op == "select":
-        return select(node.args[0], tangents[1] or zero, tangents[2] or zero)
+        _, then, otherwise = tangents
+        return select(node.args[0], then or zero, otherwise or zero)
     if node.op == "reduce":
-        return _nested(node, tangents[0] or zero)
+        return _reduce_tangent(node, tangents[0] or zero)
     if node.op == "mul" and node.args[0] is node.args[1]:
         return (tangents[0] or zero) * node.args[0] * 2
     if node.op == "call":
-        name, partials = node.function, node.partials
-        parts = [t * expr.call(name, node.args, (*partials, n)) for n, t in enumerate(tangents) if t]
+        parts = [t * expr.call(node.function, node.args, (*node.partials, n)) for n, t in enumerate(tangents) if t]
     else:
         rules = zip(PARTIALS[node.op], tangents, strict=True)
         parts = [rule(t, node, *node.args) for rule, t in rules if rule and t]
@@ -89,25 +164,33 @@ def _node_tangent(node: Node, tangents: list[Node | None]) -> Node | None:
 
 
 def term_tangent(comp: Comprehension, slots: Mapping[int, int]) -> Node | None:
-    """The tangent of the term, or None for zero. `slots` says where each operand's tangent is."""
-    found: dict[Node, Node | None] = {}
+    """Return the tangent of the term of `comp`, or None if it is zero.
+
+    `slots` maps the slot of each operand that has a nonzero tangent to the slot that holds that tangent.
+    """
+    known: dict[Node, Node | None] = {}
     for node in comp.nodes:
         if node.dtype.kind != "f":
             continue
         if node.op == "read" and node.slot in slots:
-            found[node] = expr.read(slots[node.slot], node.shape, node.dtype, node.args)
-        elif any(tangents := [found.get(arg) for arg in node.args]):
-            found[node] = _node_tangent(node, tangents)
-    return found.get(comp.term)
+            known[node] = expr.read(slots[node.slot], node.shape, node.dtype, node.args)
+        elif any(tangents := [known.get(arg) for arg in node.args]):
+            known[node] = _node_tangent(node, tangents)
+    return known.get(comp.term)
 
 
-def tangent(comp: Comprehension, t: Node, output: int, store: Store) -> Comprehension:
-    """The tangent of `comp`, given that of its term and the slot of its result. A logsumexp's lacks the correction."""
+def tangent(comp: Comprehension, t: Node, output: int, store: Callable[[Comprehension], int]) -> Comprehension:
+    """Return the comprehension that computes the tangent of `comp`.
+
+    `t` is the tangent of its term, and `output` is the slot of its result. `store` computes an auxiliary comprehension,
+    such as the count of ties, and returns the slot that holds it. For a logsumexp, the caller must still multiply the
+    result by the correction that `primitive.bind` describes.
+    """
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] | None = None) -> Node:
         slot = store(comp.with_term(op, term))
         if then:
-            axes = [Index(axis, extent, f"o{axis}") for axis, extent in enumerate(comp.shape)]
+            axes = axes_of(comp.shape)
             element = expr.read(slot, comp.shape, term.dtype, [expr.affine(axis) for axis in axes])
             slot = store(Comprehension.over(axes, then(element)))
         return comp.read_back(slot, term.dtype)

@@ -1,45 +1,52 @@
-"""Each reduction as a state that tiles of terms are folded into."""
+"""Reductions that are accumulated one tile at a time.
 
-from collections.abc import Callable
-from typing import Any
+Each class defines the *state* of a reduction, which is a tuple of accumulators. `start` makes the state for no terms,
+`fold` adds a tile of terms to a state, `merge` combines several states, and `finish` turns a state into the results.
+"""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.kernels.backends.xla.evaluate import accumulator_type
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
 
 State = tuple[Array, ...]
-_OVER_AXES: dict[str, Callable[..., Array]] = {
-    "sum": lambda x, axes: jnp.sum(x, axes, dtype=x.dtype),
-    "prod": lambda x, axes: jnp.prod(x, axes, dtype=x.dtype),
-    "max": jnp.max,
-    "min": jnp.min,
-}
-_NEVER = np.iinfo(np.int32).max
+_UNATTAINED = np.iinfo(np.int32).max  # The position of a term that does not attain the extreme.
+
+
+def accumulator_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
+    """Return the type of a reduction's accumulator. A long float32 sum gets float64, on devices that have it."""
+    wide = expr.wide_type(op, dtype, num_terms)
+    return dtype if wide == dtype else np.dtype(jax.dtypes.canonicalize_dtype(wide))
 
 
 def filled(op: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Return an array that is filled with the identity of the reduction `op`."""
     return jnp.full(shape, np.array(expr.identity(op, dtype).value, dtype))
 
 
 def over_axes(op: str, terms: Array, axes: tuple[int, ...]) -> Array:
-    """On the CPU, XLA's own max and min over an axis can drop a NaN, and can be plain wrong for bytes."""
-    if op not in ("max", "min"):
-        return _OVER_AXES[op](terms, axes)
-    found = _OVER_AXES[op](terms.astype(expr.I32) if terms.dtype.itemsize == 1 else terms, axes).astype(terms.dtype)
-    return jnp.where(jnp.isnan(terms).any(axes), jnp.nan, found) if terms.dtype.kind == "f" else found
+    """Reduce `terms` over `axes` by a sum, a product, a max or a min.
+
+    On the CPU, XLA's own max and min can drop a NaN, and can be wrong for 8-bit integers. This avoids both faults.
+    """
+    reduce = getattr(jnp, op)
+    if op in ("sum", "prod"):
+        return reduce(terms, axes, dtype=terms.dtype)
+    result = reduce(terms.astype(expr.I32) if terms.dtype.itemsize == 1 else terms, axes).astype(terms.dtype)
+    return jnp.where(jnp.isnan(terms).any(axes), jnp.nan, result) if terms.dtype.kind == "f" else result
 
 
-def _weight(x: Array, top: Array) -> Array:
-    return jnp.exp(jnp.where(x == top, 0, x - top))  # equal infinities would give NaN
+def _exp_difference(x: Array, top: Array) -> Array:
+    """Return `exp(x - top)`. It is 1 where both are the same infinity, although their difference is NaN."""
+    return jnp.exp(jnp.where(x == top, 0, x - top))
 
 
-class Simple:
-    """A sum, product, max or min. The terms of a tile run over `axes`."""
+class Fold:
+    """A sum, a product, a max or a min, whose state is the result so far. `axes` are the reduced axes of a tile."""
 
     def __init__(self, comp: Comprehension, axes: tuple[int, ...]) -> None:
         self.op, self.dtype = comp.op, comp.term.dtype
@@ -49,57 +56,69 @@ class Simple:
     def start(self, shape: tuple[int, ...]) -> State:
         return (filled(self.op, shape, self.wide),)
 
-    def fold(self, state: State, terms: Array, positions: Any) -> State:
-        return (OPS[expr.COMBINE[self.op]](state[0], over_axes(self.op, terms.astype(self.wide), self.axes)),)
+    def fold(self, state: State, terms: Array, positions: Array) -> State:
+        """Add a tile of terms to `state`. `positions` holds each term's value of the reduced index."""
+        (total,) = state
+        return (OPS[expr.COMBINE[self.op]](total, over_axes(self.op, terms.astype(self.wide), self.axes)),)
 
     def merge(self, parts: State) -> State:
-        """One state from several, which run over `axes` as terms do."""
+        """Combine several states into one. They are stacked along `axes`, as the terms of a tile are."""
+        # The last part holds the positions of an argmin or an argmax. The other reductions ignore positions.
         return self.fold(self.start(()), parts[0], parts[-1])
 
     def finish(self, state: State) -> list[Array]:
         return [state[0].astype(self.dtype)]
 
 
-class LogSumExp(Simple):
-    """The state is the greatest term, and the sum of exp(term - greatest)."""
+class LogSumExp(Fold):
+    """A logsumexp in one pass. The state is the greatest term so far, and the sum of `exp(term - greatest)`.
+
+    The sum is rescaled whenever the greatest term grows.
+    """
 
     def start(self, shape: tuple[int, ...]) -> State:
         return filled("max", shape, self.dtype), jnp.zeros(shape, self.wide)
 
-    def fold(self, state: State, terms: Array, positions: Any) -> State:
-        top = jnp.maximum(state[0], jnp.max(terms, self.axes))
-        added = jnp.sum(_weight(terms, jnp.expand_dims(top, self.axes)).astype(self.wide), self.axes)
-        return top, state[1] * _weight(state[0].astype(self.wide), top.astype(self.wide)) + added
+    def fold(self, state: State, terms: Array, positions: Array) -> State:
+        old_top, old_sum = state
+        top = jnp.maximum(old_top, jnp.max(terms, self.axes))
+        added = jnp.sum(_exp_difference(terms, jnp.expand_dims(top, self.axes)).astype(self.wide), self.axes)
+        return top, old_sum * _exp_difference(old_top.astype(self.wide), top.astype(self.wide)) + added
 
     def merge(self, parts: State) -> State:
-        top = jnp.max(parts[0], self.axes)
-        weights = _weight(parts[0], jnp.expand_dims(top, self.axes)).astype(self.wide)
-        return top, jnp.sum(parts[1] * weights, self.axes)
+        tops, sums = parts
+        top = jnp.max(tops, self.axes)
+        weights = _exp_difference(tops, jnp.expand_dims(top, self.axes)).astype(self.wide)
+        return top, jnp.sum(sums * weights, self.axes)
 
     def finish(self, state: State) -> list[Array]:
-        top, log_sum = state[0], jnp.log(state[1]).astype(self.dtype)
+        """Return the logsumexp, and the correction that `primitive.bind` describes."""
+        top, total = state
+        log_sum = jnp.log(total).astype(self.dtype)
         out = top + log_sum
         return [out, jnp.where(out == -jnp.inf, 0, jnp.exp((out - top) - log_sum))]
 
 
-class Extreme(Simple):
-    """argmin or argmax. The state is the extreme, and the first position that has it."""
+class ArgExtreme(Fold):
+    """An argmin or an argmax. The state is the extreme so far, and the first position that attains it."""
 
     def start(self, shape: tuple[int, ...]) -> State:
-        return filled(self.op, shape, self.dtype), jnp.full(shape, _NEVER, jnp.int32)
+        return filled(self.op, shape, self.dtype), jnp.full(shape, _UNATTAINED, jnp.int32)
 
-    def fold(self, state: State, terms: Array, positions: Any) -> State:
+    def fold(self, state: State, terms: Array, positions: Array) -> State:
         def where_attained(x: Array, at: Array, best: Array) -> Array:
-            return jnp.where((x == best) | (x != x), at.astype(jnp.int32), _NEVER)
+            return jnp.where((x == best) | (x != x), at.astype(jnp.int32), _UNATTAINED)
 
         op = self.op.removeprefix("arg")
-        best = OPS[op](state[0], over_axes(op, terms, self.axes))
+        old_best, old_first = state
+        best = OPS[op](old_best, over_axes(op, terms, self.axes))
         first = where_attained(terms, positions, jnp.expand_dims(best, self.axes)).min(self.axes)
-        return best, jnp.minimum(first, where_attained(state[0], state[1], best))
+        return best, jnp.minimum(first, where_attained(old_best, old_first, best))
 
     def finish(self, state: State) -> list[Array]:
         return [state[1]]
 
 
-def fold_for(comp: Comprehension, axes: tuple[int, ...]) -> Simple:
-    return {"logsumexp": LogSumExp, "argmin": Extreme, "argmax": Extreme}.get(comp.op, Simple)(comp, axes)
+def fold_for(comp: Comprehension, axes: tuple[int, ...]) -> Fold:
+    """Return the accumulator for the reduction of `comp`, for tiles whose reduced axes are `axes`."""
+    return {"logsumexp": LogSumExp, "argmin": ArgExtreme, "argmax": ArgExtreme}.get(comp.op, Fold)(comp, axes)

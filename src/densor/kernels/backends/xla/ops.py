@@ -1,8 +1,7 @@
-"""Each elementwise operation of the IR as a JAX function."""
+"""The elementwise operations of the IR as JAX functions. The table `OPS` also serves as their definition."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +9,34 @@ from jax import Array
 
 
 def _total(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Return a version of an integer division or remainder that gives 0 for a divisor of 0."""
     return lambda a, b: jnp.where(b == 0, 0, divide(a, b))
 
 
-def _share(term: Array, out: Array) -> Array:
+def _softmax_weight(term: Array, out: Array) -> Array:
+    """Return `exp(term - out)` for a term of the logsumexp `out`, or 0 where the difference is NaN."""
     gap = term - out
     return jnp.where(jnp.isnan(gap), 0, jnp.exp(gap))
 
 
 def _exp(x: Array) -> Array:
-    """XLA's float32 exp is 5 ulp off just below overflow, so that stretch is taken from further down."""
+    """Return `exp(x)`. XLA's float32 exp is 5 ulp off just below overflow, so use `exp(x - 16) * exp(16)` there."""
     if x.dtype != jnp.float32:
         return jnp.exp(x)
     return jnp.exp(jnp.where(x > 80, x - 16, x)) * jnp.where(x > 80, math.exp(16), 1).astype(x.dtype)
 
 
 def rounded(x: Array) -> Array:
-    """`x`, in a form that XLA cannot fuse with the addition that follows.
+    """Return `x` in a form that XLA cannot fuse into a multiply-add with the addition that follows.
 
-    XLA fuses multiplications and additions differently in different kernels, and the derivative of a max
-    or of a logsumexp must see the very terms that the reduction saw.
+    XLA fuses multiplications and additions differently in different kernels, but the derivative of a max or of a
+    logsumexp must recompute exactly the terms that the reduction saw.
     """
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
-OPS: dict[str, Callable[..., Any]] = {
+# `stop` returns its argument, and has no derivative, like `lax.stop_gradient`.
+OPS: dict[str, Callable[..., Array]] = {
     "add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide, "neg": jnp.negative,
     "floordiv": _total(jnp.floor_divide), "mod": _total(jnp.mod), "min": jnp.minimum, "max": jnp.maximum,
     "lt": jnp.less, "le": jnp.less_equal, "eq": jnp.equal, "ne": jnp.not_equal,
@@ -42,5 +44,5 @@ OPS: dict[str, Callable[..., Any]] = {
     "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": _exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
     "tanh": jnp.tanh, "sin": jnp.sin, "cos": jnp.cos, "erf": jax.lax.erf, "pow": jnp.power,
     "sigmoid": jax.nn.sigmoid, "logaddexp": jnp.logaddexp,
-    "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "share": _share,
+    "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "share": _softmax_weight,
 }  # fmt: skip

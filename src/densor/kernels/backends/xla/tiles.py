@@ -1,26 +1,45 @@
-"""A comprehension as loops over tiles of its box, so that memory is bounded whatever XLA fuses."""
+"""Any comprehension as JAX operations, by loop tiling.
+
+The box is cut into *tiles*, which are smaller boxes of one shape, and `lax.fori_loop` walks over them. Within a tile,
+each node of the term becomes one array operation on broadcast arrays. No intermediate array is larger than a tile, so
+the memory is bounded whatever XLA chooses to fuse.
+
+`Tile` evaluates expressions on one tile, and `Tiled` runs the loops.
+"""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from densor.kernels.backends.xla.evaluate import Tile, Window, accumulator_type, unravel
-from densor.kernels.backends.xla.folds import State, filled, fold_for
-from densor.kernels.ir import expr
+from densor.kernels.backends.xla.folds import State, accumulator_type, filled, fold_for
+from densor.kernels.backends.xla.ops import OPS, rounded
+from densor.kernels.ir import expr, jax_functions
 from densor.kernels.ir.affine import Affine, Index, volume
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import Node
+from densor.kernels.ir.graph import postorder
 
 Carry = TypeVar("Carry")
+Integer = int | Array  # An integer is traced if it depends on the counter of a loop.
+
+# A tile has at most this many points. The sizes are judgements, not measurements: a larger tile needs more memory, and
+# a smaller one spends more of its time on the loop's overhead.
 TILE_POINTS = {"cpu": 1 << 18, "cuda": 1 << 24, "gpu": 1 << 24, "tpu": 1 << 22}
+_UNROLLED = 8  # A nested reduction of up to this many terms is written out. The limit is a judgement.
+# These operations never end in a multiplication that XLA could fuse with the addition that follows. Any other may, once
+# XLA has expanded it. So may a read, since XLA can fuse the code that computes an operand into its reader.
+_NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "share"}
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
 
 
-def has_wide_types(platform: str) -> bool:
+def _has_64_bit_types(platform: str) -> bool:
     return platform != "tpu"
 
 
@@ -32,7 +51,7 @@ def own_settings(platform: str) -> Iterator[None]:
     default rules, and there is no mesh, since a back end sees only whole arrays on one device.
     """
     with (
-        jax.enable_x64(has_wide_types(platform)),
+        jax.enable_x64(_has_64_bit_types(platform)),
         jax.disable_jit(False),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -41,8 +60,164 @@ def own_settings(platform: str) -> Iterator[None]:
         yield
 
 
+class Window(NamedTuple):
+    """The part of an index's range that a tile covers.
+
+    `axis` is the axis of the tile's arrays that the index runs along. It is None for an index of a nested reduction,
+    which has one value at a time.
+    """
+
+    start: Integer
+    size: int = 1
+    axis: int | None = None
+
+
+class Tile:
+    """An evaluator of expressions on one tile, which remembers the values that it has computed.
+
+    A value is a scalar, or an array with `rank` axes, one for each index of the tile. An axis has size 1 if the value
+    does not depend on its index. If `exact` is true, XLA is kept from optimisations that would change the rounding.
+    """
+
+    def __init__(self, operands: Sequence[Array], windows: Mapping[Index, Window], rank: int, exact: bool) -> None:
+        self.operands, self.windows, self.rank, self.exact = operands, windows, rank, exact
+        self.values: dict[Node, Array] = {}
+
+    def shape(self, indices: Iterable[Index]) -> tuple[int, ...]:
+        """Return the shape of a value that depends on `indices`."""
+        sizes = {self.windows[index].axis: self.windows[index].size for index in indices}
+        return tuple(sizes.get(axis, 1) for axis in range(self.rank))
+
+    def affine(self, value: Affine) -> Array:
+        """Evaluate an affine combination of indices at every point of the tile."""
+        reach = abs(value.const) + sum(abs(c) * index.extent for index, c in value.terms)
+        dtype = jax.dtypes.canonicalize_dtype(expr.I32 if reach < 1 << 31 else expr.I64)
+        total = _constant(expr.const(value.const, dtype))
+        for index, coefficient in value.terms:
+            start, size, axis = self.windows[index]
+            position = jnp.asarray(start).astype(dtype)
+            if axis is not None and size > 1:
+                position += lax.broadcasted_iota(dtype, self.shape([index]), axis)
+            total += position * _constant(expr.const(coefficient, dtype))
+        return total
+
+    def value(self, root: Node) -> Array:
+        """Evaluate an expression at every point of the tile."""
+
+        def children(node: Node) -> Sequence[Node]:
+            return () if node in self.values or node.op == "reduce" or self._is_slice(node) else node.args
+
+        for node in postorder([root], children):
+            if node not in self.values:
+                value = self._compute(node)
+                fusable = self.exact and node.dtype.kind == "f" and node.op not in _NEVER_PRODUCTS
+                self.values[node] = rounded(value) if fusable else value
+        return self.values[root]
+
+    def _compute(self, node: Node) -> Array:
+        match node.op:
+            case "const":
+                return _constant(node)
+            case "affine":
+                value = self.affine(node.form).astype(node.dtype)
+                return lax.optimization_barrier(value) if self.exact else value
+            case "nonneg":
+                return self.affine(node.form) >= 0
+            case "read":
+                return self._slice(node) if self._is_slice(node) else self._gather(node)
+            case "reduce":
+                return self._reduce(node)
+        args = [self.values[arg] for arg in node.args]
+        if node.op == "cast":
+            return args[0].astype(node.dtype)
+        if node.op == "call":
+            return jax_functions.evaluate(node.function, node.partials, *jnp.broadcast_arrays(*args))
+        return OPS[node.op](*args)
+
+    def _varying_terms(self, subscript: Affine) -> list[tuple[Index, int]]:
+        """Return the terms of `subscript` whose indices take more than one value in this tile."""
+        return [(index, c) for index, c in subscript.terms if self.windows[index].size > 1]
+
+    def _is_slice(self, node: Node) -> bool:
+        """Return whether `node` is a read that a strided slice can serve, which is faster than a gather.
+
+        The read must be in range. Each axis must follow at most one index, forwards, and no two axes the same index.
+        """
+        if node.op != "read" or expr.in_range(node.args, node.shape) is not expr.TRUE:
+            return False
+        varying = [self._varying_terms(arg.affine) if arg.affine is not None else None for arg in node.args]
+        if any(terms is None or len(terms) > 1 for terms in varying):
+            return False
+        steps = [term for terms in varying for term in terms or ()]
+        return all(step > 0 for _, step in steps) and len({index for index, _ in steps}) == len(steps)
+
+    def _slice(self, node: Node) -> Array:
+        """Evaluate a read as a strided slice, with its axes transposed into the tile's order."""
+        starts, spans, steps, indices = [], [], [], []
+        for subscript in (arg.affine or Affine() for arg in node.args):
+            starts.append(subscript.const + sum(c * self.windows[index].start for index, c in subscript.terms))
+            index, step = next(iter(self._varying_terms(subscript)), (None, 1))
+            spans.append((self.windows[index].size - 1) * step + 1 if index else 1)
+            steps.append(step)
+            if index:
+                indices.append(index)
+        block = lax.dynamic_slice(self.operands[node.slot], starts, spans, allow_negative_indices=False)
+        block = lax.slice(block, [0] * len(spans), spans, steps).reshape([self.windows[i].size for i in indices])
+        return block.transpose(np.argsort([self.windows[i].axis or 0 for i in indices])).reshape(self.shape(indices))
+
+    def _gather(self, node: Node) -> Array:
+        """Evaluate any read as a gather, which gives 0 where a subscript is out of range."""
+        operand, shape = self.operands[node.slot], node.shape
+        if 0 in shape:
+            return jnp.zeros((), node.dtype)
+        values = operand.at[self.positions(node.args, shape)].get(mode="clip", wrap_negative_indices=False)
+        inside = expr.in_range(node.args, shape)
+        return values if inside is expr.TRUE else jnp.where(self.value(inside), values, jnp.zeros((), node.dtype))
+
+    def positions(self, subscripts: Sequence[Node], shape: Sequence[int]) -> tuple[Array, ...]:
+        """Evaluate `subscripts` in one integer type. A subscript that is out of range may come out as any value."""
+        dtype = expr.I32 if max(shape, default=0) < 1 << 31 else expr.I64
+        return tuple(self.value(subscript).astype(dtype) for subscript in subscripts)
+
+    def _reduce(self, node: Node) -> Array:
+        """Evaluate a nested reduction one term at a time, in index order."""
+        op, indices, term = node.reduction, node.indices, node.args[0]
+        extents = [index.extent for index in indices]
+        wide = accumulator_type(op, node.dtype, volume(indices))
+
+        def fold(total: Array, point: Sequence[Integer]) -> Array:
+            windows = {index: Window(at) for index, at in zip(indices, point, strict=True)}
+            inner = Tile(self.operands, {**self.windows, **windows}, self.rank, self.exact)
+            inner.values = {known: value for known, value in self.values.items() if known.free.isdisjoint(indices)}
+            return OPS[expr.COMBINE[op]](total, inner.value(term).astype(wide))
+
+        total = jnp.full(self.shape(node.free), _constant(expr.identity(op, wide)))
+        if volume(indices) <= _UNROLLED:
+            for point in itertools.product(*map(range, extents)):
+                total = fold(total, point)
+        else:
+            total = lax.fori_loop(0, volume(indices), lambda n, total: fold(total, _unravel(n, extents)), total)
+        return total.astype(node.dtype)
+
+
+def _constant(node: Node) -> Array:
+    return jnp.asarray(np.array(node.value, node.dtype))
+
+
+def _unravel(number: Integer, counts: Sequence[int]) -> list[Integer]:
+    """Return the digits of `number` in the mixed radix `counts`, with the most significant first."""
+    digits: list[Integer] = []
+    for count in reversed(counts):
+        digits.append(lax.rem(number, count) if count > 1 else 0)
+        number = lax.div(number, count) if count > 1 else number
+    return digits[::-1]
+
+
 def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
-    """Halve the longest side until the tile is small enough. The last side counts less, to keep rows long."""
+    """Return the sides of a tile of at most `points` points, found by halving the longest side repeatedly.
+
+    The last side counts as a sixteenth of its length, so that rows, which are contiguous in memory, stay long.
+    """
     pieces = dict.fromkeys(indices, 1)
     sizes = {index: index.extent for index in indices}
     while math.prod(sizes.values()) > points:
@@ -53,22 +228,28 @@ def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
 
 
 class Tiled:
+    """A `dispatch.Route` that computes a comprehension tile by tile. `reason` says why native code is not used.
+
+    The methods name a tile by `steps`, which gives its number along each index.
+    """
+
     def __init__(self, comp: Comprehension, platform: str, reason: str = "") -> None:
         self.comp, self.reason = comp, reason
         self.order = (*comp.axes, *comp.reduced)
         self.sizes = _tile_sizes(self.order, TILE_POINTS[platform])
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
-        # Where terms are compared with a stored result, or that result is made, rounding must be repeatable.
+        # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So the kernels
+        # that make such a result, and those that compare with one, must round their terms in a repeatable way.
         compares = any(node.op in ("share", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
-        with jax.enable_x64(has_wide_types(platform)):
+        with jax.enable_x64(_has_64_bit_types(platform)):
             self.wide = accumulator_type(comp.op, comp.dtype, volume(comp.reduced))
 
     @property
     def scratch_bytes(self) -> int:
-        """An estimate: a tile of terms and one of offsets, and a scatter's accumulators."""
-        widened = not self.comp.is_dense and self.wide != self.comp.dtype
-        return 12 * math.prod(self.sizes.values()) + widened * 8 * self.comp.size
+        """An estimate of the memory for one tile of terms, one tile of offsets, and a scatter's accumulators."""
+        is_widened = not self.comp.is_dense and self.wide != self.comp.dtype
+        return 12 * math.prod(self.sizes.values()) + (8 * self.comp.size if is_widened else 0)
 
     def describe(self) -> list[str]:
         sides = " x ".join(f"{size} of {index.name}" for index, size in self.sizes.items())
@@ -76,53 +257,59 @@ class Tiled:
         return [name, f"tiles of {sides or 'one point'}; {math.prod(self.counts.values())} in all"]
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
-        # XLA would fold constant operands ahead of time, with math functions that round differently.
+        # Without the barrier, XLA would fold constant operands with math functions that round differently.
         operands = lax.optimization_barrier(operands) if self.exact else operands
         if not self.comp.is_dense:
             return [self._scatter(operands)]
 
-        def write(outputs: list[Array], steps: dict[Index, Any]) -> list[Array]:
+        def write(outputs: list[Array], steps: dict[Index, Integer]) -> list[Array]:
             corner = [self._window(axis, steps[axis]).start for axis in self.comp.axes]
             blocks = self._block(operands, steps)[: len(outputs)]
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
-        return self._loop(self.comp.axes, write, [jnp.zeros(self.comp.shape, self.comp.dtype)] * (1 + correction))
+        zeros = jnp.zeros(self.comp.shape, self.comp.dtype)
+        return self._loop(self.comp.axes, write, [zeros, zeros] if correction else [zeros])
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
+        """Call `body(carry, steps)` for each tile along `indices`, and return the last carry."""
         counts = [self.counts[index] for index in indices]
 
-        def step(number: Any, carry: Carry) -> Carry:
-            return body(carry, dict(zip(indices, unravel(number, counts), strict=True)))
+        def step(number: Integer, carry: Carry) -> Carry:
+            return body(carry, dict(zip(indices, _unravel(number, counts), strict=True)))
 
         return lax.fori_loop(0, math.prod(counts), step, carry) if math.prod(counts) > 1 else step(0, carry)
 
-    def _window(self, index: Index, step: Any) -> Window:
-        """The last tile overlaps the one before it, so that all have one shape."""
+    def _window(self, index: Index, step: Integer) -> Window:
+        """Return the part of `index` that its tile number `step` covers.
+
+        The last tile overlaps the one before it, so that all tiles have one shape.
+        """
         size = self.sizes[index]
         start = jnp.minimum(step * size, index.extent - size) if index.extent % size else step * size
         return Window(start, size, self.order.index(index))
 
-    def _tile(self, operands: Sequence[Array], steps: dict[Index, Any]) -> Tile:
+    def _tile(self, operands: Sequence[Array], steps: dict[Index, Integer]) -> Tile:
         windows = {index: self._window(index, step) for index, step in steps.items()}
         return Tile(operands, windows, len(self.order), self.exact)
 
-    def _terms(self, tile: Tile, steps: dict[Index, Any]) -> Array:
-        """The terms of a tile, with the identity for those that an earlier one covered."""
+    def _terms(self, tile: Tile, steps: dict[Index, Integer]) -> Array:
+        """Evaluate the terms of a tile. A term that an earlier tile along `steps` covered becomes the identity."""
         terms = tile.value(self.comp.term)
         for index, step in steps.items():
             if index.extent % self.sizes[index]:
-                fresh = tile.affine(Affine.of(index)) >= step * self.sizes[index]
-                terms = jnp.where(fresh, terms, filled(self.comp.op, (), terms.dtype))
+                is_new = tile.affine(Affine.of(index)) >= step * self.sizes[index]
+                terms = jnp.where(is_new, terms, filled(self.comp.op, (), terms.dtype))
         return jnp.broadcast_to(terms, tile.shape(self.order))
 
-    def _block(self, operands: Sequence[Array], outer: dict[Index, Any]) -> list[Array]:
+    def _block(self, operands: Sequence[Array], outer: dict[Index, Integer]) -> list[Array]:
+        """Compute the block of the output at the steps `outer`, by a loop over the tiles of the reduced indices."""
         comp = self.comp
         if comp.is_pointwise:
             return [self._terms(self._tile(operands, outer), {})]
         fold = fold_for(comp, tuple(range(len(comp.axes), len(self.order))))
 
-        def add(state: State, steps: dict[Index, Any]) -> State:
+        def add(state: State, steps: dict[Index, Integer]) -> State:
             tile = self._tile(operands, outer | steps)
             return fold.fold(state, self._terms(tile, steps), tile.affine(Affine.of(comp.reduced[0])))
 
@@ -131,7 +318,7 @@ class Tiled:
     def _scatter(self, operands: Sequence[Array]) -> Array:
         comp = self.comp
 
-        def add(out: Array, steps: dict[Index, Any]) -> Array:
+        def add(out: Array, steps: dict[Index, Integer]) -> Array:
             tile = self._tile(operands, steps)
             inside = tile.value(expr.in_range(comp.subscripts, comp.shape))
             terms = jnp.where(inside, self._terms(tile, steps).astype(self.wide), filled(comp.op, (), self.wide))

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import densor
-from densor.kernels.ir.jax_functions import RARE
+from densor.kernels.ir.jax_functions import JAX_FUNCTIONS
 
 REAL = np.array([-7.3, -2.6, -0.9, -0.2, 0.01, 0.4, 1.3, 3.7, 11.1])
 POSITIVE, UNIT = np.abs(REAL), REAL / 12
@@ -51,8 +51,8 @@ def elementwise(name, arity, backend="xla"):
     return densor.define(f"def f({parameters}) -> (y) {{ y(i) = {name}({reads}) }}", backend=backend)
 
 
-def test_every_rare_builtin_has_a_reference():
-    assert set(REFERENCES) == set(RARE)
+def test_every_jax_function_has_a_reference():
+    assert set(REFERENCES) == set(JAX_FUNCTIONS)
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -103,7 +103,7 @@ def test_derivatives_where_a_formula_changes(name, x, slope):
     assert_allclose(jax.jacfwd(elementwise(name, 1))(np.array([x], np.float32)), [[slope]], rtol=1e-6)
 
 
-def test_explain_says_that_a_rare_builtin_leaves_native_code():
+def test_explain_says_that_a_jax_function_leaves_native_code():
     kernel = elementwise("lgamma", 1, "cpu")
     with jax.default_device(jax.devices("cpu")[0]):
         x = jax.numpy.array([1.0, 3.0])

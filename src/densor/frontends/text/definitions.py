@@ -1,20 +1,24 @@
-"""A whole definition: its declarations checked, and its statements lowered in order."""
+"""The lowering of a whole definition: its declarations are checked, and its statements are lowered in order.
+
+`define` reports the errors that need no sizes by lowering the definition once with placeholder sizes. So there is no
+separate type checker that must be kept in step with the lowering.
+"""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from densor.frontends.text.elaborate import number
-from densor.frontends.text.plan import Plan
-from densor.frontends.text.scope import LITERALS, Scope, Tensor
-from densor.frontends.text.statements import Declared, lower_statement
-from densor.frontends.text.syntax import Declaration, Definition, Expr, nearest
+from densor.frontends.text.scope import LITERALS, Scope
+from densor.frontends.text.statements import Declared, LoweredStatement, Lowering
+from densor.frontends.text.syntax import Declaration, Definition, Expr, did_you_mean
 from densor.frontends.text.types import Types
 from densor.kernels.ir.affine import Affine
+from densor.kernels.ir.program import Program
 
 
 def dimension(node: Expr, sizes: Mapping[str, int]) -> int | None:
-    """The value of a dimension in a type, or None for a size that is not in `sizes`."""
+    """Return the value of a dimension in a declared type, or None if it names a size that is not in `sizes`."""
     if node.kind == "name":
         return sizes.get(node.text)
     value = number(node)
@@ -34,31 +38,29 @@ def _declared(result: Declaration, scope: Scope) -> Declared | None:
     return Declared(scope.types.named(result.type, result.span), dims)
 
 
-def lower(definition: Definition, scope: Scope, dtypes: Sequence[np.dtype]) -> Plan:
-    """The plan for tensor parameters of the given `dtypes`. `scope` holds the sizes, and gains the tensors."""
-    plan = Plan([])
-    for slot, (parameter, dtype) in enumerate(zip(tensor_parameters(definition), dtypes, strict=True)):
+def lower(definition: Definition, scope: Scope, dtypes: Sequence[np.dtype]) -> tuple[Program, list[LoweredStatement]]:
+    """Lower `definition` for tensor parameters of types `dtypes`. `scope` holds the sizes, and gains the tensors."""
+    program = Program(definition.name)
+    for parameter, dtype in zip(tensor_parameters(definition), dtypes, strict=True):
         shape = tuple(dimension(node, scope.sizes) or 0 for node in parameter.dims or ())
-        plan.tensors.append(Tensor(parameter.name, slot, shape, dtype))
-        scope.tensors[parameter.name] = plan.tensors[-1]
-        scope.declared_sizes[parameter.name] = tuple(node.text for node in parameter.dims or ())
+        scope.tensors[parameter.name] = program.add_input(parameter.name, shape, dtype)
+    for item in (*definition.parameters, *definition.results):
+        scope.declared_sizes[item.name] = tuple(node.text for node in item.dims or ())
     declared = {result.name: _declared(result, scope) for result in definition.results}
-    scope.declared_sizes |= {
-        result.name: tuple(node.text for node in result.dims or ()) for result in definition.results
-    }
-    for statement in definition.statements:
-        lower_statement(statement, scope, plan, declared.get(statement.target.text))
-    plan.results += [scope.tensors[result.name] for result in definition.results]
-    return plan
+    statements = [Lowering(s, scope, program, declared.get(s.target.text)).run() for s in definition.statements]
+    program.outputs += [scope.tensors[result.name] for result in definition.results]
+    return program, statements
 
 
 def _size_names(definition: Definition) -> list[str]:
+    """Return the names of all the sizes: the `size` parameters, and the names among the parameters' dimensions."""
     names = [parameter.name for parameter in definition.parameters if parameter.type == "size"]
     dims = [node for parameter in definition.parameters for node in parameter.dims or ()]
     return list(dict.fromkeys(names + [node.text for node in dims if node.kind == "name"]))
 
 
 def _check_declarations(definition: Definition, sizes: Mapping[str, int]) -> None:
+    """Raise if a parameter or a result reuses a name, or if a `size` has dimensions."""
     seen: set[str] = set()
     for item in (*definition.parameters, *definition.results):
         if item.name in seen or item.name in LITERALS or (item.name in sizes and item.type != "size"):
@@ -72,27 +74,29 @@ def _check_declarations(definition: Definition, sizes: Mapping[str, int]) -> Non
 
 
 def _check_targets(definition: Definition, sizes: Mapping[str, int]) -> None:
-    fixed = {*(parameter.name for parameter in definition.parameters), *sizes, *LITERALS}
+    """Raise if a statement writes to something read-only, or if no statement writes some result."""
+    fixed = {parameter.name: "a parameter" for parameter in definition.parameters}
+    fixed |= dict.fromkeys(sizes, "a size") | dict.fromkeys(LITERALS, "a literal")
+    # Reversing keeps the first statement that writes each name.
     targets = {statement.target.text: statement.target for statement in reversed(definition.statements)}
     for name in (name for name in reversed(targets) if name in fixed):
-        what = "a literal" if name in LITERALS else "a size" if name in sizes else "a parameter"
         raise targets[name].span.error(
-            f"`{name}` is {what}, and cannot be written.", "Give the new value a name of its own."
+            f"`{name}` is {fixed[name]}, and cannot be written.", "Give the new value a name of its own."
         )
     for result in definition.results:
         if result.name not in targets:
             raise result.span.error(
                 f"the result `{result.name}` is never defined.",
-                nearest(result.name, targets) + "Each result must be the target of a statement.",
+                did_you_mean(result.name, targets) + "Each result must be the target of a statement.",
             )
 
 
 def check(definition: Definition) -> None:
-    """Raise every refusal that needs no sizes, by lowering with stand-ins for them."""
-    # Unrelated values, so that no coefficient such as N - M vanishes.
+    """Raise a `ProgramError` for any mistake in `definition` that can be seen without knowing the sizes."""
+    # The placeholders are unrelated to each other, so that a coefficient such as N - M does not vanish by accident.
     sizes = {name: 1009 + 37 * n * n + n for n, name in enumerate(_size_names(definition))}
     _check_declarations(definition, sizes)
     _check_targets(definition, sizes)
     types = Types()
     dtypes = [types.named(item.type or "", item.span) for item in tensor_parameters(definition)]
-    lower(definition, Scope(types, sizes, sized=False), dtypes)
+    lower(definition, Scope(types, sizes, has_real_sizes=False), dtypes)
