@@ -1,4 +1,4 @@
-"""Densities that several test files share, since each takes about a second to compile, and how draws are judged."""
+"""Densities that several test files share, because each takes about a second to compile, and assertions on draws."""
 
 import contextlib
 import warnings
@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal, assert_array_less
 import densor as dn
 
 KEY = jax.random.key(0)
-ERRORS = 5  # standard errors. One comparison in two million is off by as many, and these tests make a few thousand
+# This is the tolerance in standard errors. One comparison in two million exceeds it, and the tests make a few thousand.
+ERRORS = 5
 
 MEAN, SD = np.array([1.0, -2.0, 3.0]), np.array([1.0, 0.5, 2.0])
 CORRELATION = np.array([[1, 0.8, -0.3], [0.8, 1, 0], [-0.3, 0, 1]])
@@ -28,7 +29,7 @@ def normal(p, sd):
 
 
 def two_modes(p, apart, log_odds):
-    """Normals of sd 0.05 at 0 and at `apart`."""
+    """Return the log-density of a mixture of two normals with sd 0.05, at 0 and at `apart`."""
     return jnp.logaddexp(-200 * p["x"] ** 2, log_odds - 200 * (p["x"] - apart) ** 2)
 
 
@@ -39,7 +40,7 @@ def quietly(function, *args, **options):
 
 
 def sample(log_prob, init, **options):
-    """For runs that are short, or are judged in another way than by their warnings."""
+    """Sample with a fixed key and without warnings, for runs that are short or are judged in another way."""
     return quietly(dn.mcmc.sample, log_prob, init, **{"key": KEY, **options})
 
 
@@ -49,7 +50,7 @@ def sample_gaussian(**options):
 
 @contextlib.contextmanager
 def compilations():
-    """A list that gets an item each time that XLA compiles."""
+    """Yield a list that gets an item each time that XLA compiles."""
     seen = []
 
     def listen(event, *_, **details):
@@ -64,7 +65,7 @@ def compilations():
 
 
 def assert_mean(draws, expected):
-    """The bound on the ESS keeps a chain that hardly moves from passing by its large Monte Carlo error."""
+    """Check the mean. The bound on the ESS stops a chain that hardly moves from passing by its large error."""
     draws = np.asarray(draws, float)
     assert_array_less(100, dn.mcmc.ess_bulk(draws))
     assert_array_less(np.abs(draws.mean((0, 1)) - expected), ERRORS * dn.mcmc.mcse_mean(draws))

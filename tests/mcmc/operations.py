@@ -1,4 +1,7 @@
-"""Densities that try the operations which are compiled as one native function. Run in a process of their own."""
+"""Densities that exercise the operations which `whole_loops` compiles as one native function.
+
+XLA may abort on an operation that it cannot compile in this way, so these checks run in a separate process.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +14,9 @@ import densor as dn
 from densor import whole_loops
 from densor._common.pytrees import partition
 from densor.mcmc import compiled
-from densor.mcmc.adaptation import NONE
+from densor.mcmc.adaptation import NO_ADAPTATION
 from densor.mcmc.density import Density
-from densor.mcmc.program import Program
+from densor.mcmc.sampler import Sampler
 from densor.mcmc.space import make_space
 
 RANDOM = np.random.default_rng(0)
@@ -23,7 +26,7 @@ LARGE = RANDOM.normal(size=(300, 300)) / 17
 
 
 def total(*arrays):
-    """Weighs each entry differently, so that one in the wrong place shows."""
+    """Sum the arrays with a different weight on each entry, so that an entry in the wrong place changes the result."""
     return sum(jnp.mean(jnp.sin(x).ravel() * np.cos(np.arange(x.size))) for x in arrays if x.size)
 
 
@@ -49,10 +52,10 @@ def functions(x):
 
 
 def distributions(x, y, k):
-    scale, share = jnp.exp(x), jax.nn.sigmoid(x)
+    scale, probability = jnp.exp(x), jax.nn.sigmoid(x)
     return total(
         stats.t.logpdf(y, scale + 1, x, scale) + stats.norm.logcdf(y, x),
-        stats.poisson.logpmf(k, scale) + stats.bernoulli.logpmf(k % 2, share),
+        stats.poisson.logpmf(k, scale) + stats.bernoulli.logpmf(k % 2, probability),
     )
 
 
@@ -73,7 +76,16 @@ def reversals(x):
     return total(x)
 
 
-ODD = (np.ones(3), np.zeros((0, 6)), np.array([True, False] * 3), np.int32(2), 3, "name", None, jax.random.key(0))
+ODD_ARGUMENTS = (
+    np.ones(3),
+    np.zeros((0, 6)),
+    np.array([True, False] * 3),
+    np.int32(2),
+    3,
+    "name",
+    None,
+    jax.random.key(0),
+)
 WHOLE = {
     "clip": (in_mode("clip"), OUTSIDE),
     "fill": (in_mode("fill"), OUTSIDE),
@@ -84,30 +96,29 @@ WHOLE = {
     "products": (products, LARGE, LARGE[:32, :32]),
     "control": (control, INSIDE, np.bool_(True)),
     "large constants": (lambda x: jnp.mean((x[MANY] - MANY) ** 2),),
-    "odd arguments": (lambda x, _, empty, mask, k, n, *__: total(x * mask * k, x[:n]) + jnp.sum(empty @ x), *ODD),
+    "odd arguments": (
+        lambda x, _, empty, mask, k, n, *__: total(x * mask * k, x[:n]) + jnp.sum(empty @ x),
+        *ODD_ARGUMENTS,
+    ),
     "constant": (lambda x: 0.0,),
 }
 IN_PARTS = {
     "apply": (lambda x, data, i: total(x * data.at[i].apply(jnp.cos)), np.arange(6.0), INSIDE),
     "large product": (lambda x, large: total(large @ (large * x[0])), LARGE),
-    "reversals": (reversals,),  # the code would grow fourfold with each
+    "reversals": (reversals,),  # As one function, the code would grow fourfold with each reversal.
 }
 
 
 def compare(log_prob, *args, size=6, reference=None):
-    """Checks the value and the gradient, and returns whether they came from one native function."""
-    x, packed, compile_whole, found = (
-        np.float32(RANDOM.uniform(-1, 1, size)),
-        partition(args),
-        whole_loops.compile_whole,
-        [],
-    )
-    program = Program(make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NONE)
-    code, constants = Density(log_prob, program.space, args).split()
+    """Check the value and the gradient, and return whether they came from one native function."""
+    x, packed = np.float32(RANDOM.uniform(-1, 1, size)), partition(args)
+    compile_whole, found = whole_loops.compile_whole, []
+    sampler = Sampler(make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NO_ADAPTATION)
+    template, constants = Density(log_prob, sampler.space, args).split()
     compiled._compile.cache_clear()
     whole_loops.compile_whole = lambda *args: found.append(compile_whole(*args)) or found[0]
     try:
-        point = compiled.Compiled(program, code, constants, jax.devices("cpu")[0]).evaluate(x)
+        point = compiled.CompiledSampler(sampler, template, constants, jax.devices("cpu")[0]).evaluate(x)
     finally:
         whole_loops.compile_whole = compile_whole
     value, gradient = jax.jit(jax.value_and_grad(lambda x, args: (reference or log_prob)(x, *args.combine())))(
@@ -128,7 +139,7 @@ def check_densities():
 
 
 def check_with_libraries():
-    """Inside a user's program, as in a solve, XLA's libraries are on and take the larger products of matrices."""
+    """Check loops inside a user's program, such as a solve, where XLA hands larger matrix products to libraries."""
     for left, right in [
         ((7, 7), (7, 7)),
         ((8, 8), (8, 8)),

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 
 import densor as dn
-from densor.mcmc import HMC, NUTS, SimpleStepSizeAdaptation, WindowAdaptation, fisher
-from densor.mcmc.metric import diagonal
+from densor.mcmc import HMC, NUTS, SimpleStepSizeAdaptation, WindowAdaptation
+from densor.mcmc.metric import diagonal_metric, fit_metric
 from mcmc.densities import (
     CORRELATION,
     ERRORS,
@@ -32,12 +32,12 @@ def inverse_mass(metric):
     return factor @ factor.T
 
 
-def fitted(covariance, count, most_rank, cutoff):
-    """To points that are not from the Gaussian, since the fit to one is exact from any."""
+def fitted(covariance, count, max_rank, cutoff):
+    """Fit a metric to a Gaussian's gradients at uniform points, since the fit to a Gaussian is exact at any points."""
     size = len(covariance)
     x = np.random.default_rng(0).uniform(1, 3, (count, size)) @ np.linalg.cholesky(covariance).T
-    old = diagonal(np.ones(size), most_rank)
-    return fisher.refit(old, x, -np.linalg.solve(covariance, x.T).T, most_rank, cutoff)[0]
+    old = diagonal_metric(np.ones(size), max_rank)
+    return fit_metric(old, x, -np.linalg.solve(covariance, x.T).T, max_rank, cutoff)[0]
 
 
 def spiked(size, spikes):
@@ -63,7 +63,7 @@ def test_the_dense_fit_to_a_gaussian_is_exact_from_one_draw_more_than_its_dimens
 
 def test_the_dense_fit_solves_its_equation_for_any_density():
     x, gradient = np.random.default_rng(2).gamma(2, size=(2, 50, 4))
-    found = inverse_mass(fisher.refit(diagonal(np.ones(4), 4), x, gradient, 4, 1.0)[0])
+    found = inverse_mass(fit_metric(diagonal_metric(np.ones(4), 4), x, gradient, 4, 1.0)[0])
     assert_allclose(found @ np.cov(gradient.T) @ found, np.cov(x.T), atol=1e-6)
 
 
@@ -84,9 +84,9 @@ def test_fewer_draws_than_dimensions_still_give_orthonormal_directions_that_help
 
 
 def test_a_fit_keeps_the_scales_of_which_the_draws_say_nothing():
-    old, x = diagonal(np.array([2.0, 3.0, 4.0]), 3), np.random.default_rng(3).normal(size=(20, 3))
-    assert fisher.refit(old, x * 0 + 0.1, x * 0 + 0.3, 3, None) == (old, 1.0)
-    assert_allclose(fisher.refit(old, x, -x * [1, 0, 1], 3, None)[0].scale, [1, 3, 1])
+    old, x = diagonal_metric(np.array([2.0, 3.0, 4.0]), 3), np.random.default_rng(3).normal(size=(20, 3))
+    assert fit_metric(old, x * 0 + 0.1, x * 0 + 0.3, 3, None) == (old, 1.0)
+    assert_allclose(fit_metric(old, x, -x * [1, 0, 1], 3, None)[0].scale, [1, 3, 1])
 
 
 def test_a_badly_scaled_and_strongly_correlated_gaussian_needs_no_tuning(x64):

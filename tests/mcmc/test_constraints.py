@@ -24,14 +24,14 @@ CASES = [
 
 
 def coordinates(constraint, value):
-    """Those that the density is over."""
+    """Return the entries of `value` over which the density is defined."""
     if constraint is corr_cholesky:
         return value[(..., *np.tril_indices(value.shape[-1], -1))].ravel()
     return (value[..., :-1] if constraint is simplex else value).ravel()
 
 
 @pytest.mark.parametrize(("constraint", "shape"), CASES, ids=lambda x: " ".join(str(x).split()))
-def test_a_batch_has_the_jacobian_of_autodiff_and_comes_back(x64, constraint, shape):
+def test_a_batch_has_the_jacobian_of_autodiff_and_is_inverted(x64, constraint, shape):
     free = np.random.default_rng(0).normal(size=constraint.free_shape((2, *shape)))
 
     @jax.jit
@@ -137,7 +137,7 @@ def result():
     return sample(all_supports, {**init, "t": 0}, constraints=constraints, num_draws=4000)
 
 
-SHARES = ALPHA / ALPHA.sum(1, keepdims=True)
+PROPORTIONS = ALPHA / ALPHA.sum(1, keepdims=True)
 GAPS = 1 / np.array([3, 2, 1])  # between ordered exponentials: independent and exponential, with these means
 
 
@@ -149,7 +149,7 @@ GAPS = 1 / np.array([3, 2, 1])  # between ordered exponentials: independent and 
         ("mixed", [1, 1, 1, 0], [1, 1, 16 / 12, 1]),
         ("normals", np.array([-1, 1]) / np.sqrt(np.pi), 1 - 1 / np.pi),
         ("exponentials", np.cumsum(GAPS), np.cumsum(GAPS**2)),
-        ("dirichlet", SHARES, SHARES * (1 - SHARES) / (ALPHA.sum(1, keepdims=True) + 1)),
+        ("dirichlet", PROPORTIONS, PROPORTIONS * (1 - PROPORTIONS) / (ALPHA.sum(1, keepdims=True) + 1)),
         ("t", 1, 4 * 12 / 10),
     ],
 )

@@ -57,7 +57,7 @@ def test_the_ess_of_an_autoregression_is_as_theory_says(correlation):
     assert found.mean() == pytest.approx(8000 * (1 - correlation) / (1 + correlation), rel=0.08)
 
 
-def test_e_bfmi_is_twice_what_the_energy_forgets_in_a_draw():
+def test_e_bfmi_is_twice_one_minus_the_autocorrelation_of_the_energy():
     assert_allclose(diagnostics.e_bfmi(autoregressive(0.5, 4, 100_000)), 1, atol=5 * 2 * np.sqrt(0.75 / 100_000))
 
 

@@ -1,4 +1,4 @@
-"""Nothing fails silently: the warnings about draws, and what is refused before sampling."""
+"""The warnings about draws that cannot be trusted, and the errors for input that is refused before sampling."""
 
 import re
 
@@ -17,7 +17,6 @@ from densor.mcmc import (
     corr_cholesky,
     interval,
     ordered,
-    pool,
     positive,
     positive_ordered,
     simplex,
@@ -129,7 +128,7 @@ def test_low_e_bfmi_is_warned_of():
 
 
 def cliff(p, value, slope):
-    """A standard normal, with `value` added to it below 0 and `slope` to its gradient, and another around 100."""
+    """Mix normals at 0 and at 100. Below 0, add `value` to the log-density and `slope` to its gradient."""
 
     @jax.custom_jvp
     def beyond(x):
@@ -141,7 +140,7 @@ def cliff(p, value, slope):
 
 @pytest.mark.parametrize("kernel", [HMC(0.3, 3), NUTS(0.3)], ids=["HMC", "NUTS"])
 @pytest.mark.parametrize(("value", "slope"), [(np.nan, 0), (np.inf, 0), (-np.inf, 0), (0, np.nan), (0, np.inf)])
-def test_what_is_not_finite_is_a_divergence_and_harms_no_other_chain(kernel, value, slope):
+def test_a_value_that_is_not_finite_is_a_divergence_and_harms_no_other_chain(kernel, value, slope):
     options = {"kernel": kernel, "adaptation": None, "init_per_chain": True, "num_chains": 2, "num_draws": 8000}
     starts = {"a": np.zeros(2), "x": np.array([1.0, 100])}
     result = warned(cliff, starts, args=(float(value), float(slope)), **options)
@@ -166,7 +165,7 @@ def test_an_improper_density_ends_with_a_warning(slope, pull):
 
 @pytest.fixture
 def refusal(monkeypatch):
-    monkeypatch.setattr(pool, "run", lambda *_: pytest.fail("The chains were run."))
+    monkeypatch.setattr("densor.mcmc.result.run_chains", lambda *_: pytest.fail("The chains were run."))
 
     def message(error, log_prob, init, **options):
         with pytest.raises(error) as caught:
@@ -179,10 +178,10 @@ def refusal(monkeypatch):
 
 def cone(p):
     scaled = -jnp.log(p["scale"]) - p["mu"] ** 2 / p["scale"]
-    return scaled - jnp.sqrt(jnp.sum(p["x"] ** 2)) + jnp.log1p(-p["share"])
+    return scaled - jnp.sqrt(jnp.sum(p["x"] ** 2)) + jnp.log1p(-p["weight"])
 
 
-CONE = {"mu": 0, "scale": 1.0, "share": 0.5, "x": np.ones(2)}
+CONE = {"mu": 0, "scale": 1.0, "weight": 0.5, "x": np.ones(2)}
 
 
 @pytest.mark.parametrize(
@@ -190,7 +189,7 @@ CONE = {"mu": 0, "scale": 1.0, "share": 0.5, "x": np.ones(2)}
     [
         ({"x": np.zeros(2)}, ["log-density is finite", "gradient is not finite in `init['x']`."]),
         ({"scale": -1}, ["log-density is nan", "with `init['scale']` positive", "dn.mcmc.positive"]),
-        ({"share": 1.0}, ["log-density is -inf", "with `init['share']` at 0.5", "dn.mcmc.interval"]),
+        ({"weight": 1.0}, ["log-density is -inf", "with `init['weight']` at 0.5", "dn.mcmc.interval"]),
         ({"mu": np.nan}, ["`init['mu']` is not finite"]),
     ],
 )

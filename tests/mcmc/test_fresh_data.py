@@ -30,7 +30,7 @@ def set_data(level):
 
 
 def shifted(x):
-    """`x` less the level, which is read from every kind of data."""
+    """Subtract the level from `x`, reading that level from every kind of data."""
     return x - (DATA.number + DATA.scalar + DATA.count + DATA.array + DATA.device + DATA.in_place) / 6
 
 
@@ -81,9 +81,9 @@ def split(log_prob):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def evaluate(code, constants):
-    """The value and the gradient at `X`, from code that is cached as the sampler's is."""
-    return code.bind(constants)(X)
+def evaluate(template, constants):
+    """Return the value and the gradient at `X`, from code that is cached by its template as the sampler's code is."""
+    return template.bind(constants)(X)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -91,15 +91,15 @@ def test_new_data_gives_the_new_density_from_the_same_code(route):
     def log_prob(x):
         return -jnp.sum(ROUTES[route](x) ** 2) / 2
 
-    codes = set()
+    templates = set()
     for level in (0, 1, 7):
         set_data(level)
-        code, constants = split(log_prob)
-        value, gradient = evaluate(code, constants)
+        template, constants = split(log_prob)
+        value, gradient = evaluate(template, constants)
         assert_allclose(value, -np.sum((X - level) ** 2) / 2, rtol=1e-5)
         assert_allclose(gradient, level - X, rtol=1e-5)
-        codes.add(code)
-    assert len(codes) == 1
+        templates.add(template)
+    assert len(templates) == 1
 
 
 def test_a_density_may_read_a_mutable_array():
@@ -159,10 +159,10 @@ def test_work_on_the_data_alone_is_done_once_and_cheap_forms_are_kept():
     def log_prob(x):
         return jnp.sum(counts * x[0] - jax.scipy.special.gammaln(counts + 1)) - jnp.sum((x / 2.5) ** 2.0)
 
-    code, constants = split(log_prob)
+    template, constants = split(log_prob)
 
     def hundred_times(constants):
-        density = code.bind(constants)
+        density = template.bind(constants)
         return lax.scan(lambda x, _: density(x)[::-1], X, length=100)
 
     *setup, loop = jax.make_jaxpr(hundred_times)(constants).eqns

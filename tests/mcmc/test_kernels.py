@@ -1,4 +1,4 @@
-"""HMC and NUTS: that they leave their target as it is, and that they do what their plain descriptions say."""
+"""HMC and NUTS leave their target density invariant, and agree with straightforward reference implementations."""
 
 import functools
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from scipy import special, stats
 
 from densor.mcmc import HMC, NUTS
-from densor.mcmc.dynamics import Hamiltonian, Point, uniform
-from densor.mcmc.metric import IDENTITY, diagonal
+from densor.mcmc.kernel import Hamiltonian, Point, uniform
+from densor.mcmc.metric import IDENTITY, diagonal_metric
 from mcmc.densities import ERRORS, KEY, assert_moments, assert_same
 
 KERNELS = pytest.mark.parametrize("kernel", [HMC(0.5, 3), NUTS(0.5, 5)], ids=["HMC", "NUTS"])
@@ -22,21 +22,21 @@ def random_seeds(random, count):
     return random.integers(2**32, size=(count, 3), dtype=np.uint32)
 
 
-def transitions(kernel, log_prob, maps=lambda: IDENTITY):
-    """One transition from each row of positions, momenta, seeds and step sizes."""
+def transitions(kernel, log_prob, factor=lambda: IDENTITY):
+    """Return a function that makes one transition from each row of positions, momenta, seeds and step sizes."""
     density = jax.value_and_grad(log_prob)
 
     def one(x, momentum, seed, step):
-        found = kernel.transition(
-            Hamiltonian(density, maps()), Point(x, *density(x)), momentum, seed, step, kernel.most_steps
+        outcome = kernel.transition(
+            Hamiltonian(density, factor()), Point(x, *density(x)), momentum, seed, step, kernel.max_leapfrog_steps
         )
-        return found.point.x, found.stats
+        return outcome.point.x, outcome.stats
 
     return jax.jit(lambda *rows: jax.lax.map(lambda row: one(*row), rows, batch_size=50))
 
 
 def assert_distributed_alike(before, after):
-    """Each column is about uniform before. Paired differences have less noise than the moments themselves."""
+    """Check that columns which were uniform still are, by paired differences, which are less noisy than moments."""
     for statistic in (lambda u: u, lambda u: (u - 0.5) ** 2, lambda u: abs(u - 0.5) > 0.45):
         changes = statistic(after).astype(float) - statistic(before)
         assert_array_less(abs(changes.mean(0)), ERRORS * changes.std(0) / np.sqrt(len(changes)))
@@ -53,20 +53,20 @@ def test_exact_draws_from_a_skewed_curved_density_with_a_wall_stay_exact(kernel)
         return np.stack([special.gammainc(2, np.exp(a)), special.ndtr(b - a**2 / 2), 2 * special.ndtr(c / 2) - 1], 1)
 
     def move(position, key):
-        state, found = kernel.step(log_prob, kernel.init(log_prob, position), key)
-        return state.position, found
+        state, outcome = kernel.step(log_prob, kernel.init(log_prob, position), key)
+        return state.position, outcome
 
     random, count = np.random.default_rng(0), 100_000
     a = np.log(random.gamma(2, size=count))
     before = {"a": a, "b": random.normal(a**2 / 2), "c": abs(random.normal(0, 2, count))}
-    after, found = jax.jit(jax.vmap(move))(before, jax.random.split(KEY, count))
-    assert 0.3 < np.mean(found["acceptance_rate"]) < 0.9  # so that the correction matters
-    assert np.any(found["diverging"]) and np.all(after["c"] > 0)
+    after, outcome = jax.jit(jax.vmap(move))(before, jax.random.split(KEY, count))
+    assert 0.3 < np.mean(outcome["acceptance_rate"]) < 0.9  # so that the correction matters
+    assert np.any(outcome["diverging"]) and np.all(after["c"] > 0)
     assert_distributed_alike(uniforms(before), uniforms(after))
 
 
 def low_rank_metric(random, size, rank):
-    metric = diagonal(np.exp(random.normal(0, 0.1, size)).astype(np.float32), min(rank + 4, size))
+    metric = diagonal_metric(np.exp(random.normal(0, 0.1, size)).astype(np.float32), min(rank + 4, size))
     metric.directions[:rank] = np.linalg.qr(random.normal(size=(size, rank)))[0].T
     metric.stretch[:rank] = random.uniform(-0.6, 0.8, rank)
     return metric._replace(rank=np.int32(rank))
@@ -76,14 +76,14 @@ def low_rank_metric(random, size, rank):
 def test_exact_draws_stay_exact_under_a_low_rank_metric_in_many_dimensions(kernel):
     random, shape = np.random.default_rng(1), (20_000, 26)
     metric = jax.device_put(low_rank_metric(random, shape[1], 6))
-    move = transitions(kernel, lambda x: jax.scipy.stats.logistic.logpdf(x).sum(), metric.maps)
+    move = transitions(kernel, lambda x: jax.scipy.stats.logistic.logpdf(x).sum(), metric.factor)
     before = random.logistic(size=shape)
-    after, found = move(before, random.normal(size=shape), random_seeds(random, shape[0]), np.full(shape[0], 1.0))
-    assert 0.3 < np.mean(found.acceptance_rate) < 0.9
+    after, outcome = move(before, random.normal(size=shape), random_seeds(random, shape[0]), np.full(shape[0], 1.0))
+    assert 0.3 < np.mean(outcome.acceptance_rate) < 0.9
 
     def uniforms(x):
         u = special.expit(np.asarray(x, float))
-        spread = special.ndtr((abs(2 * u - 1).mean(1) - 0.5) * np.sqrt(12 * shape[1]))  # which sees a bias in all
+        spread = special.ndtr((abs(2 * u - 1).mean(1) - 0.5) * np.sqrt(12 * shape[1]))  # This detects a joint bias.
         return np.column_stack([u, spread])
 
     assert_distributed_alike(uniforms(before), uniforms(after))
@@ -93,7 +93,7 @@ def test_exact_draws_stay_exact_under_a_low_rank_metric_in_many_dimensions(kerne
 def test_the_metric_applies_its_factor_and_the_transpose(size, rank):
     metric = low_rank_metric(np.random.default_rng(2), size, rank)
     factor = metric.scale[:, None] * (np.eye(size) + metric.directions.T * metric.stretch @ metric.directions)
-    velocity, force = jax.jit(lambda metric: [jax.vmap(each)(jnp.eye(size)) for each in metric.maps()])(metric)
+    velocity, force = jax.jit(lambda metric: [jax.vmap(each)(jnp.eye(size)) for each in metric.factor()])(metric)
     assert_allclose(velocity.T, factor, atol=1e-6)
     assert_allclose(force, factor, atol=1e-6)
 
@@ -115,8 +115,8 @@ def energy(x, p):
     return p @ p / 2 - springs(x)
 
 
-class Recursive:
-    """NUTS as Stan writes it, with the chance of each point in place of a draw. Points are in the order of time."""
+class RecursiveNuts:
+    """NUTS as Stan writes it, but giving each point's probability instead of a draw. Points are in order of time."""
 
     def __init__(self, x, p, step, turns, max_depth):
         self.start, self.errors, self.stop = energy(x, p), [], "depth"
@@ -174,49 +174,51 @@ def test_nuts_stops_where_the_recursive_algorithm_does(x64):
     random, count = np.random.default_rng(3), 2000
     x, p = random.normal(size=(count, 4)) / np.sqrt(STIFFNESS), random.normal(size=(count, 4))
     seeds, steps = random_seeds(random, count), random.uniform(0.05, 0.47, count)
-    draws, found = jax.tree.map(np.asarray, nuts_on_springs()(x, p, seeds, steps))
-    plain = [Recursive(*each, 5) for each in zip(x, p, steps, seeds[:, 2].tolist(), strict=True)]
-    assert {each.stop for each in plain} == {"whole", "left", "right", "depth", "divergence"}
-    assert_array_equal(found.num_steps, [len(each.errors) for each in plain])
-    assert_array_equal(found.diverging, [each.stop == "divergence" for each in plain])
-    assert_allclose(found.acceptance_rate, [np.exp(-np.maximum(each.errors, 0)).mean() for each in plain], atol=1e-9)
-    assert_allclose(found.max_energy_error[~found.diverging], [
-        max(0, *each.errors) for each in plain if each.stop != "divergence"
+    draws, outcome = jax.tree.map(np.asarray, nuts_on_springs()(x, p, seeds, steps))
+    reference = [RecursiveNuts(*each, 5) for each in zip(x, p, steps, seeds[:, 2].tolist(), strict=True)]
+    assert {each.stop for each in reference} == {"whole", "left", "right", "depth", "divergence"}
+    assert_array_equal(outcome.num_steps, [len(each.errors) for each in reference])
+    assert_array_equal(outcome.diverging, [each.stop == "divergence" for each in reference])
+    assert_allclose(
+        outcome.acceptance_rate, [np.exp(-np.maximum(each.errors, 0)).mean() for each in reference], atol=1e-9
+    )
+    assert_allclose(outcome.max_energy_error[~outcome.diverging], [
+        max(0, *each.errors) for each in reference if each.stop != "divergence"
     ], atol=1e-9)  # fmt: skip
-    chosen = [each.points[each.index(draw)] for each, draw in zip(plain, draws, strict=True)]
-    assert_allclose(found.energy, [energy(*point) for point in chosen])
-    assert_allclose(found.log_prob, [springs(draw) for draw in draws])
-    assert_array_equal(found.is_accepted, (draws != x).any(1))
+    chosen = [each.points[each.index(draw)] for each, draw in zip(reference, draws, strict=True)]
+    assert_allclose(outcome.energy, [energy(*point) for point in chosen])
+    assert_allclose(outcome.log_prob, [springs(draw) for draw in draws])
+    assert_array_equal(outcome.is_accepted, (draws != x).any(1))
 
 
 @pytest.mark.parametrize("turns", [0b0000, 0b0101, 0b1110])
 def test_nuts_draws_each_point_of_a_trajectory_with_its_chance(x64, turns):
     x, p, step, count = np.array([0.5, 0.1, -1, 0.2]), np.array([1.0, 0.5, 2.5, -1.5]), 0.33, 2000
-    plain, random = Recursive(x, p, step, turns, 5), np.random.default_rng(4)
-    assert len(plain.points) >= 4
+    reference, random = RecursiveNuts(x, p, step, turns, 5), np.random.default_rng(4)
+    assert len(reference.points) >= 4
 
     def draw():
         seeds = random_seeds(random, count)
         seeds[:, 2] = turns
         return nuts_on_springs()(np.tile(x, (count, 1)), np.tile(p, (count, 1)), seeds, np.full(count, step))[0]
 
-    counts = np.bincount(plain.index(np.concatenate([draw() for _ in range(20)])), minlength=len(plain.points))
-    least, most = stats.binom.interval(1 - 1e-6, counts.sum(), np.minimum(plain.chances, 1))
+    counts = np.bincount(reference.index(np.concatenate([draw() for _ in range(20)])), minlength=len(reference.points))
+    least, most = stats.binom.interval(1 - 1e-6, counts.sum(), np.minimum(reference.chances, 1))
     assert np.all((least <= counts) & (counts <= most))
 
 
 def test_hmc_proposes_the_end_of_its_leapfrog_steps(x64):
     random, count = np.random.default_rng(5), 500
     x, p = random.normal(size=(count, 4)) / np.sqrt(STIFFNESS), random.normal(size=(count, 4))
-    draws, found = transitions(HMC(1, 4), springs)(x, p, random_seeds(random, count), np.full(count, 0.35))
+    draws, outcome = transitions(HMC(1, 4), springs)(x, p, random_seeds(random, count), np.full(count, 0.35))
     end = x, p
     for _ in range(4):
         end = leapfrog(*end, 0.35)
     errors = np.array(list(map(energy, *end))) - list(map(energy, x, p))
-    assert_allclose(found.acceptance_rate, np.exp(-np.maximum(errors, 0)), atol=1e-12)
-    assert_allclose(draws, np.where(found.is_accepted[:, None], end[0], x), atol=1e-12)
-    assert_array_equal(found.num_steps, 4)
-    assert 0 < np.sum(found.is_accepted) < count
+    assert_allclose(outcome.acceptance_rate, np.exp(-np.maximum(errors, 0)), atol=1e-12)
+    assert_allclose(draws, np.where(outcome.is_accepted[:, None], end[0], x), atol=1e-12)
+    assert_array_equal(outcome.num_steps, 4)
+    assert 0 < np.sum(outcome.is_accepted) < count
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -239,16 +241,16 @@ def test_a_kernel_runs_in_the_users_scan_on_a_pytree(kernel):
         return -((p.a - mean) ** 2 + jnp.sum(p.b["c"].astype(float) ** 2)) / 2
 
     def draw(state, key):
-        state, found = kernel.step(log_prob, state, key, (3.0,), step_size=jnp.float32(0.75))
-        return state, (state, found)
+        state, outcome = kernel.step(log_prob, state, key, (3.0,), step_size=jnp.float32(0.75))
+        return state, (state, outcome)
 
     run = jax.jit(lambda state: jax.lax.scan(draw, state, jax.random.split(KEY, 4000))[1])
     first = kernel.init(log_prob, Position(3, {"c": np.ones((2, 1), np.float16)}), (3.0,))
-    states, found = run(first)
+    states, outcome = run(first)
     assert first.log_prob == -1 and isinstance(states.position, Position)
     assert states.position.b["c"].dtype == np.float16 and states.position.b["c"].shape == (4000, 2, 1)
     assert_allclose(states.gradient.a, 3 - states.position.a, atol=1e-6)
-    assert_array_equal(found["step_size"], 0.75)
-    assert_array_equal(found["log_prob"], states.log_prob)
+    assert_array_equal(outcome["step_size"], 0.75)
+    assert_array_equal(outcome["log_prob"], states.log_prob)
     assert_moments(states.position.a[None], 3, 1)
-    assert_same(run(first), (states, found))
+    assert_same(run(first), (states, outcome))

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import densor as dn
-from densor.mcmc import api, placement
+from densor.mcmc import compiled
 from mcmc.densities import assert_gaussian, sample, sample_gaussian
 
 
@@ -20,7 +20,7 @@ GPUS = [Gpu(), Gpu()]
 
 @pytest.fixture
 def backends(monkeypatch):
-    """Makes the second of two stand-in GPUs the default device."""
+    """Make the second of two stand-in GPUs the default device."""
     available = {"cpu": jax.devices("cpu"), "gpu": GPUS}
 
     def local_devices(backend):
@@ -28,14 +28,14 @@ def backends(monkeypatch):
             raise RuntimeError(f"Unknown backend {backend}")
         return available[backend]
 
-    monkeypatch.setattr(placement, "default_device", lambda: GPUS[1])
+    monkeypatch.setattr(compiled, "default_device", lambda: GPUS[1])
     monkeypatch.setattr(jax, "local_devices", local_devices)
     return available
 
 
 def first_choice(log_prob, *shapes):
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    return placement.candidates(jax.make_jaxpr(log_prob)(*types))[0]
+    return compiled.candidate_devices(jax.make_jaxpr(log_prob)(*types))[0]
 
 
 def regression(weights, rows):
@@ -90,13 +90,13 @@ class Reached(Exception):
 
 
 def test_a_kernel_for_cuda_keeps_a_small_density_on_the_accelerator_and_devices_overrides_all(backends, monkeypatch):
-    def compile_or_stop(program, code, constants, device):
+    def compile_or_stop(sampler, template, constants, device):
         if device in GPUS:
             raise Reached(device)
-        return compiled(program, code, constants, device)
+        return original(sampler, template, constants, device)
 
-    compiled = api.Compiled
-    monkeypatch.setattr(api, "Compiled", compile_or_stop)
+    original = compiled.CompiledSampler
+    monkeypatch.setattr(compiled, "CompiledSampler", compile_or_stop)
     squares = dn.define("def squares(float(N) x) -> (out) { out() +=! x(i) * x(i) }", backend="cuda")
     with pytest.raises(Reached) as reached:
         sample(lambda x: -squares(x), np.zeros(2))

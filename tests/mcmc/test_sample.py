@@ -1,4 +1,4 @@
-"""`sample` on the host: its chains, its results, and going on from them."""
+"""`sample` with the host driver: its chains, its results, and resuming them."""
 
 import functools
 import os
@@ -17,8 +17,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import densor as dn
-from densor.mcmc import HMC, NUTS, pool, positive
-from densor.mcmc.chain import Chain
+from densor.mcmc import HMC, NUTS, host_driver, positive
+from densor.mcmc.host_driver import Chain
 from mcmc.densities import (
     COVARIANCE,
     GAUSSIAN,
@@ -39,16 +39,16 @@ from mcmc.densities import (
 
 
 @functools.cache
-def usual():
+def reference_run():
     return dn.mcmc.sample(gaussian, np.zeros(3), key=KEY, args=GAUSSIAN, num_draws=3000)
 
 
 def first(count):
-    return jax.tree.map(lambda x: np.asarray(x)[:, :count], usual())
+    return jax.tree.map(lambda x: np.asarray(x)[:, :count], reference_run())
 
 
 def test_a_correlated_gaussian_has_its_moments_and_no_warnings():
-    result = usual()
+    result = reference_run()
     assert result.draws.shape == (4, 3000, 3) and result.draws.dtype == np.float32
     assert_gaussian(result.draws)
     assert result.warnings == () and result.trace is None and not result.interrupted and not result.restarted
@@ -56,7 +56,7 @@ def test_a_correlated_gaussian_has_its_moments_and_no_warnings():
 
 
 def test_the_statistics_describe_each_draw():
-    draws, stats = np.asarray(usual().draws), usual().stats
+    draws, stats = np.asarray(reference_run().draws), reference_run().stats
     assert {x.shape for x in stats.values()} == {(4, 3000)}
     assert stats["is_accepted"].dtype == stats["diverging"].dtype == bool and stats["num_steps"].dtype == np.int32
     assert_array_equal(stats["is_accepted"][:, 1:], np.diff(draws, axis=1).any(2))
@@ -66,7 +66,7 @@ def test_the_statistics_describe_each_draw():
 
 def test_chains_and_keys_are_independent():
     other = sample_gaussian(key=jax.random.key(1), num_draws=3000)
-    x = np.concatenate([usual().draws, other.draws])[..., 0] - MEAN[0]
+    x = np.concatenate([reference_run().draws, other.draws])[..., 0] - MEAN[0]
     assert_mean(np.stack([x[i] * x[j] for i in range(8) for j in range(i)], 1)[None], 0)
     assert_same(sample_gaussian(key=jax.random.PRNGKey(0), num_draws=50), first(50))
 
@@ -167,22 +167,22 @@ def test_big_endian_arrays_and_pandas_tables_give_the_draws_of_clean_arrays():
 def test_without_arviz_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
     with pytest.raises(ImportError, match="pip install arviz"):
-        usual().to_arviz()
+        reference_run().to_arviz()
 
 
-def test_a_pickled_result_keeps_its_draws_but_cannot_go_on():
-    copy = pickle.loads(pickle.dumps(usual()))
-    assert_array_equal(copy.summary()["mean"], usual().summary()["mean"])
-    assert_same(copy, usual())
+def test_a_pickled_result_keeps_its_draws_but_cannot_be_resumed():
+    copy = pickle.loads(pickle.dumps(reference_run()))
+    assert_array_equal(copy.summary()["mean"], reference_run().summary()["mean"])
+    assert_same(copy, reference_run())
     with pytest.raises(ValueError, match="`resume` needs a result straight from `sample`"):
         copy.resume(1)
 
 
 @pytest.mark.parametrize(("thin", "count"), [(3, 1000), (700, 4)])
 def test_thinning_keeps_the_last_draw_of_each_group_and_pools_their_statistics(thin, count):
-    result, whole = sample_gaussian(thin=thin, num_draws=count), first(thin * count)
-    groups = {name: x.reshape(4, count, thin) for name, x in whole.stats.items()}
-    assert_array_equal(result.draws, whole.draws[:, thin - 1 :: thin])
+    result, unthinned = sample_gaussian(thin=thin, num_draws=count), first(thin * count)
+    groups = {name: x.reshape(4, count, thin) for name, x in unthinned.stats.items()}
+    assert_array_equal(result.draws, unthinned.draws[:, thin - 1 :: thin])
     assert_array_equal(result.stats["log_prob"], groups["log_prob"][..., -1])
     assert_array_equal(result.stats["num_steps"], groups["num_steps"].sum(2))
     assert_allclose(result.stats["acceptance_rate"], groups["acceptance_rate"].mean(2), rtol=1e-5)
@@ -190,13 +190,13 @@ def test_thinning_keeps_the_last_draw_of_each_group_and_pools_their_statistics(t
 
 def test_resuming_gives_the_draws_of_one_longer_run():
     short = sample_gaussian(num_draws=1)
-    assert_same(quietly(short.resume, 600).resume(2399), usual())
+    assert_same(quietly(short.resume, 600).resume(2399), reference_run())
     assert_same(quietly(short.resume, 7), first(8))
     assert_same(short, first(1))
     assert_same(quietly(sample_gaussian(thin=3, num_draws=5).resume, 200), sample_gaussian(thin=3, num_draws=205))
 
 
-def test_a_float64_result_goes_on_in_float64_outside_its_mode():
+def test_a_float64_result_resumes_in_float64_outside_its_mode():
     result = traced_tree()
     with jax.enable_x64(True):
         expected = quietly(result.resume, 10)
@@ -205,7 +205,7 @@ def test_a_float64_result_goes_on_in_float64_outside_its_mode():
 
 @pytest.fixture
 def ctrl_c(monkeypatch):
-    """Presses Ctrl-C once, when `when` is true of the draws that each chain has made."""
+    """Return a function that presses Ctrl-C once, when `when` is true of the draws that each chain has made."""
     before, advance = signal.signal(signal.SIGINT, signal.default_int_handler), Chain.advance
 
     def press(when):
@@ -227,7 +227,7 @@ def ctrl_c(monkeypatch):
 
 
 def test_ctrl_c_keeps_the_draws_so_far(ctrl_c):
-    expected = usual()
+    expected = reference_run()
     ctrl_c(lambda done: min(done) > 400)
     with pytest.warns(dn.DensorWarning) as caught:
         result = dn.mcmc.sample(gaussian, np.zeros(3), key=KEY, args=GAUSSIAN, num_draws=3000)
@@ -240,7 +240,7 @@ def test_ctrl_c_keeps_the_draws_so_far(ctrl_c):
 
 @pytest.mark.parametrize("draw", [0, 20, 150, 250])
 def test_ctrl_c_in_the_warm_up_gives_no_draws_and_can_be_resumed(ctrl_c, draw):
-    expected = usual()
+    expected = reference_run()
     ctrl_c(lambda done: max(done) >= draw)
     result = sample_gaussian()
     assert result.interrupted and result.draws.shape == (4, 0, 3) and np.isnan(result.summary()["mean"]).all()
@@ -259,13 +259,13 @@ def test_the_progress_bar_shows_step_size_and_divergences_and_changes_no_draw(ca
 def test_as_many_chains_as_cores_run_at_once_and_give_the_same_draws(monkeypatch, cores):
     expected, barrier, advance = first(100), threading.Barrier(cores, timeout=60), Chain.advance
 
-    def meeting(chain, *args):
+    def wait_then_advance(chain, *args):
         if chain.done == 0:
             barrier.wait()
         return advance(chain, *args)
 
-    monkeypatch.setattr(pool, "cores", lambda: cores)
-    monkeypatch.setattr(Chain, "advance", meeting)
+    monkeypatch.setattr(host_driver, "num_cores", lambda: cores)
+    monkeypatch.setattr(Chain, "advance", wait_then_advance)
     assert_same(sample_gaussian(num_draws=100), expected)
 
 
@@ -321,14 +321,14 @@ def test_starts_that_are_given_per_chain_are_exact():
     assert_array_equal(result.draws["x"], starts[:, None])
 
 
-def test_a_chain_in_a_mode_of_no_weight_is_restarted():
+def test_a_chain_in_a_mode_of_negligible_mass_is_restarted():
     result = sample(two_modes, {"x": 1.0}, args=(2.0, -60.0), num_chains=24, num_draws=200)
     assert 0 < len(result.restarted) < 24
     assert_moments(result.draws["x"], 0, 0.05**2)
     assert len(np.unique(result.draws["x"][:, -1])) == 24
 
 
-def test_chains_in_modes_of_like_weight_and_those_started_per_chain_are_left():
+def test_chains_in_modes_of_similar_mass_or_started_per_chain_are_not_restarted():
     alike = sample(two_modes, {"x": 1.0}, args=(2.0, -3.0), num_chains=24, num_draws=200)
     given = sample(two_modes, {"x": np.array([0.0, 0, 0, 2])}, args=(2.0, -60.0), init_per_chain=True)
     for result in (alike, given):

@@ -58,7 +58,7 @@ def test_inside_jit_the_draws_are_those_of_the_host(on_cpu, per_chain):
     options = {"thin": 3, "num_draws": 400, "init_per_chain": per_chain, **PLAIN}
     run = functools.partial(sample, normal, args=(1.0,), **options)
     init = {"x": np.arange(4.0) if per_chain else 1}
-    # This chain forgets, so rounding does not grow. It changes an acceptance about once in a million draws.
+    # This chain contracts, so rounding errors do not grow. They change an acceptance about once in a million draws.
     jax.tree.map(functools.partial(assert_allclose, atol=1e-4), jax.jit(run)(init), run(init))
 
 

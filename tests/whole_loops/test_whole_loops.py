@@ -1,4 +1,7 @@
-"""Chains that are compiled as one native function. An operation that XLA cannot take there may abort the process."""
+"""Chains that are compiled as one native function.
+
+XLA may abort on an operation that it cannot compile in this way, so the operations are tried in a separate process.
+"""
 
 import jax.numpy as jnp
 import numpy as np

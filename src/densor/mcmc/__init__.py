@@ -1,4 +1,26 @@
-"""HMC and NUTS on any differentiable JAX log-density, in one call that says when its draws cannot be trusted."""
+"""HMC and NUTS on any differentiable JAX log-density, in one call that says when its draws cannot be trusted.
+
+For contributors: inside this package a position is one unconstrained vector, and `api.sample` goes through four stages.
+
+1. It describes the model. `space` and `constraints` map the user's pytree to that vector, and `density` traces the
+   log-density. `initialization` checks the start and finds a first point for each chain.
+2. It builds the `sampler`, one function that makes consecutive draws of one chain. That function applies a `kernel`
+   (`nuts` or `hmc`) under a `metric`, and `adaptation` tunes the step size and the metric during the warm-up.
+3. A driver calls the sampler until every chain is complete. `host_driver` calls the `compiled` sampler from Python
+   threads. `traced_driver` makes the same calls in a `scan`, when `sample` is under `jit` or `vmap`.
+4. `result` constrains the draws. `diagnostics` measures them, `summary` tabulates them, and `diagnose` warns of them.
+
+Four decisions shape the code.
+
+- Compiled code is cached by the density's traced program, and takes the density's data as arguments. So new data is
+  always seen, and compiles nothing.
+- The density is compiled once. Even the check of the start is a transition, with one leapfrog step of size 0.
+- Chains are separate calls and not a `vmap`, so no chain waits for another chain's longer trajectory.
+- The rank of the metric is a loop bound and not a shape, so it can change without compiling.
+
+To add a sampler, subclass `kernel.Kernel` as a frozen dataclass with a `step_size`, and write `max_leapfrog_steps` and
+`transition`, as `hmc.py` does. `init`, `step`, both adaptations and the diagnostics then work with it.
+"""
 
 from densor.mcmc.adaptation import SimpleStepSizeAdaptation, WindowAdaptation
 from densor.mcmc.api import sample

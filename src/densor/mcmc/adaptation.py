@@ -1,7 +1,14 @@
-"""Tuning: of the step size after each draw, in compiled code, and of the metric between windows, on the host."""
+"""Adaptation of the step size and the metric during the warm-up.
+
+The step size is updated after every draw, in compiled code. `WindowAdaptation` uses Nesterov's dual averaging as
+Hoffman and Gelman (2014) apply it: the log step size moves against the running mean of the error in the acceptance
+rate, and its own running average becomes the step size after the warm-up. The metric is fitted on the host at the end
+of each window, which is a range of the warm-up's draws, and dual averaging then starts again. After the warm-up nothing
+changes, so the draws that are kept come from a valid Markov chain.
+"""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, final
+from typing import Literal, NamedTuple, final
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,63 +16,85 @@ from jax import Array
 
 from densor._common.arguments import as_count, as_positive, check_choice
 from densor._common.control_flow import select
-from densor.mcmc import fisher
-from densor.mcmc.dynamics import Rows
-from densor.mcmc.metric import Metric
+from densor.mcmc.kernel import Stats
+from densor.mcmc.metric import Metric, fit_metric
 
 _METRICS = ("auto", "diagonal", "low_rank", "dense")
-_LOG_STEPS = (-60, 14)  # so that the step stays finite on a density that is flat, or finite at one point only
-# Stan's gain is 20. Its wide swings leave the average step too short, so the gain drops once the metric has settled.
-_QUICK, _STEADY, _SETTLED = 12.0, 3.3, 100
-# An energy error above 20 is a near divergence. As their share of a window's draws rises, so does the default target.
-_NEAR_DIVERGENCE, _SHARES, _TARGETS = 20, (0.005, 0.035), (0.8, 0.95)
+# These bounds keep the step size finite and above 0 on a density that is flat, or finite at one point only.
+_LOG_STEP_BOUNDS = (-60, 14)
+# The gain of dual averaging is 1 / gamma in Hoffman and Gelman's notation. Stan's gain is 20, but its wide swings leave
+# the average step too short. So the gain starts lower, and drops once the metric has been fitted to a long window.
+# These values are judgements: a higher gain recovers sooner from a bad step size, and a lower one ends nearer the best.
+_EARLY_GAIN, _LATE_GAIN = 12.0, 3.3
+_LONG_WINDOW = 100  # draws
+# An energy error above this is a near divergence. As the fraction of such draws in a long window rises across the range
+# below, the default target acceptance rate rises from Stan's 0.8 to 0.95. These values are judgements too: a higher
+# target gives fewer divergences, and costs more leapfrog steps.
+_NEAR_DIVERGENCE = 20
+_NEAR_DIVERGENT_FRACTIONS = (0.005, 0.035)
+_MIN_TARGET, _MAX_TARGET = 0.8, 0.95
 
 
-class Tuning(NamedTuple):
-    """The next step size, and the state of dual averaging."""
+class Draws(NamedTuple):
+    """Consecutive unconstrained draws of one chain, with one row for each draw."""
 
-    step_size: Any
-    centre: Any
-    shortfall: Any
-    log_average: Any
-    count: Any
-    gain: Any
-    default_target: Any
+    x: np.ndarray
+    gradient: np.ndarray
+    stats: np.ndarray  # one column of floats for each field of `Stats`
+
+    def stat(self, name: str) -> np.ndarray:
+        return self.stats[:, Stats._fields.index(name)]
 
 
-def tuning_from(step_size: Any, dtype: np.dtype, gain: float = _QUICK, target: float = _TARGETS[0]) -> Tuning:
-    log = np.clip(np.log(step_size), *_LOG_STEPS)
-    return Tuning(*(np.asarray(x, dtype) for x in (step_size, log, 0, log, 0, gain, target)))
+class StepSizeState(NamedTuple):
+    """The next step size, and the state of dual averaging. The host makes the fields as NumPy arrays."""
+
+    step_size: Array
+    log_centre: Array  # the value towards which the log step size is shrunk
+    mean_error: Array  # the running mean of the target minus the acceptance rate
+    log_average: Array  # the running average of the log step size
+    num_updates: Array
+    gain: Array
+    default_target: Array  # the target acceptance rate, unless the user has set one
+
+
+def initial_step_state(
+    step_size: float, dtype: np.dtype, gain: float = _EARLY_GAIN, target: float = _MIN_TARGET
+) -> StepSizeState:
+    log_step = np.clip(np.log(step_size), *_LOG_STEP_BOUNDS)
+    return StepSizeState._make(np.asarray(x, dtype) for x in (step_size, log_step, 0, log_step, 0, gain, target))
 
 
 class Adaptation:
-    """No adaptation, and the base of the others."""
+    """The base of the adaptations. Its own methods adapt nothing."""
 
-    def update(self, tuning: Tuning, acceptance: Array, draw: Array, num_warmup: Array) -> Tuning:
-        """After the draw with this number, counted from 0."""
-        return tuning
+    def update(self, state: StepSizeState, acceptance: Array, draw: Array, num_warmup: Array) -> StepSizeState:
+        """Return the state after the draw with index `draw`, whose acceptance rate was `acceptance`."""
+        return state
 
-    def most_rank(self, size: int) -> int:
-        """The most directions that the metric of a position of this size may have beside its diagonal."""
+    def rank_limit(self, size: int) -> int:
+        """Return how many directions the metric may have beside its diagonal, in `size` dimensions."""
         return 0
 
     def windows(self, num_warmup: int) -> dict[int, int]:
-        """The draws at which the metric is fitted anew, each with the first draw that the fit uses."""
+        """Return the windows of draws to which the metric is fitted, in order, as a map from each end to its start."""
         return {}
 
-    def refit(self, metric: Metric, tuning: Tuning, rows: Rows) -> tuple[Metric, Tuning]:
-        """At the end of a window, from its draws."""
-        return metric, tuning
+    def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
+        """Return the metric and the step size with which to continue after a window, given the window's draws."""
+        return metric, state
 
 
-NONE = Adaptation()
+NO_ADAPTATION = Adaptation()
 
 
 @final
 @dataclasses.dataclass(frozen=True)
 class SimpleStepSizeAdaptation(Adaptation):
-    """Multiply the step size by `1 + adaptation_rate` after a draw whose acceptance rate is above the target, and
-    otherwise divide it, for the first `num_adaptation_steps` draws. The metric stays the identity.
+    """An adaptation that scales the step size by a fixed factor, and leaves the metric as the identity.
+
+    After each of the first `num_adaptation_steps` draws, the step size is multiplied by `1 + adaptation_rate` if the
+    acceptance rate was above `target_accept`, and otherwise divided by that factor.
     """
 
     num_adaptation_steps: int
@@ -77,10 +106,10 @@ class SimpleStepSizeAdaptation(Adaptation):
         object.__setattr__(self, "target_accept", as_positive("target_accept", self.target_accept, below=1))
         object.__setattr__(self, "adaptation_rate", as_positive("adaptation_rate", self.adaptation_rate))
 
-    def update(self, tuning: Tuning, acceptance: Array, draw: Array, num_warmup: Array) -> Tuning:
-        step, factor = tuning.step_size, 1 + self.adaptation_rate
+    def update(self, state: StepSizeState, acceptance: Array, draw: Array, num_warmup: Array) -> StepSizeState:
+        step, factor = state.step_size, 1 + self.adaptation_rate
         changed = jnp.where(acceptance > self.target_accept, step * factor, step / factor)
-        return tuning._replace(step_size=jnp.where(draw < self.num_adaptation_steps, changed, step))
+        return state._replace(step_size=jnp.where(draw < self.num_adaptation_steps, changed, step))
 
 
 @final
@@ -89,11 +118,12 @@ class WindowAdaptation(Adaptation):
     """Dual averaging of the step size, and a metric fitted to draws and gradients in growing windows of the warm-up.
 
     Args:
-        target_accept: The mean acceptance rate to aim for. Higher gives smaller steps and fewer divergences.
-            By default 0.8, rising to at most 0.95 if the warm-up meets large errors in the energy.
+        target_accept: The mean acceptance rate to aim for. A higher rate gives smaller steps and fewer divergences.
+            The default is 0.8, which rises to at most 0.95 if the warm-up meets large errors in the energy.
         metric: "diagonal"; "low_rank", which adds the directions that the diagonal misses most; "dense", which adds
-            them all; or "auto", which adds as many as the draws call for, from none to all.
-        max_rank: The most directions for "low_rank" and "auto". By default 256, or fewer in over 4096 dimensions.
+            all directions; or "auto", which adds as many as the draws call for, from none to all.
+        max_rank: The largest number of directions for "low_rank" and "auto". The default is 256, or fewer in over 4096
+            dimensions.
     """
 
     target_accept: float | None = None
@@ -107,34 +137,42 @@ class WindowAdaptation(Adaptation):
         if self.max_rank is not None:
             as_count("max_rank", self.max_rank, 1)
 
-    def update(self, tuning: Tuning, acceptance: Array, draw: Array, num_warmup: Array) -> Tuning:
-        """Nesterov's dual averaging, as Hoffman and Gelman (2014) apply it."""
-        count, target = tuning.count + 1, tuning.default_target if self.target_accept is None else self.target_accept
-        shortfall = tuning.shortfall + (target - acceptance - tuning.shortfall) / (count + 10)
+    def update(self, state: StepSizeState, acceptance: Array, draw: Array, num_warmup: Array) -> StepSizeState:
+        """Take one step of dual averaging, with Hoffman and Gelman's constants t0 = 10 and kappa = 0.75."""
+        count = state.num_updates + 1
+        target = state.default_target if self.target_accept is None else self.target_accept
+        mean_error = state.mean_error + (target - acceptance - state.mean_error) / (count + 10)
         root = jnp.sqrt(count)
-        log_step = jnp.clip(tuning.centre - root * tuning.gain * shortfall, *_LOG_STEPS)
-        log_average = tuning.log_average + (log_step - tuning.log_average) / (root * jnp.sqrt(root))
+        log_step = jnp.clip(state.log_centre - root * state.gain * mean_error, *_LOG_STEP_BOUNDS)
+        log_average = state.log_average + (log_step - state.log_average) / (root * jnp.sqrt(root))
         step = jnp.exp(jnp.where(draw + 1 < num_warmup, log_step, log_average))
-        new = tuning._replace(step_size=step, shortfall=shortfall, log_average=log_average, count=count)
-        return select(draw < num_warmup, new, tuning)
+        new = state._replace(step_size=step, mean_error=mean_error, log_average=log_average, num_updates=count)
+        return select(draw < num_warmup, new, state)
 
-    def most_rank(self, size: int) -> int:
+    def rank_limit(self, size: int) -> int:
+        # By default the directions hold at most about a million numbers, but there is always room for eight of them.
         limit = self.max_rank or int(np.clip((1 << 20) // size, 8, 256))
         return {"diagonal": 0, "dense": size}.get(self.metric, min(size, limit))
 
     def windows(self, num_warmup: int) -> dict[int, int]:
-        """Each ends 1.6 times as late as the one before. The last quarter of the warm-up tunes the step size alone."""
-        ends, end = [], num_warmup * 0.75 if num_warmup >= 20 else 0
+        """Return overlapping windows, each of which ends 1.6 times as late as the one before.
+
+        A window is the latest two thirds of the draws so far. The last quarter of the warm-up tunes only the step size.
+        These ratios are judgements: frequent fits improve a poor metric sooner, but each restarts dual averaging.
+        """
+        ends = []
+        end = num_warmup * 0.75 if num_warmup >= 20 else 0
         while end >= 8:
             ends.append(round(end))
             end /= 1.6
         return {end: end // 3 for end in reversed(ends)}
 
-    def refit(self, metric: Metric, tuning: Tuning, rows: Rows) -> tuple[Metric, Tuning]:
+    def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
         cutoff = {"dense": 1.0, "low_rank": 2.0}.get(self.metric)
-        metric, ratio = fisher.refit(metric, rows.x, rows.gradient, self.most_rank(len(metric.scale)), cutoff)
-        step = np.exp(float(tuning.log_average)) * ratio
-        if len(rows.x) < _SETTLED:
-            return metric, tuning_from(step, metric.scale.dtype)
-        target = np.interp(np.mean(rows.stat("max_energy_error") > _NEAR_DIVERGENCE), _SHARES, _TARGETS)
-        return metric, tuning_from(step, metric.scale.dtype, _STEADY, float(target))
+        metric, ratio = fit_metric(metric, draws.x, draws.gradient, self.rank_limit(len(metric.scale)), cutoff)
+        step = np.exp(float(state.log_average)) * ratio
+        if len(draws.x) < _LONG_WINDOW:
+            return metric, initial_step_state(step, metric.scale.dtype)
+        fraction = np.mean(draws.stat("max_energy_error") > _NEAR_DIVERGENCE)
+        target = np.interp(fraction, _NEAR_DIVERGENT_FRACTIONS, (_MIN_TARGET, _MAX_TARGET))
+        return metric, initial_step_state(step, metric.scale.dtype, _LATE_GAIN, float(target))

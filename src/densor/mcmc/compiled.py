@@ -1,84 +1,181 @@
-"""A program compiled ahead of time, so that any thread can call it."""
+"""Choosing the devices for the chains, and compiling the sampler for each of them.
+
+The sampler is compiled ahead of time, so that any thread can call it.
+
+A chain is a long sequence of small steps. On an accelerator each leapfrog step pays for several kernel launches and for
+a copy of the loop's condition to the host, however little it computes. So if the user names no devices, a small
+posterior is sampled on the CPU. The size of a posterior is measured as its work: an estimate of the number of
+operations on single elements in one evaluation of its density.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.tree_util import PyTreeDef
 
 from densor import whole_loops
-from densor._common.arguments import call_cached
-from densor._common.jaxprs import Constants
-from densor.mcmc import noise
-from densor.mcmc.adaptation import tuning_from
-from densor.mcmc.density import Code
-from densor.mcmc.dynamics import SEED_WORDS, Point
-from densor.mcmc.metric import diagonal
-from densor.mcmc.program import Order, Program
+from densor._common.arguments import as_devices, call_cached
+from densor._common.flattening import AnyArray
+from densor._common.jax_compat import without_mesh
+from densor._common.jaxprs import Constants, aval_of, holds_functions
+from densor._common.pytrees import PyTree
+from densor.mcmc.adaptation import Draws, StepSizeState, initial_step_state
+from densor.mcmc.density import Density, DensityTemplate
+from densor.mcmc.kernel import SEED_WORDS, Point
+from densor.mcmc.metric import Metric, diagonal_metric
+from densor.mcmc.sampler import RandomBlock, Sampler, Segment
+
+# Sampling eight schools took 7.6 s on an H200, which is about 150 µs for each leapfrog step and nearly all overhead.
+# One CPU core takes 18 µs for the gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000.
+# So one core is level with the GPU at a work of 330,000, and four chains on four cores are level at about a million.
+# The figure is reasoned from those two measurements. It has not been tuned on a GPU.
+_MAX_CPU_WORK = 1_000_000
+# Inside a loop, a GPU also pays a launch of about 5 µs in every iteration for each fused kernel of about five
+# equations. The CPU does this much work in 1 µs, so this much is subtracted from the work of each equation in a loop.
+_LAUNCH_WORK = 2_000
+# This guess stands for the length of a loop that the program does not state, such as the loop of an ODE solve.
+_ASSUMED_ITERATIONS = 100
+# These primitives read only as much of their operand as they return.
+_SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
+# These primitives take cubic time in the side of a matrix.
+_FACTORISATIONS = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd"})
 
 
-@contextlib.contextmanager
-def on_host(x64: bool) -> Iterator[None]:
-    """The settings for the driver on the host, whatever the caller's are. JAX keeps them for each thread.
+class CompiledSampler:
+    """A sampler that is compiled for one device, with the density's data on that device."""
 
-    The driver moves arrays between the host and a device by design, and runs each chain as compiled code on one device.
-    """
-    with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.disable_jit(False), _without_mesh():
-        yield
+    def __init__(self, sampler: Sampler, template: DensityTemplate, constants: Constants, device: jax.Device):
+        space, length = sampler.space, sampler.block_length
+        self.device, self.x64 = device, is_x64()
+        self._constants = jax.device_put(constants, device)
+        # These arguments leave a chain where it is. They serve `evaluate`, and give the types to compile for.
+        zeros = np.zeros(space.size, space.dtype)
+        step_state = initial_step_state(1, space.dtype)._replace(step_size=zeros[0])
+        metric = diagonal_metric(zeros + 1, sampler.adaptation.rank_limit(space.size))
+        block = RandomBlock(np.zeros((length, space.size), space.dtype), np.zeros((length, SEED_WORDS), np.uint32))
+        self._at_rest: tuple[StepSizeState, Metric, RandomBlock] = jax.device_put((step_state, metric, block), device)
+        self._origin = Point(zeros, zeros[0], zeros)
+        segment = np.zeros(len(Segment._fields), np.int32)
+        leaves, structure = jax.tree.flatten((self._constants, self._origin, *self._at_rest, segment))
+        sharding = jax.tree.leaves(self._at_rest)[0].sharding
+        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves)
+        self._advance = call_cached(_compile, sampler, device, template, self.x64, types, structure)
+
+    def advance(
+        self, point: Point, step_state: StepSizeState, metric: Metric, block: RandomBlock, segment: Segment
+    ) -> tuple[Point, StepSizeState, Draws]:
+        """Run `Sampler.advance` on the device."""
+        return self._advance(self._constants, point, step_state, metric, block, np.array(segment, np.int32))
+
+    def evaluate(self, x: AnyArray) -> Point:
+        """Evaluate the density and its gradient at `x`, by one leapfrog step of size 0."""
+        probe = Segment(first=0, num_draws=1, num_warmup=0, step_limit=1, probe=1)
+        point, _, _ = self.advance(self._origin._replace(x=x), *self._at_rest, probe)
+        return Point(*map(np.asarray, point))
 
 
-def _without_mesh() -> contextlib.AbstractContextManager[object]:
-    # `set_mesh` is refused under `vmap` or `grad`, where `sample` still runs on the host if nothing traced reaches it.
-    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+@functools.lru_cache(maxsize=32)
+def _compile(
+    sampler: Sampler, device: jax.Device, template: DensityTemplate, _x64: bool, types: tuple, structure: PyTreeDef
+) -> Callable:
+    """Compile `sampler.advance` for arguments of these types. `_x64` serves only as a part of the cache key."""
+    inputs = jax.tree.unflatten(structure, types)
+
+    def advance(constants: Constants, *rest: PyTree, fuse: Callable | None = None) -> PyTree:
+        return sampler.advance(template.bind(constants), fuse, *rest)
+
+    if device.platform != "cpu":
+        return jax.jit(advance).lower(*inputs).compile()
+    in_parts = functools.partial(advance, fuse=whole_loops.one_function)
+    # `compile_whole` can replace a scatter only inside a call or a loop. The work on the density's data is outside the
+    # loop, so `jit` puts a call around it.
+    return whole_loops.compile_whole(jax.jit(advance), *inputs) or whole_loops.compile_in_parts(in_parts, *inputs)
+
+
+def compile_sampler(
+    sampler: Sampler, density: Density, devices: Sequence[jax.Device] | int | None, num_chains: int
+) -> list[CompiledSampler]:
+    """Compile the sampler for each device that will run a chain."""
+    *preferred, last = candidate_devices(density.jaxpr) if devices is None else [as_devices(devices)]
+    template, constants = density.split()
+    for chosen in preferred:
+        # The density may hold code for an accelerator only. Any other error is raised again by the last attempt.
+        with contextlib.suppress(ValueError, RuntimeError):
+            return [CompiledSampler(sampler, template, constants, device) for device in chosen[:num_chains]]
+    return [CompiledSampler(sampler, template, constants, device) for device in last[:num_chains]]
 
 
 def is_x64() -> bool:
     return jax.dtypes.canonicalize_dtype(float) == np.float64
 
 
-@functools.lru_cache(maxsize=32)
-def _compile(program: Program, device: Any, code: Code, _x64: bool, types: Any, structure: Any) -> Any:
-    inputs = jax.tree.unflatten(structure, types)
+@contextlib.contextmanager
+def host_settings(x64: bool) -> Iterator[None]:
+    """Apply the JAX settings under which the host compiles and calls the sampler, whatever the caller's settings are.
 
-    def advance(constants: Constants, *rest: Any, fuse: Any = None) -> Any:
-        return program.advance(code.bind(constants), fuse, *rest)
-
-    if device.platform != "cpu":
-        return jax.jit(advance).lower(*inputs).compile()
-    in_parts = functools.partial(advance, fuse=whole_loops.one_function)
-    # `compile_whole` can replace a scatter only inside a call or a loop, and the density's setup is outside the loop.
-    return whole_loops.compile_whole(jax.jit(advance), *inputs) or whole_loops.compile_in_parts(in_parts, *inputs)
+    The host driver moves arrays between the host and a device by design, and runs each chain as compiled code on one
+    device. JAX keeps these settings for each thread, so every thread that runs a chain must enter this context.
+    """
+    with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.disable_jit(False), without_mesh():
+        yield
 
 
-class Compiled:
-    """A program and the constants of its density on one device."""
+def default_device() -> jax.Device:
+    (device,) = jax.device_put(0).devices()
+    return device
 
-    def __init__(self, program: Program, code: Code, constants: Constants, device: Any):
-        space, length = program.space, noise.block_length(program.space.size)
-        zeros = np.zeros(space.size, space.dtype)
-        self.device, self.x64 = device, is_x64()
-        self._constants = jax.device_put(constants, device)
-        silence = noise.Noise(np.zeros((length, space.size), space.dtype), np.zeros((length, SEED_WORDS), np.uint32))
-        metric = diagonal(zeros + 1, program.adaptation.most_rank(space.size))
-        self._at_rest = jax.device_put(
-            (tuning_from(1, space.dtype)._replace(step_size=zeros[0]), metric, silence), device
-        )
-        self._origin = Point(zeros, zeros[0], zeros)
-        leaves, structure = jax.tree.flatten((self._constants, self._origin, *self._at_rest, np.zeros(5, np.int32)))
-        where = jax.tree.leaves(self._at_rest)[0].sharding
-        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in leaves)
-        self._advance = call_cached(_compile, program, device, code, self.x64, types, structure)
 
-    def advance(self, point: Point, tuning: Any, metric: Any, block: noise.Noise, order: Order) -> Any:
-        return self._advance(self._constants, point, tuning, metric, block, np.array(order, np.int32))
+def candidate_devices(density: Jaxpr) -> list[list[jax.Device]]:
+    """Return the sets of devices to try, best first. The next set is used if the density does not compile for one."""
+    default = default_device()
+    if default.platform == "cpu":  # Each further CPU device would compile again, and would run on the same cores.
+        return [[default]]
+    accelerators = sorted(jax.local_devices(backend=default.platform), key=lambda device: device != default)
+    if _work(density) > _MAX_CPU_WORK:
+        return [accelerators]
+    try:
+        return [jax.local_devices(backend="cpu")[:1], accelerators]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return [accelerators]
 
-    def put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.device)
 
-    def evaluate(self, x: np.ndarray) -> Point:
-        """The density and its gradient, by one leapfrog step of size 0."""
-        tuning, metric, silence = self._at_rest
-        point, *_ = self.advance(self._origin._replace(x=x), tuning, metric, silence, Order(0, 1, 0, 1, probe=1))
-        return Point(*map(np.asarray, point))
+def _work(jaxpr: Jaxpr, in_loop: bool = False) -> float:
+    """Estimate the operations on single elements in `jaxpr`, less the launches that its loops would cost a GPU."""
+    return sum(_equation_work(eqn, in_loop) for eqn in jaxpr.eqns)
+
+
+def _equation_work(eqn: JaxprEqn, in_loop: bool) -> float:
+    name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+    if name in ("scan", "while"):
+        return eqn.params.get("length", _ASSUMED_ITERATIONS) * sum(_work(body, in_loop=True) for body in inner)
+    if name == "cond":
+        return max(_work(branch, in_loop) for branch in inner)
+    if inner and not name.startswith("scatter"):
+        return sum(_work(body, in_loop) for body in inner)
+    return _count_operations(eqn) - (_LAUNCH_WORK if in_loop else 0)
+
+
+def _count_operations(eqn: JaxprEqn) -> float:
+    """Estimate the operations on single elements in an equation that is not a call, a loop or a branch."""
+    name = eqn.primitive.name
+    operands, results = ([getattr(var.aval, "size", 0) for var in each] for each in (eqn.invars, eqn.outvars))
+    largest = max([0, *results] if name in _SELECTIONS else [0, *operands, *results])
+    if name == "dot_general":
+        (summed, _), _ = eqn.params["dimension_numbers"]
+        return results[0] * math.prod(aval_of(eqn.invars[0]).shape[axis] for axis in summed)
+    if name == "conv_general_dilated":
+        features = aval_of(eqn.invars[1]).shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return results[0] * operands[1] / max(features, 1)
+    if name in _FACTORISATIONS:
+        return largest * aval_of(eqn.invars[0]).shape[-1] / 3
+    if name == "triangular_solve":
+        return results[0] * aval_of(eqn.invars[0]).shape[-1] / 2
+    if holds_functions(eqn.params):  # The equation hides its program, which is taken to be a loop over its operands.
+        return _ASSUMED_ITERATIONS * max(operands, default=0)
+    # A densor kernel may have far more terms than its operands have elements.
+    return max([largest, *(getattr(value, "num_terms", 0) for value in eqn.params.values())])

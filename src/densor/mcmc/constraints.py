@@ -1,64 +1,78 @@
-"""Maps from unconstrained reals onto a parameter's support, with the logs of their Jacobians.
+"""Constraints: smooth one-to-one maps from unconstrained real numbers onto the support of a parameter.
 
-Vectors lie along the last axis, and matrices along the last two. Axes before those are a batch.
+The kernels move an unconstrained value, called `free` here. Each map also gives the log of its Jacobian determinant,
+which is added to the log-density so that the constrained value has the density that the user wrote.
+
+Vectors lie along the last axis, and matrices along the last two. AnyArray axes before those are a batch.
 """
 
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from densor._common.arguments import as_array
+from densor._common.flattening import AnyArray
 
 Shape = tuple[int, ...]
 
-# A bound this near 0 costs little resolution there, and shifting the map by its logarithm would cost some elsewhere.
+# An interval's map is not shifted if a bound is this near 0. Such a bound costs little resolution around 0, and a shift
+# by its logarithm would cost some elsewhere. The value is a judgement.
 _NEARLY_ZERO = 1e-3
 
 
 class Constraint(abc.ABC):
-    """`unconstrain` and `holds` take NumPy or JAX arrays, so that checking a start compiles nothing."""
+    """The base of the constraints.
+
+    `unconstrain` and `holds` take NumPy arrays as well as JAX arrays, so that checking a start compiles nothing.
+    """
 
     name: str
-    requirement: str
+    requirement: str  # the words that follow "it must be" in an error
 
     @abc.abstractmethod
     def constrain(self, free: Array) -> tuple[Array, Array]:
-        """The value, and the log of the Jacobian's determinant."""
+        """Return the constrained value, and the log of the Jacobian determinant summed over the batch."""
 
     @abc.abstractmethod
-    def unconstrain(self, value: Any) -> Any: ...
+    def unconstrain(self, value: AnyArray) -> AnyArray:
+        """Return the unconstrained form of `value`. This is the inverse of `constrain`."""
 
     @abc.abstractmethod
-    def holds(self, value: Any) -> Any:
-        """Whether `value` is inside the support and off its boundary."""
+    def holds(self, value: AnyArray) -> ArrayLike:
+        """Return whether `value` is inside the support and off its boundary."""
 
     def free_shape(self, shape: Shape) -> Shape | None:
-        """None if a value cannot have this shape."""
+        """Return the shape of the unconstrained form of a value, or None if no value can have this `shape`."""
         return shape
 
     def varies(self, shape: Shape) -> np.ndarray:
-        """Which entries of a value are sampled, rather than fixed by the constraint or by the other entries."""
+        """Return a mask of the entries that are sampled, rather than fixed by the constraint or by other entries."""
         return np.ones(shape, bool)
 
     def farthest_bound(self) -> float:
-        """The size of the largest finite bound, or 0 if there is none."""
+        """Return the magnitude of the largest finite bound, or 0 if there is none."""
         return 0.0
 
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> Any:
-        """Those that this module names are compared by identity, which a copy or a pickle must keep."""
+    def __reduce__(self) -> str | tuple:
+        """Pickle this module's constants by name, because they are compared by identity, which a copy must keep."""
         return self.name if globals().get(self.name) is self else super().__reduce__()
 
 
-def _running_sum(x: Array) -> Array:
-    """As `cumsum`, which XLA makes a costly window operation even of two numbers."""
+def _cumsum(x: Array) -> Array:
+    """Return the cumulative sum along the last axis.
+
+    XLA turns `jnp.cumsum` into a costly window operation even for two numbers, so a short axis uses a masked sum. Its
+    cost is quadratic, and the length at which it stops paying is a judgement.
+    """
     size = x.shape[-1]
     if size > 16:
         return jnp.cumsum(x, -1)
@@ -69,28 +83,31 @@ def _log_sigmoid(x: Array) -> Array:
     return -jnp.logaddexp(0, -x)
 
 
-def _tolerance(value: Any) -> float:
+def _tolerance(value: AnyArray) -> float:
+    """Return how far a start's sum or squared length may be from 1, to allow for rounding in the user's code."""
     return math.sqrt(jnp.finfo(value.dtype).eps) * 4 + 1e-6
 
 
 @final
 class _Free(Constraint):
+    """The identity map, for a leaf that has no constraint."""
+
     name, requirement = "free", "finite"
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         return free, jnp.zeros((), free.dtype)
 
-    def unconstrain(self, value: Any) -> Any:
+    def unconstrain(self, value: AnyArray) -> AnyArray:
         return value
 
-    def holds(self, value: Any) -> Any:
+    def holds(self, value: AnyArray) -> ArrayLike:
         return True
 
 
-class _Ends(NamedTuple):
+class _Bounds(NamedTuple):
     """The bounds of an interval, in the dtype of a value and ready to be broadcast against it."""
 
-    lo: np.ndarray  # 0 where it is infinite
+    lo: np.ndarray  # An infinite bound is stored as 0, here and in `hi`.
     hi: np.ndarray
     has_lo: np.ndarray
     has_hi: np.ndarray
@@ -100,49 +117,52 @@ class _Ends(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Interval(Constraint):
-    """Strictly between two bounds, by a logistic map, or by an exponential if one is infinite as for `positive`.
+    """An open interval. The map is logistic, or exponential if one bound is infinite, as it is for `positive`.
 
     Floating-point numbers are densest near 0, and the plain maps lose that by adding a term to a bound: in float32,
     `-1e6 + 2e6 * sigmoid(x)` takes only multiples of 1/16. So where 0 is inside the interval, the map is shifted to
     take 0 to 0, and written with `expm1` so that nothing cancels. A shift changes nothing else for the sampler.
     """
 
-    bounds: tuple[tuple[float, float], ...]  # flat, so that equal intervals compare equal
+    bounds: tuple[tuple[float, float], ...]  # a flat tuple of (lo, hi), so that equal intervals compare equal
     shape: Shape
     name: str
     requirement: str
 
-    def _ends(self, like: Any) -> _Ends:
+    def _bounds_like(self, like: AnyArray) -> _Bounds:
         shape = (1,) * (like.ndim - len(self.shape)) + self.shape if self.shape else ()
-        with np.errstate(over="ignore"):  # a bound beyond the range of the dtype is infinite
+        with np.errstate(over="ignore"):  # A bound beyond the range of the dtype becomes infinite.
             lo, hi = np.array(self.bounds, like.dtype).T.reshape(2, *shape)
         has_lo, has_hi = np.isfinite(lo), np.isfinite(hi)
         shifted = (lo < -_NEARLY_ZERO) & (hi > _NEARLY_ZERO)
-        return _Ends(np.nan_to_num(lo, neginf=0), np.nan_to_num(hi, posinf=0), has_lo, has_hi, shifted)
+        return _Bounds(np.nan_to_num(lo, neginf=0), np.nan_to_num(hi, posinf=0), has_lo, has_hi, shifted)
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
-        ends = self._ends(free)
+        bounds = self._bounds_like(free)
         value, log_slope = free, jnp.zeros_like(free)
-        for mask, mapping in ((ends.has_lo ^ ends.has_hi, _exponential), (ends.has_lo & ends.has_hi, _logistic)):
+        for mask, mapping in (
+            (bounds.has_lo ^ bounds.has_hi, _exponential),
+            (bounds.has_lo & bounds.has_hi, _logistic),
+        ):
             if mask.any():
-                mapped, its_log_slope = mapping(ends, mask, _pick(mask, free, 0))
-                value, log_slope = _pick(mask, mapped, value), _pick(mask, its_log_slope, log_slope)
+                mapped, mapped_log_slope = mapping(bounds, mask, _where(mask, free, 0))
+                value, log_slope = _where(mask, mapped, value), _where(mask, mapped_log_slope, log_slope)
         return value, jnp.sum(log_slope)
 
-    def unconstrain(self, value: Any) -> Any:
+    def unconstrain(self, value: AnyArray) -> AnyArray:
         xp = value.__array_namespace__()
-        lo, hi, has_lo, has_hi, shifted = self._ends(value)
+        lo, hi, has_lo, has_hi, shifted = self._bounds_like(value)
 
-        def log_distance(bound: np.ndarray, finite: np.ndarray, sign: int) -> Any:
-            """From the bound to `value`. Where the map is shifted, it is in units of the bound's distance from 0."""
+        def log_distance(bound: np.ndarray, finite: np.ndarray, sign: int) -> AnyArray:
+            """Return the log of the distance from `bound` to `value`, in units of |bound| where the map is shifted."""
             plain = xp.log(xp.where(finite & ~shifted, sign * (value - bound), 1))
             return plain + xp.log1p(xp.where(finite & shifted, -value, 0) / np.where(finite & shifted, bound, 1))
 
         logs = log_distance(lo, has_lo, 1) - log_distance(hi, has_hi, -1)
         return xp.where(has_lo, logs, xp.where(has_hi, -logs, value))
 
-    def holds(self, value: Any) -> Any:
-        lo, hi, has_lo, has_hi, _ = self._ends(value)
+    def holds(self, value: AnyArray) -> ArrayLike:
+        lo, hi, has_lo, has_hi, _ = self._bounds_like(value)
         return (((value > lo) | ~has_lo) & ((value < hi) | ~has_hi)).all()
 
     def free_shape(self, shape: Shape) -> Shape | None:
@@ -153,43 +173,47 @@ class _Interval(Constraint):
         return max((abs(bound) for pair in self.bounds for bound in pair if math.isfinite(bound)), default=0.0)
 
 
-def _exponential(ends: _Ends, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
-    """The map onto a half-line and the log of its slope, which are meant only where `mask` is true."""
-    bound, shifted = np.where(ends.has_lo, ends.lo, ends.hi), ends.shifted & mask
-    value = jnp.exp(free) * np.where(ends.has_lo, 1, -1).astype(free.dtype) + bound
+def _exponential(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
+    """Return the map onto a half-line and the log of its slope. They are valid only where `mask` is true."""
+    bound, shifted = np.where(bounds.has_lo, bounds.lo, bounds.hi), bounds.shifted & mask
+    value = jnp.exp(free) * np.where(bounds.has_lo, 1, -1).astype(free.dtype) + bound
     if not shifted.any():
         return value, free
-    return _pick(shifted, jnp.expm1(free) * -bound, value), free + np.log(np.where(shifted, abs(bound), 1))
+    return _where(shifted, jnp.expm1(free) * -bound, value), free + np.log(np.where(shifted, abs(bound), 1))
 
 
-def _logistic(ends: _Ends, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
-    """The map onto a bounded interval and the log of its slope, which are meant only where `mask` is true.
+def _logistic(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
+    """Return the map onto a bounded interval and the log of its slope. They are valid only where `mask` is true.
 
     With the shift s = log(-lo / hi), `lo + (hi - lo) * sigmoid(x + s)` equals both `-lo * expm1(x) * sigmoid(-x - s)`
     and `-hi * expm1(-x) * sigmoid(x + s)`. The first is used for negative x and the second otherwise, so that neither
     overflows.
     """
-    lo, hi, shifted = ends.lo, ends.hi, ends.shifted & mask
+    lo, hi, shifted = bounds.lo, bounds.hi, bounds.shifted & mask
     half_width, negative = np.where(mask, hi / 2 - lo / 2, 1), free < 0
     logit = free + (np.log(np.where(shifted, -lo, 1)) - np.log(np.where(shifted, hi, 1))) if shifted.any() else free
     below, above = _log_sigmoid(logit), _log_sigmoid(-logit)
     log_slope = below + above + (np.log(half_width) + math.log(2))
     value = free
-    if not shifted.all():  # from the nearer end, so that a bound at 0 keeps its resolution
+    if not shifted.all():  # Measure from the nearer bound, so that a bound at 0 keeps its resolution.
         step = half_width * (2 * jnp.exp(jnp.where(negative, below, above)))
         value = jnp.where(negative, lo + step, hi - step)
     if shifted.any():
-        share = jnp.expm1(jnp.where(negative, free, -free)) * jnp.exp(jnp.where(negative, above, below))
-        value = _pick(shifted, jnp.where(negative, -lo, -hi) * share, value)
+        fraction = jnp.expm1(jnp.where(negative, free, -free)) * jnp.exp(jnp.where(negative, above, below))
+        value = _where(shifted, jnp.where(negative, -lo, -hi) * fraction, value)
     return value, log_slope
 
 
-def _pick(mask: np.ndarray, then: Array, otherwise: Any) -> Array:
+def _where(mask: np.ndarray, then: Array, otherwise: ArrayLike) -> Array:
+    """Return `jnp.where(mask, then, otherwise)`, with no operation if the constant `mask` is true everywhere."""
     return then if mask.all() else jnp.where(mask, then, otherwise)
 
 
-def interval(lo: Any, hi: Any) -> Constraint:
-    """Strictly between `lo` and `hi`. These are numbers or concrete arrays, and may be infinite."""
+def interval(lo: ArrayLike, hi: ArrayLike) -> Constraint:
+    """Constrain a parameter to lie strictly between `lo` and `hi`.
+
+    The bounds are numbers or concrete arrays, and may be infinite.
+    """
     lo, hi = np.broadcast_arrays(np.asarray(as_array("lo", lo), float), np.asarray(as_array("hi", hi), float))
     if not np.all(lo < hi):
         raise ValueError(f"`lo` must be below `hi`, but they are {lo} and {hi}.")
@@ -207,22 +231,23 @@ class _Ordered(Constraint):
         self.requirement = "a strictly increasing vector" + (" of positive numbers" if from_zero else "")
 
     def _is_gap(self, size: int) -> np.ndarray:
+        """Return a mask of the entries that are sampled as logarithms. The first of an `ordered` vector is not."""
         return (np.arange(size) > 0) | self.from_zero
 
-    def _steps(self, value: Any) -> Any:
+    def _differences(self, value: AnyArray) -> AnyArray:
         return value.__array_namespace__().diff(value, axis=-1, prepend=value.dtype.type(0))
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         gap = self._is_gap(free.shape[-1])
-        log_gaps = _pick(gap, free, 0)
-        return _running_sum(_pick(gap, jnp.exp(log_gaps), free)), jnp.sum(log_gaps)
+        log_gaps = _where(gap, free, 0)
+        return _cumsum(_where(gap, jnp.exp(log_gaps), free)), jnp.sum(log_gaps)
 
-    def unconstrain(self, value: Any) -> Any:
-        xp, gap, steps = value.__array_namespace__(), self._is_gap(value.shape[-1]), self._steps(value)
+    def unconstrain(self, value: AnyArray) -> AnyArray:
+        xp, gap, steps = value.__array_namespace__(), self._is_gap(value.shape[-1]), self._differences(value)
         return xp.where(gap, xp.log(xp.where(gap, steps, 1)), steps)
 
-    def holds(self, value: Any) -> Any:
-        return ((self._steps(value) > 0) | ~self._is_gap(value.shape[-1])).all()
+    def holds(self, value: AnyArray) -> ArrayLike:
+        return ((self._differences(value) > 0) | ~self._is_gap(value.shape[-1])).all()
 
     def free_shape(self, shape: Shape) -> Shape | None:
         return shape or None
@@ -237,8 +262,8 @@ class _Simplex(Constraint):
 
     name, requirement = "simplex", "a vector of positive numbers with sum 1"
 
-    def _reflect(self, x: Any) -> Any:
-        """Swaps the last unit vector with the direction of -(1, ..., 1)."""
+    def _reflect(self, x: AnyArray) -> AnyArray:
+        """Apply the reflection that swaps the last unit vector with the direction of -(1, ..., 1)."""
         size = x.shape[-1]
         normal = np.full(size, size**-0.5) + (np.arange(size) == size - 1)
         normal = (normal * np.sqrt(2 / (normal @ normal))).astype(x.dtype).reshape((1,) * (x.ndim - 1) + (size,))
@@ -250,10 +275,10 @@ class _Simplex(Constraint):
         logs = logits - jnp.log(jnp.sum(jnp.exp(logits), -1, keepdims=True))
         return jnp.exp(logs), jnp.sum(logs) + math.prod(free.shape[:-1]) * math.log(logs.shape[-1]) / 2
 
-    def unconstrain(self, value: Any) -> Any:
+    def unconstrain(self, value: AnyArray) -> AnyArray:
         return self._reflect(value.__array_namespace__().log(value))[..., :-1]
 
-    def holds(self, value: Any) -> Any:
+    def holds(self, value: AnyArray) -> ArrayLike:
         return (value > 0).all() & (abs(value.sum(-1) - 1) < _tolerance(value)).all()
 
     def free_shape(self, shape: Shape) -> Shape | None:
@@ -265,9 +290,11 @@ class _Simplex(Constraint):
 
 @final
 class _CorrCholesky(Constraint):
-    """Each row takes the share tanh(free) of the length that is left: the canonical partial correlations.
+    """The Cholesky factor of a correlation matrix, built from its canonical partial correlations.
 
-    The Jacobian is that of the entries below the diagonal (Lewandowski, Kurowicka and Joe, 2009).
+    Each row has length 1. From left to right, each entry below the diagonal is the fraction tanh(free) of the length
+    that remains in its row, and the diagonal takes the rest. The Jacobian is that of the entries below the diagonal
+    (Lewandowski, Kurowicka and Joe, 2009).
     """
 
     name = "corr_cholesky"
@@ -278,17 +305,17 @@ class _CorrCholesky(Constraint):
         below = np.tri(size, k=-1, dtype=bool)
         angles = jnp.zeros((*free.shape[:-1], size, size), free.dtype).at[(..., *np.nonzero(below))].set(free)
         log_sech = jnp.where(below, math.log(2) - jnp.logaddexp(angles, -angles), 0)
-        log_left = _running_sum(log_sech) - log_sech
-        factor = jnp.where(np.eye(size, dtype=bool), 1, jnp.tanh(angles)) * jnp.exp(log_left)
-        return factor, jnp.sum(jnp.where(below, 2 * log_sech + log_left, 0))
+        log_remaining = _cumsum(log_sech) - log_sech
+        factor = jnp.where(np.eye(size, dtype=bool), 1, jnp.tanh(angles)) * jnp.exp(log_remaining)
+        return factor, jnp.sum(jnp.where(below, 2 * log_sech + log_remaining, 0))
 
-    def unconstrain(self, value: Any) -> Any:
+    def unconstrain(self, value: AnyArray) -> AnyArray:
         xp = value.__array_namespace__()
         rows, columns = np.tril_indices(value.shape[-1], -1)
         rest = xp.sqrt(xp.cumsum(value[..., ::-1] ** 2, axis=-1))[..., ::-1]
         return xp.arcsinh(value[..., rows, columns] / rest[..., rows, columns + 1])
 
-    def holds(self, value: Any) -> Any:
+    def holds(self, value: AnyArray) -> ArrayLike:
         xp = value.__array_namespace__()
         unit = (abs((value**2).sum(-1) - 1) < _tolerance(value)).all()
         return unit & (xp.triu(value, 1) == 0).all() & (xp.diagonal(value, axis1=-2, axis2=-1) > 0).all()

@@ -1,19 +1,22 @@
-"""Hamiltonian Monte Carlo with a fixed number of steps (Duane et al., 1987; Neal, 2011)."""
+"""Hamiltonian Monte Carlo with a fixed number of leapfrog steps (Duane et al., 1987; Neal, 2011).
+
+A transition proposes the end of a trajectory, and accepts it with probability min(1, exp(-rise in energy)). The
+leapfrog integrator is reversible and preserves volume, so this Metropolis test leaves the density invariant.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from densor._common.arguments import as_count, as_positive
 from densor._common.control_flow import select, while_loop
-from densor.mcmc.dynamics import Hamiltonian, Phase, Point, Stats, Transition, judge, uniform
-from densor.mcmc.kernel import Kernel
+from densor.mcmc.kernel import Hamiltonian, Kernel, PhasePoint, Point, Stats, Transition, compare_energies, uniform
 
 
-class _Path(NamedTuple):
-    end: Phase
+class _Trajectory(NamedTuple):
+    end: PhasePoint
     steps: Array
     diverged: Array
 
@@ -21,9 +24,12 @@ class _Path(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True)
 class HMC(Kernel):
-    """`num_leapfrog_steps` steps of `step_size`, then a Metropolis test. An adaptation starts from this step size."""
+    """A kernel that takes `num_leapfrog_steps` steps of `step_size`, and then makes a Metropolis test.
 
-    step_size: float = dataclasses.field(compare=False)  # the compiled code takes it as an argument
+    An adaptation starts from this step size.
+    """
+
+    step_size: float = dataclasses.field(compare=False)  # The compiled code takes the step size as an argument.
     num_leapfrog_steps: int
 
     def __post_init__(self) -> None:
@@ -31,27 +37,26 @@ class HMC(Kernel):
         object.__setattr__(self, "num_leapfrog_steps", as_count("num_leapfrog_steps", self.num_leapfrog_steps, 1))
 
     @property
-    def most_steps(self) -> int:
+    def max_leapfrog_steps(self) -> int:
         return self.num_leapfrog_steps
 
     def transition(
-        self, system: Hamiltonian, point: Point, momentum: Array, seed: Array, step: Array, limit: Any
+        self, system: Hamiltonian, point: Point, momentum: Array, seed: Array, step: Array, limit: Array | int
     ) -> Transition:
         start = system.start(point, momentum)
         energy = start.energy
 
-        def advance(path: _Path) -> _Path:
+        def advance(path: _Trajectory) -> _Trajectory:
             end = system.leapfrog(path.end, step)
-            # Only what is not finite ends a path early, since the reversed path would end there too.
-            return _Path(end, path.steps + 1, ~jnp.isfinite(end.energy))
+            # Only an energy that is not finite ends a trajectory early. The reversed trajectory would end at the same
+            # point, so this keeps the kernel reversible, which a limit on the rise in energy would not.
+            return _Trajectory(end, path.steps + 1, ~jnp.isfinite(end.energy))
 
-        end, steps, _ = while_loop(
-            lambda path: (path.steps < limit) & ~path.diverged, advance, _Path(start, jnp.int32(0), jnp.array(False))
-        )
-        diverged, log_ratio = judge(energy, end.energy)
+        empty = _Trajectory(start, jnp.int32(0), jnp.array(False))
+        end, steps, _ = while_loop(lambda path: (path.steps < limit) & ~path.diverged, advance, empty)
+        diverged, log_ratio = compare_energies(energy, end.energy)
         rate = jnp.exp(jnp.minimum(log_ratio, 0))
         accepted = uniform(seed, 0, rate.dtype) < rate
         point, energy = select(accepted, (end.point, end.energy), (point, energy))
-        return Transition(
-            point, Stats(accepted, diverged, steps, step, energy, point.log_prob, rate, -log_ratio), end.point
-        )
+        stats = Stats(accepted, diverged, steps, step, energy, point.log_prob, rate, -log_ratio)
+        return Transition(point, stats, end.point)

@@ -1,62 +1,215 @@
-"""The metric, as a factor A of the inverse mass matrix: position moves along A p, for a standard normal momentum p."""
+"""The metric (the mass matrix) of Hamiltonian Monte Carlo, and its estimation from the warm-up's draws.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+The metric is stored as a factor A of the inverse mass matrix S = A A^T. A standard normal momentum p moves the position
+along A p. Sampling is fastest when the change of variables by A turns the posterior into a standard normal.
+
+`fit_metric` chooses the S that minimises the Fisher divergence from a standard normal (Seyboldt, Carlson and Carpenter,
+"Preconditioning Hamiltonian Monte Carlo by minimizing Fisher divergence", arXiv 2603.18845). If Cx and Cg are the
+covariances of the draws and of their gradients, then S solves S Cg S = Cx. The gradient of a Gaussian is linear in the
+position, so for a Gaussian this gives the exact covariance from one draw more than the dimension. The fit finds a
+diagonal first, and then corrects it along the directions that it misses most. It runs on the host, in float64.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from threadpoolctl import ThreadpoolController
 
 from densor._common.control_flow import while_loop
+from densor._common.flattening import AnyArray
 
-BLOCK = 4  # directions that are applied together
-SMALL = 24  # dimensions up to which one matrix is cheaper than a loop over directions
+# These two sizes are judgements. A larger block has less loop overhead, but wastes more work on rows of zeros.
+_BLOCK_ROWS = 4  # the number of directions that are applied together
+_SMALL_DIMENSION = 24  # Up to this dimension, one full matrix is taken to be cheaper than a loop over directions.
+# This fraction of the mean variance is added to each covariance, so that a singular one has a Cholesky factor.
+_RIDGE = 1e-9
+_MAX_SCALE = 1e15  # Scales stay between this and its reciprocal, so that their squares are finite in float32.
 
 
-class Maps(NamedTuple):
-    velocity: Callable[[Array], Array]  # A p
-    force: Callable[[Array], Array]  # A^T gradient
+class MetricFactor(NamedTuple):
+    """The two products with the factor A that a leapfrog step needs."""
+
+    velocity: Callable[[Array], Array]  # A @ momentum
+    force: Callable[[AnyArray], Array]  # A.T @ gradient
+
+
+IDENTITY = MetricFactor(lambda momentum: momentum, lambda gradient: gradient)  # type: ignore[arg-type, return-value]
 
 
 class Metric(NamedTuple):
-    """A = diag(scale) (I + directions^T diag(stretch) directions).
+    """The factor A = diag(scale) (I + directions^T diag(stretch) directions).
 
-    The rows of `directions` are orthonormal, and those from `rank` on are 0. So the rank can change, and sets the
-    cost, without anything being compiled again.
+    The first `rank` rows of `directions` are orthonormal, and the other rows are 0. So the rank sets the cost of a
+    product with A, and can change without changing a shape or compiling anything. The fields are NumPy arrays on the
+    host, and tracers inside the sampler.
     """
 
-    scale: Any
-    directions: Any
-    stretch: Any
-    rank: Any
+    scale: np.ndarray
+    directions: np.ndarray
+    stretch: np.ndarray
+    rank: np.int32
 
-    def maps(self) -> Maps:
-        rows, size = self.directions.shape
-        if not rows:
-            return Maps(self.scale.__mul__, self.scale.__mul__)
-        if size <= SMALL:
-            bend = jnp.matmul(self.directions.T * self.stretch[None], self.directions, precision="highest")
-            factor = self.scale[:, None] * (np.eye(size, dtype=self.scale.dtype) + bend)
-            return Maps(lambda p: jnp.sum(factor * p[None], 1), lambda g: jnp.sum(factor * g[:, None], 0))
-        return Maps(lambda p: self.scale * self._stretched(p), lambda g: self._stretched(self.scale * g))
+    def factor(self) -> MetricFactor:
+        """Return the products with A, in the form that is cheapest for the metric's shape."""
+        num_rows, size = self.directions.shape
+        if not num_rows:
+            return MetricFactor(self.scale.__mul__, self.scale.__mul__)
+        if size <= _SMALL_DIMENSION:
+            correction = jnp.matmul(self.directions.T * self.stretch[None], self.directions, precision="highest")
+            matrix = self.scale[:, None] * (np.eye(size, dtype=self.scale.dtype) + correction)
+            return MetricFactor(lambda p: jnp.sum(matrix * p[None], 1), lambda g: jnp.sum(matrix * g[:, None], 0))
+        return MetricFactor(lambda p: self.scale * self._stretch(p), lambda g: self._stretch(self.scale * g))
 
-    def _stretched(self, vector: Array) -> Array:
+    def _stretch(self, vector: Array) -> Array:
+        """Multiply `vector` by I + directions^T diag(stretch) directions, one block of rows at a time."""
+
         def add_block(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             row, total = carry
-            block, stretch = (
-                lax.dynamic_slice_in_dim(x, row, BLOCK, allow_negative_indices=False)
-                for x in (self.directions, self.stretch)
-            )
+            block = lax.dynamic_slice_in_dim(self.directions, row, _BLOCK_ROWS, allow_negative_indices=False)
+            stretch = lax.dynamic_slice_in_dim(self.stretch, row, _BLOCK_ROWS, allow_negative_indices=False)
             weights = jnp.sum(block * vector[None], 1) * stretch
-            return row + BLOCK, total + sum(weights[n] * block[n] for n in range(BLOCK))
+            return row + _BLOCK_ROWS, total + sum(weights[n] * block[n] for n in range(_BLOCK_ROWS))
 
-        return while_loop(lambda carry: carry[0] < self.rank, add_block, (jnp.int32(0), vector), self)[1]
+        _, total = while_loop(lambda carry: carry[0] < self.rank, add_block, (jnp.int32(0), vector), self)
+        return total
 
 
-def diagonal(scale: np.ndarray, most_rank: int) -> Metric:
-    """With room for `most_rank` directions."""
-    rows = -(-most_rank // BLOCK) * BLOCK
+def diagonal_metric(scale: np.ndarray, max_rank: int) -> Metric:
+    """Return a diagonal metric that has room for `max_rank` directions."""
+    rows = -(-max_rank // _BLOCK_ROWS) * _BLOCK_ROWS
     return Metric(scale, np.zeros((rows, len(scale)), scale.dtype), np.zeros(rows, scale.dtype), np.int32(0))
 
 
-IDENTITY = Maps(lambda p: p, lambda g: g)
+class _OneBlasThread:
+    """A context in which BLAS uses one thread. Several chains may be inside it, and the last to leave lifts the limit.
+
+    BLAS's own threads would compete with the chains for the cores, and make the draws depend on the number of cores.
+    """
+
+    def __init__(self) -> None:
+        self.controller, self.lock, self.users = ThreadpoolController(), threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if not self.users:
+                self.limit = self.controller.limit(limits=1, user_api="blas")
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.limit.restore_original_limits()
+
+
+_one_blas_thread = _OneBlasThread()
+
+
+def fit_metric(
+    old: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None
+) -> tuple[Metric, float]:
+    """Fit a metric to rows of draws and gradients. Return it, and an estimate of its step size over that of `old`.
+
+    The metric has at most `max_rank` directions: those along which the diagonal misses the variance by a factor of over
+    `cutoff`. If `cutoff` is None, it is chosen from the draws. A coordinate in which the draws or the gradients do not
+    vary keeps its scale from `old`.
+    """
+    with np.errstate(all="ignore"), _one_blas_thread():
+        x, gradient = _centred(x), _centred(gradient)
+        scale = (np.einsum("ij,ij->j", x, x) / np.einsum("ij,ij->j", gradient, gradient)) ** 0.25
+        known = np.isfinite(scale) & (scale > 0)
+        if not known.any():
+            return old, 1.0
+        scale = np.where(known, np.clip(scale, 1 / _MAX_SCALE, _MAX_SCALE), old.scale)
+        new = diagonal_metric(scale.astype(old.scale.dtype), len(old.directions))
+        if max_rank and known.sum() > 1:
+            whitened = np.where(known, x / scale, 0), np.where(known, gradient * scale, 0)
+            new = _add_directions(new, *whitened, max_rank, cutoff)
+        ratio = _force_norm(old, gradient) / _force_norm(new, gradient)
+    return new, float(ratio) if np.isfinite(ratio) and ratio > 0 else 1.0
+
+
+def _centred(rows: np.ndarray) -> np.ndarray:
+    rows = rows.astype(np.float64) - rows[0]  # Subtracting a row first makes a constant column exactly 0.
+    return rows - rows.mean(0)
+
+
+def _force_norm(metric: Metric, gradient: np.ndarray) -> np.floating:
+    """Return the norm of the gradients in the metric's coordinates. A good step size is inversely proportional."""
+    scaled, directions = gradient * metric.scale, metric.directions[: metric.rank]
+    return np.linalg.norm(scaled + (scaled @ directions.T * metric.stretch[: metric.rank]) @ directions)
+
+
+def _add_directions(metric: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None) -> Metric:
+    """Fill in the directions of a new diagonal metric, from draws and gradients that its diagonal has whitened."""
+    try:
+        # If the draws and gradients span only a subspace, the equation is solved in that subspace.
+        basis = _orthonormal_basis(np.concatenate([x, gradient])) if 2 * len(x) < x.shape[1] else None
+        if basis is not None:
+            x, gradient = x @ basis.T, gradient @ basis.T
+        variances, directions = _solve_inverse_mass(x, gradient)
+        strength = np.abs(np.log(variances))
+        if cutoff is None:
+            # Both cutoffs are judgements. Weak directions are kept only in a full matrix, where they cost nothing.
+            cutoff = 1.2 if len(metric.scale) <= _SMALL_DIMENSION else 2.0
+            if strength[0] > np.log(cutoff) and not _is_well_determined(x, gradient, variances, directions):
+                cutoff = max(cutoff, _validated_cutoff(x, gradient))
+    except np.linalg.LinAlgError:
+        return metric
+    rank = min(int(np.sum(strength > np.log(cutoff))), max_rank) if np.isfinite(strength).all() else 0
+    metric.directions[:rank] = directions[:rank] if basis is None else directions[:rank] @ basis
+    metric.stretch[:rank] = np.sqrt(variances[:rank]) - 1
+    return metric._replace(rank=np.int32(rank))
+
+
+def _is_well_determined(x: np.ndarray, gradient: np.ndarray, variances: np.ndarray, directions: np.ndarray) -> bool:
+    """Return whether the draws outnumber the dimensions, and the fitted Gaussian predicts their gradients closely."""
+    sd = np.sqrt(variances)
+    whitened = x @ directions.T / sd
+    residual = np.sum((whitened + gradient @ directions.T * sd) ** 2) / np.sum(whitened**2)
+    degrees_of_freedom = len(x) - x.shape[1] - 2
+    return bool(degrees_of_freedom > 0 and residual * x.shape[1] / degrees_of_freedom < 0.01)
+
+
+def _validated_cutoff(x: np.ndarray, gradient: np.ndarray) -> float:
+    """Return the cutoff with which a fit to three quarters of the draws has the least Fisher divergence on the rest.
+
+    This guards against heavy tails, whose outliers look like directions of high variance.
+    """
+    split = 3 * len(x) // 4
+    variances, directions = _solve_inverse_mass(x[:split], gradient[:split])
+    x_squares, gradient_squares = (np.sum((rows[split:] @ directions.T) ** 2, 0) for rows in (x, gradient))
+    rank = np.argmin(np.cumsum(np.append(0, x_squares * (1 / variances - 1) + gradient_squares * (variances - 1))))
+    strength = np.abs(np.log(variances))
+    if rank == 0:  # No direction helps, so the cutoff is set far above the strongest one.
+        return np.exp(strength[0] * 2)
+    return np.exp(strength[rank] if rank < len(strength) else 0)
+
+
+def _orthonormal_basis(rows: np.ndarray) -> np.ndarray:
+    """Return orthonormal rows that span `rows`. The Gram matrix keeps the cost linear in the length of a row."""
+    squares, vectors = np.linalg.eigh(rows @ rows.T)
+    kept = squares > squares[-1] * 1e-10
+    return (vectors[:, kept] / np.sqrt(squares[kept])).T @ rows
+
+
+def _solve_inverse_mass(x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Solve S Cg S = Cx. Return the eigenvalues of S, farthest from 1 first, and its eigenvectors as rows.
+
+    Working with the Cholesky factors of the covariances keeps the condition number low.
+    """
+    covariances = np.stack([x.T @ x, gradient.T @ gradient])
+    ridge = _RIDGE * np.trace(covariances[0]) / x.shape[1] * np.eye(x.shape[1])
+    x_factor, gradient_factor = np.linalg.cholesky(covariances + ridge)
+    _, singular, right = np.linalg.svd(gradient_factor.T @ x_factor)
+    factor = x_factor @ right.T / np.sqrt(singular)
+    variances, vectors = np.linalg.eigh(factor @ factor.T)
+    order = np.argsort(-np.abs(np.log(variances)))
+    return variances[order], vectors.T[order]

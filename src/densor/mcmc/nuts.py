@@ -1,12 +1,17 @@
-"""The multinomial No-U-Turn sampler (Hoffman and Gelman, 2014; Betancourt, 2017), as one loop over leapfrog steps.
+"""The multinomial No-U-Turn sampler, or NUTS (Hoffman and Gelman, 2014; Betancourt, 2017).
 
-The trajectory is kept like a binary counter: level k of a stack holds a finished span of 2^k points, and each new point
-merges with as many levels as its number has trailing ones. When the count reaches a power of two the whole trajectory
-has doubled, and a new direction is drawn.
+A transition doubles its trajectory, forwards or backwards in time at random, until the trajectory makes a U-turn. It
+then draws one of the points, with weights exp(-energy). A doubling is dropped if it diverges or has a U-turn inside it.
+That makes the final trajectory equally likely to be built from any of its points, so the density stays invariant.
+
+The usual description is a recursion over a binary tree. This file has one loop over leapfrog steps instead, which keeps
+the trajectory like a binary counter. A span is a subtree, that is, 2^k consecutive points. Level k of a stack holds a
+complete span of 2^k points, and each new point merges with as many levels as its index has trailing ones. When the
+number of points reaches a power of two, the trajectory has doubled and a new direction is drawn.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -15,43 +20,44 @@ from jax import Array
 
 from densor._common.arguments import as_count, as_positive
 from densor._common.control_flow import row, select, while_loop, with_row
-from densor.mcmc.dynamics import Hamiltonian, Phase, Point, Stats, Transition, judge, uniform
-from densor.mcmc.kernel import Kernel
+from densor.mcmc.kernel import Hamiltonian, Kernel, PhasePoint, Point, Stats, Transition, compare_energies, uniform
 
 
 class _Span(NamedTuple):
-    """Momenta of consecutive points: at the end that was made first, at the other, and summed."""
+    """The momenta that the U-turn test needs from a run of consecutive points."""
 
-    first: Array
-    last: Array
-    total: Array
+    first: Array  # the momentum at the end that was computed first
+    last: Array  # the momentum at the other end
+    total: Array  # the sum over all the points
 
 
-class _Draw(NamedTuple):
-    """One point drawn from several, and the log of their total weight."""
+class _Proposal(NamedTuple):
+    """One point that was drawn from a set of points."""
 
     point: Point
     energy: Array
-    moved: Array
-    log_weight: Array
+    moved: Array  # whether the point differs from the start of the transition
+    log_weight: Array  # the log of the total weight of the set
 
 
 class _Tree(NamedTuple):
-    front: Phase  # the end that grows
-    back: Phase
-    step: Array  # its sign is the direction
-    stack: _Span
-    kept: _Draw  # from the trajectory before this doubling
-    fresh: _Draw  # from this doubling
-    size: Array
-    acceptance: Array  # summed over the steps
-    lightest: Array  # the least log weight
+    """The state of a trajectory between two leapfrog steps."""
+
+    front: PhasePoint  # the end that grows
+    back: PhasePoint
+    step: Array  # the step size, whose sign is the direction in time
+    stack: _Span  # one row for each level
+    proposal: _Proposal  # drawn from the points before the current doubling
+    candidate: _Proposal  # drawn from the points of the current doubling
+    size: Array  # the number of points
+    acceptance_sum: Array  # the sum of the points' acceptance probabilities
+    min_log_weight: Array
     diverged: Array
     stopped: Array
 
 
-def _turns(left: _Span, right: _Span) -> Array:
-    """The U-turn test of two adjoining spans: on their union, and on each with the other's nearest point."""
+def _is_u_turn(left: _Span, right: _Span) -> Array:
+    """Test two adjoining spans for a U-turn, as Stan does: their union, and each with the other's nearest point."""
     tests = (
         (left.total + right.total, left.first, right.last),
         (left.total + right.first, left.first, right.first),
@@ -61,49 +67,53 @@ def _turns(left: _Span, right: _Span) -> Array:
     return ~(least > 0)
 
 
-def _merge(stack: _Span, number: Array, momentum: Array) -> tuple[_Span, Array, Array]:
-    """The longest span that point `number` finishes, its level, and whether the last merge made a U-turn."""
+def _merge_spans(stack: _Span, index: Array, momentum: Array) -> tuple[_Span, Array, Array]:
+    """Return the longest span that point `index` completes, its level, and whether the last merge made a U-turn."""
 
-    def going(carry: tuple[Array, Array, Array, Array]) -> Array:
+    def can_merge(carry: tuple[Array, Array, Array, Array]) -> Array:
         _, _, level, turned = carry
-        return ((number >> level) & 1 == 1) & ~turned
+        return ((index >> level) & 1 == 1) & ~turned
 
     def merge(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         first, total, level, _ = carry
         left = _Span(*(row(x, level) for x in stack))
-        return left.first, left.total + total, level + 1, _turns(left, _Span(first, momentum, total))
+        return left.first, left.total + total, level + 1, _is_u_turn(left, _Span(first, momentum, total))
 
-    first, total, level, turned = while_loop(going, merge, (momentum, momentum, jnp.int32(0), jnp.array(False)))
+    first, total, level, turned = while_loop(can_merge, merge, (momentum, momentum, jnp.int32(0), jnp.array(False)))
     return _Span(first, momentum, total), level, turned
 
 
-def _log_add(a: Array, b: Array) -> Array:
-    """NaN if both are -inf, which happens only in a doubling that has diverged and is dropped."""
+def _log_add_exp(a: Array, b: Array) -> Array:
+    """Return log(exp(a) + exp(b)). It is NaN if both are -inf, but that happens only in a doubling that is dropped."""
     return jnp.maximum(a, b) + jnp.log1p(jnp.exp(-jnp.abs(a - b)))
 
 
-def _goes_back(seed: Array, level: Array | int) -> Array:
+def _reverses(seed: Array, level: Array | int) -> Array:
+    """Return the random bit that says whether the trajectory changes direction before its doubling at `level`."""
     return (seed[2] >> jnp.asarray(level).astype(np.uint32)) & 1 == 1
 
 
-def _grown(seed: Array, first_energy: Array, tree: _Tree, front: Phase) -> _Tree:
+def _add_point(seed: Array, initial_energy: Array, tree: _Tree, front: PhasePoint) -> _Tree:
+    """Return `tree` with the point `front`, which is one leapfrog step beyond its growing end."""
     energy, size = front.energy, tree.size + 1
-    diverged, log_weight = judge(first_energy, energy)
-    span, level, turned = _merge(tree.stack, tree.size, front.momentum)
+    diverged, log_weight = compare_energies(initial_energy, energy)
+    span, level, turned = _merge_spans(tree.stack, tree.size, front.momentum)
 
-    # Within a doubling each point is drawn by its weight. The doubling as a whole is favoured over what came before.
-    total = _log_add(tree.fresh.log_weight, log_weight)
+    # Within a doubling, each point is drawn in proportion to its weight. The candidate of a complete doubling replaces
+    # the proposal with probability min(1, new weight / old weight), which favours points far from the start.
+    total = _log_add_exp(tree.candidate.log_weight, log_weight)
     chance = uniform(seed, 2 * size + np.arange(2, dtype=np.int32), energy.dtype)
-    new = _Draw(front.point, energy, tree.fresh.moved, total)
-    fresh = select(chance[0] < jnp.exp(log_weight - total), new, tree.fresh._replace(log_weight=total))
+    new = _Proposal(front.point, energy, tree.candidate.moved, total)
+    candidate = select(chance[0] < jnp.exp(log_weight - total), new, tree.candidate._replace(log_weight=total))
     doubled = ((size >> level) == 1) & ~diverged
-    replaces = doubled & (chance[1] < jnp.exp(total - tree.kept.log_weight))
-    kept = select(replaces, fresh, tree.kept)._replace(
-        log_weight=jnp.where(doubled, _log_add(tree.kept.log_weight, total), tree.kept.log_weight)
+    replaces = doubled & (chance[1] < jnp.exp(total - tree.proposal.log_weight))
+    proposal = select(replaces, candidate, tree.proposal)._replace(
+        log_weight=jnp.where(doubled, _log_add_exp(tree.proposal.log_weight, total), tree.proposal.log_weight)
     )
 
+    # To grow in the other direction, swap the ends of the trajectory and negate the step.
     stopped = diverged | turned
-    reverses = doubled & ~stopped & _goes_back(seed, level)
+    reverses = doubled & ~stopped & _reverses(seed, level)
     span = select(reverses, _Span(span.last, span.first, span.total), span)
     front, back = select(reverses, (tree.back, front), (front, tree.back))
     return _Tree(
@@ -111,11 +121,11 @@ def _grown(seed: Array, first_energy: Array, tree: _Tree, front: Phase) -> _Tree
         back=back,
         step=jnp.where(reverses, -tree.step, tree.step),
         stack=jax.tree.map(lambda xs, x: with_row(xs, level, x), tree.stack, span),
-        kept=kept,
-        fresh=fresh._replace(log_weight=jnp.where(doubled, -jnp.inf, total)),
+        proposal=proposal,
+        candidate=candidate._replace(log_weight=jnp.where(doubled, -jnp.inf, total)),
         size=size,
-        acceptance=tree.acceptance + jnp.exp(jnp.minimum(log_weight, 0)),
-        lightest=jnp.minimum(tree.lightest, log_weight),
+        acceptance_sum=tree.acceptance_sum + jnp.exp(jnp.minimum(log_weight, 0)),
+        min_log_weight=jnp.minimum(tree.min_log_weight, log_weight),
         diverged=diverged,
         stopped=stopped,
     )
@@ -124,7 +134,9 @@ def _grown(seed: Array, first_energy: Array, tree: _Tree, front: Phase) -> _Tree
 @final
 @dataclasses.dataclass(frozen=True)
 class NUTS(Kernel):
-    """Doubles each trajectory until it turns back, at most `max_tree_depth` times. Adaptation starts at `step_size`.
+    """A kernel that doubles each trajectory until it turns back, at most `max_tree_depth` times.
+
+    An adaptation starts from `step_size`.
 
     >>> def log_prob(x):
     ...     return -jnp.sum(x**2) / 2
@@ -137,7 +149,7 @@ class NUTS(Kernel):
     (100, 3)
     """
 
-    step_size: float = dataclasses.field(default=0.5, compare=False)  # the compiled code takes it as an argument
+    step_size: float = dataclasses.field(default=0.5, compare=False)  # The compiled code takes it as an argument.
     max_tree_depth: int = 10
 
     def __post_init__(self) -> None:
@@ -146,11 +158,11 @@ class NUTS(Kernel):
             raise ValueError(f"`max_tree_depth` must be at most 20, not {self.max_tree_depth}.")
 
     @property
-    def most_steps(self) -> int:
+    def max_leapfrog_steps(self) -> int:
         return 2**self.max_tree_depth - 1
 
     def transition(
-        self, system: Hamiltonian, point: Point, momentum: Array, seed: Array, step: Array, limit: Any
+        self, system: Hamiltonian, point: Point, momentum: Array, seed: Array, step: Array, limit: Array | int
     ) -> Transition:
         start = system.start(point, momentum)
         energy, zero = start.energy, jnp.zeros_like(step)
@@ -158,23 +170,23 @@ class NUTS(Kernel):
         tree = _Tree(
             front=start,
             back=start,
-            step=jnp.where(_goes_back(seed, 0), -step, step),
+            step=jnp.where(_reverses(seed, 0), -step, step),
             stack=_Span(levels, levels, levels),
-            kept=_Draw(point, energy, jnp.array(False), zero),
-            fresh=_Draw(point, energy, jnp.array(True), zero - jnp.inf),
+            proposal=_Proposal(point, energy, jnp.array(False), zero),
+            candidate=_Proposal(point, energy, jnp.array(True), zero - jnp.inf),
             size=jnp.int32(1),
-            acceptance=zero,
-            lightest=zero,
+            acceptance_sum=zero,
+            min_log_weight=zero,
             diverged=jnp.array(False),
             stopped=jnp.array(False),
         )
 
         def grow(tree: _Tree) -> _Tree:
-            grown = system.fuse(_grown) if system.fuse else _grown
-            return grown(seed, energy, tree, system.leapfrog(tree.front, tree.step))
+            add_point = system.fuse(_add_point) if system.fuse else _add_point
+            return add_point(seed, energy, tree, system.leapfrog(tree.front, tree.step))
 
         tree = while_loop(lambda tree: (tree.size <= limit) & ~tree.stopped, grow, tree)
-        kept, steps = tree.kept, tree.size - 1
-        rate = tree.acceptance / steps.astype(step.dtype)
-        stats = Stats(kept.moved, tree.diverged, steps, step, kept.energy, kept.point.log_prob, rate, -tree.lightest)
-        return Transition(kept.point, stats, tree.front.point)
+        draw, steps = tree.proposal, tree.size - 1
+        rate, max_error = tree.acceptance_sum / steps.astype(step.dtype), -tree.min_log_weight
+        stats = Stats(draw.moved, tree.diverged, steps, step, draw.energy, draw.point.log_prob, rate, max_error)
+        return Transition(draw.point, stats, tree.front.point)

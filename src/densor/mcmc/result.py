@@ -1,54 +1,74 @@
-"""What `sample` returns, and how a run on the host becomes that."""
+"""`Samples`, which is what `sample` returns, and the conversion of the chains' output into it.
+
+A driver produces unconstrained draws, and a row of floats with the statistics of each transition. This module names
+and thins the statistics, maps the draws to the constrained space, and applies the user's `trace_fn`.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array, lax
 
-from densor._common import printing
+from densor._common import jaxprs, printing
 from densor._common.arguments import as_count
 from densor._common.errors import warn
-from densor.mcmc import finish, pool, problems
-from densor.mcmc.chain import Chain
-from densor.mcmc.compiled import Compiled, on_host
-from densor.mcmc.dynamics import Stats
-from densor.mcmc.schedule import Schedule
+from densor._common.flattening import AnyArray
+from densor._common.jax_compat import is_traced
+from densor._common.pytrees import PyTree
+from densor.mcmc.compiled import CompiledSampler, host_settings
+from densor.mcmc.constraints import free
+from densor.mcmc.density import trace_expanded
+from densor.mcmc.diagnose import diagnose
+from densor.mcmc.host_driver import Chain, run_chains
+from densor.mcmc.kernel import Stats
+from densor.mcmc.sampler import Schedule
 from densor.mcmc.space import Space, distinct_names
 from densor.mcmc.summary import Summary, as_columns, summarise
 
 _ARVIZ_NAMES = {"log_prob": "lp", "num_steps": "n_steps"}
-_NAMES_WIDTH = 40  # characters
+_NAMES_WIDTH = 40  # the number of characters that `repr` spends on the parameters' names
+_STAT_TYPES = {"is_accepted": bool, "diverging": bool, "num_steps": np.int32}  # The other statistics are floats.
+# Thinning reduces these statistics over a kept draw and the dropped draws before it. The others are the kept draw's.
+_THINNING_REDUCTIONS = {
+    "is_accepted": "any",
+    "diverging": "any",
+    "num_steps": "sum",
+    "acceptance_rate": "mean",
+    "max_energy_error": "max",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """All that is needed to go on."""
+    """Everything that the host driver needs to start or resume sampling."""
 
     schedule: Schedule
-    compiled: Sequence[Compiled]
+    compiled: Sequence[CompiledSampler]  # one for each device
     chains: Sequence[Chain]
-    finisher: finish.Finisher
+    postprocess: "Postprocessor"
     progress: bool | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Samples:
-    """The result of `sample`. As a pytree it is `draws`, `stats` and `trace`.
+    """The result of `sample`. As a pytree it holds `draws`, `stats` and `trace`.
 
     Attributes:
         draws: A tree like `init` in the constrained space, with the leading axes (chain, draw).
-        stats: Arrays of (chain, draw): "is_accepted", "diverging", "num_steps", "step_size", "energy", "log_prob",
-            "acceptance_rate" and "max_energy_error".
+        stats: Arrays with the axes (chain, draw): "is_accepted", "diverging", "num_steps", "step_size", "energy",
+            "log_prob", "acceptance_rate" and "max_energy_error".
         trace: What `trace_fn` returned, with the same leading axes.
         warnings: The text of each warning about the draws.
         interrupted: Whether Ctrl-C ended the run.
     """
 
-    draws: Any
-    stats: dict[str, Any]
-    trace: Any
+    draws: PyTree
+    stats: dict[str, Array]
+    trace: PyTree
     _space: Space
     warnings: tuple[str, ...] = ()
     interrupted: bool = False
@@ -56,36 +76,35 @@ class Samples:
 
     @property
     def metric_kinds(self) -> list[str]:
-        """The metric that each chain ended with: "diagonal", "dense", or such as "low_rank (3)"."""
-        ranks = [int(chain.metric.rank) for chain in self._resumable("metric_kinds").chains]
+        """The metric that each chain ended with: "diagonal", "dense", or one with its rank, like "low_rank (3)"."""
+        ranks = [int(chain.metric.rank) for chain in self._require_run("metric_kinds").chains]
         return [{self._space.size: "dense", 0: "diagonal"}.get(rank, f"low_rank ({rank})") for rank in ranks]
 
     @property
     def restarted(self) -> list[int]:
-        """The chains that were restarted in the warm-up, from a mode with far less weight than another chain's."""
-        return [chain.index for chain in self._resumable("restarted").chains if chain.restarted]
+        """The chains that the warm-up restarted, because their mode had far less mass than another chain's."""
+        return [chain.index for chain in self._require_run("restarted").chains if chain.restarted]
 
     def summary(self) -> Summary:
-        """The mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat of each number."""
-        return summarise(self._space, self._single().draws)
+        """Return the mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat of each number."""
+        return summarise(self._space, self._unbatched().draws)
 
     def as_matrix(self) -> np.ndarray:
-        """A row for each draw of every chain, and a column for each row of `summary()`."""
-        columns = as_columns(self._space, self._single().draws)
+        """Return a matrix with a row for each draw of every chain, and a column for each row of `summary()`."""
+        columns = as_columns(self._space, self._unbatched().draws)
         return columns.reshape(-1, columns.shape[-1])
 
     def resume(self, num_draws: int, *, progress: bool | None = None) -> "Samples":
-        """A new result with `num_draws` more in each chain: the same as if they had been asked for at first."""
-        run = self._resumable("resume")
+        """Return a new result with `num_draws` more draws in each chain, the same as one longer run would give."""
+        run = self._require_run("resume")
         total = self.stats["energy"].shape[1] + as_count("num_draws", num_draws, 1)
         schedule = dataclasses.replace(run.schedule, num_draws=total)
-        with on_host(run.compiled[0].x64):
-            return complete(
-                dataclasses.replace(run, schedule=schedule, progress=run.progress if progress is None else progress)
-            )
+        progress = run.progress if progress is None else progress
+        with host_settings(run.compiled[0].x64):
+            return complete_run(dataclasses.replace(run, schedule=schedule, progress=progress))
 
     def to_arviz(self) -> Any:
-        """The draws and statistics as ArviZ's data, with the trace in the posterior group.
+        """Return the draws and statistics as ArviZ's data, with the trace in the posterior group.
 
         A name that is taken, such as "chain" or "draw", gets an underscore appended. From ArviZ 1.0 on, a name cannot
         hold "/", which becomes ".".
@@ -95,7 +114,7 @@ class Samples:
         except ImportError:
             raise ImportError("`to_arviz` needs ArviZ: pip install arviz") from None
         before_1_0 = arviz.__version__.startswith("0.")
-        traced = jax.tree.leaves_with_path({"trace": self._single().trace})
+        traced = jax.tree.leaves_with_path({"trace": self._unbatched().trace})
         labels = [leaf.label for leaf in self._space.leaves]
         labels += [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in traced]
         names = distinct_names(labels if before_1_0 else [x.replace("/", ".") for x in labels], ("chain", "draw"))
@@ -107,43 +126,42 @@ class Samples:
         }
         stats = {_ARVIZ_NAMES.get(name, name): np.asarray(x) for name, x in self.stats.items()}
         if before_1_0:
-            groups = {
-                "posterior": arviz.dict_to_dataset(posterior, dims=dims),
-                "sample_stats": arviz.dict_to_dataset(stats),
-            }
-            return arviz.InferenceData(**groups)
+            dataset = arviz.dict_to_dataset(posterior, dims=dims)
+            return arviz.InferenceData(posterior=dataset, sample_stats=arviz.dict_to_dataset(stats))
         data = arviz.from_dict({"posterior": posterior}, dims=dims)
-        data["sample_stats"] = arviz.dict_to_dataset(stats)  # apart, since a variable may have a statistic's name
+        # The statistics are added separately, because `dims` would apply to one that has the name of a variable.
+        data["sample_stats"] = arviz.dict_to_dataset(stats)
         return data
 
     def __repr__(self) -> str:
         diverging = self.stats["diverging"]
         reason = printing.why_no_values(diverging)
         shape: tuple[int, ...] = getattr(diverging, "shape", ())
-        if len(shape) < 2:  # taken apart by `tree.map`
-            return printing.one_line(self, self._names(), reason)
-        size = f"{printing.counted(shape[-2], 'chain')} of {printing.counted(shape[-1], 'draw')} of {self._names()}"
+        names = self._format_names()
+        if len(shape) < 2:  # `jax.tree.map` has replaced or indexed the arrays.
+            return printing.one_line(self, names, reason)
+        size = f"{printing.counted(shape[-2], 'chain')} of {printing.counted(shape[-1], 'draw')} of {names}"
         diverged = reason or (f"{count} diverged" if (count := np.count_nonzero(diverging)) else "")
-        warnings = printing.counted(len(self.warnings), "warning") * bool(self.warnings)
-        return printing.one_line(
-            self, printing.format_batch(shape[:-2]), size, diverged, warnings, "interrupted" * self.interrupted
-        )
+        warnings = printing.counted(len(self.warnings), "warning") if self.warnings else ""
+        interrupted = "interrupted" if self.interrupted else ""
+        return printing.one_line(self, printing.format_batch(shape[:-2]), size, diverged, warnings, interrupted)
 
-    def _names(self) -> str:
-        """The first few that fit on a line."""
+    def _format_names(self) -> str:
+        """List the first few parameters that fit on a line, and count the others."""
         labels = [leaf.label for leaf in self._space.leaves]
         shown = max(1, int(np.sum(np.cumsum([len(label) + 2 for label in labels]) <= _NAMES_WIDTH)))
-        return ", ".join(labels[:shown]) + f" and {len(labels) - shown} more" * (len(labels) > shown)
+        return ", ".join(labels[:shown]) + (f" and {len(labels) - shown} more" if len(labels) > shown else "")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_run": None}  # compiled code belongs to its process
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_run": None}  # Compiled code cannot leave its process.
 
-    def _single(self) -> "Samples":
+    def _unbatched(self) -> "Samples":
+        """Return this result, or raise if `vmap` has made it a batch."""
         if np.ndim(self.stats["energy"]) != 2:
             raise ValueError("This is a batch of results. Pick one: jax.tree.map(lambda x: x[0], result).")
         return self
 
-    def _resumable(self, what: str) -> Run:
+    def _require_run(self, what: str) -> Run:
         if self._run is None:
             raise ValueError(f"`{what}` needs a result straight from `sample`, not one from jit, vmap or a pickle.")
         return self._run
@@ -154,27 +172,106 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def complete(run: Run) -> Samples:
-    """Run the chains to the end of their schedule, and warn of what is wrong."""
-    schedule, space = run.schedule, run.schedule.program.space
-    chains = pool.run(run.chains, run.compiled, schedule, run.progress)
+def complete_run(run: Run) -> Samples:
+    """Run the chains on the host to the end of their schedule, warn if the draws are suspect, and return them."""
+    schedule, space = run.schedule, run.schedule.sampler.space
+    chains = run_chains(run.chains, run.compiled, schedule, run.progress)
     count = min(schedule.num_draws, *(sum(map(len, chain.draws)) for chain in chains))
-    x = _stacked([chain.draws for chain in chains], count, space.size, space.dtype)
-    rows = _stacked([chain.stats for chain in chains], count * schedule.thin, len(Stats._fields), space.dtype)
-    draws, stats, trace = run.finisher(x, finish.named_stats(rows, schedule.thin))
-    messages = problems.find(schedule, draws, x, finish.named_stats(rows, 1)) if count else []
+    x = _stack_chains([chain.draws for chain in chains], count, space.size, space.dtype)
+    rows = _stack_chains([chain.stats for chain in chains], count * schedule.thin, len(Stats._fields), space.dtype)
+    draws, stats, trace = run.postprocess(x, named_stats(rows, schedule.thin))
+    messages = diagnose(schedule, draws, x, named_stats(rows, 1)) if count else []
     interrupted = count < schedule.num_draws
     if interrupted:
-        messages.insert(
-            0, f"Sampling was interrupted with {count} of {schedule.num_draws} draws a chain. `resume` goes on."
-        )
+        notice = f"Sampling was interrupted with {count} of {schedule.num_draws} draws a chain. `resume` goes on."
+        messages.insert(0, notice)
     for message in messages:
         warn(message)
     return Samples(draws, stats, trace, space, tuple(messages), interrupted, dataclasses.replace(run, chains=chains))
 
 
-def _stacked(parts: list[tuple[np.ndarray, ...]], count: int, width: int, dtype: np.dtype) -> np.ndarray:
-    stacked = np.empty((len(parts), count, width), dtype)
-    for n, chain in enumerate(parts if count else ()):
-        stacked[n] = np.concatenate(chain)[:count]
+def _stack_chains(chains: list[tuple[np.ndarray, ...]], count: int, width: int, dtype: np.dtype) -> np.ndarray:
+    """Join the segments of each chain, and return the first `count` rows of all chains as one array."""
+    stacked = np.empty((len(chains), count, width), dtype)
+    for n, segments in enumerate(chains if count else ()):
+        stacked[n] = np.concatenate(segments)[:count]
     return stacked
+
+
+def named_stats(rows: AnyArray, thin: int) -> dict[str, AnyArray]:
+    """Thin an array with the axes (chain, draw, statistic), and return each statistic by name in its proper type."""
+    groups = rows.reshape(len(rows), rows.shape[1] // thin, thin, rows.shape[2])
+    stats = {name: groups[..., n] for n, name in enumerate(Stats._fields)}
+    for name, x in stats.items():
+        stats[name] = getattr(x, _THINNING_REDUCTIONS[name])(-1) if name in _THINNING_REDUCTIONS else x[..., -1]
+    return {name: x.astype(_STAT_TYPES.get(name, rows.dtype)) for name, x in stats.items()}
+
+
+class Postprocessor:
+    """A function from unconstrained draws and their statistics to the `draws`, `stats` and `trace` of a result.
+
+    The constraints and `trace_fn` are traced for one draw when this object is made. So a mistake in `trace_fn` shows
+    before the sampling, and `trace_fn` sees the data of that moment, as the density does. `transformed` says whether
+    `sample` is under a transformation such as `jit`, in which case they are traced when they are applied.
+    """
+
+    def __init__(self, space: Space, trace_fn: Callable[..., PyTree] | None, transformed: bool):
+        self.space = space
+        over_draws = _trace_later if transformed else _trace_now
+        self._constrain = self._trace = None
+        if any(leaf.constraint is not free for leaf in space.leaves):
+            one_draw = np.zeros(space.size, space.dtype), np.zeros((), space.dtype)
+            self._constrain = over_draws(functools.partial(_constrain, space), one_draw, vectorised=True)
+        if trace_fn is not None:
+            leaves = [np.zeros(leaf.shape, leaf.dtype) for leaf in space.leaves]
+            stats = {name: np.zeros((), _STAT_TYPES.get(name, space.dtype)) for name in Stats._fields}
+            example = jax.tree.unflatten(space.structure, leaves), stats
+            # `trace_fn` takes one draw at a time, so that a large intermediate array is not held for all the draws.
+            self._trace = over_draws(jaxprs.always_fresh(trace_fn), example, vectorised=False)
+
+    def __call__(self, x: AnyArray, stats: dict[str, AnyArray]) -> tuple[PyTree, dict[str, Array], PyTree]:
+        """Convert arrays with the leading axes (chain, draw). The Jacobian is taken out of the statistic "log_prob"."""
+        if self._constrain is None:  # Without constraints, slicing is enough and nothing needs to be compiled.
+            parts = [part.astype(leaf.dtype) for leaf, part in self.space.parts(x)]
+            draws = jax.tree.unflatten(self.space.structure, parts)
+        else:
+            draws, log_prob = self._constrain(x, stats["log_prob"])
+            stats = {**stats, "log_prob": log_prob}
+        draws, device_stats = jax.device_put((draws, stats))
+        return draws, device_stats, None if self._trace is None else self._trace(draws, device_stats)
+
+
+def _constrain(space: Space, x: Array, log_prob: Array) -> tuple[PyTree, Array]:
+    position, log_jacobian = space.constrain(x)
+    return position, log_prob - log_jacobian
+
+
+def _trace_now(function: Callable, example: tuple, vectorised: bool) -> Callable:
+    """Trace a function of one draw on `example`, and return a function that maps that trace over (chain, draw)."""
+    jaxpr, structure = trace_expanded(function, *example)
+    template, constants = jaxprs.split(jaxpr)
+    # An array that is committed to a device would pull the results there, away from the default device.
+    constants = jax.tree.map(lambda x: jax.device_get(x) if _is_committed(x) else x, constants)
+    apply = functools.partial(_map_template, template, vectorised, constants)
+    return lambda *arrays: jax.tree.unflatten(structure, apply(jax.tree.leaves(arrays)))
+
+
+def _trace_later(function: Callable, _example: tuple, vectorised: bool) -> Callable:
+    """Stand in for `_trace_now` under a transformation, where the types of the draws are not known in advance."""
+    return jax.jit(functools.partial(_map_draws, function, vectorised))
+
+
+def _is_committed(value: object) -> bool:
+    return isinstance(value, Array) and not is_traced(value) and value.committed
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _map_template(template: jaxprs.Template, vectorised: bool, constants: jaxprs.Constants, arrays: list) -> list:
+    return _map_draws(template.bind(constants), vectorised, *arrays)
+
+
+def _map_draws(function: Callable, vectorised: bool, *arrays: PyTree) -> PyTree:
+    """Apply `function` to each draw of each chain: to all at once if `vectorised`, and otherwise in a loop."""
+    if vectorised:
+        return jax.vmap(jax.vmap(function))(*arrays)
+    return lax.map(lambda chain: lax.map(lambda draw: function(*draw), chain), arrays)

@@ -1,83 +1,106 @@
-"""A position as the user sees it, and as the one unconstrained vector that the kernels move."""
+"""The parameter space: the map between the user's position and the vector that the kernels move.
+
+A position is a pytree of arrays, each of which may have a constraint. The kernels see one unconstrained vector, in
+which each leaf has the shape of its unconstrained form. By the change of variables formula, the log-density of that
+vector is the user's log-density plus the log of the Jacobian determinant of the constraints' maps.
+
+A pickled `Samples` holds a `Space`, so the names of this module and of its two classes are part of that format.
+"""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath, PyTreeDef
+from jax.typing import ArrayLike
 
 from densor._common.arguments import as_array, call_user_function
+from densor._common.flattening import AnyArray, FlatLayout
 from densor._common.jax_compat import is_traced, unify_sharding
 from densor._common.printing import counted
-from densor._common.pytrees import in_native_byte_order, is_array, named_leaves, subtrees
+from densor._common.pytrees import PyTree, in_native_byte_order, is_array, named_leaves, subtrees
 from densor.mcmc.constraints import Constraint, Shape, free
 
 Result = TypeVar("Result")
+LogProb = Callable[..., ArrayLike]  # the user's `log_prob(position, *args)`
+ValueAndGradient = Callable[[AnyArray], tuple[Array, Array]]  # the log-density of a vector, and its gradient
 
 
 class Leaf(NamedTuple):
-    name: str  # such as init['mu']
-    label: str  # such as mu
+    """The description of one array of a position."""
+
+    name: str  # the name in errors, such as init['mu']
+    label: str  # the name in summaries and warnings, such as mu
     shape: Shape
     dtype: np.dtype
     constraint: Constraint
-    free_shape: Shape
+    free_shape: Shape  # the shape of the unconstrained form
 
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    structure: Any
+    """The parameter space of a model: the structure of a position, and the description of each leaf."""
+
+    structure: PyTreeDef
     leaves: tuple[Leaf, ...]
 
-    @property
+    @functools.cached_property
+    def layout(self) -> FlatLayout:
+        """The places of the leaves in the unconstrained vector."""
+        shapes, dtypes, names = zip(*((leaf.free_shape, leaf.dtype, leaf.name) for leaf in self.leaves), strict=True)
+        return FlatLayout(self.structure, shapes, dtypes, names)
+
+    @functools.cached_property
     def size(self) -> int:
-        return sum(math.prod(leaf.free_shape) for leaf in self.leaves)
+        """The length of the unconstrained vector."""
+        return sum(self.layout.sizes)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.float64 if any(leaf.dtype == np.float64 for leaf in self.leaves) else np.float32)
+        """The type of the unconstrained vector: float64 if any leaf has that type, and otherwise float32."""
+        return self.layout.dtype
 
-    def parts(self, vector: Any) -> Iterator[tuple[Leaf, Any]]:
-        """Each leaf with its part of `vector`, whose axes before the last are kept."""
-        start = 0
-        for leaf in self.leaves:
-            stop = start + math.prod(leaf.free_shape)
-            yield leaf, vector[..., start:stop].reshape((*vector.shape[:-1], *leaf.free_shape))
-            start = stop
+    def parts(self, vector: AnyArray) -> Iterator[tuple[Leaf, AnyArray]]:
+        """Pair each leaf with its part of the last axis of `vector`. Leading axes stay in front of each part."""
+        return zip(self.leaves, self.layout.slices(vector), strict=True)
 
-    def constrain(self, vector: Array) -> tuple[Any, Array]:
-        """The position, and the log of the Jacobian: -inf where rounding has taken a leaf off the real line."""
+    def constrain(self, vector: AnyArray) -> tuple[PyTree, Array]:
+        """Return the position for `vector`, and the log of the Jacobian determinant.
+
+        The log is -inf if a constrained leaf has overflowed, so that a kernel rejects the point.
+        """
         values, total = [], jnp.zeros((), self.dtype)
         for leaf, value in self.parts(vector):
             if leaf.constraint is not free:
-                value, log_jacobian = leaf.constraint.constrain(value)
+                value, log_jacobian = leaf.constraint.constrain(jnp.asarray(value))
                 total += jnp.where(jnp.isfinite(value).all(), log_jacobian, -jnp.inf)
             values.append(value.astype(leaf.dtype))
         return jax.tree.unflatten(self.structure, values), total
 
-    def unconstrain(self, values: list[Any]) -> Any:
-        """From the leaves of a position, as all NumPy or all JAX arrays."""
+    def unconstrain(self, values: list[AnyArray]) -> AnyArray:
+        """Return the vector for the leaves of a position, which must be all NumPy arrays or all JAX arrays."""
         pairs = zip(self.leaves, values, strict=True)
-        parts = [leaf.constraint.unconstrain(value.astype(self.dtype)).reshape(-1) for leaf, value in pairs]
-        return values[0].__array_namespace__().concatenate(parts).astype(self.dtype)
+        parts = [leaf.constraint.unconstrain(value.astype(self.dtype)) for leaf, value in pairs]
+        return self.layout.pack(parts, values[0].__array_namespace__())
 
-    def log_density(self, log_prob: Callable[..., Any], args: tuple, vector: Array) -> Array:
-        """The log-density of an unconstrained vector."""
+    def log_density(self, log_prob: LogProb, args: tuple, vector: Array) -> Array:
+        """Return the log-density of an unconstrained vector."""
         position, log_jacobian = self.constrain(vector)
         form = f"log_prob(position, *args), here with {counted(len(args), 'item')} in `args`"
-        return _scalar(call_user_function("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
+        return _as_scalar(call_user_function("log_prob", form, log_prob, position, *args), self.dtype) + log_jacobian
 
-    def density(self, log_prob: Callable[..., Any], args: tuple) -> Callable[[Array], tuple[Array, Array]]:
-        """The unconstrained log-density and its gradient."""
+    def density(self, log_prob: LogProb, args: tuple) -> ValueAndGradient:
+        """Return the function that gives the log-density of an unconstrained vector, and its gradient."""
         return jax.value_and_grad(functools.partial(self.log_density, log_prob, args))
 
 
-def _scalar(value: Any, dtype: np.dtype) -> Array:
+def _as_scalar(value: ArrayLike, dtype: np.dtype) -> Array:
+    """Convert what `log_prob` returned to `dtype`, or raise if it is not a real scalar."""
     if not is_array(value) and not isinstance(value, int | float):
         raise TypeError(f"`log_prob` must return a scalar, not {type(value).__name__}.")
     if np.shape(value):
@@ -87,39 +110,43 @@ def _scalar(value: Any, dtype: np.dtype) -> Array:
     return jnp.asarray(value, dtype)
 
 
-def as_values(root: str, position: Any) -> list[Any]:
-    """The leaves as floating-point arrays: NumPy's, unless one is traced. None is split along a mesh."""
-    values = [_floating(name, leaf) for name, leaf in named_leaves(root, position)]
-    return unify_sharding([jnp.asarray(x) for x in values]) if any(map(is_traced, values)) else values
+def as_values(root: str, position: PyTree) -> list[AnyArray]:
+    """Return the leaves of `position`, which errors call `root`, as floating-point arrays.
+
+    They are all NumPy arrays, unless one is traced. Then they are all JAX arrays, and none is sharded along a mesh.
+    """
+    values = [_as_floating(name, leaf) for name, leaf in named_leaves(root, position)]
+    return list(unify_sharding([jnp.asarray(x) for x in values])) if any(map(is_traced, values)) else values
 
 
-def using_args(use: Callable[[tuple], Result], args: Sequence[Any]) -> Result:
-    """Call `use` on a density's `args`, in a form that the density accepts.
+def call_with_args(function: Callable[[tuple], Result], args: Sequence[object]) -> Result:
+    """Call `function` on a density's `args`, in a form that the density accepts.
 
     A density may take columns from a pandas table, so it gets the table itself first. If it fails with that, it may be
     treating the table as an array, which JAX's operations do not allow, so it gets the table's values.
     """
     args = jax.tree.map(in_native_byte_order, tuple(args))
     try:
-        return use(args)
+        return function(args)
     except Exception:
         if not any(map(_is_table, jax.tree.leaves(args))):
             raise
         leaves = [jnp.asarray(as_array(name, x)) if _is_table(x) else x for name, x in named_leaves("args", args)]
-        return use(jax.tree.unflatten(jax.tree.structure(args), leaves))
+        return function(jax.tree.unflatten(jax.tree.structure(args), leaves))
 
 
 def _is_table(leaf: object) -> bool:
-    """Whether `leaf` is a container such as a pandas DataFrame or Series, which NumPy can convert and JAX cannot."""
+    """Return whether `leaf` is a container such as a pandas DataFrame, which NumPy can convert and JAX cannot."""
     return hasattr(leaf, "__array__") and not isinstance(leaf, Array | np.ndarray | np.generic)
 
 
-def _floating(name: str, leaf: Any) -> Any:
+def _as_floating(name: str, leaf: PyTree) -> AnyArray:
+    """Convert one leaf to a floating-point array. A Python int is accepted, but an array of integers is refused."""
     if _is_table(leaf) or (isinstance(leaf, np.ndarray) and is_array(leaf)):
         leaf = as_array(name, leaf)
     if isinstance(leaf, int | float) and not isinstance(leaf, bool):
         return np.asarray(leaf, jax.dtypes.canonicalize_dtype(float))
-    if is_traced(leaf) and leaf.weak_type and leaf.dtype.kind == "i":  # a Python int that has crossed `jit`
+    if is_traced(leaf) and leaf.weak_type and leaf.dtype.kind == "i":  # A Python int looks like this inside `jit`.
         return leaf.astype(float)
     if not is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
         kind = f"an array of {leaf.dtype}" if is_array(leaf) else f"a {type(leaf).__name__}"
@@ -130,28 +157,30 @@ def _floating(name: str, leaf: Any) -> Any:
     return leaf if is_traced(leaf) else np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def make_space(root: str, position: Any, values: list[Any], constraints: Any = None) -> Space:
-    """The space of `position`'s tree, with the shapes and types of `values`."""
+def make_space(root: str, position: PyTree, values: list[AnyArray], constraints: PyTree = None) -> Space:
+    """Return the space that has the structure of `position`, and the shapes and types of the leaves `values`."""
     leaves = []
     paths = [path for path, _ in jax.tree.leaves_with_path(position)]
     labels = distinct_names([_label(path) for path in paths])
-    for path, label, value, constraint in zip(paths, labels, values, _spread(constraints, position, ""), strict=True):
+    leaf_constraints = _broadcast_constraints(constraints, position, "")
+    for path, label, value, constraint in zip(paths, labels, values, leaf_constraints, strict=True):
         name, free_shape = root + jax.tree_util.keystr(path), constraint.free_shape(value.shape)
         if free_shape is None:
             raise ValueError(
                 f"`{name}` has shape {value.shape}, which does not suit its constraint {constraint}: it must be "
                 f"{constraint.requirement}."
             )
-        if not value.size:  # there is nothing to constrain
+        if not value.size:  # An empty leaf has nothing to constrain.
             constraint, free_shape = free, value.shape
         leaves.append(Leaf(name, label, value.shape, value.dtype, constraint, free_shape))
     space = Space(jax.tree.structure(position), tuple(leaves))
-    if not space.size:
+    if not leaves or not space.size:
         raise ValueError(f"`{root}` holds no number that is free to vary, so there is nothing to sample.")
     return space
 
 
-def _label(path: tuple) -> str:
+def _label(path: KeyPath) -> str:
+    """Return a leaf's name in a summary, such as a.b. An empty name, or one that starts with a digit, gets an x."""
     label = jax.tree_util.keystr(path, simple=True, separator=".")
     return label if label and not label[0].isdigit() else f"x.{label}".rstrip(".")
 
@@ -169,14 +198,14 @@ def distinct_names(wanted: Sequence[str], reserved: Iterable[str] = ()) -> list[
     return names
 
 
-def _children(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """One level of `tree`."""
+def _children(tree: PyTree) -> tuple[list[tuple[object, PyTree]], PyTreeDef]:
+    """Return the direct children of `tree` with their keys, and the structure of that one level."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     return [(path[0], child) for path, child in pairs if path], structure
 
 
-def _spread(constraints: Any, position: Any, where: str) -> list[Constraint]:
-    """A constraint for each leaf of `position`."""
+def _broadcast_constraints(constraints: PyTree, position: PyTree, where: str) -> list[Constraint]:
+    """Expand the tree prefix `constraints` to one for each leaf of `position`. `where` is their path, for errors."""
     if constraints is None or isinstance(constraints, Constraint):
         return [constraints or free] * len(jax.tree.leaves(position))
     if jax.tree_util.all_leaves([constraints]):
@@ -203,4 +232,4 @@ def _spread(constraints: Any, position: Any, where: str) -> list[Constraint]:
             f"{jax.tree.structure(position)}."
         )
     pairs = zip(children, parts, strict=True)
-    return [each for (key, child), part in pairs for each in _spread(part, child, f"{where}{key}")]
+    return [each for (key, child), part in pairs for each in _broadcast_constraints(part, child, f"{where}{key}")]

@@ -1,30 +1,30 @@
-"""The table of a result's quantities."""
+"""The summary table of a result. It has a row for each quantity, which is one number of a position."""
 
 import dataclasses
 import html
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from densor._common import printing
-from densor.mcmc import diagnostics
-from densor.mcmc.diagnostics import Chains
+from densor._common.pytrees import PyTree
+from densor.mcmc.diagnostics import SplitChains, measure
 from densor.mcmc.space import Space
 
-_SHOWN = 20  # rows
-_DIAGNOSTICS = (Chains.mcse_mean, Chains.mcse_sd, Chains.ess_bulk, Chains.ess_tail, Chains.r_hat)
+_REPR_ROWS = 20
+_DIAGNOSTICS = ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")  # methods of `SplitChains`
 _FORMATS = {"mcse_mean": ".2g", "mcse_sd": ".2g", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
 
-def as_columns(space: Space, draws: Any) -> np.ndarray:
-    """An array of (chain, draw, quantity)."""
+def as_columns(space: Space, draws: PyTree) -> np.ndarray:
+    """Return a tree of draws as one array with the axes (chain, draw, quantity)."""
     pairs = zip(space.leaves, map(np.asarray, jax.tree.leaves(draws)), strict=True)
     return np.concatenate([x.reshape(*x.shape[:2], math.prod(leaf.shape)) for leaf, x in pairs], 2, dtype=space.dtype)
 
 
 def column_names(space: Space) -> list[str]:
+    """Return the name of each quantity, such as theta[0]."""
     return [
         leaf.label + (str(list(index)) if index else "") for leaf in space.leaves for index in np.ndindex(leaf.shape)
     ]
@@ -32,15 +32,16 @@ def column_names(space: Space) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Summary:
-    """A table that prints. `summary["mean"]` is a column, and `summary["theta[0]", "mean"]` one entry.
+    """A printable table of estimates and diagnostics, with a row for each number in a position.
 
-    For pandas: `pd.DataFrame(summary.columns, summary.names)`.
+    `summary["mean"]` is a column, and `summary["theta[0]", "mean"]` is one entry. To convert the table for pandas, call
+    `pd.DataFrame(summary.columns, summary.names)`.
     """
 
     names: list[str]
     columns: dict[str, np.ndarray]
 
-    def __getitem__(self, key: str | tuple[str, str]) -> Any:
+    def __getitem__(self, key: str | tuple[str, str]) -> np.ndarray | float:
         if isinstance(key, str):
             return self.columns[key]
         if key[0] not in self.names:
@@ -48,50 +49,52 @@ class Summary:
         return float(self.columns[key[1]][self.names.index(key[0])])
 
     def __repr__(self) -> str:
-        return self.table(_SHOWN)
+        return self.table(_REPR_ROWS)
 
     def __str__(self) -> str:
         return self.table(len(self.names))
 
     def _repr_html_(self) -> str:
-        """The table of `repr`, for a notebook."""
-        head, *body = ([html.escape(cell) for cell in row] for row in self._cells(_SHOWN))
+        """Return the table of `repr` as HTML, for a notebook."""
+        head, *body = ([html.escape(cell) for cell in row] for row in self._cells(_REPR_ROWS))
         heading = "".join(f"<th>{cell}</th>" for cell in head)
         rows = "".join(f"<tr><th>{name}</th><td>{'</td><td>'.join(cells)}</td></tr>" for name, *cells in body)
-        rest = "".join(f"<p>{note}</p>" for note in self._rest(_SHOWN))
-        return f"<table><thead><tr>{heading}</tr></thead><tbody>{rows}</tbody></table>{rest}"
+        footnotes = "".join(f"<p>{note}</p>" for note in self._footnotes(_REPR_ROWS))
+        return f"<table><thead><tr>{heading}</tr></thead><tbody>{rows}</tbody></table>{footnotes}"
 
     def table(self, rows: int) -> str:
-        """The first `rows` rows."""
+        """Return the first `rows` rows as text."""
         cells = self._cells(rows)
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in cells]
-        return "\n".join(lines + self._rest(rows))
+        return "\n".join(lines + self._footnotes(rows))
 
     def _cells(self, rows: int) -> list[tuple[str, ...]]:
-        """The heading, and then the first `rows` rows."""
+        """Return the formatted cells of the heading and of the first `rows` rows."""
         columns = [["", *self.names[:rows]]]
         for name, values in self.columns.items():
             formats = [_FORMATS.get(name) or f".{digits}g" for digits in self._digits()[:rows]]
             columns.append([name, *map(format, values, formats)])
         return list(zip(*columns, strict=True))
 
-    def _rest(self, rows: int) -> list[str]:
+    def _footnotes(self, rows: int) -> list[str]:
+        """Return a line that counts the rows after the first `rows`, if there are any."""
         hidden = len(self.names) - rows
-        return [f"... and {printing.counted(hidden, 'more row')}, which print() shows"] * (hidden > 0)
+        return [f"... and {printing.counted(hidden, 'more row')}, which print() shows"] if hidden > 0 else []
 
     def _digits(self) -> list[int]:
-        """Enough to show the spread of a quantity that is far from 0."""
+        """Return the number of significant digits for each row, enough to show the spread of a quantity far from 0."""
         with np.errstate(all="ignore"):
             extra = np.log10(np.abs(self.columns["mean"]) / self.columns["sd"])
         return np.clip(np.nan_to_num(extra, posinf=0) + 3, 4, 15).astype(int).tolist()
 
 
-def summarise(space: Space, draws: Any) -> Summary:
+def summarise(space: Space, draws: PyTree) -> Summary:
+    """Return the summary of a tree of draws. With fewer than two draws in all, every entry is NaN."""
     x = as_columns(space, draws).astype(np.float64)
     flat = x.reshape(-1, x.shape[2]) if x.shape[0] * x.shape[1] > 1 else np.full((2, x.shape[2]), np.nan)
     with np.errstate(all="ignore"):
         columns = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1)}
         columns |= zip(("5%", "50%", "95%"), np.quantile(flat, (0.05, 0.5, 0.95), 0), strict=True)
-    columns |= zip([each.__name__ for each in _DIAGNOSTICS], diagnostics.measure(x, *_DIAGNOSTICS), strict=True)
+    columns |= zip(_DIAGNOSTICS, measure(x, *(getattr(SplitChains, name) for name in _DIAGNOSTICS)), strict=True)
     return Summary(column_names(space), columns)

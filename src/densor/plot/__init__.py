@@ -1,9 +1,11 @@
-"""Pictures of results, with Matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Pictures of results, with Matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes.
 
-from densor.plot.densities import flow
-from densor.plot.sampling import chains
-from densor.plot.solves import steps
-from densor.plot.training import losses
-from densor.plot.volumes import slices
+For contributors: `curves` has the line plots, `images` has the colour maps, and `canvas` has the checks, legends and
+notes that both use. Matplotlib is optional, so it is imported inside functions, only when something is drawn. Each
+picture checks all its arguments before it makes a figure, so that an error leaves no empty figure behind.
+"""
+
+from densor.plot.curves import chains, losses, steps
+from densor.plot.images import flow, slices
 
 __all__ = ["chains", "flow", "losses", "slices", "steps"]

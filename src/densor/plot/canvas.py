@@ -1,4 +1,7 @@
-"""What the pictures share. Matplotlib is imported at the first drawing, so that `from densor import *` needs none."""
+"""The argument checks, legends and notes that the pictures have in common.
+
+Matplotlib is imported only when something is drawn, so that `from densor import *` works without it.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,14 +10,17 @@ import jax
 from densor._common.jax_compat import is_traced
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.cm import ScalarMappable
 else:
-    Axes = Any
+    Artist = Axes = ScalarMappable = Any
 
-ALARM = "crimson"  # for what went wrong, in every picture
+FAILURE_COLOUR = "crimson"  # Every picture marks what went wrong in this colour.
 
 
-def check_axes(ax: Any) -> None:
+def check_axes(ax: object) -> None:
+    """Raise if Matplotlib is not installed, or if `ax` is neither one `Axes` nor None."""
     try:
         import matplotlib.axes
     except ImportError:
@@ -24,7 +30,7 @@ def check_axes(ax: Any) -> None:
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
-    """Called after all checks, so that a refusal leaves no empty figure behind."""
+    """Return `ax`, or the axes of a new figure. Call this after all checks, so that an error leaves no empty figure."""
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -32,58 +38,62 @@ def axes_or_new(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def check_drawable(name: str, value: Any, kind: type, wanted: str) -> None:
+def check_drawable(name: str, value: object, kind: type, wanted: str) -> None:
+    """Raise unless `value` is an instance of `kind` that holds no tracers. `wanted` describes `kind` in the error."""
     if not isinstance(value, kind):
         raise TypeError(f"`{name}` must be {wanted}, not {type(value).__name__}.")
     check_concrete(name, value)
 
 
-def check_concrete(name: str, value: Any) -> None:
+def check_concrete(name: str, value: object) -> None:
     if any(map(is_traced, jax.tree.leaves(value))):
         raise ValueError(f"`{name}` is traced. Return it from jit, grad or vmap, and plot that.")
 
 
-def check_single(name: str, batch_shape: tuple[int, ...]) -> None:
+def check_unbatched(name: str, batch_shape: tuple[int, ...]) -> None:
     if batch_shape:
         raise ValueError(f"`{name}` is a batch of shape {batch_shape}. Pick one: jax.tree.map(lambda x: x[0], {name}).")
 
 
 def add_legend(ax: Axes) -> None:
+    """Add a legend inside the axes, if any curve has a label."""
     if ax.get_legend_handles_labels()[0]:
         # Unless "best" is asked for, Matplotlib warns that finding it is slow on a long curve.
         ax.legend(loc="best", fontsize="small")
 
 
-def add_legend_below(ax: Axes, handles: list[Any]) -> None:
-    """For a picture that fills its axes. The legend clears the ticks and the label at any size of figure."""
+def add_legend_below(ax: Axes, handles: list[Artist]) -> None:
+    """Add a legend under a picture that fills its axes. It clears the ticks and the label at any size of figure."""
     from matplotlib.transforms import offset_copy
 
     if handles:
-        drop = 4 + 16 * bool(len(ax.get_xticks())) + 16 * bool(ax.get_xlabel())
+        drop = 4 + (16 if len(ax.get_xticks()) else 0) + (16 if ax.get_xlabel() else 0)
         below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-drop, units="points")
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
         ax.legend(handles=handles, ncols=3, fontsize="small", frameon=False, borderaxespad=0, **place)
 
 
-def add_colour_bar(ax: Axes, image: Any, label: str = "") -> None:
-    """An inset, which is as tall as the picture and takes no room from other axes."""
+def add_colour_bar(ax: Axes, image: ScalarMappable, label: str = "") -> None:
+    """Add a colour bar as an inset, so that it is as tall as the picture and takes no room from other axes."""
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.035, 1)), label=label)
 
 
-def swatch(colour: str, label: str) -> Any:
+def legend_patch(colour: str, label: str) -> Artist:
+    """Return a legend entry that explains one colour."""
     from matplotlib.patches import Patch
 
     return Patch(color=colour, label=label)
 
 
 def add_note(ax: Axes, text: str) -> None:
-    """Say why there is no curve."""
+    """Write `text` in the middle of the axes, to say why there is no curve."""
     ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", backgroundcolor="white")
-    if ax.dataLim.y0 > ax.dataLim.y1:  # nothing is drawn, so the ticks would mean nothing
+    if ax.dataLim.y0 > ax.dataLim.y1:  # Nothing is drawn, so the ticks would mean nothing.
         ax.set_yticks([])
 
 
-def count_along_x(ax: Axes, label: str) -> None:
+def set_integer_x_axis(ax: Axes, label: str) -> None:
+    """Label the x axis, and put its ticks only at whole numbers."""
     from matplotlib.ticker import MaxNLocator
 
     ax.set_xlabel(label)

@@ -1,0 +1,226 @@
+"""The warnings about a finished run, like those of Stan's `diagnose` tool.
+
+Each check looks for one reason not to trust the draws. It returns None, or one message that names the worst quantity
+and a remedy. A quantity is one number of a position, and so one row of the summary.
+"""
+
+import math
+
+import numpy as np
+
+from densor._common.flattening import AnyArray
+from densor._common.printing import counted
+from densor._common.pytrees import PyTree
+from densor.mcmc.adaptation import SimpleStepSizeAdaptation, WindowAdaptation
+from densor.mcmc.diagnostics import SplitChains, e_bfmi, measure
+from densor.mcmc.nuts import NUTS
+from densor.mcmc.sampler import Schedule
+from densor.mcmc.summary import as_columns, column_names
+
+# The first two limits are those that Vehtari et al. (2021) recommend, and the third is Stan's.
+_MAX_R_HAT = 1.01
+_MIN_ESS_PER_CHAIN = 100
+_MIN_E_BFMI = 0.3
+# The next two are judgements, which trade false alarms against missed faults.
+_STUCK_FRACTION = 0.01  # A chain is stuck if it moved in at most this fraction of its draws.
+_MAX_SATURATED_FRACTION = 0.01  # This fraction of the transitions may reach the maximum tree depth.
+# Draws of a normal span about 7 standard deviations, so this many values are 1/40 of one apart. That is about the
+# Monte Carlo error of a quantile from a few thousand draws.
+_MIN_DISTINCT_VALUES = 256
+_MAX_LOG_PROB_SPACING = 0.5  # A rounding error of this size changes acceptance probabilities by tens of percent.
+_FAR_BOUND = 1e20  # N(2, 0.1) is sampled well between bounds of this size, and not at all between bounds of 1e30.
+_REPARAMETRISE = "write a hierarchy in non-centred form (theta = mu + tau * z)"
+
+
+def diagnose(schedule: Schedule, draws: PyTree, unconstrained: np.ndarray, stats: dict[str, AnyArray]) -> list[str]:
+    """Return the warnings for a run, given its kept draws in both forms and the statistics of every transition."""
+    run = _Measurements(schedule, draws, unconstrained, stats)
+    with np.errstate(all="ignore"):
+        # A stuck chain has few distinct values whatever their type, so it is not also called too coarse.
+        messages = [_stuck(run) or _coarse_draws(run)] if run.x.shape[1] >= 4 else []
+        for check in (_coarse_density, _divergences, _tree_depth, _r_hat, _ess, _e_bfmi, _still_adapting):
+            messages.append(check(run))
+    return [message for message in messages if message]
+
+
+class _Measurements:
+    """The draws and statistics of a run, with the diagnostics and phrases that several checks use."""
+
+    def __init__(self, schedule: Schedule, draws: PyTree, unconstrained: np.ndarray, stats: dict[str, AnyArray]):
+        self.schedule, self.space = schedule, schedule.sampler.space
+        self.x = as_columns(self.space, draws)  # with the axes (chain, draw, quantity)
+        self.changed = unconstrained[:, 1:] != unconstrained[:, :-1]  # with the axes (chain, move, coordinate)
+        self.stats = {name: np.asarray(x) for name, x in stats.items()}  # not thinned
+        diagnostics = SplitChains.r_hat, SplitChains.ess_bulk, SplitChains.ess_tail, SplitChains.num_distinct
+        self.r_hat, self.ess_bulk, ess_tail, self.num_distinct = measure(self.x, *diagnostics)
+        self.ess = np.fmin(self.ess_bulk, ess_tail)
+
+    def name(self, scores: np.ndarray) -> str:
+        """Return the quoted name of the quantity with the highest score."""
+        return f"`{column_names(self.space)[np.argmax(np.nan_to_num(scores, nan=-np.inf))]}`"
+
+    def slowest(self) -> str:
+        """Return the quoted name of the quantity with the least bulk ESS."""
+        return self.name(-self.ess_bulk)
+
+    def step_size(self, chains: np.ndarray | slice = slice(None)) -> str:
+        """Format the median of the final step sizes of these chains."""
+        return f"{np.median(self.stats['step_size'][chains, -1]):.3g}"
+
+    def smaller_steps(self) -> str:
+        """Return advice on how to get smaller steps with this run's adaptation."""
+        adaptation = self.schedule.sampler.adaptation
+        if not isinstance(adaptation, WindowAdaptation):
+            return "Lower the kernel's `step_size`, or use adaptation=WindowAdaptation()"
+        if self.schedule.num_warmup < 100:
+            return "Raise `num_warmup`"
+        # The advice quarters the rate of rejections. For the default target, which varies, it comes to 0.98.
+        return f"Use WindowAdaptation(target_accept={1 - (1 - (adaptation.target_accept or 0.92)) / 4:.3g})"
+
+
+def _stuck(run: _Measurements) -> str | None:
+    """Check for a chain that has hardly moved, or a coordinate that has never moved in some chain."""
+    moves = run.changed.any(2).sum(1)
+    chains = np.flatnonzero(moves <= _STUCK_FRACTION * run.x.shape[1])
+    if len(chains):
+        which = f"Chain{'s' if len(chains) > 1 else ''} {', '.join(map(str, chains))}"
+        how = "hardly moved" if moves[chains].any() else "never moved"
+        return (
+            f"{which} {how} with step size {run.step_size(chains)}: {run.slowest()} is stuck, like every other "
+            f"parameter. {run.smaller_steps()}, and check that the density is finite and smooth around the start."
+            f"{_far_bound_hint(run)}"
+        )
+    for leaf, part in run.space.parts(run.changed.any(1)):
+        if not part.all():
+            return (
+                f"A part of `{leaf.label}` is stuck: it never moved in some chain, though others did. Steps of size "
+                f"{run.step_size()} are lost in rounding there. Centre and rescale it, or use float64."
+            )
+    return None
+
+
+def _far_bound_hint(run: _Measurements) -> str:
+    leaf = max(run.space.leaves, key=lambda leaf: leaf.constraint.farthest_bound())
+    if leaf.constraint.farthest_bound() < _FAR_BOUND:
+        return ""
+    return (
+        f" `{leaf.label}` has a bound of size {leaf.constraint.farthest_bound():.3g}, which may need smaller steps "
+        "than the warm-up can find. If it stands for no bound, write np.inf."
+    )
+
+
+def _coarse_draws(run: _Measurements) -> str | None:
+    """Check whether rounding, in a leaf's type or in its constraint's map, has left far fewer values than moves."""
+    moves = run.changed.any(2).sum()
+    varies = np.concatenate([leaf.constraint.varies(leaf.shape).ravel() for leaf in run.space.leaves])
+    distinct = np.where(np.ptp(run.x, (0, 1)) == 0, 1, run.num_distinct)
+    coarse = varies & (distinct < min(moves / 2, _MIN_DISTINCT_VALUES))
+    if not coarse.any():
+        return None
+    scores = np.where(coarse, -distinct, -np.inf)
+    worst = np.argmax(scores)
+    dtype = [leaf.dtype for leaf in run.space.leaves for _ in range(math.prod(leaf.shape))][worst]
+    return (
+        f"{run.name(scores)}{_others(coarse)} took only {counted(int(distinct[worst]), 'distinct value')} in "
+        f"{run.x[..., 0].size} draws: {dtype} is too coarse for its spread near {np.median(run.x[..., worst]):.6g}. "
+        f"Sample its offset from that value, in units of its spread{_float64_hint(dtype)}."
+    )
+
+
+def _coarse_density(run: _Measurements) -> str | None:
+    """Check whether the log-density is so large that its rounding distorts the acceptance probabilities."""
+    size = np.median(np.abs(run.stats["log_prob"]))
+    if not np.spacing(size) >= _MAX_LOG_PROB_SPACING:
+        return None
+    return (
+        f"The log-density is about {np.median(run.stats['log_prob']):.3g}, which {size.dtype} rounds to multiples of "
+        f"{np.spacing(size):.3g}, so the draws may be biased. Leave out its constant terms{_float64_hint(size.dtype)}."
+    )
+
+
+def _float64_hint(dtype: np.dtype) -> str:
+    return "" if dtype == np.float64 else ', or give `init` in float64 after jax.config.update("jax_enable_x64", True)'
+
+
+def _divergences(run: _Measurements) -> str | None:
+    diverging = run.stats["diverging"]
+    if not diverging.any():
+        return None
+    kept_diverging = diverging.reshape(*run.x.shape[:2], -1).any(2)
+    # Blame the quantity whose median at the divergent draws has the most extreme rank among all the draws.
+    median = np.median(run.x[kept_diverging], 0)
+    extremity = np.abs((run.x < median).mean((0, 1)) + (run.x == median).mean((0, 1)) / 2 - 0.5)
+    return (
+        f"{diverging.sum()} of {diverging.size} transitions diverged, most of all where {run.name(extremity)} is near "
+        f"{median[np.argmax(extremity)]:.3g}, so the draws may be biased. {run.smaller_steps()}; {_REPARAMETRISE}; or, "
+        "if the density is not finite there, declare a constraint."
+    )
+
+
+def _tree_depth(run: _Measurements) -> str | None:
+    kernel = run.schedule.sampler.kernel
+    saturated = run.stats["num_steps"] >= kernel.max_leapfrog_steps
+    if not isinstance(kernel, NUTS) or saturated.mean() <= _MAX_SATURATED_FRACTION:
+        return None
+    return (
+        f"{saturated.sum()} of {saturated.size} transitions reached the maximum tree depth, {kernel.max_tree_depth}, "
+        f"and {run.slowest()} moves slowest. Check that it has a proper prior: an improper density does this. "
+        f"Otherwise use NUTS(max_tree_depth={kernel.max_tree_depth + 2}), or a longer warm-up with WindowAdaptation."
+    )
+
+
+def _r_hat(run: _Measurements) -> str | None:
+    # Among many quantities, some exceed 1.01 by chance. R-hat^2 - 1 is about chi-squared(halves - 1) / ESS, and a tail
+    # bound on the chi-squared gives the value that any of the quantities exceeds in at most one run in 1000.
+    halves, log_odds = 2 * len(run.x), np.log(len(run.r_hat) * 1000)
+    by_chance = np.sqrt(1 + (halves + 2 * np.sqrt(halves * log_odds) + 2 * log_odds) / run.ess)
+    high = run.r_hat > np.clip(np.nan_to_num(by_chance), _MAX_R_HAT, 1.05 if len(run.r_hat) > 100 else _MAX_R_HAT)
+    if not high.any():
+        return None
+    return (
+        f"R-hat is {run.r_hat[high].max():.3f} for {run.name(np.where(high, run.r_hat, 0))}{_others(high)}, where at "
+        f"most {_MAX_R_HAT} is wanted: the chains, or their halves, disagree. Raise `num_warmup` and `num_draws`. If "
+        "that does not help, the density may have several modes or be improper."
+    )
+
+
+def _ess(run: _Measurements) -> str | None:
+    count, wanted = run.x.shape[1], _MIN_ESS_PER_CHAIN * len(run.x)
+    if count < 4:
+        return f"{count} draws a chain are too few to measure R-hat or the ESS of {run.slowest()}. Raise `num_draws`."
+    if not (low := run.ess < wanted).any():
+        return None
+    return (
+        f"The effective sample size (ESS) is {np.nanmin(run.ess):.0f} for {run.name(-run.ess)}{_others(low)}, where at "
+        f"least {wanted} is wanted, so means and quantiles are unreliable. Draw more with `resume`, or reparametrise."
+    )
+
+
+def _e_bfmi(run: _Measurements) -> str | None:
+    x, energy = run.x, run.stats["energy"]
+    fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)
+    if not (fractions < _MIN_E_BFMI).any():
+        return None
+    # Blame the quantity that is most correlated with the energy. The energy's own scale does not affect the choice.
+    kept = energy[:, run.schedule.thin - 1 :: run.schedule.thin]
+    correlation = np.abs(np.einsum("cd,cdq->q", kept - kept.mean(), x - x.mean((0, 1)))) / x.std((0, 1))
+    return (
+        f"E-BFMI is {np.nanmin(fractions):.2f} in chain {np.nanargmin(fractions)}, where at least {_MIN_E_BFMI} is "
+        f"wanted: the tails are poorly explored. The energy follows {run.name(correlation)} most. Give it a "
+        f"lighter-tailed prior, or {_REPARAMETRISE}."
+    )
+
+
+def _still_adapting(run: _Measurements) -> str | None:
+    adaptation, num_warmup = run.schedule.sampler.adaptation, run.schedule.num_warmup
+    if not isinstance(adaptation, SimpleStepSizeAdaptation) or adaptation.num_adaptation_steps <= num_warmup:
+        return None
+    return (
+        f"The step size was still adapting after the warm-up, which can bias the draws. Make `num_adaptation_steps` "
+        f"({adaptation.num_adaptation_steps}) at most `num_warmup` ({num_warmup})."
+    )
+
+
+def _others(flags: np.ndarray) -> str:
+    """Return the phrase that counts the flagged quantities beside the one that a message names."""
+    return f" (and bad for {flags.sum() - 1} more)" if flags.sum() > 1 else ""

@@ -1,0 +1,147 @@
+"""The first point and the first metric of each chain.
+
+The user's start is checked exactly as given, and a bad one raises an error that names the leaves to blame. The chains
+are then dispersed: each moves to a random point nearby, so that R-hat can tell whether they have forgotten the start.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jax import Array
+
+from densor._common.errors import SamplingError
+from densor._common.flattening import AnyArray
+from densor.mcmc.adaptation import WindowAdaptation
+from densor.mcmc.constraints import free
+from densor.mcmc.density import Density
+from densor.mcmc.kernel import Point
+from densor.mcmc.metric import Metric, diagonal_metric, fit_metric
+from densor.mcmc.sampler import Sampler, random_generator
+from densor.mcmc.space import Space
+
+Evaluate = Callable[[AnyArray], Point]
+
+# A chain tries these distances from the given start in turn, in each unconstrained coordinate. The first is a
+# judgement: wider starts test convergence better, but land more often where the density is negligible.
+RADII = 0.25 ** np.arange(20)
+_MAX_REPAIRED_LEAVES = 50  # Each leaf costs an evaluation, so the search for a bad start's cause stops at this many.
+
+
+def dispersal_directions(space: Space, key_data: np.ndarray, chain: int) -> np.ndarray:
+    """Return a random direction for each of `RADII`. They differ because the start may be on an edge of the support.
+
+    A large space gets fewer directions, which are used in a cycle, so that they hold only about a million numbers.
+    """
+    count = min(len(RADII), 1 + (1 << 20) // space.size)
+    return random_generator(key_data, int(chain), 0).uniform(-1, 1, (count, space.size)).astype(space.dtype)
+
+
+def is_usable_start(point: Point, given: Point) -> Array:
+    """Return whether the density and gradient at `point` are finite, and it is not absurdly less likely than `given`.
+
+    The margin is a generous judgement, which only has to reject points far outside a very narrow density.
+    """
+    xp = point.x.__array_namespace__()
+    finite = xp.isfinite(point.log_prob) & xp.isfinite(point.gradient).all()
+    return finite & (point.log_prob > given.log_prob - 100 - 10 * len(point.x) - xp.abs(given.log_prob))
+
+
+def disperse(evaluate: Evaluate, given: Point, directions: np.ndarray) -> Point:
+    """Return a usable start at the largest of `RADII` that gives one, or else `given` itself."""
+    offsets = (radius * directions[n % len(directions)] for n, radius in enumerate(RADII))
+    points = (evaluate(given.x + offset.astype(given.x.dtype)) for offset in offsets)
+    return next((point for point in points if is_usable_start(point, given)), given)
+
+
+def initial_metric(sampler: Sampler, x: np.ndarray, gradient: np.ndarray) -> Metric:
+    """Return the identity or, under `WindowAdaptation`, a diagonal metric fitted to the starts and their gradients.
+
+    The fit is exact if the parameters are independent Gaussians.
+    """
+    space = sampler.space
+    metric = diagonal_metric(np.ones(space.size, space.dtype), sampler.adaptation.rank_limit(space.size))
+    if isinstance(sampler.adaptation, WindowAdaptation):
+        metric, _ = fit_metric(metric, x, gradient, max_rank=0, cutoff=np.inf)
+    return metric
+
+
+def check_values(space: Space, values: Sequence[AnyArray], of_chain: str) -> None:
+    """Raise if a leaf of a start is not finite or breaks its constraint. `of_chain` is "" or such as " of chain 2"."""
+    for leaf, value in zip(space.leaves, values, strict=True):
+        if not np.isfinite(value).all():
+            raise SamplingError(f"`{leaf.name}`{of_chain} is not finite: {_abbreviate(value)}.")
+        if not leaf.constraint.holds(value.astype(space.dtype)):
+            raise ValueError(
+                f"`{leaf.name}`{of_chain} is {_abbreviate(value)}, but its constraint {leaf.constraint} needs it to be "
+                f"{leaf.constraint.requirement}. Give `init` in the constrained space, and off its boundary."
+            )
+
+
+def check_point(density: Density, point: Point, evaluate: Evaluate, of_chain: str) -> None:
+    """Raise a `SamplingError` that gives the likely cause, if the density or its gradient is not finite at a start."""
+    space = density.space
+    bad_names = [leaf.name for leaf, part in space.parts(point.gradient) if not np.isfinite(part).all()]
+    if (bad_names or not np.isfinite(point.log_prob)) and (failure := density.explain_failed_solve(point)):
+        what = "The gradient is not finite" if np.isfinite(point.log_prob) else f"The log-density is {point.log_prob}"
+        raise SamplingError(f"{what} at the start{of_chain}, where a solve in `log_prob` failed:\n{failure}")
+    if not np.isfinite(point.log_prob):
+        cause = _likely_cause(space, point, evaluate, bad_names)
+        raise SamplingError(f"The log-density is {point.log_prob} at the start{of_chain}. {cause}")
+    if bad_names:
+        raise SamplingError(
+            f"The log-density is finite at the start{of_chain}, but its gradient is not finite in {_list(bad_names)}.\n"
+            "Look for sqrt, log or a norm at 0, or for a NaN in the branch that a `where` leaves out. Or start nearby."
+        )
+
+
+def _likely_cause(space: Space, point: Point, evaluate: Evaluate, bad_names: list[str]) -> str:
+    """Explain a log-density that is not finite, by naming leaves whose change makes it finite if there are any.
+
+    `bad_names` are the names of the leaves in which the gradient is not finite.
+    """
+    for change, description, constraint in _REPAIRS:
+        if names := _leaves_to_repair(space, point.x, change, evaluate):
+            return (
+                f"It is finite with {_list(names)} {description}.\nStart there, and declare the support with a "
+                f"constraint such as dn.mcmc.{constraint} in `constraints`."
+            )
+    suspects = f"Its gradient is not finite in {_list(bad_names)}.\n" if bad_names else ""
+    leaves = _list(space.layout.names)
+    return f"{suspects}Look for NaNs in the data. If one of {leaves} is outside its support, declare a constraint."
+
+
+def _increasing_like(x: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(np.arange(1, x.shape[-1] + 1) / (x.shape[-1] + 1), x.shape) if x.ndim else np.array(0.5)
+
+
+# Each row has a change that moves a leaf into a common support, the words for that change, and the matching constraint.
+_REPAIRS = (
+    (lambda x: np.where(x > 0, x, 1 - x), "positive", "positive"),
+    (lambda x: np.full_like(x, 0.5), "at 0.5", "interval(lo, hi)"),
+    (_increasing_like, "increasing", "ordered"),
+)
+
+
+def _leaves_to_repair(space: Space, x: AnyArray, change: Callable, evaluate: Evaluate) -> list[str]:
+    """Return the names of a few unconstrained leaves that make the density finite when `change` is applied to them."""
+
+    def repairs(names: list[str]) -> bool:
+        parts = [change(part) if leaf.name in names else part for leaf, part in space.parts(x)]
+        return bool(np.isfinite(evaluate(space.layout.pack(parts, np)).log_prob))
+
+    names = [leaf.name for leaf in space.leaves if leaf.constraint is free][:_MAX_REPAIRED_LEAVES]
+    if not repairs(names):
+        return [name for name in names if repairs([name])][:1]
+    for name in list(names):
+        if repairs([other for other in names if other != name]):
+            names.remove(name)
+    return names
+
+
+def _list(names: Sequence[str]) -> str:
+    """Quote the first five names, and count the others."""
+    return ", ".join(f"`{name}`" for name in names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _abbreviate(value: AnyArray) -> str:
+    return " ".join(np.array2string(np.asarray(value), threshold=9, edgeitems=2, precision=4).split())

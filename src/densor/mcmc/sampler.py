@@ -1,0 +1,151 @@
+"""The function that advances one chain, and the inputs of each call to it.
+
+`Sampler.advance` is the only function that is compiled for a model. It serves the warm-up, the sampling and the checks
+of the start, so the density is compiled once. Each call makes a segment, which is a run of consecutive draws. A
+`Schedule` cuts a chain into segments in the same way for the host driver and for the traced driver.
+
+The random numbers are made on the host, in blocks of a fixed number of draws. NumPy makes them several times faster
+than XLA does on a CPU, and has nothing to compile. The numbers of a draw depend only on the key, the chain and the
+index of the draw, so the draws do not depend on how a chain is cut into segments.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from densor._common.control_flow import row, select, while_loop, with_row
+from densor.mcmc.adaptation import Adaptation, Draws, StepSizeState
+from densor.mcmc.kernel import SEED_WORDS, Hamiltonian, Kernel, Point, Stats
+from densor.mcmc.metric import Metric
+from densor.mcmc.nuts import NUTS
+from densor.mcmc.space import Space, ValueAndGradient
+
+# In a window that ends by the draw on the left, NUTS takes at most the number of leapfrog steps on the right. Long
+# trajectories are wasted on an early metric, which a few short ones improve just as well. The values are judgements.
+_EARLY_STEP_LIMITS = {12: 31, 40: 63, 100: 255}
+
+
+class RandomBlock(NamedTuple):
+    """The random numbers for a block of draws, with one row for each draw."""
+
+    momenta: np.ndarray
+    seeds: np.ndarray
+
+
+def random_generator(key_data: np.ndarray, chain: int, stream: int) -> np.random.Generator:
+    """Return one of a chain's independent generators. Stream 0 disperses the start, and stream n + 1 fills block n."""
+    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(key_data.tolist(), spawn_key=(chain, stream))))
+
+
+class Segment(NamedTuple):
+    """The draws that one call of the sampler makes. The compiled code receives the fields as one array of integers."""
+
+    first: int  # the index of the first draw, counted from the start of the warm-up
+    num_draws: int
+    num_warmup: int
+    step_limit: int  # the largest number of leapfrog steps in a draw
+    probe: int = 0  # If this is 1, the call returns the last point at which it evaluated the density, and not the draw.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A kernel and an adaptation for one parameter space.
+
+    A sampler is part of the cache key of compiled code. `space` is not compared, because the code depends only on its
+    size and type, which the key holds elsewhere.
+    """
+
+    space: Space = dataclasses.field(compare=False)
+    kernel: Kernel
+    adaptation: Adaptation
+
+    @functools.cached_property
+    def block_length(self) -> int:
+        """The number of draws in a block of random numbers, and so the length of the longest segment.
+
+        A block holds about 65,000 numbers. That size is a judgement, which trades memory against the overhead of calls.
+        It cannot change without changing the draws for a given key.
+        """
+        return int(np.clip((1 << 16) // self.space.size, 4, 512))
+
+    def random_block(self, key_data: np.ndarray, chain: int, index: int) -> RandomBlock:
+        generator, length = random_generator(key_data, int(chain), int(index) + 1), self.block_length
+        momenta = generator.standard_normal((length, self.space.size), self.space.dtype)
+        return RandomBlock(momenta, generator.integers(2**32, size=(length, SEED_WORDS), dtype=np.uint32))
+
+    def advance(
+        self,
+        density: ValueAndGradient,
+        fuse: Callable[[Callable], Callable] | None,
+        point: Point,
+        step_state: StepSizeState,
+        metric: Metric,
+        block: RandomBlock,
+        segment: Array,
+    ) -> tuple[Point, StepSizeState, Draws]:
+        """Make the draws of a segment. Return the chain's new point and step size state, and the draws.
+
+        Draw n reads row `n % block_length` of `block`, and writes the same row of the draws. The other rows are 0.
+        """
+        first, num_draws, num_warmup, step_limit, probe = segment
+        system, length = Hamiltonian(density, metric.factor(), fuse), self.block_length
+
+        def draw(carry: tuple[Array, Point, StepSizeState, Draws]) -> tuple[Array, Point, StepSizeState, Draws]:
+            n, point, state, draws = carry
+            index = jax.lax.rem(n, np.int32(length))
+            momentum, seed = jax.tree.map(lambda rows: row(rows, index), block)
+            outcome = self.kernel.transition(system, point, momentum, seed, state.step_size, step_limit)
+            point = select(probe > 0, outcome.last, outcome.point)
+            new = point.x, point.gradient, jnp.stack([x.astype(point.x.dtype) for x in outcome.stats])
+            draws = jax.tree.map(lambda xs, x: with_row(xs, index, x), draws, Draws._make(new))
+            return n + 1, point, self.adaptation.update(state, outcome.stats.acceptance_rate, n, num_warmup), draws
+
+        start = first, point, step_state, self.blank_draws(length)
+        _, point, step_state, draws = while_loop(lambda carry: carry[0] < first + num_draws, draw, start)
+        return point, step_state, draws
+
+    def blank_draws(self, length: int) -> Draws:
+        widths = (self.space.size, self.space.size, len(Stats._fields))
+        return Draws._make(jnp.zeros((length, width), self.space.dtype) for width in widths)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The plan of a run, which is the same for every chain."""
+
+    sampler: Sampler
+    num_warmup: int
+    num_draws: int  # the number of draws that are kept
+    thin: int
+    dispersed: bool  # whether the chains start at random points around one position
+
+    @property
+    def total(self) -> int:
+        """The number of transitions in a chain, including the warm-up."""
+        return self.num_warmup + self.num_draws * self.thin
+
+    @functools.cached_property
+    def windows(self) -> dict[int, int]:
+        return self.sampler.adaptation.windows(self.num_warmup)
+
+    @functools.cached_property
+    def restart_draw(self) -> int | None:
+        """The draw at which chains in negligible modes are restarted, if any: the end of the last window but one."""
+        ends = list(self.windows)
+        return ends[-2] if self.dispersed and self.num_warmup >= 100 and ends else None
+
+    def segment(self, first: int, max_draws: int) -> Segment:
+        """Return the longest segment from draw `first` that passes neither the end of a window nor that of a block."""
+        length, kernel = self.sampler.block_length, self.sampler.kernel
+        window_end = min((end for end in self.windows if end > first), default=self.total)
+        stop = min(first + max_draws, window_end, self.total, (first // length + 1) * length)
+        limits = [kernel.max_leapfrog_steps]
+        if isinstance(kernel, NUTS) and window_end < max(self.windows, default=0):
+            limits += [steps for end, steps in _EARLY_STEP_LIMITS.items() if window_end <= end]
+        return Segment(first, stop - first, self.num_warmup, min(limits))
