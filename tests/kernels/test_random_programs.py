@@ -1,7 +1,7 @@
 """Random programs against an independent interpreter, on every back end.
 
-Compiling takes nearly all the time, so by default every seed has its values checked and the other checks go
-round in turn. With DENSOR_TEST_PROGRAMS=500, each of 500 seeds gets every check.
+Compiling takes nearly all the time, so by default every seed has its values checked and the seeds take turns
+at the other checks. With DENSOR_TEST_PROGRAMS=500, each of 500 seeds gets every check.
 """
 
 import os
@@ -20,7 +20,7 @@ REQUESTED = int(os.environ.get("DENSOR_TEST_PROGRAMS") or 0)
 def seed(request):
     yield request.param
     if request.param % 50 == 49:
-        jax.clear_caches()  # a long run would otherwise use up the process's memory mappings
+        jax.clear_caches()  # A long run would otherwise use up the process's memory mappings.
 
 
 def test_a_random_program_agrees_with_the_interpreter(seed, backend):
@@ -45,7 +45,7 @@ def test_the_default_seeds_cover_the_language():
         *("offset", "sum of indices", "repeated index", "transposed", "computed subscript"),
         *("explicit range", "inferred range", "negative start", "exists", "let", "index as number"),
         *("padding", "?", "&&", "||", "integer /", "integer %", "min", "max"),
-        *("gather", "scatter", "stray read", "stray write", "partial update"),
+        *("gather", "scatter", "read out of range", "write out of range", "partial update"),
         *("exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "tanh", "sin", "cos", "erf", "pow"),
         *("abs", "sigmoid", "softplus", "logaddexp", "floor"),
     }

@@ -46,7 +46,7 @@ def _inner(a: Arrays, b: Arrays) -> float:
 
 
 class _Case:
-    """A program with all that the interpreter says of it, shared by the back ends."""
+    """A program and the interpreter's results for it. They are computed once, and serve every back end."""
 
     def __init__(self, seed: int) -> None:
         self.seed, self.program = seed, random_program(seed)
@@ -61,7 +61,7 @@ class _Case:
 
     @functools.cached_property
     def derivatives(self) -> tuple[Arrays, Arrays, Arrays, State]:
-        """Two directions in most float inputs, a weight for each float result, and the derivatives."""
+        """Two directions for most float inputs, a weight for each float result, and the derivatives along them."""
         rng, names = np.random.default_rng([self.seed, 1]), self.floats(self.program.inputs)
         varied = [name for name in names if rng.random() < 0.85] or names
         u, w = self.random_like(rng, varied), self.random_like(rng, varied)
@@ -70,7 +70,7 @@ class _Case:
 
     @functools.cached_property
     def batch(self) -> tuple[dict[str, int], list[Arrays], list[State]]:
-        """The batch axis of some inputs, and each member's inputs and results."""
+        """A random batch: the batch axis of some inputs, and the inputs and the results of each member."""
         rng, inputs = np.random.default_rng([self.seed, 2]), self.program.inputs
         mapped = [name for name in inputs if rng.random() < 0.4] or [str(rng.choice(list(inputs)))]
         axes = {name: int(rng.integers(inputs[name].ndim + 1)) for name in mapped}
@@ -87,7 +87,7 @@ class _Case:
 
 
 def _shuffled(rng: np.random.Generator, array: np.ndarray) -> np.ndarray:
-    """Other data from the same domain."""
+    """Return other data from the same domain as `array`."""
     if array.size == 1 and array.dtype.kind == "f":
         return np.asarray(array * rng.choice([-1, -0.5, 0.5]), array.dtype)
     return rng.permutation(array.ravel()).reshape(array.shape)
@@ -109,7 +109,7 @@ def _function(program: Program, backend: str) -> Function:
 def _check_values(case: _Case, function: Function) -> None:
     program = case.program
     inputs = {name: a.item() if a.ndim == 0 and case.seed % 2 else a for name, a in program.inputs.items()}
-    if case.state.strays:
+    if case.state.out_of_range:
         with pytest.raises(densor.ProgramError):
             function(inputs)
         function = jax.jit(function)
@@ -118,7 +118,7 @@ def _check_values(case: _Case, function: Function) -> None:
 
 
 def _check_derivatives(case: _Case, function: Function, second: bool) -> None:
-    """One compilation gives the results, their jvp, a gradient, and that gradient's derivative along w."""
+    """Check the results, their jvp, a gradient and that gradient's derivative along w, in one compilation."""
     u, w, weights, state = case.derivatives
     reverse_twice = case.seed % 5 == 3
 
@@ -192,8 +192,8 @@ def check_program(
         warnings.filterwarnings("ignore", ".* spans both")  # The generator mixes sizes on purpose.
         function = _function(case.program, backend)
         _check_values(case, function)
-        # The NaN of a stray read has no derivative.
-        if derivatives and case.floats(case.program.results) and "read" not in case.state.strays:
+        # The NaN of a read out of range has no derivative.
+        if derivatives and case.floats(case.program.results) and "read" not in case.state.out_of_range:
             _check_derivatives(case, function, second)
         if batches:
             _check_batch(case, function)

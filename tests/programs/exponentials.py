@@ -1,6 +1,6 @@
 """Random sums of exponentials that the compiler's shortcuts apply to, with hostile values and their terms in NumPy.
 
-Every array has the axes (b, i, j, k) in NumPy, of length 1 where it does not vary. k is reduced.
+Every NumPy array has the axes (b, i, j, k), with length 1 along those where it does not vary. The index k is reduced.
 """
 
 import dataclasses
@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 
-def _sprinkled(value, share):
-    return lambda rng, x: np.where(rng.random(x.shape) < share / x.size**0.5, value, x)
+def _sprinkled(value, rate):
+    return lambda rng, x: np.where(rng.random(x.shape) < rate / x.size**0.5, value, x)
 
 
 def _ramp(slope):
@@ -50,14 +50,14 @@ FACTORS = {
 class Case:
     source: str
     inputs: dict
-    addends: list  # of the exponent
-    factor: np.ndarray | None  # None for a logsumexp
+    addends: list  # The addends of the exponent.
+    factor: np.ndarray | None  # The factor in front of the exponential, or None for a logsumexp.
     guard: np.ndarray
-    order: str  # of the output's axes
+    order: str  # The order of the output's axes.
     shortcut: str
 
     def arranged(self, array):
-        """From the axes (b, i, j) to the output's."""
+        """Transpose an array with the axes (b, i, j) into the output's order."""
         return np.einsum(f"bij->{self.order}", array)
 
 
@@ -66,7 +66,7 @@ def _array(rng, recipes, name, shape, dtype):
 
 
 def product_case(seed, dtype, values=None):
-    """`a + c`, where a does not vary with j, and c does not vary with i."""
+    """Return a case with the exponent `a + c`, where a does not vary with j, and c does not vary with i."""
     pick, rng = random.Random(seed), np.random.default_rng(seed)
     b, i, j, k = pick.choice([1, 2]), *pick.choices([16, 17, 24, 37], k=2), pick.choice([17, 21, 64, 150])
     first, second = values or (pick.choice(list(VALUES)), pick.choice([*VALUES, *["mild"] * 6]))
@@ -78,7 +78,7 @@ def product_case(seed, dtype, values=None):
     term = f"a({'b, k, i' if transposed else 'b, i, k'}) + c({'K - 1 + j - k' if toeplitz else 'b, j, k'})"
     addends, factor, op, nothing = [a[:, :, None], spread[:, None]], None, "logsumexp", "-inf"
     if pick.random() < 0.5:
-        with np.errstate(all="ignore"):  # a shift as in a softmax, so that the sum is in range
+        with np.errstate(all="ignore"):  # Subtract a shift, as a softmax does, so that the sum is in range.
             top = np.nan_to_num(np.fmax.reduce(addends[0] + addends[1], -1), nan=0, posinf=0, neginf=0)
         w = _array(rng, FACTORS, "signed" if values else pick.choice(list(FACTORS)), (b, i, k), dtype)
         inputs |= {"w": w, "top": top + pick.choice([0, 0, 40])}
@@ -104,7 +104,10 @@ PROFILES = {
 
 
 def cloud_case(seed, dtype, values=None):
-    """A function of the distance between two points, plus a value at the second. Neighbours in k are near."""
+    """Return a case whose exponent is a function of the distance between two points, plus a value at the second.
+
+    The points are sorted, so that those with neighbouring indices are near each other.
+    """
     pick, rng = random.Random(seed), np.random.default_rng(seed)
     b, dims, i, k = pick.choice([1, 2]), pick.choice([1, 2, 3]), pick.choice([64, 75]), pick.choice([128, 203])
     scale, shift = pick.choice([3, 30, 3000]), pick.choice([0, 0, 1e4])
@@ -133,7 +136,7 @@ def cloud_case(seed, dtype, values=None):
 
 
 def expected(case, dtype):
-    """The exact result, a bound on its error from rounding, and where range alone decides what it is."""
+    """Return the exact result, a bound on its rounding error, and a mask of the elements that may overflow."""
     info = np.finfo(dtype)
     with np.errstate(all="ignore"):
         addends = [x.astype(float) for x in case.addends]

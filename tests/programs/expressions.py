@@ -23,16 +23,19 @@ _EXACT_LITERALS = (0.5, 1.0, 2.0, -1.5, 0.25, -1.0, 0.0)
 
 @dataclass
 class Expressions:
-    """Kinds are NumPy's: "f", "i" and "b". An `exact` float uses only operations that seldom round."""
+    """A maker of random expressions for one statement.
+
+    Kinds are NumPy's: "f", "i" and "b". An `exact` float uses only operations that seldom round.
+    """
 
     rng: random.Random
     builtins: Iterator[str]
     box: Box
     dtype: np.dtype
-    readable: Mapping[str, tuple[str, tuple[int, ...]]]  # the kind and shape of tensors that exist
+    readable: Mapping[str, tuple[str, tuple[int, ...]]]  # The kind and the shape of each existing tensor.
     first_input: int
-    input_limit: int  # the most elements of a new input
-    strays: bool  # whether gathered indices may be out of range
+    input_limit: int  # The greatest number of elements of a new input.
+    out_of_range: bool  # Whether gathered indices may be out of range.
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     lets: list[Let] = field(default_factory=list)
 
@@ -52,7 +55,7 @@ class Expressions:
         return name
 
     def data(self, kind: str, shape: Sequence[int]) -> np.ndarray:
-        """Floats on a coarse grid have zeros and ties; those on none show any loss of precision."""
+        """Return a random array. Floats on a coarse grid have zeros and ties, and the others show lost precision."""
         source = np.random.default_rng(self.rng.getrandbits(32))
         if kind != "f":
             return source.integers(-9, 10, shape, np.int32) if kind == "i" else np.asarray(source.random(shape) < 0.5)
@@ -66,7 +69,7 @@ class Expressions:
         return names
 
     def placed(self, terms: Sequence[tuple[str, int]], first: int = 0) -> tuple[Affine, int]:
-        """The subscript with these terms whose least value is `first`, and the extent that it needs."""
+        """Return the subscript with these terms whose least value is `first`, and the extent that it needs."""
         low, high = Affine(tuple(terms)).bounds(self.box)
         return Affine(tuple(terms), first - low), max(high - low + first + 1, 0)
 
@@ -75,25 +78,25 @@ class Expressions:
         return terms + [(other, self.one_of(1, 1, -1, 2)) for other in others]
 
     def gathered(self, names: Sequence[str], extent: int) -> Read:
-        """A read of a new input that holds subscripts for an axis of this extent."""
+        """Return a read of a new input that holds subscripts for an axis of this extent."""
         axes = [self.placed([(name, 1)]) for name in names]
         source = np.random.default_rng(self.rng.getrandbits(32))
         values = source.integers(0, extent, [n for _, n in axes], np.int32)
-        if self.strays:
+        if self.out_of_range:
             wrong = source.choice([-1, -extent, extent, extent + 1, 2**31 - 1, -(2**31)], values.shape)
             wrong_here = source.random(values.shape) < min(0.3, 3 / max(values.size, 1))
             values = np.where(wrong_here, wrong, values).astype(np.int32)
         return Read(self.new_input(values), tuple(subscript for subscript, _ in axes))
 
     def confined(self, extent: int) -> Expr:
-        """A computed subscript that is always in range."""
+        """Return a computed subscript that is always in range."""
         value = self.integer(1)
         if self.chance(0.5):
             return apply("%", value, Size(extent))
         return apply("min", apply("max", value, 0), extent - 1)
 
     def axis(self, names: Sequence[str]) -> tuple[Expr, int]:
-        if self.chance(0.3 if self.strays else 0.08) and all(self.box[name] for name in names):
+        if self.chance(0.3 if self.out_of_range else 0.08) and all(self.box[name] for name in names):
             extent = self.one_of(1, 3, 8, 17, 65)
             return self.gathered(names, extent), extent
         first = self.one_of(0, 0, 0, 0, 0, 1, 3)
@@ -101,7 +104,7 @@ class Expressions:
         return subscript, extent + self.one_of(0, 0, 0, 0, 0, 0, 1, 2)
 
     def fresh_read(self, kind: str, names: Sequence[str]) -> Read:
-        """A read of a new input that uses all these indices."""
+        """Return a read of a new input that uses all these indices."""
         pending, axes = self.rng.sample(list(names), len(names)), []
         while pending:
             count = 2 if self.chance(0.25) else 1
@@ -116,7 +119,7 @@ class Expressions:
         return Read(tensor, tuple(subscript for subscript, _ in axes))
 
     def fitting(self, extent: int) -> Expr:
-        """A subscript for an axis that exists, by preference one that spans it."""
+        """Return a subscript for an existing axis, by preference one that spans it."""
         spanning = [name for name, span in self.box.items() if len(span) == extent]
         if spanning and self.chance(0.8):
             return self.placed([(self.rng.choice(spanning), self.one_of(1, 1, 1, -1))])[0]
@@ -195,7 +198,7 @@ class Expressions:
             (3, lambda: compared("i", self.rng.randint(0, 4))),
             (3 * (depth >= 0), joined),
             (depth >= 0, lambda: apply("!", self.boolean(depth - 1))),
-            (3 * self.strays, lambda: apply(self.one_of("isnan", "isfinite", "isinf"), self.read("f"))),
+            (3 * self.out_of_range, lambda: apply(self.one_of("isnan", "isfinite", "isinf"), self.read("f"))),
         )
 
     def positive(self, value: Expr) -> Expr:
@@ -209,7 +212,7 @@ class Expressions:
         return apply("?", apply(">", x, 0.125), risky, self.one_of(0.0, x))
 
     def smooth(self, value: Expr, depth: int) -> Expr:
-        """A builtin of `value`, which is first brought into the builtin's domain."""
+        """Apply a builtin to `value`, which is first brought into the builtin's domain."""
         match name := next(self.builtins):
             case "pow" if self.chance(0.5):
                 return apply(name, value, self.rng.randint(2, 4))
@@ -253,7 +256,7 @@ class Expressions:
         return apply(op, *self.rng.sample([a, b], 2))
 
     def using(self, kind: str, term: Expr, names: Sequence[str]) -> Expr:
-        """`term`, joined with reads of those of the indices that it lacks."""
+        """Return `term`, joined with new reads so that it uses all the indices in `names`."""
         while missing := [name for name in names if name not in indices_of(term)]:
             self.rng.shuffle(missing)
             while math.prod(len(self.box[name]) for name in missing) > self.input_limit and missing[1:]:
@@ -269,5 +272,5 @@ class Expressions:
         return apply("float" if kind == "f" else "int32", value)
 
     def witness(self, name: str) -> Read:
-        """A read for `exists` that gives an index its range."""
+        """Return a read for `exists` that gives an index its range."""
         return Read(self.new_input(self.data("f", [len(self.box[name])])), (index(name),))

@@ -1,4 +1,4 @@
-"""Names for what a program exercises, read from the program and its run rather than from its generator."""
+"""The features of the language that a program exercises. They are read from the program, not from its generator."""
 
 import math
 from collections.abc import Iterator
@@ -72,4 +72,4 @@ def features(program: Program) -> set[str]:
         if name not in program.results:
             found.add(f"large {statement.op} temporary" if sizes[name] > 4 * visible else "small temporary")
     found.update(f"input of kind {array.dtype.kind}" for array in program.inputs.values())
-    return found | {f"stray {access}" for access in state.strays}
+    return found | {f"{access} out of range" for access in state.out_of_range}

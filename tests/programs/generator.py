@@ -1,4 +1,4 @@
-"""Seeded random programs. Each statement is run as it is drawn, and drawn again if its result is not fixed."""
+"""Seeded random programs. Each statement is run as it is drawn, and drawn again if its result is unspecified."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from programs.interpreter import kind_of, numbers
 from programs.jets import Unspecified
 from programs.syntax import Affine, Expr, Program, Read, Size, Statement, apply, index, indices_of, walk
 
-# Both sides of every vector and tile width.
+# These sizes lie on both sides of every vector and tile width.
 SIZES = (0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257)
 LONG_SIZES = (2**18 + 3, 4099, 70_001, 2**18, 20_000, 2**17 - 1, 300_007)
 REDUCTIONS = ("+", "*", "min", "max", "logsumexp", "argmin", "argmax")
@@ -26,15 +26,15 @@ _ATTEMPTS = 40
 
 @dataclass
 class _Frame:
-    """A statement but for its term."""
+    """The outline of a statement, which is everything except its term."""
 
     target: str
     op: str
-    kind: str  # of the term
+    kind: str  # The kind of the term.
     resets: bool = True
     box: dict[str, range] = field(default_factory=dict)
     left: list[str] = field(default_factory=list)
-    source: Read | None = None  # an earlier result, which the term must read
+    source: Read | None = None  # An earlier result, which the term must read.
     scatter_shape: tuple[int, ...] | None = None
 
     @property
@@ -44,7 +44,8 @@ class _Frame:
     def add(self, span: range, left: bool) -> str:
         name = "ijklpqrs"[len(self.box)]
         self.box[name] = span
-        self.left += [name] * left
+        if left:
+            self.left.append(name)
         return name
 
 
@@ -53,7 +54,7 @@ def _rotated(items: Sequence, start: int) -> Iterator:
 
 
 class _Generator:
-    """The seed picks a program's outline in rotation, so that few seeds cover much. The rest is chance."""
+    """Draws one program. Successive seeds cycle through the outlines, so that few seeds cover many features."""
 
     def __init__(self, seed: int) -> None:
         self.seed, self.rng = seed, random.Random(seed)
@@ -61,7 +62,7 @@ class _Generator:
         self.state = interpreter.initial(self.program, {})
         self.sizes = _rotated(random.Random(seed // 24).sample(SIZES, len(SIZES)), 5 * seed)
         self.builtins = _rotated(SMOOTH, 3 * seed)
-        self.strays = seed % 8 == 2
+        self.out_of_range = seed % 8 == 2
         self.volume = self.input_limit = _VOLUME
         self.unread: list[str] = []
         self.inputs_drawn = 0
@@ -82,7 +83,7 @@ class _Generator:
         folds = _FOLDS["f"]
         if seed % 3 == 0:
             self.update(folds[seed // 3 % len(folds)])
-        elif self.strays:
+        elif self.out_of_range:
             self.scatter()
         elif seed % 9 == 8:
             self.define(rng.choice(("", *_FOLDS["b"])), "b")
@@ -97,13 +98,13 @@ class _Generator:
             if name in self.unread or name in program.declared or (self.seed % 3 != 1 and self.chance(0.25))
         ]
         if not any(array.dtype.kind == "f" and array.ndim for array in program.inputs.values()):
-            program.inputs["unused"] = np.ones(1, program.dtype)  # decides what `float` is
+            program.inputs["unused"] = np.ones(1, program.dtype)  # This input decides what `float` stands for.
         extents = {n for name in (*program.inputs, *program.declared) for n in self.state.shapes.get(name, ())}
         program.named = frozenset(n for n in sorted(extents) if self.chance(0.8))
         return program
 
     def readable(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The tensors that hold no infinity, nor an integer that stands for one."""
+        """Return the kind and shape of the tensors that hold no infinity, nor an integer that stands for one."""
         return {
             name: (kind_of(tensor), numbers(tensor).shape)
             for name, tensor in self.state.tensors.items()
@@ -126,13 +127,13 @@ class _Generator:
     def reduced_count(self, frame: _Frame) -> int:
         return self.rng.choice((0, 1, 1, 1, 1, 2, 2, 3)) if frame.op in _FOLDS["f"] else int(bool(frame.op))
 
-    def take_source(self, frame: _Frame, reduced: int, most_left: int = 3) -> int:
-        """Let `frame` span a result that nothing has read yet, and return how many more to reduce."""
+    def take_source(self, frame: _Frame, reduced: int, max_left: int = 3) -> int:
+        """Let `frame` span a result that nothing has read yet, and return how many more indices to reduce."""
         readable = self.readable()
         if not (names := [name for name in self.unread if name in readable]):
             return reduced
         shape = readable[names[-1]][1]
-        count = min(len(shape), max(min(reduced, self.rng.randint(1, 3)), len(shape) - most_left))
+        count = min(len(shape), max(min(reduced, self.rng.randint(1, 3)), len(shape) - max_left))
         folded = self.rng.sample(range(len(shape)), count)
         subscripts = []
         for axis, extent in enumerate(shape):
@@ -202,27 +203,27 @@ class _Generator:
             self.grow(frame, False, extent)
         return frame
 
-    def consume(self, most_left: int) -> None:
+    def consume(self, max_left: int) -> None:
         def draw() -> _Frame:
             frame = self.new_frame(self.rng.choice(("+", "logsumexp", *REDUCTIONS)), "f")
-            return self.spanning(frame, [], [None] * self.take_source(frame, 1, most_left))
+            return self.spanning(frame, [], [None] * self.take_source(frame, 1, max_left))
 
         self.add(draw)
 
     def fused(self, op: str) -> None:
-        """A temporary far larger than the inputs and results, perhaps a second made of it, and a reader."""
+        """Add a temporary that is far larger than the inputs and results, perhaps a second from it, and a reader."""
         shape = [self.rng.choice(SIZES[-6:]), self.rng.choice(SIZES[-6:-3])]
         inner = [self.rng.choice((2, 3, 3, 4, 5))]
         if op in _FOLDS["f"] and self.chance(0.2):
             inner = [2, self.rng.choice((1, 3))]
         if self.chance(0.1):
-            shape, inner = [513, 257], [2]  # just over one tile
+            shape, inner = [513, 257], [2]  # This is just over one tile.
         self.rng.shuffle(shape)
         self.volume, self.input_limit = 2 * math.prod(shape), 2 * max(shape)
         self.add(lambda: self.spanning(self.new_frame(op, "f"), shape, inner))
         if self.chance(0.3):
             self.rng.choice([self.update, lambda: self.add(self.pointwise)])()
-        self.consume(most_left=1)
+        self.consume(max_left=1)
 
     def pointwise(self) -> _Frame:
         frame = self.new_frame("", "f")
@@ -230,7 +231,7 @@ class _Generator:
         return frame
 
     def long(self, extent: int) -> None:
-        """One axis long enough for threads, split reductions and several tiles."""
+        """Add statements with one axis that is long enough for threads, split reductions and several tiles."""
         self.volume = self.input_limit = _LONG_VOLUME
         short = [self.rng.choice([n for n in SIZES[1:15] if n * extent <= _LONG_VOLUME])]
         op = self.rng.choice(("+", "logsumexp", *REDUCTIONS))
@@ -238,10 +239,10 @@ class _Generator:
             self.add(lambda: self.spanning(self.new_frame(op, "f"), short, [extent]))
         else:
             self.add(lambda: self.spanning(self.new_frame(op, "f"), [extent], short))
-            self.scatter() if self.chance(0.3) else self.consume(most_left=0)
+            self.scatter() if self.chance(0.3) else self.consume(max_left=0)
 
     def add(self, draw: Callable[[], _Frame]) -> None:
-        """Add a statement, with a plainer term after many failures, and none if those fail too."""
+        """Add a statement. After many failed attempts use a plainer term, and give up if that fails too."""
         for attempt in range(2 * _ATTEMPTS):
             if attempt % 5 == 0:
                 frame = draw()
@@ -260,7 +261,7 @@ class _Generator:
             readable,
             self.inputs_drawn,
             self.input_limit,
-            self.strays,
+            self.out_of_range,
         )
         target = Read(frame.target, self.left_subscripts(frame, make))
         statement = Statement(target, frame.op, frame.resets, self.term(frame, make, depth, target), frame.box)
@@ -311,7 +312,7 @@ class _Generator:
         if kind == "f" and not exact and self.chance(0.4):
             term = make.smooth(term, 0)
         count = math.prod(len(span) for name, span in frame.box.items() if name not in frame.left)
-        if op == "*" and count > 6:  # factors near 1, so that no order of multiplying overflows
+        if op == "*" and count > 6:  # Keep the factors near 1, so that no order of multiplying overflows
             near_one = apply("+", 1, apply("/", apply("sin", term), Size(count)))
             term = near_one if kind == "f" else apply("?", make.converted(term, kind, "b"), 1, -1)
         elif op == "+" and kind == "f" and count > 100:
@@ -321,7 +322,7 @@ class _Generator:
         return term
 
     def with_few_ranges(self, statement: Statement, shapes: ranges.Shapes) -> Statement:
-        """`statement` without most of the ranges that inference would find anyway."""
+        """Return `statement` without most of the ranges that inference would find anyway."""
         box, needed = statement.ranges, ranges.needs_range(statement)
         for name in self.rng.sample(list(box), len(box)):
             shorter = replace(statement, ranges={n: span for n, span in statement.ranges.items() if n != name})
@@ -332,5 +333,5 @@ class _Generator:
 
 
 def random_program(seed: int) -> Program:
-    """The same program and inputs for the same seed."""
+    """Return a program and its inputs, which depend only on the seed."""
     return _Generator(seed).build()

@@ -12,9 +12,9 @@ from programs import jets, ranges
 from programs.jets import Ball, Jet, Unspecified
 from programs.syntax import Affine, Apply, Box, Expr, Let, Padded, Program, Read, Size, Statement, indices_of
 
-Value = Jet | np.ndarray  # a float, or else int64 or bool
+Value = Jet | np.ndarray  # A float is a `Jet`, and an int64 or a bool is a plain array.
 Arrays = Mapping[str, np.ndarray]
-LARGEST = 2.0**22  # keeps integers exact as floats, and floats far from overflow
+LARGEST = 2.0**22  # This bound keeps integers exact as floats, and floats far from overflow.
 _INT32 = np.iinfo(np.int32)
 _MAX_TABLE = 1 << 21
 
@@ -44,7 +44,7 @@ _INTEGER = _COMPARE | {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
-    "/": np.floor_divide,  # NumPy too gives 0 for a divisor of 0
+    "/": np.floor_divide,  # NumPy too gives 0 for a divisor of 0.
     "%": np.mod,
     "neg": np.negative,
     "abs": np.abs,
@@ -110,7 +110,7 @@ class State:
     tensors: dict[str, Value]
     declared: dict[str, tuple[int, ...]] = field(default_factory=dict)
     boxes: tuple[Box, ...] = ()
-    strays: frozenset[str] = frozenset()  # "read" and "write", if a gathered index was out of range
+    out_of_range: frozenset[str] = frozenset()  # Holds "read" or "write" if such an access was out of range.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -131,19 +131,19 @@ class State:
             self,
             tensors=self.tensors | {statement.target.tensor: tensor},
             boxes=(*self.boxes, box),
-            strays=self.strays | evaluation.strays,
+            out_of_range=self.out_of_range | evaluation.out_of_range,
         )
 
 
 class _Evaluation:
-    """One statement. A `live` mask marks the points of the box at which an expression counts."""
+    """The evaluation of one statement. A `live` mask marks the points of the box at which an expression counts."""
 
     def __init__(self, state: State, box: Box) -> None:
         self.state, self.box = state, box
         self.shape = tuple(map(len, box.values()))
         self.grid = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
         self.everywhere = np.asarray(all(self.shape))
-        self.strays: set[str] = set()
+        self.out_of_range: set[str] = set()
 
     def value(self, node: Expr, live: np.ndarray) -> Value:
         match node:
@@ -169,8 +169,8 @@ class _Evaluation:
             case Apply("||", (a, b)):
                 return (first := self.value(a, live)) | self.value(b, live & ~first)
             case Apply(op, args):
-                values = [self.tame(self.value(arg, live), live) for arg in args]
-                return self.tame(self.apply(op, values, live), live)
+                values = [self.checked(self.value(arg, live), live) for arg in args]
+                return self.checked(self.apply(op, values, live), live)
         raise TypeError(node)
 
     def choose(self, condition: np.ndarray, yes: Expr, no: Expr, live: np.ndarray) -> Value:
@@ -179,11 +179,11 @@ class _Evaluation:
             branches = list(map(self.state.as_float, branches))
         return _where(condition, *branches)
 
-    def tame(self, value: Value, live: np.ndarray) -> Value:
-        wild = abs(numbers(value) * 1.0) > LARGEST
+    def checked(self, value: Value, live: np.ndarray) -> Value:
+        is_unsafe = abs(numbers(value) * 1.0) > LARGEST
         if isinstance(value, Jet):
-            wild = wild | ~(value.value.radius <= 0.05 * np.fmax(abs(value.value.mid), 1))
-        if np.any(live & wild):
+            is_unsafe = is_unsafe | ~(value.value.radius <= 0.05 * np.fmax(abs(value.value.mid), 1))
+        if np.any(live & is_unsafe):
             raise Unspecified("a number too large or too uncertain to compute with")
         return value
 
@@ -221,13 +221,13 @@ class _Evaluation:
         return Jet((result.value.widened(result.value.unit * abs(result.value.mid)), *result.parts[1:]))
 
     def cells(self, access: Read, shape: Sequence[int], live: np.ndarray, what: str) -> np.ndarray:
-        """Row-major positions in a tensor, and the one past its end for a subscript out of range."""
+        """Return row-major positions in a tensor. A subscript out of range gives the position just past the end."""
         position, inside = np.asarray(0), np.asarray(True)
         for subscript, extent in zip(access.subscripts, shape, strict=True):
             at = self.value(subscript, live)
             position, inside = position * extent + at, inside & (at >= 0) & (at < extent)
         if np.any(live & ~inside):
-            self.strays.add(what)
+            self.out_of_range.add(what)
         return np.where(inside, position, math.prod(shape))
 
     def read(self, read: Read, live: np.ndarray) -> Value:
@@ -240,7 +240,7 @@ class _Evaluation:
         return np.broadcast_to(array, self.shape).ravel()
 
     def rows(self, cells: np.ndarray, size: int) -> np.ndarray:
-        """For each cell, the points of the box that land in it, in order and padded with -1."""
+        """Return, for each cell, the points of the box that land in it, in order and padded with -1."""
         points = np.argsort(cells, kind="stable")[: np.count_nonzero(cells < size)]
         counts = np.bincount(cells[points], minlength=size)
         if size * counts.max(initial=1) > _MAX_TABLE:
@@ -260,7 +260,7 @@ class _Evaluation:
         return span.start + x.mid.argmax(-1)
 
     def write(self, statement: Statement) -> Value:
-        """The target's new value."""
+        """Return the target's new value."""
         target, op = statement.target, statement.op
         left = [] if statement.is_scatter else [self.box[name] for name in indices_of(target)]
         shape = self.state.shapes.get(target.tensor, tuple(map(len, left)))
@@ -298,5 +298,5 @@ def initial(program: Program, inputs: Arrays, directions: Sequence[Arrays] = ())
 
 
 def run(program: Program, inputs: Arrays, directions: Sequence[Arrays] = ()) -> State:
-    """Every tensor's final value; given two directions, with its derivatives along each and along both."""
+    """Return every tensor's final value. Given two directions, add its derivatives along each and along both."""
     return functools.reduce(State.after, program.statements, initial(program, inputs, directions))

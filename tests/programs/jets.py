@@ -1,4 +1,8 @@
-"""Float64 numbers that carry their derivatives, and a bound on the error of computing each."""
+"""Float64 numbers that carry their derivatives, and a bound on the error of computing each.
+
+A `Ball` is a number with an error bound, as in midpoint-radius interval arithmetic. A `Jet` is a truncated Taylor
+series in two directions, whose coefficients are balls.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +21,7 @@ class Unspecified(Exception):
 
 
 def rounding_unit(dtype: np.dtype) -> float:
-    """The relative error allowed to one operation: room for the oracle's own, and for another order."""
+    """Return the relative error that one operation may have. It allows for the reference's error and reordering."""
     return 4 * float(np.finfo(dtype).eps)
 
 
@@ -62,19 +66,19 @@ class Ball:
         return self._rounded(mid, inherited, abs(mid))
 
     def through(self, function: Callable[[np.ndarray], np.ndarray]) -> "Ball":
-        """A monotone function, good to 8 ulp."""
+        """Apply a monotone function, which may be computed with an error of 8 ulp."""
         mid = function(self.mid)
         ends = [abs(function(self.mid + side * self.radius) - mid) for side in (-1, 1)]
         return Ball(mid, np.maximum(*ends), self.unit).widened(2 * self.unit * abs(mid) + _UNDERFLOW)
 
     def wave(self, function: Callable[[np.ndarray], np.ndarray]) -> "Ball":
-        """A function whose value and slope are at most 1."""
+        """Apply a function whose value and slope are at most 1."""
         return Ball(function(self.mid), self.radius, self.unit).widened(2 * self.unit)
 
     def sum(self) -> "Ball":
-        """Along the last axis. The allowance grows with the logarithm of the length, as in a pairwise sum."""
+        """Sum along the last axis. The error bound grows with the logarithm of the length, as in a pairwise sum."""
         mid, radius = np.broadcast_arrays(self.mid, self.radius)
-        mid = np.ascontiguousarray(mid)  # NumPy adds pairwise only along contiguous axes
+        mid = np.ascontiguousarray(mid)  # NumPy adds pairwise only along contiguous axes.
         magnitude, inherited = abs(mid).sum(-1), radius.sum(-1)
         exact = (inherited == 0) & (magnitude < _GRID_LIMIT) & (np.rint(mid * _GRID) == mid * _GRID).all(-1)
         error = math.log2(mid.shape[-1] + 1) * self.unit * magnitude + _UNDERFLOW
@@ -162,7 +166,7 @@ def _erf(x: Ball) -> Sequence[Ball]:
 
 
 def _abs(x: Ball) -> Sequence[Ball]:
-    at_kink = abs(x.mid) <= x.radius  # where any slope from -1 to 1 is right
+    at_kink = abs(x.mid) <= x.radius  # There, any slope from -1 to 1 is right.
     slope = Ball(np.where(at_kink, 0.0, np.sign(x.mid)), at_kink * 1.0, x.unit)
     return Ball(abs(x.mid), x.radius, x.unit), slope, x.exact(0.0)
 
@@ -194,7 +198,7 @@ def reciprocal(x: Jet) -> Jet:
 
 
 def total(table: Jet) -> Jet:
-    """This and the other reductions run along a last axis that is not empty."""
+    """Sum along the last axis. As for the other reductions, that axis must not be empty."""
     return Jet(tuple(part.sum() for part in table.parts))
 
 
@@ -228,13 +232,13 @@ def logsumexp(table: Jet) -> Jet:
 
 
 def contenders(x: Ball) -> tuple[np.ndarray, np.ndarray]:
-    """The elements that could be the greatest of their row, and the rows where rounding decides."""
+    """Return the elements that could be the greatest of their row, and the rows where rounding decides."""
     could = x.mid + x.radius >= (x.mid - x.radius).max(-1, keepdims=True)
     return could, (could.sum(-1) > 1) & (could & (x.radius > 0)).any(-1)
 
 
 def greatest(table: Jet) -> Jet:
-    """Equal extremes share the derivative. Where rounding decides, any mixture of theirs is right."""
+    """Take the max. Ties average their derivatives, and where rounding decides, any mixture of theirs is right."""
     could, unsure = contenders(table.value)
 
     def among(array: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from programs.syntax import (
 )
 
 Shapes = Mapping[str, tuple[int, ...]]
-Limit = tuple[Affine, int]  # a subscript, and the extent of its axis
+Limit = tuple[Affine, int]  # A subscript, and the extent of its axis.
 
 
 def _limits(node: Expr, shapes: Shapes) -> Iterator[Limit]:
@@ -40,7 +40,7 @@ def _as_numbers(node: Expr) -> list[str]:
 
 
 def needs_range(statement: Statement) -> set[str]:
-    """Indices in comparisons and in computed subscripts: what they imply depends on a prover's strength."""
+    """Return the indices in comparisons and computed subscripts, whose inferred ranges would depend on the prover."""
     found = set()
     for node in walk(statement.target, statement.term):
         if isinstance(node, Apply) and node.op in COMPARISONS:
@@ -61,8 +61,9 @@ def _round(limits: Sequence[Limit], solved: Box, left: Sequence[str]) -> dict[st
             raise Unspecified("a bound that must hold for all values of an empty range")
         ((name, c),) = unknown
         low, high = Affine(known, subscript.const).bounds(solved)
-        least, most = (-low, extent - 1 - high) if c > 0 else (high - extent + 1, low)  # of abs(c) * index
-        start, stop = -(-least // abs(c)), most // abs(c) + 1
+        # These are bounds on abs(c) * index.
+        least, greatest = (-low, extent - 1 - high) if c > 0 else (high - extent + 1, low)
+        start, stop = -(-least // abs(c)), greatest // abs(c) + 1
         start = max(start, 0) if name in left else start
         before = found.get(name, range(start, stop))
         found[name] = range(max(start, before.start), min(stop, before.stop))
@@ -81,19 +82,19 @@ def _solve(statement: Statement, limits: Sequence[Limit]) -> dict[str, range]:
 
 
 def ends(box: Box) -> dict[str, tuple[int, int]]:
-    """`box` in a form that tells empty ranges apart."""
+    """Return `box` in a form that tells empty ranges apart."""
     return {name: (span.start, span.stop) for name, span in box.items()}
 
 
 def infer(statement: Statement, shapes: Shapes) -> dict[str, range]:
-    """The range of each index, those on the left first."""
+    """Return the range of each index, with those on the left first."""
     target = statement.target
     roots = [statement.term, *statement.exists, *target.subscripts]
     limits = [limit for root in roots for limit in _limits(root, shapes)]
     if target.tensor not in shapes:
         return _solve(statement, limits)
     box = _solve(statement, [*limits, *_limits(target, shapes)])
-    # Only a fold into plain subscripts is a read of the target beyond doubt.
+    # Only a fold with plain subscripts is sure to count as a read of the target, and so to bound the indices.
     if (statement.resets or statement.is_scatter) and ends(box) != ends(_solve(statement, limits)):
         raise Unspecified("a range that depends on whether the target bounds it")
     return box

@@ -1,4 +1,4 @@
-"""Statements with every kind of access, beside the same in NumPy, for trying a back end's schedules."""
+"""Statements with every kind of access, each with a NumPy reference, for testing the schedules of a back end."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view as windows
@@ -19,7 +19,7 @@ def scattered(a, ix):
     return out
 
 
-# With a(I, K), b(K, J), c(I, K, J) and ix(I), each statement beside its terms, which `reduce` folds along axis 1.
+# The inputs are a(I, K), b(K, J), c(I, K, J) and ix(I). In a reference, `reduce` folds the terms along axis 1.
 PROGRAMS = {
     "o(i, j) OP=! a(i, k) * b(k, j)": lambda reduce, a, b, **_: reduce(a[:, :, None] * b),
     "o(j, i) OP=! c(i, k, j) + b(K - 1 - k, J - 1 - j)": lambda reduce, b, c, **_: reduce(c + b[::-1, ::-1]).T,
@@ -49,13 +49,14 @@ def check_statement(body, backend, choices, repeats=3):
     for op in choices.sample(ops, repeats):
         rng, dtype = np.random.default_rng(choices.randrange(1 << 30)), choices.choice([np.float32, np.float64])
         i, k, j = choices.choices(SIZES, k=3)
-        # Small whole numbers: sums are exact, and ties are common.
+        # The inputs are small whole numbers, so that sums are exact and ties are common.
         args = {n: rng.integers(-5, 6, s).astype(dtype) for n, s in {"a": (i, k), "b": (k, j), "c": (i, k, j)}.items()}
         args["ix"] = rng.integers(i, size=i)
         parameters = "float(I, K) a, float(K, J) b, float(I, K, J) c, int(I) ix"
         kernel = dn.define(f"def f({parameters}) -> o {{ {body.replace('OP', op)} }}", backend=backend)
         expected = PROGRAMS[body](reduce=lambda terms, op=op: REDUCE[op](terms.astype(float), axis=1), **args)
-        tolerance = (1e-5 if dtype == np.float32 else 1e-10) * (op == "logsumexp")
+        rounding = 1e-5 if dtype == np.float32 else 1e-10
+        tolerance = rounding if op == "logsumexp" else 0
         np.testing.assert_allclose(
             kernel(**args), expected, tolerance / 10, tolerance, err_msg=f"{op} {i, k, j} {dtype}"
         )

@@ -37,7 +37,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Padded:
-    """`read` where its subscript on `axis` lies in `0:extent`, and `fill` elsewhere."""
+    """The value of `read` where its subscript on `axis` lies in `0:extent`, and `fill` elsewhere."""
 
     read: Read
     axis: int
@@ -80,7 +80,7 @@ def children(node: Expr) -> tuple[Expr, ...]:
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node, children first."""
+    """Yield every node, with children before their parents."""
     for root in roots:
         yield from walk(*children(root))
         yield root
@@ -119,7 +119,7 @@ class Program:
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
-    declared: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # result types
+    declared: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # The declared result types.
     named: frozenset[int] = frozenset()
 
     @property

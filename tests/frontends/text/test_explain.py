@@ -1,3 +1,5 @@
+"""The report of `Kernel.explain`, and the checks of the arguments of `define`."""
+
 import jax
 import numpy as np
 import pytest

@@ -13,9 +13,10 @@ import densor
 
 pytestmark = pytest.mark.filterwarnings("ignore::densor.DensorWarning")
 
-PROGRAMS, MUTANTS = 8, 100  # mutants of each program
-RUNS = 2  # how many of each program's mutants are compiled and run, on each back end
-SMALL = 10**6  # the most terms, and the most elements of a result, in a mutant that is run
+PROGRAMS = 8
+MUTANTS = 100  # The number of mutants of each program.
+RUNS = 2  # This many of each program's mutants are compiled and run on each back end.
+SMALL = 10**6  # A mutant is run only if it has at most this many terms, and elements of a result.
 
 TOKEN = re.compile(r"\s+|\d+\.?\d*|\w+|(?:[+*]=!?|=!|[<>=!]=|&&|\|\||->)|.", re.DOTALL)
 WORDS = (
@@ -67,7 +68,7 @@ def of_lines(rng, source):
 
 
 def like_for_like(rng, source):
-    """A change that mostly keeps the syntax, and so reaches the later stages."""
+    """Make a change that mostly keeps the syntax, and so reaches the later stages."""
     pattern, choices = rng.choice(
         [
             (r"\b\d+\.?\d*", NUMBERS),
@@ -93,14 +94,14 @@ def mutated(rng, source):
 
 
 def is_small(source, results):
-    """Whether running is safe: a small result may still be a sum over a huge range."""
+    """Return whether the mutant is safe to run. Even a small result may still be a sum over a huge range."""
     bounds = re.findall(r"\d+", " ".join(re.findall(r"\bin\b[^,\n]*", source)))
     sizes = [leaf.size for leaf in jax.tree.leaves(results)]
     return max([math.prod(max(float(bound), 1) for bound in bounds), *sizes]) <= SMALL
 
 
 def outcome(source, program, backends):
-    """How far `source` gets: "define" or "call" if it is refused there, and else "traced" or "ran"."""
+    """Return how far `source` gets: "define" or "call" if it is refused there, and else "traced" or "ran"."""
     stage, arrays = "define", list(program.inputs.values())
 
     def function(backend):

@@ -14,7 +14,7 @@ SIZES = {"U": 12, "W": 3, "P": 9, "Q": 20, "R": 4, "A": 2, "B": 15, "L": 5}
 
 
 def ranges(statements, **sizes):
-    """The ranges of the last statement."""
+    """Return the ranges of the last statement."""
     n = SIZES | sizes
     shapes = [[n[name] for name in names] for names in ("U", "W", "PQ", "PQR", "AB")]
     args = [*(jax.ShapeDtypeStruct(shape, np.float32) for shape in [*shapes, [1]]), np.zeros(n["L"], np.int32)]
@@ -150,7 +150,7 @@ def test_ranges_overrule_a_declared_shape_with_a_warning():
 
 
 def call_with_sizes(statements):
-    """The result on arrays of ones, with N = 600, M = 50 and L = 599."""
+    """Return the result on arrays of ones, with N = 600, M = 50 and L = 599."""
     parameters = "float(N, C) x, float(M, C) y, float(N) a, float(M) b, float(L) h, float(N, 3) z"
     kernel = densor.define(f"def f({parameters}) -> o {{\n{statements}\n}}", backend="xla")
     return kernel(*(np.ones(shape) for shape in ((600, 2), (50, 2), 600, 50, 599, (600, 3))))
@@ -175,7 +175,7 @@ def test_an_index_that_spans_two_sizes_gets_a_warning_with_the_place_and_the_rem
         ("o(i) = a(i) > 0 ? b(i) : 0", "`i` spans both"),
     ],
 )
-def test_other_slips_of_an_index_get_the_warning(statements, sizes):
+def test_other_mistyped_indices_get_the_warning(statements, sizes):
     with pytest.warns(densor.DensorWarning, match=sizes):
         call_with_sizes(statements)
 

@@ -73,7 +73,7 @@ def test_names_are_read_as_python_reads_them():
         ("1e+2", 100.0), ("0x1.8p1", 3.0), ("inf", math.inf), ("-inf", -math.inf), ("1e999", math.inf),
         ("1 + 2 * 3", 7), ("(1 + 2) * 3", 9), ("8 - 4 - 2", 2), ("16 / 4 / 2", 2), ("7 % 4 * 2", 6),
         ("-7 / 2", -4), ("--3", 3), ("2 - -3", 5), ("1 + 1 < 3", True), ("3 <= 3", True), ("3 >= 4", False),
-        ("2 == 2 < 2", True),  # one level for all comparisons, so (2 == 2) < 2
+        ("2 == 2 < 2", True),  # All comparisons have one precedence, so this is (2 == 2) < 2.
         ("1 < 2 || 1 < 2 && 2 < 1", True), ("!(1 < 2) || 1 != 2", True), ("!!(1<-1)", False),
         ("2 < 1 ? 1 : 1 < 2 ? 2 : 3", 2), ("1 < 2 ? 2 < 1 ? 1 : 2 : 3", 2), ("2 < 1 || 1 < 2 ? 4 : 5 + 1", 4),
         ("min(2, max(1, 3))", 2), ("float(7) / 2", 3.5), ("int(-2.7)", -2), ("bool(2)", True),

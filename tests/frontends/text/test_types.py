@@ -57,7 +57,7 @@ def test_result_type(parameters, given, value, expected, x64):
     assert jax.eval_shape(define(parameters, f"y = {value}"), *args).dtype == expected
 
 
-def test_a_declared_result_type_is_the_type_that_sums():
+def test_a_declared_result_type_is_the_type_of_the_accumulator():
     total = define("uint8(N) x", "y +=! x(i)", "int32 y")(np.full(4, 200, np.uint8))
     assert (total, total.dtype) == (800, np.int32)
 
@@ -89,7 +89,8 @@ def test_new_scalars_do_not_recompile():
     compiles = []
 
     def listen(event, duration, **details):
-        compiles.extend([event] * event.endswith("backend_compile_duration"))
+        if event.endswith("backend_compile_duration"):
+            compiles.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
@@ -119,7 +120,7 @@ def test_a_cast_to_an_integer_truncates_and_saturates(backend):
     assert (y.tolist(), z.tolist()) == ([2, -2, HIGHEST, LOWEST, 0], [2, 0, 255, 0, 0])
 
 
-def test_integer_extremes_of_nothing():
+def test_integer_max_and_min_of_no_terms():
     assert define("int(N) x", "y max=! x(i)  z min=! x(i)", "y, z")([]) == (LOWEST, HIGHEST)
 
 

@@ -88,6 +88,7 @@ class Guard(NamedTuple):
 def _facts(condition: Node) -> tuple[Affine, ...]:
     """Return some affine combinations that are at least 0 wherever `condition` holds."""
     facts: list[Affine] = []
+    # Each entry is a condition and its known truth value. Both parts of a true `and`, or of a false `or`, are known.
     pending = [(condition, True)]
     for _ in range(4 * _MAX_FACTS):
         if not pending:

@@ -23,7 +23,9 @@ from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.graph import postorder
 
 _UNBOUNDED = 1 << 80  # This is the extent of an index on the left, which is known only to start at 0.
-_MAX_DEPTH = 6  # A subscript with a division bounds no index if it is nested deeper than this. It is a judgement.
+# A subscript with a division bounds no index if it is nested deeper than this. The limit is a judgement, and bounds the
+# recursion of `_quotient`.
+_MAX_DEPTH = 6
 
 
 class Range(NamedTuple):
@@ -101,6 +103,7 @@ def _solve_round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) ->
         if len(unknown) != 1:
             continue
         ends = [(c, solved[index.name]) for index, c in inequality.terms if index.name in solved]
+        # The inequality is `coefficient * index + rest >= 0`, and must hold even where `rest` is least.
         least = inequality.const + sum(c * (start if c > 0 else stop - 1) for c, (start, stop) in ends)
         name, coefficient = unknown[0]
         if coefficient > 0:

@@ -88,6 +88,7 @@ class _Cost(NamedTuple):
 
 
 def _cost(value: Node) -> _Cost:
+    """Measure the formula whose expression is `value`."""
     depth: dict[Node, int] = {}
     for node in walk(value):
         depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "reduce")
@@ -149,6 +150,7 @@ def fuse(program: Program) -> FusedProgram:
         return len(program.buffers) + slot
 
     def residual_of(read: Node) -> Node | None:
+        """Return the rounding error of the element that `read` asks for, or None if that is not a logsumexp."""
         slot = read.slot
         if slot not in steps:
             return None
