@@ -1,13 +1,13 @@
-"""`fit`: check the arguments, and start or resume a run."""
+"""`fit`, which checks its arguments, builds or restores the state of a run, and hands the run to the host loop."""
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.sharding import Mesh
 
@@ -15,75 +15,59 @@ from densor._common.arguments import as_count, as_key, check_callable
 from densor._common.errors import TrainingError
 from densor._common.jax_compat import is_traced, is_tracing
 from densor._common.progress import progress_bar
-from densor._common.pytrees import (
-    in_native_byte_order,
-    is_array,
-    is_inexact,
-    is_key,
-    named_leaves,
-    numbers_as_arrays,
-    partition,
-)
-from densor.train import checkpoints, guard, nesting
+from densor._common.pytrees import PyTree, is_inexact, named_leaves, numbers_as_arrays, partition
+from densor.train import checkpoints, guard
 from densor.train.data import Source, as_source, is_stream
-from densor.train.devices import (
-    first_of_any_process,
-    from_all_processes,
-    is_first_process,
-    local_copy,
-    make_mesh,
-    own_settings,
-    place,
-    split_along,
-    under_present_settings,
-)
-from densor.train.loop import Loop
-from densor.train.result import FitResult
-from densor.train.run import Run
+from densor.train.host_loop import HostLoop
+from densor.train.multihost import error_of_any_process, gather_integers, is_first_process
+from densor.train.parallel import check_not_nested
+from densor.train.result import FitResult, RunState
+from densor.train.sharding import internal_settings, local_copy, make_mesh, place, with_current_settings
 from densor.train.step import AXIS, Carry, Trainer, trainable
 from densor.train.storage import Storage
 
 
 def fit(
-    loss_fn: Callable[..., Any],
-    model: Any,
-    data: Any,
-    optimizer: Any,
+    loss_fn: Callable[..., PyTree],
+    model: PyTree,
+    data: PyTree | Callable[[int], PyTree] | Iterable[PyTree],
+    optimizer: optax.GradientTransformation,
     *,
     key: Array,
     steps: int,
     batch_size: int | None = None,
-    state: Any = None,
+    state: PyTree = None,
     has_aux: bool = False,
     max_consecutive_errors: int = 10,
-    callback: Callable[[FitResult], Any] | None = None,
+    callback: Callable[[FitResult], object] | None = None,
     callback_every: int = 100,
-    devices: Sequence[Any] | int | None = None,
+    devices: Sequence[jax.Device] | int | None = None,
     checkpoint_dir: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
     progress: bool | None = None,
 ) -> FitResult:
-    """Minimise a loss, with each batch shared among the devices and non-finite steps skipped.
+    """Minimise a loss, with each batch split among the devices and non-finite steps skipped.
 
     Args:
         loss_fn: `loss_fn(model, batch, key)` gives the batch's mean loss, or `(loss, metrics)` with `has_aux`. With
-            `state` it is `loss_fn(model, state, batch, key)`, and gives that and the new state. It sees one device's
-            share and key, and may use collectives over the axis "batch".
+            `state` it is `loss_fn(model, state, batch, key)`, and gives a pair of that output and the new state. It
+            sees one device's shard of the batch and that device's key, and may use collectives over the axis "batch".
         model: Any pytree. Its floating-point arrays are trained.
         data: A pytree of arrays, a function of the step number, an iterator, or None.
         optimizer: An optax optimizer whose updates are shaped like the parameters.
-        key: The source of the order of the rows, and of the keys of `loss_fn`.
+        key: A random key, which determines the order of the rows and the keys that `loss_fn` gets.
         steps: The number of steps, counting skipped ones and those in a checkpoint.
         batch_size: The rows of `data`'s arrays in each step, over all devices. All of them by default.
-        state: What `loss_fn` updates itself, such as batch statistics. It is averaged over the devices.
+        state: Values that `loss_fn` updates itself, such as batch statistics. They are averaged over the devices.
         has_aux: Whether `loss_fn` gives metrics, which are averaged over the devices.
-        max_consecutive_errors: How many bad steps in a row to skip before raising `TrainingError`.
+        max_consecutive_errors: How many non-finite steps in a row to skip before raising `TrainingError`.
         callback: Called with the result so far, every `callback_every` steps and at the end. It may raise
             `StopIteration` to end the run.
-        devices: A list of devices, or a number of them. All by default, in every process.
+        callback_every: The steps between calls of `callback`.
+        devices: A list of devices, or a number of them. By default, all devices of all processes.
         checkpoint_dir: A local directory for checkpoints. If it holds one, the run goes on from there.
         checkpoint_every: The steps between checkpoints. By default, a tenth of the run or a minute if that is less.
-        progress: Whether to show a bar. By default, in a terminal or a notebook.
+        progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
 
     >>> import optax
     >>> def loss(w, x, key):
@@ -92,76 +76,77 @@ def fit(
     FitResult(3 steps, 0 skipped, loss 17.5 -> 5.25)
     """
     check_callable("loss_fn", loss_fn)
-    nesting.refuse_if_nested(loss_fn, "fit")
-    given = (model, key, state, None if is_stream(data) else data)
-    if is_tracing() or any(map(is_traced, jax.tree.leaves(given))):
+    check_not_nested(loss_fn, "fit")
+    arguments = (model, key, state, None if is_stream(data) else data)
+    if is_tracing() or any(map(is_traced, jax.tree.leaves(arguments))):
         raise TypeError("fit is a Python loop that compiles its own steps. Call it outside jit, grad and vmap.")
     if callback is not None:
         check_callable("callback", callback)
-        callback = under_present_settings(callback)
-    steps, callback_every = as_count("steps", steps), as_count("callback_every", callback_every, 1)
+        callback = with_current_settings(callback)
+    steps = as_count("steps", steps)
+    callback_every = as_count("callback_every", callback_every, 1)
     checkpoint_every = None if checkpoint_every is None else as_count("checkpoint_every", checkpoint_every, 1)
-    limit = as_count("max_consecutive_errors", max_consecutive_errors)
+    limit = min(as_count("max_consecutive_errors", max_consecutive_errors), 2**31 - 1)  # The guard counts in int32.
     mesh = make_mesh(devices, AXIS)
     if 1 < len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise ValueError("`devices` must be those of one process, or include some of every process.")
-    with own_settings(), contextlib.ExitStack() as locks:
+    with internal_settings(), contextlib.ExitStack() as locks:
         source = as_source(data, batch_size, mesh)
-        run = Run(_first_carry(model, state, optimizer, key))
+        run = RunState(_initial_carry(model, state, optimizer, key))
         storage = None if checkpoint_dir is None else Storage(checkpoint_dir)
         if storage:
-            _lock(locks, storage, steps, mesh)
-            run = _resumed(storage, run, source, steps, mesh)
-        run = run._replace(carry=jax.tree.map(lambda x: place(x, split_along(mesh, None)), run.carry))
-        trainer = Trainer(loss_fn, optimizer, bool(has_aux), state is not None, min(limit, 2**31 - 1), mesh)
+            _lock_directory(locks, storage, steps, mesh)
+            run = _restore(storage, run, source, steps, mesh)
+        run = run._replace(carry=jax.tree.map(lambda x: place(x, mesh), run.carry))
+        trainer = Trainer(loss_fn, optimizer, bool(has_aux), state is not None, limit, mesh)
         bar = progress_bar(progress, "fit", steps, "step", run.step)
-        return Loop(trainer, source, run, steps, callback, callback_every, storage, checkpoint_every, bar).finish()
+        return HostLoop(trainer, source, run, steps, callback, callback_every, storage, checkpoint_every, bar).train()
 
 
-def _settled(leaf: Any) -> Any:
-    """An array that is tied to no devices and has the type that it will keep."""
-    if not is_array(leaf):
-        return leaf
-    return local_copy(leaf) if is_key(leaf) else jax.device_put(in_native_byte_order(np.asarray(leaf)))
+def _initial_carry(model: PyTree, state: PyTree, optimizer: optax.GradientTransformation, key: Array) -> Carry:
+    """Check the model, and return the carry with which a new run starts.
 
-
-def _first_carry(model: Any, state: Any, optimizer: Any, key: Any) -> Carry:
-    model = jax.tree.map(_settled, numbers_as_arrays(model))
-    state = jax.tree.map(_settled, numbers_as_arrays(state, (int, float, complex)))
+    The arrays are copied, which also drops weak types. A weak type could change in the first step, and the types in a
+    compiled loop cannot change.
+    """
+    model = jax.tree.map(local_copy, numbers_as_arrays(model))
+    state = jax.tree.map(local_copy, numbers_as_arrays(state, (int, float, complex)))
     parameters = [(name, x) for name, x in named_leaves("model", model) if is_inexact(x)]
     if not parameters:
         raise ValueError("`model` holds no floating-point array, so there is nothing to train. Write 0.0 for 0.")
     for name, x in parameters:
         if np.isnan(x).any():
             raise ValueError(f"`{name}` holds NaN before the first step.")
-    inner = guard.as_optimizer("optimizer", optimizer).init(trainable(model))
-    inner = jax.tree.map(lambda x: _settled(jnp.asarray(x)), inner)
-    return Carry(partition(model), partition(state), guard.initial(inner), _settled(as_key(key)))
+    opt_state = guard.as_optimizer("optimizer", optimizer).init(trainable(model))
+    opt_state = jax.tree.map(lambda x: local_copy(jnp.asarray(x)), opt_state)
+    return Carry(partition(model), partition(state), guard.initial_state(opt_state), local_copy(as_key(key)))
 
 
-def _lock(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:
-    """Take the directory for this run, unless the run is finished and will only be read.
+def _lock_directory(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:
+    """Lock the checkpoint directory for this run, unless the run is finished and will only be read.
 
-    Every process waits here for the one that writes, which may still be saving an earlier run, and shares its refusal.
+    Only the first process takes the lock. The others wait here for it, since it may still be saving an earlier run. If
+    it cannot get the lock, every process raises its error.
     """
-    refusal = None
+    lock_error = None
     try:
         if is_first_process(mesh) and storage.latest_step() < steps:
             locks.enter_context(storage.locked())
     except TrainingError as error:
-        refusal = error
-    if error_anywhere := first_of_any_process(mesh, refusal):
+        lock_error = error
+    if error_anywhere := error_of_any_process(mesh, lock_error):
         raise error_anywhere
 
 
-def _resumed(storage: Storage, fresh: Run, source: Source, steps: int, mesh: Mesh) -> Run:
+def _restore(storage: Storage, fresh: RunState, source: Source, steps: int, mesh: Mesh) -> RunState:
+    """Return the run in the newest checkpoint, or `fresh` if there is none. Raise if this call cannot continue it."""
     folders = storage.folders()
     run = checkpoints.load(storage, folders[-1], fresh.carry) if folders else fresh
-    found = from_all_processes(mesh, [run.step]).ravel()
-    if len(set(found)) > 1:
+    steps_done = gather_integers(mesh, [run.step]).ravel()
+    if len(set(steps_done)) > 1:
         raise TrainingError(
-            f"The processes found checkpoints of steps {found.tolist()}. `checkpoint_dir` must be one directory that "
-            "all of them share."
+            f"The processes found checkpoints of steps {steps_done.tolist()}. `checkpoint_dir` must be one directory "
+            "that all of them share."
         )
     if folders:
         checkpoints.check_data(folders[-1], run, source.fingerprint, steps)

@@ -1,7 +1,12 @@
-"""A run as a checkpoint, and back.
+"""The contents of a checkpoint: a run as numbered arrays, and a JSON description of them called the *notes*.
 
-The arrays are numbered in the order of the notes' "leaves", which give each one's name and type. The history's arrays
-follow them. Everything is whole, so the number of devices does not matter.
+The carry's arrays come first, in the order of the note "leaves", which gives the name and type of each. The history's
+arrays follow, in the order of the note "history". No array is stored in shards, so a checkpoint loads on any number of
+devices. `storage.py` puts the arrays and the notes on the disk.
+
+A leaf's name is its path, such as `model.field.network.layers[0].weight`, and leaves are matched by name on loading. So
+the field names of densor's own modules and of the guard's state are part of the format, but class and module names are
+not. Changing those field names, or what a checkpoint holds, needs a new `FORMAT_VERSION` and a reader for the old one.
 
 Format version 2 added the note "data", the fingerprint of the data. A checkpoint of version 1 has none, so it is
 resumed with whatever data it is given.
@@ -14,78 +19,87 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from densor._common.errors import TrainingError, warn
 from densor._common.pytrees import is_key, named_leaves
 from densor.train.data import Fingerprint
-from densor.train.run import Run, StoredMetrics
+from densor.train.result import METRICS_ROOT, RunState, StoredMetrics
 from densor.train.step import Carry, Record
 from densor.train.storage import Storage
 
 
-def _leaves(carry: Carry) -> list[tuple[str, Any]]:
-    """In the order of `jax.tree.leaves`."""
+def _named_arrays(carry: Carry) -> list[tuple[str, Array]]:
+    """Return each array of the carry with its name in a checkpoint, in the order of `jax.tree.leaves`."""
     names = [*carry.model.names("model"), *carry.state.names("state")]
     names += [name.replace("guard.inner_state", "opt_state") for name, _ in named_leaves("guard", carry.guard)]
     return list(zip([*names, "key"], jax.tree.leaves(carry), strict=True))
 
 
-def _types(carry: Carry) -> list[list[str]]:
-    return [[name, f"{x.dtype}{list(x.shape)}"] for name, x in _leaves(carry)]
+def _array_types(carry: Carry) -> list[list[str]]:
+    """Return each array's name and type, such as `["model['w']", "float32[3]"]`."""
+    return [[name, f"{x.dtype}{list(x.shape)}"] for name, x in _named_arrays(carry)]
 
 
-def _functions(carry: Carry) -> dict[str, str]:
-    """Those among the model's leaves, such as its activations."""
+def _function_names(carry: Carry) -> dict[str, str]:
+    """Return the `__name__` of each function among the model's leaves, such as an activation, by the leaf's name."""
     leaves = named_leaves("model", carry.model.combine())
     return {name: x.__name__ for name, x in leaves if callable(x) and hasattr(x, "__name__")}
 
 
-def _on_host(leaf: Any) -> np.ndarray:
+def _on_host(leaf: Array) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
-def save(storage: Storage, run: Run) -> None:
+def save(storage: Storage, run: RunState) -> None:
+    """Write `run` as a new checkpoint. Orbax refuses empty arrays, so only their shapes and types are noted."""
     history = named_leaves("history", run.records())
-    arrays = [_on_host(x) for _, x in (*_leaves(run.carry), *history)]
+    arrays = [_on_host(x) for _, x in (*_named_arrays(run.carry), *history)]
     notes = {
         "step": run.step,
         "position": run.position,
-        "data": run.data and run.data._asdict(),
-        "leaves": _types(run.carry),
-        "functions": _functions(run.carry),
+        "data": run.fingerprint._asdict() if run.fingerprint else None,
+        "leaves": _array_types(run.carry),
+        "functions": _function_names(run.carry),
         "history": [name for name, _ in history],
-        "empty": {str(n): [x.shape, x.dtype.name] for n, x in enumerate(arrays) if not x.size},  # Orbax refuses them
+        "empty": {str(n): [x.shape, x.dtype.name] for n, x in enumerate(arrays) if not x.size},
     }
     storage.write(run.step, {str(n): x for n, x in enumerate(arrays) if x.size}, notes)
 
 
-def load(storage: Storage, folder: Path, fresh: Carry) -> Run:
-    """The run in `folder`, on the host. `fresh` is how a new run would start."""
+def load(storage: Storage, folder: Path, fresh: Carry) -> RunState:
+    """Return the run that is saved in `folder`, with its arrays on the host.
+
+    `fresh` is the carry with which a new run would start. It supplies the tree structure and the leaves that are not
+    arrays, and the checkpoint must match it.
+    """
     notes = storage.notes(folder)
     _check_model(folder, notes, fresh)
-    found = {**storage.arrays(folder), **{n: np.zeros(shape, jnp.dtype(x)) for n, (shape, x) in notes["empty"].items()}}
-    arrays = [np.asarray(found[str(n)]) for n in range(len(found))]
+    empty = {n: np.zeros(shape, jnp.dtype(dtype)) for n, (shape, dtype) in notes["empty"].items()}
+    by_number = {**storage.arrays(folder), **empty}
+    arrays = [np.asarray(by_number[str(n)]) for n in range(len(by_number))]
     stored = dict(zip([name for name, _ in notes["leaves"]] + notes["history"], arrays, strict=True))
     leaves = [
         jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(like)) if is_key(like) else stored[name]
-        for name, like in _leaves(fresh)
+        for name, like in _named_arrays(fresh)
     ]
     carry = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
     if not np.array_equal(_on_host(carry.key), _on_host(fresh.key)):
         warn(f"The checkpoint {folder} was made with another `key`, and the run goes on with that one.")
-    metrics = {name: stored[name] for name in notes["history"] if name.startswith("history.metrics")}
+    metrics = {name: stored[name] for name in notes["history"] if name.startswith(METRICS_ROOT)}
     history = Record(stored["history.loss"], StoredMetrics(metrics) if metrics else None, stored["history.skipped"])
-    data = Fingerprint(**notes["data"]) if notes.get("data") else None
-    return Run(carry, notes["step"], notes["position"], (history,), data)
+    fingerprint = Fingerprint(**notes["data"]) if notes.get("data") else None
+    return RunState(carry, notes["step"], notes["position"], (history,), fingerprint)
 
 
-def check_data(folder: Path, run: Run, data: Fingerprint | None, steps: int) -> None:
-    """Refuse to resume `run` with other arrays than those that it was trained on.
+def check_data(folder: Path, run: RunState, fingerprint: Fingerprint | None, steps: int) -> None:
+    """Raise `TrainingError` if `run` was trained on other arrays than those that `fingerprint` identifies.
 
-    There are two exceptions, which get a warning in the loop instead. A stream may be random, so another first batch
-    proves nothing. And a run that skipped steps may go on with data that has been cleaned, as its warning advised.
+    Two cases get a warning from the host loop instead. A stream may be random, so a different first batch proves
+    nothing. And a run that skipped steps may go on with data that has been cleaned, as its warning advised.
     """
-    if not (run.data and data) or run.data == data or {run.data.of, data.of} != {"arrays"}:
+    saved = run.fingerprint
+    if not (saved and fingerprint) or saved == fingerprint or {saved.of, fingerprint.of} != {"arrays"}:
         return
     if run.step < steps and run.records().skipped.any():
         return
@@ -97,8 +111,9 @@ def check_data(folder: Path, run: Run, data: Fingerprint | None, steps: int) -> 
 
 
 def _check_model(folder: Path, notes: dict[str, Any], fresh: Carry) -> None:
-    there, here = dict(notes["leaves"]), dict(_types(fresh))
-    for name, function in _functions(fresh).items():
+    """Raise `TrainingError` if the checkpoint differs from `fresh` in its arrays' names and types or its functions."""
+    there, here = dict(notes["leaves"]), dict(_array_types(fresh))
+    for name, function in _function_names(fresh).items():
         there[name], here[name] = notes["functions"].get(name, function), function
     for name in {**here, **there}:
         if there.get(name) != here.get(name):

@@ -1,9 +1,25 @@
-"""`Parallel`: one function on every device's share of a batch."""
+"""`Parallel`, which runs one function on every device's shard of a batch, and the check that such calls do not nest.
 
+`Parallel` is `shard_map` under `jit`, made to behave like `vmap`. It turns off the check of varying axes (`check_vma`).
+With that check, `grad` inside the function would sum over the devices for a replicated value, which `vmap` does not do,
+and loops would need casts.
+
+Each `Parallel` owns a `Collector`, which is bound into its callbacks when they are lowered. So a failure on a device,
+such as that of an ODE solve, reaches only the call that caused it.
+"""
+
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import itertools
+import linecache
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,39 +29,42 @@ from jax.sharding import PartitionSpec
 from densor._common.arguments import as_array, check_callable
 from densor._common.errors import ParallelError, warn
 from densor._common.jax_compat import is_traced, is_tracing
-from densor._common.pytrees import Partitioned, is_array, is_key, named_leaves, numbers_as_arrays, partition, subtrees
-from densor._common.raising import Collector, Failure
-from densor.train import nesting
-from densor.train.devices import (
-    first_of_any_process,
-    make_mesh,
-    mesh_in_use,
-    own_settings,
-    own_stream,
-    place,
-    replicated_on,
-    split_along,
+from densor._common.pytrees import (
+    Partitioned,
+    PyTree,
+    is_array,
+    is_key,
+    named_leaves,
+    numbers_as_arrays,
+    partition,
+    subtrees,
 )
-from densor.train.pacing import settled
-from densor.train.shares import Split, check_shares
+from densor._common.raising import Collector, Failure
+from densor.train import sharding
+from densor.train.collectives import fold_in_device_index
+from densor.train.multihost import error_of_any_process
 
-Axes = tuple[int | None, ...]
+Axes = tuple[int | None, ...]  # For each leaf, the axis to split, or None to replicate the leaf.
 
+# Each reduction gets the devices' results stacked along a new first axis.
 _REDUCTIONS: dict[str, Callable[[Array], Array]] = {
     "concat": lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]),
     "mean": lambda x: jnp.mean(x, 0),
     "sum": lambda x: jnp.sum(x, 0),
     "first": lambda x: x[0],
 }
-_REPLICATE = "To give every device the whole of it, pass it by position with None in `in_axes`."
+_REPLICATE_ADVICE = "To give every device the whole of it, pass it by position with None in `in_axes`."
 
 
 class Parallel:
-    """Call `fn` on each device's share of its arguments, as `vmap` with that `axis_name` would, then reduce.
+    """Call `fn` on each device's shard of its arguments, and reduce the results.
+
+    A shard is an equal slice along the axis that `in_axes` gives. `fn` behaves as it would under `vmap` over the shards
+    with the same `axis_name`.
 
     Args:
         fn: Any function of pytrees. It may use collectives over `axis_name`. `grad` inside it gives the gradient of
-            that device's share.
+            that device's shard.
         in_axes: As for `vmap`: the axis to split, or None to replicate, for all arguments or for each. Keyword
             arguments are split along axis 0. A replicated typed key is folded with the device's index.
         reduce: "concat", "mean", "sum", "first" (for what is equal on all devices), or a function of the results
@@ -60,30 +79,32 @@ class Parallel:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., PyTree],
         *,
-        in_axes: Any = 0,
-        reduce: Any = "concat",
-        devices: Sequence[Any] | int | None = None,
+        in_axes: PyTree = 0,
+        reduce: PyTree = "concat",
+        devices: Sequence[jax.Device] | int | None = None,
         axis_name: Hashable = "batch",
     ):
         check_callable("fn", fn)
         _check_options(in_axes, reduce)
-        self.fn, self.reduce, self.axis_name = fn, reduce, axis_name
+        self.fn = fn
+        self.reduce = reduce
+        self.axis_name = axis_name
         self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         self._use_devices(devices)
 
-    def _use_devices(self, devices: Sequence[Any] | int | None) -> None:
-        self._mesh = make_mesh(devices, self.axis_name)
+    def _use_devices(self, devices: Sequence[jax.Device] | int | None) -> None:
+        self._mesh = sharding.make_mesh(devices, self.axis_name)
         self._compiled = jax.jit(self._run, static_argnums=1)
         self._collector = Collector(keep="first")
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Devices and compiled code cannot be pickled, so the devices are named by their platform and ids."""
+    def __getstate__(self) -> dict[str, object]:
+        """Return what to pickle. Compiled code is left out, and the devices are replaced by their platform and ids."""
         state = {name: value for name, value in vars(self).items() if name not in ("_mesh", "_compiled", "_collector")}
         return {**state, "_devices": (self.devices[0].platform, [device.id for device in self.devices])}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         platform, ids = vars(self).pop("_devices")
         available = {device.id: device for device in jax.devices(platform)}
@@ -95,36 +116,42 @@ class Parallel:
         self._use_devices([available[n] for n in ids])
 
     @property
-    def devices(self) -> list[Any]:
-        """Those that share the work, in the order of their shares."""
+    def devices(self) -> list[jax.Device]:
+        """The devices that do the work, in the order of their shards."""
         return list(self._mesh.devices.flat)
 
     def __repr__(self) -> str:
         options = f"in_axes={self.in_axes!r}, reduce={self.reduce!r}, devices={self._mesh.size}"
-        return f"Parallel({nesting.name_of(self.fn)}, {options})"
+        return f"Parallel({_name_of(self.fn)}, {options})"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        nesting.refuse_if_nested(self.fn, "Parallel")
-        users_mesh = mesh_in_use((args, kwargs))
-        with own_settings():
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        check_not_nested(self.fn, "Parallel")
+        users_mesh = sharding.mesh_in_use((args, kwargs))
+        with sharding.internal_settings():
             results = self._call(*numbers_as_arrays((args, kwargs)))
             if users_mesh is not None:  # JAX would refuse to combine arrays on our mesh with the user's.
-                results = jax.tree.map(lambda x: replicated_on(users_mesh, x), results)
+                results = jax.tree.map(lambda x: sharding.replicated_on(users_mesh, x), results)
         return results.combine()
 
     def _call(self, args: tuple, kwargs: dict) -> Partitioned:
+        """Check the arguments, put them on the mesh, run the compiled function, and report its failures."""
         leaves, structure = jax.tree.flatten((args, kwargs))
-        names, axes = self._names(args, kwargs), self._axis_of_each_leaf(args, kwargs)
-        leaves = list(map(_converted, names, leaves, axes))
+        names, axes = self._name_of_each_leaf(args, kwargs), self._axis_of_each_leaf(args, kwargs)
+        leaves = list(map(_as_array_if_split, names, leaves, axes))
         named = zip(names, leaves, axes, strict=True)
-        check_shares([Split(name, x, axis) for name, x, axis in named if axis is not None], self._mesh.size, _REPLICATE)
-        axes = tuple(axis and axis % x.ndim for x, axis in zip(leaves, axes, strict=True) if is_array(x))
+        to_split = [sharding.BatchLeaf(name, x, axis) for name, x, axis in named if axis is not None]
+        sharding.check_splittable(to_split, self._mesh.size, _REPLICATE_ADVICE)
+        # From here on, only the arrays count as leaves, and their axes are not negative.
+        arrays = [(x, axis) for x, axis in zip(leaves, axes, strict=True) if is_array(x)]
+        axes = tuple(None if axis is None else axis % x.ndim for x, axis in arrays)
         packed = partition(jax.tree.unflatten(structure, leaves))
         packed = Partitioned(list(map(self._on_mesh, packed.leaves, axes)), packed.static)
-        self._compiled.trace(packed, axes)  # Threads take turns below, but `fn` itself need not wait for its turn.
+        # Threads take turns inside `collecting`. Tracing first lets the Python code of `fn` run without that lock.
+        self._compiled.trace(packed, axes)
         with self._collector.collecting() as failures:
             results = self._compiled(packed, axes)
-            results = jax.tree.map(lambda x: settled(x, self._mesh, self._collector.has_checks), results)
+            has_checks = self._collector.has_checks  # If so, the call must end while failures are being collected.
+            results = jax.tree.map(lambda x: sharding.place_and_wait(x, self._mesh, always_wait=has_checks), results)
         if self._collector.has_checks and not is_tracing():
             self._report(list(failures.values()))
         return results
@@ -132,7 +159,7 @@ class Parallel:
     def _report(self, failures: list[Failure]) -> None:
         """Give the warnings of a call, and raise its first error. Every process raises, or none does."""
         first_error = next((failure.error for failure in failures if failure.fatal), None)
-        first_error = first_of_any_process(self._mesh, first_error)
+        first_error = error_of_any_process(self._mesh, first_error)
         for failure in failures:
             if not failure.fatal:
                 warn(str(failure.error))
@@ -140,6 +167,7 @@ class Parallel:
             raise first_error
 
     def _axis_of_each_leaf(self, args: tuple, kwargs: dict) -> Axes:
+        """Expand `in_axes`, which is a prefix of the arguments' tree, into one entry for each leaf."""
         if isinstance(self.in_axes, tuple) and len(self.in_axes) != len(args):
             raise ValueError(
                 f"`in_axes` has {len(self.in_axes)} entries, but {len(args)} arguments were passed by position."
@@ -155,56 +183,61 @@ class Parallel:
 
     @functools.cached_property
     def _parameters(self) -> list[str]:
+        """The names of the positional parameters of `fn`, or none if it has no signature."""
         try:
             parameters = inspect.signature(self.fn).parameters.values()
         except ValueError:
             return []
         return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
-    def _names(self, args: tuple, kwargs: dict) -> list[str]:
+    def _name_of_each_leaf(self, args: tuple, kwargs: dict) -> list[str]:
+        """Return a name for error messages, such as `batch['x']`, for each leaf of the arguments."""
         roots = [*self._parameters, *(f"args[{n}]" for n in range(len(self._parameters), len(args)))]
         trees = [*zip(roots, args, strict=False), *sorted(kwargs.items())]
         return [name for root, tree in trees for name, _ in named_leaves(root, tree)]
 
-    def _on_mesh(self, leaf: Any, axis: int | None) -> Any:
-        if is_traced(leaf) and jax.typeof(leaf).sharding.mesh.explicit_axes:  # Its type names another mesh.
-            leaf = jax.device_put(leaf, split_along(self._mesh, None))
-        # Under `vmap` a traced array has other axes than it seems to, so `jit` is left to split it.
-        return settled(leaf, self._mesh) if is_traced(leaf) else place(leaf, split_along(self._mesh, axis))
+    def _on_mesh(self, leaf: Array, axis: int | None) -> Array:
+        """Put one array of the arguments on the mesh, split along `axis` or replicated."""
+        if not is_traced(leaf):
+            return sharding.place(leaf, self._mesh, axis)
+        if jax.typeof(leaf).sharding.mesh.explicit_axes:  # The tracer's type names another mesh.
+            leaf = jax.device_put(leaf, sharding.sharding_along(self._mesh, None))
+        # Under `vmap` a traced array has more axes than it shows, so splitting it is left to `jit`.
+        return sharding.place_and_wait(leaf, self._mesh)
 
     def _run(self, arguments: Partitioned, axes: Axes) -> Partitioned:
+        """Map `fn` over the devices and reduce its results. This is the function that is compiled."""
+
         def on_device(*leaves: Array) -> Partitioned:
-            own = [
-                own_stream(x, self.axis_name) if axis is None and is_key(x) else x
+            local_leaves = [
+                fold_in_device_index(x, self.axis_name) if axis is None and is_key(x) else x
                 for x, axis in zip(leaves, axes, strict=True)
             ]
-            args, kwargs = arguments.static.fill(own)
-            with nesting.outermost(self.fn, "Parallel"):
+            args, kwargs = arguments.static.fill(local_leaves)
+            with parallel_region(self.fn, "Parallel"):
                 results = self.fn(*args, **kwargs)
-            return jax.tree.map(
-                lambda x: jnp.asarray(x)[None], partition(numbers_as_arrays(results, (int, float, complex)))
-            )
+            results = partition(numbers_as_arrays(results, (int, float, complex)))
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
 
-        # Without the check of varying axes, nothing is summed behind the user's back, and loops need no casts.
         stacked = jax.shard_map(
             on_device,
             mesh=self._mesh,
-            in_specs=tuple(split_along(self._mesh, axis).spec for axis in axes),
+            in_specs=tuple(sharding.sharding_along(self._mesh, axis).spec for axis in axes),
             out_specs=PartitionSpec(self.axis_name),
             check_vma=False,
         )(*arguments.leaves)
-        results = partition(_reduced(self.reduce, stacked.combine()))
-        if self._mesh.is_multi_process:  # so that every process can read all of them
-            results = lax.with_sharding_constraint(results, split_along(self._mesh, None))
+        results = partition(_reduce(self.reduce, stacked.combine()))
+        if self._mesh.is_multi_process:  # Replicate the results, so that every process can read all of them.
+            results = lax.with_sharding_constraint(results, sharding.sharding_along(self._mesh, None))
         return results
 
 
-def _converted(name: str, leaf: Any, axis: int | None) -> Any:
-    """A DataFrame or the like becomes an array if it is to be split. If it is replicated, `fn` gets it as it is."""
+def _as_array_if_split(name: str, leaf: PyTree, axis: int | None) -> PyTree:
+    """Convert a DataFrame or the like to an array if it is to be split. A replicated one reaches `fn` unchanged."""
     return as_array(name, leaf) if axis is not None and hasattr(leaf, "__array__") else leaf
 
 
-def _check_options(in_axes: Any, reduce: Any) -> None:
+def _check_options(in_axes: PyTree, reduce: PyTree) -> None:
     if not all(type(axis) is int for axis in jax.tree.leaves(in_axes)) or isinstance(in_axes, dict):
         raise TypeError(f"`in_axes` must be an int, None, or a tuple with an entry for each argument, not {in_axes!r}.")
     for rule in jax.tree.leaves(reduce, is_leaf=lambda x: x is None or callable(x)):
@@ -212,7 +245,8 @@ def _check_options(in_axes: Any, reduce: Any) -> None:
             raise ValueError(f"`reduce` must be a function or one of {tuple(_REDUCTIONS)}, not {rule!r}.")
 
 
-def _reduced(reduce: Any, stacked: Any) -> Any:
+def _reduce(reduce: PyTree, stacked: PyTree) -> PyTree:
+    """Apply each rule in `reduce`, which is a prefix of the results' tree, to its part of the stacked results."""
     rules, structure = jax.tree.flatten_with_path(reduce, is_leaf=callable)
     try:
         parts = subtrees(structure, stacked)
@@ -220,12 +254,12 @@ def _reduced(reduce: Any, stacked: Any) -> Any:
         raise ValueError(
             f"`reduce` is {reduce!r}, which is no prefix of the results' tree, {jax.tree.structure(stacked)}."
         ) from None
-    names = ["result" + jax.tree_util.keystr(path) for path, _ in rules]
-    triples = zip(rules, names, parts, strict=True)
-    return jax.tree.unflatten(structure, [_apply(x, name, part) for (_, x), name, part in triples])
+    pairs = zip(rules, parts, strict=True)
+    reduced = [_apply_rule(rule, "result" + jax.tree_util.keystr(path), part) for (path, rule), part in pairs]
+    return jax.tree.unflatten(structure, reduced)
 
 
-def _apply(rule: Any, root: str, stacked: Any) -> Any:
+def _apply_rule(rule: str | Callable[[PyTree], PyTree], root: str, stacked: PyTree) -> PyTree:
     if callable(rule):
         return rule(stacked)
     for name, leaf in named_leaves(root, stacked):
@@ -235,3 +269,92 @@ def _apply(rule: Any, root: str, stacked: Any) -> Any:
                 "reduce=lambda x: x for one value from each device."
             )
     return jax.tree.map(lambda x: _REDUCTIONS[rule](x) if is_array(x) else x, stacked)
+
+
+class _Region(NamedTuple):
+    """A user's `function` that is being traced for every device, by the `api` "Parallel" or "fit", from `frame`."""
+
+    function: Callable[..., PyTree]
+    api: str
+    frame: FrameType
+
+
+# Each thread has its own region, so that calls from two threads are not mistaken for one inside the other.
+_thread = threading.local()
+
+# An error about nesting shows the chain of the user's functions that led to the inner call. The chain leaves out the
+# stack frames of these packages, except for those of JAX's transformations, which appear under their public names.
+_LIBRARIES = ("contextlib", "densor", "equinox", "flax", "functools", "haiku", "jax", "optax")
+_TRANSFORMATIONS = {"grad_f": "grad", "value_and_grad_f": "grad", "vmap_f": "vmap", "jvp": "jvp", "vjp": "vjp"}
+_MAX_CHAIN_LENGTH = 8
+
+
+@contextlib.contextmanager
+def parallel_region(function: Callable[..., PyTree], api: str) -> Iterator[None]:
+    """Mark the block in which `api` traces `function`, so that `check_not_nested` can name both."""
+    _thread.region = _Region(function, api, sys._getframe(2))  # Frame 2 holds the `with` statement.
+    try:
+        yield
+    finally:
+        _thread.region = None
+
+
+def check_not_nested(function: Callable[..., PyTree], api: str) -> None:
+    """Raise `ParallelError` if `api` is called on `function` inside `Parallel`, `fit`, `shard_map` or `pmap`."""
+    outer = getattr(_thread, "region", None)
+    if outer is None and not jax.sharding.get_abstract_mesh().manual_axes:
+        return
+    name = _name_of(function)
+    if outer is None:
+        what = f"{api}({name}) was called inside shard_map or pmap"
+    elif outer.function == function:
+        what = f"The parallel function `{name}` calls itself"
+    else:
+        what = f"{api}({name}) was called inside {outer.api}({_name_of(outer.function)})"
+    frames = _frames_since(outer.frame if outer else None)
+    chain = f"Calls: {_call_chain(frames)} -> {api}({name})\n" if outer else ""
+    raise ParallelError(
+        f"{what}, where each device already works on its own shard.\n{chain}{_call_site(frames)}"
+        "Call the plain function there (a Parallel has it as `.fn`), and keep only the outermost call parallel."
+    )
+
+
+def _name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _frames_since(stop: FrameType | None) -> list[FrameType]:
+    """Return the stack frames that were entered after `stop`, or all frames if it is None, outermost first."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return list(itertools.takewhile(lambda frame: frame is not stop, stack))[::-1]
+
+
+def _is_user_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+def _call_chain(frames: list[FrameType]) -> str:
+    """Return a chain such as `loss -> grad -> helper`. A long chain keeps its two ends."""
+    links: list[str] = []
+    for frame in frames:
+        name = frame.f_code.co_name
+        if _is_user_frame(frame):
+            links.append(name)
+        # One transformation may call others, as `grad` calls `vjp`, so only the first of a series is shown.
+        elif name in _TRANSFORMATIONS and not (links and links[-1] in _TRANSFORMATIONS.values()):
+            links.append(_TRANSFORMATIONS[name])
+    if len(links) > _MAX_CHAIN_LENGTH:
+        links = [*links[: _MAX_CHAIN_LENGTH // 2], "...", *links[-_MAX_CHAIN_LENGTH // 2 :]]
+    return " -> ".join(links)
+
+
+def _call_site(frames: list[FrameType]) -> str:
+    """Return a line that gives the place and the source text of the innermost of the user's frames, if there is one."""
+    frame = next(filter(_is_user_frame, reversed(frames)), None)
+    if frame is None:
+        return ""
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, line).strip()
+    return f"The inner call is at {os.path.basename(file)}:{line}" + (f": {text}\n" if text else ".\n")

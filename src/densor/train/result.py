@@ -1,30 +1,39 @@
-"""What `fit` returns."""
+"""The state of a run between two steps, and the result that `fit` makes from it."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from densor._common import printing
+from densor._common.pytrees import PyTree, named_leaves
+from densor.train.data import Fingerprint
+from densor.train.sharding import local_copy
+from densor.train.step import Carry, Record
+
+METRICS_ROOT = "history.metrics"  # The start of each metric's name in a checkpoint.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class FitResult:
-    """A run of `fit`, or its part so far.
+    """The outcome of `fit`, or of the steps that it has done so far.
 
     Attributes:
-        model, state, opt_state: As they were after the last step that was not skipped.
+        model, state, opt_state: Their values after the last step that was not skipped.
         losses: The loss of each step, before its update.
         metrics: The metrics, with the step as their first axis. None without `has_aux`.
         skipped: Whether each step was skipped.
         interrupted: Whether Ctrl-C ended the run.
     """
 
-    model: Any
-    state: Any
-    opt_state: Any
+    model: PyTree
+    state: PyTree
+    opt_state: PyTree
     losses: np.ndarray
-    metrics: Any
+    metrics: PyTree
     skipped: np.ndarray
     interrupted: bool = False
 
@@ -37,4 +46,75 @@ class FitResult:
         good = self.losses[~self.skipped]
         loss = f"loss {float(good[0]):.4g} -> {float(good[-1]):.4g}" if len(good) else ""
         steps, skipped = printing.counted(self.step, "step"), f"{self.skipped.sum()} skipped"
-        return printing.one_line(self, steps, skipped, loss, "interrupted" * self.interrupted)
+        return printing.one_line(self, steps, skipped, loss, "interrupted" if self.interrupted else "")
+
+
+class StoredMetrics(NamedTuple):
+    """Metrics as a checkpoint stores them, by name. They become a pytree once tracing the loss shows its structure."""
+
+    by_name: dict[str, np.ndarray]
+
+
+class RunState(NamedTuple):
+    """All that is needed to continue a run. It is only ever replaced whole, so Ctrl-C never finds it half updated.
+
+    Attributes:
+        carry: The values on the devices.
+        step: The number of steps done.
+        position: How far the run is in its data: a number of rows for shuffled arrays, and otherwise of batches.
+        history: The records of all steps, on the host, in consecutive pieces.
+        fingerprint: The fingerprint of the data that the steps were made with, if it is known.
+    """
+
+    carry: Carry
+    step: int = 0
+    position: int = 0
+    history: tuple[Record, ...] = ()
+    fingerprint: Fingerprint | None = None
+
+    def advance(self, carry: Carry, records: Record, stride: int) -> "RunState":
+        """Return the state after the steps in `records`, each of which moves the position by `stride`."""
+        history = [*self.with_metrics_like(records).history, records]
+        # Merge the last two pieces until their lengths decrease, like the carries of a binary counter. This keeps the
+        # pieces few without copying the whole history after every call.
+        while len(history) > 1 and len(history[-1].loss) >= len(history[-2].loss):
+            history[-2:] = [_concatenate(history[-2:])]
+        count = len(records.loss)
+        return RunState(carry, self.step + count, self.position + count * stride, tuple(history), self.fingerprint)
+
+    def with_metrics_like(self, like: Record) -> "RunState":
+        """Give the history's metrics the structure of those in `like`. A new metric is NaN for the earlier steps."""
+        if not self.history or _metrics_layout(self.history[-1]) == _metrics_layout(like):
+            return self
+        old = self.records()
+        if isinstance(old.metrics, StoredMetrics):
+            known = old.metrics.by_name
+        else:
+            known = dict(named_leaves(METRICS_ROOT, old.metrics))
+
+        def past_values(name: str, leaf: np.ndarray) -> np.ndarray:
+            shape = (self.step, *leaf.shape[1:])
+            return known[name] if name in known and known[name].shape == shape else np.full(shape, np.nan, leaf.dtype)
+
+        leaves = [past_values(name, leaf) for name, leaf in named_leaves(METRICS_ROOT, like.metrics)]
+        metrics = jax.tree.unflatten(jax.tree.structure(like.metrics), leaves)
+        return self._replace(history=(old._replace(metrics=metrics),))
+
+    def records(self) -> Record:
+        """Return the whole history in one piece."""
+        return _concatenate(self.history) if self.history else Record(np.zeros(0, np.float32), None, np.zeros(0, bool))
+
+    def result(self, interrupted: bool = False) -> FitResult:
+        carry = self.carry
+        model, state, opt_state = jax.tree.map(local_copy, (carry.model, carry.state, carry.guard.inner_state))
+        return FitResult(model.combine(), state.combine(), opt_state, *self.records(), interrupted)
+
+
+def _metrics_layout(records: Record) -> tuple[PyTreeDef, list[tuple[int, ...]]]:
+    """Return the structure of the metrics, and each metric's shape in one step."""
+    leaves, structure = jax.tree.flatten(records.metrics)
+    return structure, [x.shape[1:] for x in leaves]
+
+
+def _concatenate(pieces: Sequence[Record]) -> Record:
+    return jax.tree.map(lambda *x: np.concatenate(x), *pieces)

@@ -1,4 +1,9 @@
-"""One guarded data-parallel step of `fit`, as each device runs it."""
+"""One step of `fit`, as each device runs it inside `shard_map`.
+
+This is synchronous data-parallel training. Each device differentiates the loss of its own shard of the batch, divided
+by the number of devices. The sum of those gradients is the gradient of the mean loss. Every device then applies the
+same update to its copy of the model, so the copies stay equal, and all devices agree on whether to skip the step.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,23 +11,41 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
 from densor._common.arguments import call_user_function
 from densor._common.errors import warn
-from densor._common.pytrees import Partitioned, is_array, is_inexact, is_key, named_leaves, numbers_as_arrays, partition
-from densor.train import finite, guard, nesting
-from densor.train.devices import own_stream
+from densor._common.pytrees import (
+    Partitioned,
+    PyTree,
+    is_array,
+    is_inexact,
+    is_key,
+    named_leaves,
+    numbers_as_arrays,
+    partition,
+)
+from densor.train import collectives, guard
+from densor.train.parallel import parallel_region
 
-AXIS = "batch"
-MOST_STEPS = 512  # in one call
+AXIS = "batch"  # The name of the mesh axis, which a user's loss may pass to collectives.
+
+# The most steps in one compiled call, and so the length of its buffers of keys and records. The value is a judgement.
+# A larger one spreads the cost of a call over more steps of a small model, but every call makes keys for all of them.
+MAX_STEPS_PER_CALL = 512
 
 
 class Carry(NamedTuple):
-    """All that the next step needs, equal on every device."""
+    """The values that one step hands to the next. They are equal on every device.
+
+    Attributes:
+        model: The model, with its arrays set apart from its other leaves.
+        state: The user's `state`, in the same form.
+        guard: The counts of bad steps. Its `inner_state` is the optimizer's state.
+        key: The key of the whole run. It never changes, and each step's key is derived from it.
+    """
 
     model: Partitioned
     state: Partitioned
@@ -31,100 +54,137 @@ class Carry(NamedTuple):
 
 
 class Record(NamedTuple):
+    """What a step adds to the history. The records of several steps are stacked along a new first axis of each leaf.
+
+    The leaves are JAX arrays in the device loop, and NumPy arrays on the host. The field names are part of the
+    checkpoint format.
+    """
+
     loss: Any
-    metrics: Any
+    metrics: PyTree
     skipped: Any
 
 
-def trainable(model: Any) -> Any:
-    """The tree that the optimizer sees: the model, with None for all but its floating-point arrays."""
+class _Evaluation(NamedTuple):
+    """The results of the loss function, combined over all devices."""
+
+    loss: Array
+    gradient: PyTree
+    metrics: PyTree
+    state: PyTree
+
+
+def trainable(model: PyTree) -> PyTree:
+    """Return the tree that the optimizer sees: the model, with None for all but its floating-point arrays."""
     return jax.tree.map(lambda x: x if is_inexact(x) else None, model)
 
 
-def _with_params(model: Any, params: Any) -> Any:
+def _with_params(model: PyTree, params: PyTree) -> PyTree:
+    """Return a copy of `model` whose floating-point arrays are the leaves of `params`."""
     return partition(model, is_inexact).static.fill(jax.tree.leaves(params))
 
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """What a compiled step depends on, beside the types of its arrays."""
+    """Everything that a compiled step depends on, apart from the types of its arrays.
 
-    loss_fn: Callable[..., Any]
-    optimizer: Any
+    It is the key of the cache of compiled code. With `in_place`, a step keeps its new values even if they are not
+    finite, and the caller must roll the step back.
+    """
+
+    loss_fn: Callable[..., PyTree]
+    optimizer: optax.GradientTransformation
     has_aux: bool
     has_state: bool
     max_consecutive_errors: int
     mesh: Mesh
-    in_place: bool = False  # a bad step spoils the arrays, and the caller must go back
+    in_place: bool = False
 
-    def step(self, carry: Carry, batch: Any, key: Array) -> tuple[Carry, Record]:
-        model, state = carry.model.combine(), carry.state.combine()
+    def step(self, carry: Carry, batch: PyTree, key: Array) -> tuple[Carry, Record]:
+        """Take one step, given this device's shard of the batch and this device's key."""
+        model, state, opt_state = carry.model.combine(), carry.state.combine(), carry.guard.inner_state
         params = trainable(model)
 
-        def evaluate(params: Any) -> Any:
-            return self._loss_and_gradient(params, model, state, batch, key)
+        def evaluate(params: PyTree) -> _Evaluation:
+            return self._evaluate(params, model, state, batch, key)
 
         loss, gradient, metrics, new_state = evaluate(params)
-        updates, inner = guard.as_optimizer("optimizer", self.optimizer).update(
-            gradient, carry.guard.inner_state, params, value=loss, grad=gradient, value_fn=_objective(evaluate)
+        updates, new_opt_state = guard.as_optimizer("optimizer", self.optimizer).update(
+            gradient, opt_state, params, value=loss, grad=gradient, value_fn=_line_search_objective(evaluate)
         )
-        inner = jax.tree.map(_cast_like, inner, carry.guard.inner_state)
+        new_opt_state = jax.tree.map(_cast_like, new_opt_state, opt_state)
         new_model = _with_params(model, optax.apply_updates(params, updates))
-        among = [
-            *finite.suspects("gradient", gradient),
-            *finite.suspects("loss", loss),
-            *finite.changed_suspects("state", new_state, state),
-            *finite.changed_suspects("opt_state", inner, carry.guard.inner_state),
-            *finite.changed_suspects("model", new_model, model),
+        checks = [
+            *guard.leaf_checks("gradient", gradient),
+            *guard.leaf_checks("loss", loss),
+            *guard.changed_leaf_checks("state", new_state, state),
+            *guard.changed_leaf_checks("opt_state", new_opt_state, opt_state),
+            *guard.changed_leaf_checks("model", new_model, model),
         ]
-        if self.in_place:  # the old arrays are finite, and reading them here would keep them alive
-            among = [suspect._replace(before=None) if suspect.value.ndim else suspect for suspect in among]
-        good, bad_leaf = finite.first_bad(among)  # of values that are equal on all devices
-        new = Carry(partition(new_model), partition(new_state), carry.guard._replace(inner_state=inner), carry.key)
-        new = new if self.in_place else finite.keep_if(good, new, carry)
-        return new._replace(guard=guard.counted(new.guard, good, bad_leaf)), Record(loss, metrics, ~good)
+        if self.in_place:
+            # The old arrays are known to be finite, and reading them here would keep XLA from reusing their memory.
+            checks = [check._replace(before=None) if check.value.ndim else check for check in checks]
+        good, bad_leaf = guard.run_checks(checks)  # The values are equal on all devices, so this needs no collective.
+        new_guard = carry.guard._replace(inner_state=new_opt_state)
+        new = Carry(partition(new_model), partition(new_state), new_guard, carry.key)
+        new = new if self.in_place else guard.keep_if(good, new, carry)
+        return new._replace(guard=guard.count_step(new.guard, good, bad_leaf)), Record(loss, metrics, ~good)
 
-    def _loss_and_gradient(self, params: Any, model: Any, state: Any, batch: Any, key: Array) -> tuple:
-        """The loss, its gradient, the metrics and the new state, each over all devices."""
+    def _evaluate(self, params: PyTree, model: PyTree, state: PyTree, batch: PyTree, key: Array) -> _Evaluation:
+        """Differentiate the loss on this device's shard, and combine the results of all devices."""
+        form = "loss_fn(model, state, batch, key)" if self.has_state else "loss_fn(model, batch, key)"
 
-        form = f"loss_fn(model, {'state, ' * self.has_state}batch, key)"
-
-        def own_loss(params: Any) -> tuple[Array, Any]:
-            # New containers, so that a loss that assigns to them leaves the old values to compare with.
-            own_model, own_state = _with_params(model, params), jax.tree.map(_own_leaf, state)
-            with nesting.outermost(self.loss_fn, "fit"):
-                found = call_user_function(
-                    "loss_fn", form, self.loss_fn, own_model, *[own_state] * self.has_state, batch, key
-                )
-            _warn_if_changed(own_model, _with_params(model, params))
-            loss, metrics, new_state = self._parts(found, state)
+        def local_loss(params: PyTree) -> tuple[Array, PyTree]:
+            # The loss gets new containers, so that if it assigns to them, the old values remain to compare with.
+            local_model, local_state = _with_params(model, params), jax.tree.map(_local_state_leaf, state)
+            args = (local_model, local_state, batch, key) if self.has_state else (local_model, batch, key)
+            with parallel_region(self.loss_fn, "fit"):
+                output = call_user_function("loss_fn", form, self.loss_fn, *args)
+            _warn_if_mutated(local_model, _with_params(model, params))
+            loss, metrics, new_state = self._unpack(output, state)
             return loss / self.mesh.size, (loss, metrics, partition(new_state))
 
-        gradient, (loss, metrics, new_state) = jax.grad(own_loss, has_aux=True)(params)
+        gradient, (loss, metrics, new_state) = jax.grad(local_loss, has_aux=True)(params)
         # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
-        gradient = _sum(jax.tree.map(jnp.conj, gradient))
-        loss, metrics = _mean((loss, metrics))
-        return loss, gradient, metrics, jax.tree.map(_in_step, new_state, partition(state)).combine()
+        gradient = collectives.sum_over_devices(jax.tree.map(jnp.conj, gradient), AXIS)
+        loss, metrics = collectives.mean_over_devices((loss, metrics), AXIS)
+        return _Evaluation(loss, gradient, metrics, jax.tree.map(_synchronize, new_state, partition(state)).combine())
 
-    def _parts(self, found: Any, state: Any) -> tuple[Array, Any, Any]:
+    def _unpack(self, output: PyTree, state: PyTree) -> tuple[Array, PyTree, PyTree]:
+        """Check what the user's loss function returned, and return the loss, the metrics and the new state."""
         form = "(loss, metrics)" if self.has_aux else "loss"
         form = f"({form}, new_state)" if self.has_state else form
-        found, new_state = _pair(found, form) if self.has_state else (found, None)
-        loss, metrics = _pair(found, form) if self.has_aux else (found, None)
+        output, new_state = _as_pair(output, form) if self.has_state else (output, None)
+        loss, metrics = _as_pair(output, form) if self.has_aux else (output, None)
         if not is_array(loss) or loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
             hint = " Set has_aux=True to return metrics too." if isinstance(loss, tuple) and not self.has_aux else ""
             raise TypeError(f"`loss_fn` must return {form}, where loss is a real scalar, not {_describe(loss)}.{hint}")
         return loss, _as_metrics(metrics), _as_state(new_state, state)
 
 
-def _own_leaf(leaf: Any) -> Any:
-    """A key in the state differs between devices. The first keeps it as it is, since its value is handed on."""
-    return jnp.where(lax.axis_index(AXIS) == 0, leaf, own_stream(leaf, AXIS)) if is_key(leaf) else leaf
+def _local_state_leaf(leaf: Array) -> Array:
+    """Make a random key in the state differ between devices. Other leaves are returned as they are.
+
+    The first device keeps the key unchanged, because its new state is the one that the next step gets.
+    """
+    if not is_key(leaf):
+        return leaf
+    return jnp.where(lax.axis_index(AXIS) == 0, leaf, collectives.fold_in_device_index(leaf, AXIS))
 
 
-def _warn_if_changed(model: Any, given: Any) -> None:
-    """Flax's nnx layers keep statistics and random counters in their attributes, where `fit` would lose them."""
-    before = dict(jax.tree.leaves_with_path(given))
+def _synchronize(new: Array, old: Array) -> Array:
+    """Return the devices' mean of a leaf of the new state, or the first device's value if it is not floating-point."""
+    if new is old:
+        return old
+    return collectives.mean_over_devices(new, AXIS) if is_inexact(new) else collectives.from_first_device(new, AXIS)
+
+
+def _warn_if_mutated(model: PyTree, original: PyTree) -> None:
+    """Warn if the loss has assigned to an attribute of the model, since `fit` loses such a change.
+
+    Flax's nnx layers do this with their batch statistics and random counters.
+    """
+    before = dict(jax.tree.leaves_with_path(original))
     for path, leaf in jax.tree.leaves_with_path(model):
         in_object = any(isinstance(part, jax.tree_util.GetAttrKey) for part in path)
         if in_object and is_array(leaf) and before.get(path, leaf) is not leaf:
@@ -135,33 +195,15 @@ def _warn_if_changed(model: Any, given: Any) -> None:
             break
 
 
-def _sum(tree: Any, divisor: int = 1) -> Any:
-    """Over the devices. Half precision is widened for it, so that the result does not depend on their number."""
-    wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.itemsize < 4 else x, tree)
-    return jax.tree.map(lambda total, x: (total / divisor).astype(x.dtype), lax.psum(wide, AXIS), tree)
+def _line_search_objective(evaluate: Callable[[PyTree], _Evaluation]) -> Callable[[PyTree], Array]:
+    """Return the whole batch's loss as a function of the parameters, for optimizers with a line search.
 
-
-def _mean(tree: Any) -> Any:
-    return _sum(tree, lax.axis_size(AXIS))
-
-
-def _in_step(new: Array, old: Array) -> Array:
-    """The devices' mean of a leaf of the state, or the first device's value if it is not floating."""
-    if new is old:
-        return old
-    if is_key(new):
-        return jax.random.wrap_key_data(
-            lax.all_gather(jax.random.key_data(new), AXIS)[0], impl=jax.random.key_impl(new)
-        )
-    return _mean(new) if is_inexact(new) else lax.all_gather(new, AXIS)[0]
-
-
-def _objective(evaluate: Callable[[Any], tuple]) -> Callable[[Any], Array]:
-    """The whole batch's loss, for line searches. Plain `grad` of it would give each device another gradient."""
+    Plain `grad` of that loss would give each device a different gradient, so a custom rule supplies the summed one.
+    """
 
     @jax.custom_jvp
-    def objective(params: Any) -> Array:
-        return evaluate(params)[0]
+    def objective(params: PyTree) -> Array:
+        return evaluate(params).loss
 
     @objective.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
@@ -171,21 +213,22 @@ def _objective(evaluate: Callable[[Any], tuple]) -> Callable[[Any], Array]:
     return objective
 
 
-def _cast_like(new: Any, old: Array) -> Array:
+def _cast_like(new: Array, old: Array) -> Array:
     return new if new is old or is_key(old) else jnp.asarray(new, old.dtype)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: PyTree) -> str:
     return f"{value.dtype} of shape {value.shape}" if is_array(value) else f"a {type(value).__name__}"
 
 
-def _pair(found: Any, form: str) -> tuple[Any, Any]:
-    if not isinstance(found, tuple | list) or len(found) != 2:
-        raise TypeError(f"`loss_fn` must return {form}, but gave {_describe(found)} where a pair belongs.")
-    return found[0], found[1]
+def _as_pair(output: PyTree, form: str) -> tuple[PyTree, PyTree]:
+    if not isinstance(output, tuple | list) or len(output) != 2:
+        raise TypeError(f"`loss_fn` must return {form}, but gave {_describe(output)} where a pair belongs.")
+    return output[0], output[1]
 
 
-def _as_metrics(metrics: Any) -> Any:
+def _as_metrics(metrics: PyTree) -> PyTree:
+    """Convert the metrics to floating-point arrays, so that they can be averaged over the devices."""
     metrics = numbers_as_arrays(metrics, (int, float))
     for name, leaf in named_leaves("metrics", metrics):
         if not is_array(leaf) or is_key(leaf):
@@ -193,8 +236,8 @@ def _as_metrics(metrics: Any) -> Any:
     return jax.tree.map(lambda x: x if is_inexact(x) else jnp.asarray(x, float), metrics)
 
 
-def _as_state(new: Any, old: Any) -> Any:
-    """`new` in the types of `old`, since a loop's types cannot change."""
+def _as_state(new: PyTree, old: PyTree) -> PyTree:
+    """Convert the new state to the types of the old one, since the types in a compiled loop cannot change."""
     after, before = partition(numbers_as_arrays(new, (int, float, complex))), partition(old)
     if after.static != before.static:
         raise TypeError(

@@ -1,12 +1,12 @@
-"""Checkpoint folders on disk, each either absent or whole.
+"""Checkpoint folders on disk, which are written atomically and verified before they are read.
 
     step-000001000/
-        manifest.json   the format's version, a SHA-256 of every other file, and the caller's notes
+        manifest.json   the format's version, a SHA-256 of every other file, and the notes (see `checkpoints.py`)
         arrays/         an Orbax checkpoint of a flat dict
 
-A folder is written under a hidden name and renamed, and is renamed again before it is deleted. Only the run that
-holds the lock on `densor.lock` writes. That lock is the operating system's, so it ends with its process, however that
-dies.
+A folder is written under a hidden name and then renamed, and it gets a hidden name again before it is deleted. So after
+a crash at any moment, every visible folder is complete. Only the run that holds the lock on `densor.lock` writes. The
+lock is the operating system's, so it is released when its process ends, even by `kill -9`.
 """
 
 import contextlib
@@ -28,11 +28,12 @@ import numpy as np
 from densor._common.errors import TrainingError
 
 FORMAT_VERSION = 2
-_KEPT = 2
+_NUM_KEPT = 2  # Keeping the previous checkpoint too leaves one to fall back on if the newest is damaged.
 _MANIFEST = "manifest.json"
-_PARTIAL = ".densor-partial-"
+_PARTIAL_PREFIX = ".densor-partial-"
 _LOCK = "densor.lock"
-# pathlib turns "gs://bucket" into "gs:/bucket". A scheme of one letter would be a drive on Windows.
+# A URL may have only one slash, because pathlib turns "gs://bucket" into "gs:/bucket". Its scheme needs two letters or
+# more, because one letter would be a drive on Windows.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(::[A-Za-z0-9+._-]+)*:[/\\]")
 
 
@@ -41,6 +42,8 @@ class WriteError(TrainingError, OSError):
 
 
 class Storage:
+    """The checkpoint directory of a run. It is created if it does not exist."""
+
     def __init__(self, directory: str | os.PathLike):
         if _URL.match(str(directory)):
             raise ValueError(
@@ -57,16 +60,16 @@ class Storage:
             raise ValueError(f"`checkpoint_dir` cannot be written to: {self.directory}")
 
     def folders(self) -> list[Path]:
-        """Oldest first."""
-        found = [path for path in self.directory.iterdir() if re.fullmatch(r"step-[0-9]+", path.name)]
-        return sorted(found, key=_step_of)
+        """Return the checkpoint folders, oldest first."""
+        folders = [path for path in self.directory.iterdir() if re.fullmatch(r"step-[0-9]+", path.name)]
+        return sorted(folders, key=_step_of)
 
     def latest_step(self) -> int:
         return max(map(_step_of, self.folders()), default=0)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs, in any process, from writing here. Raises `TrainingError` if one already does."""
+        """Keep other runs, in any process, from writing here. Raise `TrainingError` if one already does."""
         lock = filelock.FileLock(self.directory / _LOCK)
         try:
             lock.acquire(timeout=0)
@@ -86,8 +89,8 @@ class Storage:
             lock.release()
 
     def write(self, step: int, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
-        """Add a checkpoint and delete old ones. If it cannot be written, raise `WriteError` and keep the old."""
-        self._delete_partial_folders()  # Those that a killed run left may hold the room that this one needs.
+        """Add a checkpoint and delete old ones. If it cannot be written, raise `WriteError` and delete none."""
+        self._delete_partial_folders()  # What a killed run left behind may take up the space that is needed.
         try:
             self._write_folder(step, arrays, notes)
         except (OSError, ValueError) as error:  # Orbax reports a failed write as a ValueError.
@@ -99,10 +102,12 @@ class Storage:
         partial = self._hidden_name()
         partial.mkdir()
         self._orbax.save(partial / "arrays", arrays)
-        manifest = {"format_version": FORMAT_VERSION, "files": _digests(partial), "notes": notes}
-        (partial / _MANIFEST).write_text(json.dumps({**manifest, "digest": _digest(manifest)}, indent=1), "utf-8")
+        manifest = {"format_version": FORMAT_VERSION, "files": _file_digests(partial), "notes": notes}
+        (partial / _MANIFEST).write_text(
+            json.dumps({**manifest, "digest": _manifest_digest(manifest)}, indent=1), "utf-8"
+        )
         _flush(*partial.rglob("*"), partial)
-        partial.rename(self.directory / f"step-{step:09d}")  # fails if a checkpoint has that name
+        partial.rename(self.directory / f"step-{step:09d}")  # This fails if a checkpoint already has that name.
         _flush(self.directory)
 
     def _write_error(self, what: str, cause: Exception) -> WriteError:
@@ -115,7 +120,7 @@ class Storage:
         return error
 
     def notes(self, folder: Path) -> dict[str, Any]:
-        """Raises `TrainingError` unless every file of `folder` is as it was written."""
+        """Return the notes of a checkpoint. Raise `TrainingError` unless each of its files is as it was written."""
         try:
             manifest = json.loads((folder / _MANIFEST).read_text("utf-8"))
             if manifest["format_version"] > FORMAT_VERSION:
@@ -123,42 +128,44 @@ class Storage:
                     f"The checkpoint {folder} has format version {manifest['format_version']}, and this densor reads "
                     f"up to {FORMAT_VERSION}. It was left as it is. Upgrade densor."
                 )
-            if manifest.pop("digest") != _digest(manifest):
+            if manifest.pop("digest") != _manifest_digest(manifest):
                 raise ValueError
         except (OSError, ValueError, KeyError, TypeError):
-            raise self._damaged(folder, _MANIFEST) from None
-        found = _digests(folder)
+            raise self._damage_error(folder, _MANIFEST) from None
+        digests = _file_digests(folder)
         for name, digest in manifest["files"].items():
-            if found.get(name) != digest:
-                raise self._damaged(folder, name)
+            if digests.get(name) != digest:
+                raise self._damage_error(folder, name)
         return manifest["notes"]
 
     def arrays(self, folder: Path) -> dict[str, np.ndarray]:
         return self._orbax.restore(folder / "arrays")
 
-    def _damaged(self, folder: Path, file: str) -> TrainingError:
-        earlier = self.folders()[-2:-1]
+    def _damage_error(self, folder: Path, file: str) -> TrainingError:
+        folders = self.folders()
+        outcome = f"resume from {folders[-2].name}" if len(folders) > 1 else "start again"
         return TrainingError(
             f"The checkpoint {folder} is damaged: {file} is missing or has changed. It was left as it is.\n"
-            f"Move it out of that directory to {f'resume from {earlier[0].name}' if earlier else 'start again'}."
+            f"Move it out of that directory to {outcome}."
         )
 
     def _hidden_name(self) -> Path:
-        return self.directory / f"{_PARTIAL}{uuid.uuid4().hex}"
+        return self.directory / f"{_PARTIAL_PREFIX}{uuid.uuid4().hex}"
 
     def _prune(self) -> None:
+        """Delete all but the newest checkpoints, sparing any folder that is damaged or belongs to another model."""
         *older, newest = self.folders()
-        model = json.loads((newest / _MANIFEST).read_text("utf-8"))["notes"]["leaves"]
-        for folder in older[: 1 - _KEPT]:
+        leaves = json.loads((newest / _MANIFEST).read_text("utf-8"))["notes"]["leaves"]
+        for folder in older[: 1 - _NUM_KEPT]:
             try:
-                if self.notes(folder)["leaves"] == model:
+                if self.notes(folder)["leaves"] == leaves:
                     folder.rename(self._hidden_name())
             except TrainingError:
-                continue  # what is damaged, or not ours, is for its owner to judge
+                continue  # The folder is damaged or another tool wrote it, so only the user should delete it.
         self._delete_partial_folders()
 
     def _delete_partial_folders(self) -> None:
-        for partial in self.directory.glob(_PARTIAL + "*"):
+        for partial in self.directory.glob(_PARTIAL_PREFIX + "*"):
             shutil.rmtree(partial, ignore_errors=True)
 
 
@@ -167,7 +174,10 @@ def _step_of(folder: Path) -> int:
 
 
 def _full_disk_code(error: Exception) -> int | None:
-    """Orbax's errors have no `errno`, so a full disk or quota is recognised by the system's words for it."""
+    """Return the error number if `error` reports a full disk or quota, and otherwise None.
+
+    Orbax's errors have no `errno`, so this looks for the operating system's message in the error's text.
+    """
     return next((code for code in (errno.ENOSPC, errno.EDQUOT) if os.strerror(code) in str(error)), None)
 
 
@@ -178,6 +188,7 @@ def _advice(error: Exception) -> str:
 
 
 def _checkpointer() -> Any:
+    """Return an Orbax checkpointer. Orbax is optional, so it is imported only here."""
     try:
         import orbax.checkpoint as ocp
     except ImportError:
@@ -188,11 +199,13 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
-def _digest(manifest: dict[str, Any]) -> str:
+def _manifest_digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _digests(folder: Path) -> dict[str, str]:
+def _file_digests(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file under the folder's `arrays`, by its path relative to the folder."""
+
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -202,7 +215,7 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def _flush(*paths: Path) -> None:
-    """So that after a power cut, too, a new checkpoint is on the disk before an old one is gone."""
+    """Force the paths to the disk, so that even in a power cut a new checkpoint is safe before an old one is gone."""
     for path in paths:
         if path.is_dir() and os.name == "nt":  # Windows cannot open a directory, and flushes only writable files.
             continue
