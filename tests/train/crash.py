@@ -22,11 +22,11 @@ def main(directory, data, moment):
         if condition:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def watch(event, args):
+    def die_while_saving(event, args):
         if moment == "saving" and event == "open" and str(args[0]).endswith("manifest.json") and args[1] == "w":
             die_if(Path(directory, "step-000000012").exists())
 
-    def terminated(step):
+    def data_that_terminates(step):
         if step == 13 and moment == "terminated":
             os.kill(os.getpid(), signal.SIGTERM)
         elif step == 14:
@@ -36,8 +36,8 @@ def main(directory, data, moment):
         return toys.batch_at(step)
 
     jax.config.update("jax_num_cpu_devices", 8)
-    data = terminated if moment.startswith("terminated") else data
-    sys.addaudithook(watch)
+    data = data_that_terminates if moment.startswith("terminated") else data
+    sys.addaudithook(die_while_saving)
     run(directory, data, callback=lambda so_far: die_if(moment == "training" and so_far.step == 14), callback_every=7)
 
 

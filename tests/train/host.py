@@ -1,4 +1,4 @@
-"""`python host.py DIRECTORY RANK DEVICES SCENE` is one of two processes on loopback."""
+"""`python host.py DIRECTORY RANK DEVICES SCENARIO` runs one of the two processes of test_multihost.py, on loopback."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from densor import train
 from densor._common.raising import raise_if
 from train import toys
 
-ADDRESS = "127.0.0.1:7654"  # free, since each pair has a network namespace of its own
+ADDRESS = "127.0.0.1:7654"  # The port is free, since each pair of processes has a network namespace of its own.
 HEARTBEAT = 10
 
 
@@ -27,7 +27,7 @@ def spoiled(step):
 
 
 def answers():
-    """The user's code, which is the same for one process and for two."""
+    """Return the results of a user's code, which must be the same with one process and with two."""
 
     def noisy(x, key):
         return x - train.batch_moments(x)[0] + jax.random.normal(key, x.shape)
@@ -35,21 +35,21 @@ def answers():
     options, batch = {"in_axes": (None, 0, None), "reduce": "mean", "devices": 4}, toys.batch_at(0)
     with warnings.catch_warnings(action="ignore"):
         skipping = toys.fit_noisy(spoiled)
-    found = {
+    results = {
         "concat": train.Parallel(noisy, in_axes=(0, None), devices=4)(jnp.arange(8.0), jax.random.key(1)),
         "inside": train.Parallel(jax.grad(toys.squared_error), **options)(toys.MODEL, batch, None),
         "around": jax.grad(train.Parallel(toys.squared_error, **options), (0, 1))(toys.MODEL, batch, None),
         "arrays": toys.contents(toys.fit_noisy()),
         "skipping": toys.contents(skipping),
     }
-    return jax.tree.map(np.asarray, found)
+    return jax.tree.map(np.asarray, results)
 
 
 def long_run(directory, **options):
     return toys.fit_noisy(steps=30, checkpoint_dir=directory, checkpoint_every=8, **options)
 
 
-def survive(directory, rank, victim):
+def run_until_killed(directory, rank, victim):
     def die(so_far):
         if rank == victim:
             (directory / "death").touch()
@@ -59,7 +59,7 @@ def survive(directory, rank, victim):
 
 
 def endings(directory, rank):
-    """How runs end when something happens in the second process only."""
+    """Return how runs end when something happens in the second process only."""
 
     def ending(data=toys.ROWS, **options):
         try:
@@ -81,12 +81,12 @@ def endings(directory, rank):
         "short data": ending(map(toys.batch_at, range(7 if rank else 99))),
         "bad data": ending(lambda step: 1 / 0 if rank and step == 7 else toys.batch_at(step)),
         "failures": failures(),
-        "unshared": ending(steps=30, checkpoint_dir=directory / ("elsewhere" if rank else "run")),
+        "separate directories": ending(steps=30, checkpoint_dir=directory / ("elsewhere" if rank else "run")),
     }
 
 
 def failures():
-    """The errors that this process gets when a check fails on the last device, which is the second process's."""
+    """Return the errors that this process gets when a check fails on the last device, in the second process."""
 
     def checked(x):
         return raise_if(jnp.any(x > 2), x, lambda x: dn.SolveError(f"{x.max()} is too large"), x)
@@ -94,24 +94,24 @@ def failures():
     mesh, x = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,)), np.arange(4.0, dtype=np.float32)
     split = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("d")), x.__getitem__)
     summed = jax.shard_map(lambda x: jax.lax.psum(checked(x), "d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
-    found = []
+    errors = []
     for function in lambda _: train.Parallel(checked)(x), checked, jax.jit(checked), jax.jit(summed):
         try:
             function(split).block_until_ready()
         except (dn.SolveError, jax.errors.JaxRuntimeError) as error:
-            found.append((type(error).__name__, "3.0 is too large" in str(error)))
-    return found
+            errors.append((type(error).__name__, "3.0 is too large" in str(error)))
+    return errors
 
 
 def resume(directory, rank):
-    found, steps = {"answers": answers()}, []
+    results, steps = {"answers": answers()}, []
     long_run(directory / "run", callback=lambda so_far: steps.append(so_far.step), callback_every=1)
-    again = long_run(directory / "run")  # at once, while the first process may still be saving
-    found["resumed"] = steps[0], jax.tree.map(np.asarray, toys.contents(again))
-    (directory / f"found-{rank}").write_bytes(pickle.dumps((found, endings(directory, rank))))
+    again = long_run(directory / "run")  # This starts while the first process may still be saving.
+    results["resumed"] = steps[0], jax.tree.map(np.asarray, toys.contents(again))
+    (directory / f"results-{rank}").write_bytes(pickle.dumps((results, endings(directory, rank))))
 
 
-def main(directory, rank, devices, scene):
+def main(directory, rank, devices, scenario):
     jax.config.update("jax_num_cpu_devices", devices)
     jax.distributed.initialize(
         ADDRESS,
@@ -121,10 +121,10 @@ def main(directory, rank, devices, scene):
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=HEARTBEAT,
     )
-    if scene == "resume":
+    if scenario == "resume":
         resume(directory, rank)
     else:
-        survive(directory, rank, int(scene.removeprefix("kill-")))
+        run_until_killed(directory, rank, int(scenario.removeprefix("kill-")))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Resuming, and refusing to."""
+"""Checkpoints of `fit`: resuming from them, their format, and the cases in which `fit` refuses to resume."""
 
 import errno
 import hashlib
@@ -21,9 +21,9 @@ from numpy.testing import assert_array_equal
 import densor as dn
 from train import crash, flow_checkpoints
 from train.toys import (
-    HANG,
     MODEL,
     ROWS,
+    TIMEOUT,
     assert_close,
     assert_identical,
     batch_at,
@@ -64,7 +64,7 @@ def saved(original, tmp_path):
 
 
 def refusal(directory, run=resume, **options):
-    """The message of a refusal that changes nothing on the disk."""
+    """Check that resuming is refused and changes nothing on the disk, and return the error's message."""
     before = files(directory)
     with pytest.raises(dn.TrainingError, match="left as it is") as caught:
         run(directory, **options)
@@ -77,7 +77,7 @@ def refusal(directory, run=resume, **options):
 @on_cpu()
 def test_after_kill_9_the_same_call_ends_bit_identical(tmp_path, data, moment):
     command = [*script("crash.py"), tmp_path, data, moment]
-    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=HANG)
+    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=TIMEOUT)
     assert child.returncode == -signal.SIGKILL, child.stderr
     assert names(tmp_path)[-1] == "step-000000012"
     assert any(name.startswith(".") for name in names(tmp_path)) == (moment == "saving")
@@ -93,7 +93,7 @@ def test_after_kill_9_the_same_call_ends_bit_identical(tmp_path, data, moment):
 @on_cpu()
 def test_sigterm_saves_the_run_and_then_ends_the_process(tmp_path, moment):
     command = [*script("crash.py"), tmp_path, "function", moment]
-    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=HANG)
+    child = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=TIMEOUT)
     assert child.returncode == -signal.SIGTERM, child.stderr
     assert "Training was interrupted after 14 of 30 steps" in child.stderr
     assert names(tmp_path)[-1] == "step-000000014"
@@ -111,7 +111,7 @@ def test_a_programs_own_handler_of_sigterm_is_kept_and_its_exit_saves_the_run(tm
     assert names(tmp_path) == ["step-000000005"]
 
 
-def test_the_disk_is_fit_to_resume_from_at_every_moment_of_a_save(saved, tmp_path, monkeypatch):
+def test_the_directory_can_be_resumed_from_at_every_moment_of_a_save(saved, tmp_path, monkeypatch):
     moments = []
 
     def observed(function):
@@ -154,7 +154,7 @@ def test_an_iterator_is_wound_forward(tmp_path):
 
 
 @on_cpu()
-def test_another_number_of_devices(tmp_path):
+def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     for steps, devices in (4, 4), (8, 8), (12, 1):
         result = fit_plain(ROWS, batch_size=8, steps=steps, devices=devices, checkpoint_dir=tmp_path / "new" / "run")
     assert_close(contents(result), contents(fit_plain(ROWS, batch_size=8)))
@@ -188,7 +188,7 @@ def test_the_guards_count_survives_and_a_run_that_gave_up_can_go_on(tmp_path):
     assert_identical(result.model, fit_plain(lambda n: batch_at(n if n < 2 else n + 6), steps=14).model)
 
 
-def test_unusual_leaves(tmp_path):
+def test_unusual_leaves_survive_a_checkpoint(tmp_path):
     def loss(model, state, batch, key):
         key = jax.random.fold_in(state["key"], state["flag"])
         value = model["act"](model["half"] * jax.random.normal(key, (3,))).sum() + abs(model["z"]) + model["none"].sum()
@@ -250,17 +250,17 @@ def test_the_advice_for_a_damaged_checkpoint_works_and_an_old_damaged_one_is_nev
         ({"optimizer": optax.sgd(0.1)}, "another optimizer: `opt_state"),
     ],
 )
-def test_a_checkpoint_of_another_model(saved, change, message):
+def test_a_checkpoint_of_another_model_is_refused(saved, change, message):
     assert message in refusal(saved, **change)
 
 
-def test_a_newer_format(saved):
+def test_a_newer_format_is_refused(saved):
     (saved / "step-000000006" / "manifest.json").write_text('{"format_version": 3}')
     message = refusal(saved)
     assert "format version 3" in message and "Upgrade densor" in message
 
 
-def test_a_directory_that_cannot_be_made(saved):
+def test_a_directory_that_cannot_be_made_is_refused(saved):
     with pytest.raises(ValueError, match="`checkpoint_dir`"):
         resume(saved / "step-000000006" / "manifest.json")
 
@@ -370,7 +370,7 @@ def one_entry_changed():
 
 @pytest.mark.parametrize("steps", [6, 12])
 @pytest.mark.parametrize("data", [one_entry_changed(), jax.tree.map(lambda x: x[:32], ROWS)], ids=["entry", "fewer"])
-def test_a_checkpoint_of_a_run_on_other_arrays(original, saved, data, steps):
+def test_a_checkpoint_of_a_run_on_other_arrays_is_refused(original, saved, data, steps):
     assert "belongs to a run on other `data`" in refusal(saved, data=data, steps=steps)
     with pytest.raises(dn.TrainingError) as caught:
         resume(saved, data=data, steps=steps)

@@ -1,4 +1,4 @@
-"""`fit`, against a loop in NumPy."""
+"""Tests of `fit`, most of which compare it with a training loop in NumPy."""
 
 import dataclasses
 import itertools
@@ -20,14 +20,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import densor as dn
 from densor.train import batch_moments
 from densor.train.data import as_source
-from densor.train.devices import make_mesh
+from densor.train.sharding import make_mesh
 from train.toys import ADAM, MODEL, ROWS, assert_close, assert_identical, batch_at, contents, fit_plain, squared_error
 
 SGD = optax.sgd(0.1)
 
 
-def by_hand(batches):
-    """Adam at rate 0.05 on the squared error, in float64: the model, and each step's loss."""
+def numpy_adam(batches):
+    """Run Adam at rate 0.05 on the squared error in float64, and return the model and each step's loss."""
     p, m, v, t, losses = np.append(MODEL["w"], MODEL["b"]).astype(float), 0, 0, 0, []
     for batch in batches:
         x = np.column_stack([batch["x"], np.ones(len(batch["x"]))])
@@ -42,7 +42,7 @@ def by_hand(batches):
 
 def assert_trained_on(result, batches):
     # In float32, Adam's 1 - 0.999^t is off by 6e-5 of itself.
-    assert_close((result.model, result.losses), by_hand(batches), 1e-4)
+    assert_close((result.model, result.losses), numpy_adam(batches), 1e-4)
 
 
 def first(count, data=batch_at):
@@ -50,7 +50,7 @@ def first(count, data=batch_at):
 
 
 def spoiled_at(*steps):
-    """Data with a NaN in one row, which only the last device sees."""
+    """Return data that has a NaN at these steps, in a row that only the last device sees."""
 
     def data(step):
         batch = batch_at(step)
@@ -62,7 +62,7 @@ def spoiled_at(*steps):
 
 @pytest.fixture
 def ctrl_c():
-    """Sends a real SIGINT. A shell starts background jobs with that signal ignored."""
+    """Give a function that sends a real SIGINT. A handler is set, since background jobs ignore that signal."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: signal.raise_signal(signal.SIGINT)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
@@ -70,7 +70,7 @@ def ctrl_c():
 
 @pytest.mark.parametrize("devices", [1, 8, 4])
 @on_cpu()
-def test_a_function_of_the_step(devices):
+def test_data_may_be_a_function_of_the_step(devices):
     result = fit_plain(devices=devices)
     assert_trained_on(result, first(12))
     assert (result.state, result.metrics, result.interrupted) == (None, None, False)
@@ -184,7 +184,7 @@ def test_giving_up_with_no_good_step_carries_the_first_model():
 def test_giving_up_after_the_default_ten_names_the_leaves():
     with pytest.raises(dn.TrainingError, match=r"step 13, after 11 bad.*gradient\['b'\].*\n`batch\['y'\]`") as caught:
         fit_plain(spoiled_at(*range(3, 99)), steps=99)
-    assert_close(caught.value.model, by_hand(first(3))[0], 1e-4)
+    assert_close(caught.value.model, numpy_adam(first(3))[0], 1e-4)
 
 
 def test_a_model_that_would_overflow_is_kept():
@@ -195,20 +195,20 @@ def test_a_model_that_would_overflow_is_kept():
 
 
 @on_cpu()
-def test_batch_statistics_stay_in_step_across_devices():
+def test_batch_statistics_stay_equal_across_devices():
     def loss(w, state, x, key):
         mean, variance = batch_moments(x)
-        new = {"mean": mean, "variance": variance, "own": x.mean(), "count": state["count"] + 1, "name": "norm"}
-        apart = jax.lax.pmax(state["own"], "batch") - jax.lax.pmin(state["own"], "batch")
+        new = {"mean": mean, "variance": variance, "local": x.mean(), "count": state["count"] + 1, "name": "norm"}
+        apart = jax.lax.pmax(state["local"], "batch") - jax.lax.pmin(state["local"], "batch")
         return (w**2, {"apart": apart, "high": x[0] > 5, "one": 1}), new
 
-    state = {"mean": 0.0, "variance": 1.0, "own": 0.0, "count": 0, "name": "norm"}
+    state = {"mean": 0.0, "variance": 1.0, "local": 0.0, "count": 0, "name": "norm"}
     result = fit_plain(np.float32([0, 0, 10, 10]), loss=loss, model=1.0, state=state, has_aux=True, devices=2, steps=3)
-    assert result.state == {"mean": 5, "variance": 25, "own": 5, "count": 3, "name": "norm"}
+    assert result.state == {"mean": 5, "variance": 25, "local": 5, "count": 3, "name": "norm"}
     assert jax.tree.map(list, result.metrics) == {"apart": [0] * 3, "high": [0.5] * 3, "one": [1] * 3}
 
 
-def test_a_key_in_the_state_moves_on():
+def test_a_key_in_the_state_is_carried_to_the_next_step():
     def loss(w, state, batch, key):
         return w**2, jax.random.fold_in(state, 1)
 
@@ -250,17 +250,17 @@ def test_only_floating_arrays_are_trained_and_types_are_kept():
         return real + (model["z"] - 1j).real ** 2 + (model["z"] - 1j).imag ** 2
 
     model = {"half": jnp.ones(2, jnp.bfloat16), "single": 1.0, "z": 1 + 0j, "n": np.int32(2), "act": abs, "tag": "a"}
-    found = fit_plain(None, loss=loss, model=model, optimizer=optax.sgd(0.25), steps=1).model
-    assert (found.pop("act"), found.pop("tag")) == (abs, "a")
+    actual = fit_plain(None, loss=loss, model=model, optimizer=optax.sgd(0.25), steps=1).model
+    assert (actual.pop("act"), actual.pop("tag")) == (abs, "a")
     expected = {"half": np.full(2, 0.5, jnp.bfloat16), "single": np.float32(0), "z": np.complex64(0.5 + 0.5j)}
-    assert_identical(found, {**expected, "n": np.int32(2)})
+    assert_identical(actual, {**expected, "n": np.int32(2)})
     assert model["half"].tolist() == [1, 1]
 
 
 def test_float64(x64):
     model, data = jax.tree.map(np.float64, (MODEL, ROWS))
     result = fit_plain(data, model=model)
-    assert_close((result.model, result.losses), by_hand([data] * 12), 1e-12)
+    assert_close((result.model, result.losses), numpy_adam([data] * 12), 1e-12)
 
 
 def test_a_line_search_sees_the_whole_batch():
@@ -413,8 +413,8 @@ def padded_error(model, batch, key):
     return squared_error({"w": model["w"], "b": model["b"]}, batch, key) + jnp.sum(model["padding"] ** 2)
 
 
-def test_a_large_model_goes_back_after_bad_steps():
-    """It is updated in place, so a bad step spoils it and the steps before it run again."""
+def test_a_large_model_is_rolled_back_after_bad_steps():
+    """A large model is updated in place, so a bad step destroys it and the steps before that one are replayed."""
     model, optimizer = {**MODEL, "padding": np.zeros(1 << 17, np.float32)}, optax.adam(0.05)
     options = {"key": jax.random.key(0), "devices": or_one(2), "max_consecutive_errors": 2, "steps": 30}
 
@@ -475,7 +475,7 @@ def test_a_strided_view_is_not_copied_whole():
         tracemalloc.stop()
 
 
-def test_draws_by_chain_are_refused_with_the_remedy():
+def test_draws_with_a_chain_axis_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match=r"4 rows only.*\(4, 100, 2\).*merge the two"):
         dn.train.fit(squared_error, MODEL, np.zeros((4, 100, 2)), SGD, key=jax.random.key(0), steps=1, batch_size=64)
 
@@ -489,24 +489,24 @@ def test_a_loss_that_gathers_the_whole_batch_has_its_gradient():
     assert_allclose([run.losses[0], run.model], [x.var(), 1 - 0.1 * 2 * x.var()], atol=1e-6)
 
 
-def spent(*_, **__):
+def raise_stop_iteration(*_, **__):
     return next(iter([]))
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"loss": spent},
-        {"optimizer": optax.GradientTransformation(optax.identity().init, spent)},
-        {"optimizer": optax.GradientTransformation(spent, optax.identity().update)},
-        {"optimizer": optax.sgd(spent)},
+        {"loss": raise_stop_iteration},
+        {"optimizer": optax.GradientTransformation(optax.identity().init, raise_stop_iteration)},
+        {"optimizer": optax.GradientTransformation(raise_stop_iteration, optax.identity().update)},
+        {"optimizer": optax.sgd(raise_stop_iteration)},
     ],
     ids=["loss", "update", "init", "schedule"],
 )
 def test_stop_iteration_from_the_users_code_is_their_error(change):
     with pytest.raises(StopIteration) as caught:
         fit_plain(**change)
-    assert "spent" in [entry.name for entry in caught.traceback]
+    assert "raise_stop_iteration" in [entry.name for entry in caught.traceback]
 
 
 def big_endian(tree):
@@ -518,14 +518,14 @@ def as_frames(batch):
 
 
 @pytest.mark.parametrize("convert", [big_endian, as_frames])
-def test_data_as_users_have_it_gives_the_same_run(convert):
+def test_big_endian_arrays_and_data_frames_give_the_same_run(convert):
     for given, plain, options in [
         (convert(ROWS), ROWS, {"batch_size": 8}),
         (convert(batch_at(0)), batch_at(0), {}),
         (lambda step: convert(batch_at(step)), batch_at, {}),
     ]:
-        found, expected = fit_plain(given, model=big_endian(MODEL), **options), fit_plain(plain, **options)
-        assert_identical(contents(found), contents(expected))
+        actual, expected = fit_plain(given, model=big_endian(MODEL), **options), fit_plain(plain, **options)
+        assert_identical(contents(actual), contents(expected))
 
 
 def test_a_transfer_guard_applies_to_the_callback_and_not_to_fit():

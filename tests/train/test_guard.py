@@ -1,4 +1,4 @@
-"""`apply_if_finite`, against optax's guard and against the bare inner optimizer."""
+"""Tests that compare `apply_if_finite` with optax's guard and with the bare inner optimizer."""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ PARAMS = {"b": np.float32(0.5), "w": np.array([1.0, -2.0], np.float32)}
 
 
 def descend(optimizer, params, gradients):
-    """The parameters and the state after each gradient."""
+    """Return the parameters and the state after each gradient."""
 
     def step(carry, gradient):
         updates, state = optimizer.update(gradient, carry[1], carry[0])
@@ -28,19 +28,19 @@ def descend(optimizer, params, gradients):
 
 
 def over_devices(kind, function, count=2):
-    """`function` of each entry along the first axis, which has the name "i"."""
+    """Map `function` over the first axis with the transformation `kind`, under the axis name "i"."""
     if kind == "vmap":
         return jax.jit(jax.vmap(function, axis_name="i"))
     if kind == "pmap":
         return jax.pmap(function, axis_name="i", devices=jax.devices("cpu")[:count])
 
-    def on_share(*args):
+    def on_shard(*args):
         return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
 
     if kind == "Parallel":
-        return Parallel(on_share, devices=jax.devices("cpu")[:count], axis_name="i")
+        return Parallel(on_shard, devices=jax.devices("cpu")[:count], axis_name="i")
     mesh, split = Mesh(np.array(jax.devices("cpu")[:count]), ("i",)), PartitionSpec("i")
-    return jax.jit(jax.shard_map(on_share, mesh=mesh, in_specs=split, out_specs=split))
+    return jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=split, out_specs=split))
 
 
 def take(tree, index):
@@ -121,12 +121,12 @@ def test_devices_agree_only_with_an_axis_name(kind):
     def take_first(gradients):
         return {"a": gradients[0], "b": gradients[1]}
 
-    (updates, state), (own_updates, own_state) = over_devices(kind, both)(np.float32([[1, 1], [1, NAN]]))
+    (updates, state), (local_updates, local_state) = over_devices(kind, both)(np.float32([[1, 1], [1, NAN]]))
     assert not np.any(jax.tree.leaves((updates, state.inner_state)))
     assert state.notfinite_count.tolist() == [1, 1]
     assert state.bad_leaf == ["gradient['b']"] * 2
-    assert_allclose(own_updates["a"], [-1, 0], rtol=1e-4)
-    assert own_state.bad_leaf == [None, "gradient['b']"]
+    assert_allclose(local_updates["a"], [-1, 0], rtol=1e-4)
+    assert local_state.bad_leaf == [None, "gradient['b']"]
 
 
 def test_an_overflow_of_adams_second_moment_is_skipped():
@@ -169,7 +169,7 @@ INNER = {
 
 
 def minimise(optimizer, factors):
-    """Steps on `bowl`, with each gradient multiplied by a factor."""
+    """Take steps on `bowl`, with each gradient multiplied by a factor."""
     optimizer = optax.with_extra_args_support(optimizer)
 
     def step(carry, factor):

@@ -1,4 +1,4 @@
-"""`Parallel`: its results, its gradients and its refusals."""
+"""Tests of `Parallel`'s results, gradients and errors, and of `batch_moments`."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import densor as dn
 from densor.train import Parallel, batch_moments
-from train.toys import HANG, MODEL, assert_close, batch_at, fit_plain, squared_error
+from train.toys import MODEL, TIMEOUT, assert_close, batch_at, fit_plain, squared_error
 
 X = np.arange(1, 9, dtype=np.float32)
 RANDOM = np.random.RandomState(1)
@@ -36,7 +36,7 @@ def _with_enough_devices(request):
 
 
 def refusal(function, *args, **kwargs):
-    """The message of the one short error that the call raises."""
+    """Check that the call raises one short `ParallelError`, and return its message."""
     with pytest.raises(dn.ParallelError) as caught:
         function(*args, **kwargs)
     message = str(caught.value)
@@ -52,17 +52,17 @@ def test_it_calls_the_function_as_vmap_with_that_axis_name_would():
 
     w, columns, rows = (RANDOM.randn(*shape).astype(np.float32) for shape in [(3,), (3, 8), (8, 2)])
     parallel = Parallel(f, in_axes=[None, {"columns": -1, "rows": 0}], reduce=lambda x: x, devices=4, axis_name="i")
-    shares = {"columns": np.stack(np.split(columns, 4, 1)), "rows": rows.reshape(4, 2, 2)}
-    expected = jax.jit(jax.vmap(f, (None, 0), axis_name="i"))(w, shares, shift=X.reshape(4, 2))
+    shards = {"columns": np.stack(np.split(columns, 4, 1)), "rows": rows.reshape(4, 2, 2)}
+    expected = jax.jit(jax.vmap(f, (None, 0), axis_name="i"))(w, shards, shift=X.reshape(4, 2))
     assert_close(parallel(w, {"columns": columns, "rows": rows}, shift=X), expected)
 
 
 def test_each_result_can_have_its_own_reduction():
     rules = {"concat": "concat", "mean": "mean", "sum": "sum", "first": "first", "max": lambda x: x.max(0)}
-    found = Parallel(lambda x: (dict.fromkeys(rules, x), [1, "text", None]), reduce=(rules, "sum"), devices=4)(X)
+    actual = Parallel(lambda x: (dict.fromkeys(rules, x), [1, "text", None]), reduce=(rules, "sum"), devices=4)(X)
     expected = {"concat": X.tolist(), "mean": [4, 5], "sum": [16, 20], "first": [1, 2], "max": [7, 8]}
-    assert jax.tree.map(lambda x: x.tolist(), found[0]) == expected
-    assert found[1] == [4, "text", None]
+    assert jax.tree.map(lambda x: x.tolist(), actual[0]) == expected
+    assert actual[1] == [4, "text", None]
 
 
 def test_the_work_is_spread_over_the_devices_that_were_asked_for():
@@ -71,7 +71,7 @@ def test_the_work_is_spread_over_the_devices_that_were_asked_for():
     result = Parallel(lambda x: -x, devices=chosen)(X)
     assert_array_equal(result, -X)
     assert {shard.device: shard.data.tolist() for shard in result.addressable_shards} == {
-        device: share.tolist() for device, share in zip(chosen, np.split(-X, 4), strict=True)
+        device: shard.tolist() for device, shard in zip(chosen, np.split(-X, 4), strict=True)
     }
 
 
@@ -111,8 +111,8 @@ def test_batch_statistics_include_the_spread_between_devices():
     mean, variance = Parallel(batch_moments, reduce=lambda x: x, devices=2)(np.float32([0, 0, 10, 10]))
     assert (mean.tolist(), variance.tolist()) == ([5, 5], [25, 25])
     x = (1000 + RANDOM.randn(8, 3, 2)).astype(np.float32)  # where E[x^2] - E[x]^2 would lose a digit in one
-    found = Parallel(lambda x: batch_moments(x, (0, 1)), reduce="first")(x)
-    assert_close(found, (x.astype(float).mean((0, 1)), x.astype(float).var((0, 1))))
+    actual = Parallel(lambda x: batch_moments(x, (0, 1)), reduce="first")(x)
+    assert_close(actual, (x.astype(float).mean((0, 1)), x.astype(float).var((0, 1))))
 
 
 @pytest.mark.parametrize("devices", [1, 2, 4])
@@ -152,7 +152,7 @@ def test_transformations_around_collectives():
 
 @functools.cache
 def convolution():
-    """A network, a loss, images, and the loss's gradients without `Parallel`."""
+    """Return a network, a loss, images, and the loss's gradients without `Parallel`."""
     model = eqx.nn.Sequential([eqx.nn.Conv2d(1, 2, 3, key=jax.random.key(0)), eqx.nn.Lambda(jnp.tanh)])
 
     def loss(inputs):
@@ -168,7 +168,7 @@ def test_gradients_of_an_equinox_convolution(devices):
     options = {"in_axes": ((None, 0),), "devices": devices}
     assert_close(eqx.filter_grad(Parallel(loss, reduce="mean", **options))((model, images)), expected)
     of_model, of_images = Parallel(eqx.filter_grad(loss), reduce=("mean", "concat"), **options)((model, images))
-    assert_close((of_model, of_images / devices), expected)  # each device differentiates the mean of its own share
+    assert_close((of_model, of_images / devices), expected)  # each device differentiates the mean of its own shard
 
 
 def test_a_model_is_usable_on_its_own_between_parallel_calls():
@@ -183,7 +183,7 @@ def test_a_model_is_usable_on_its_own_between_parallel_calls():
         assert_allclose(alone(model, batch_at(0), None), alone(expected, batch_at(0), None), rtol=1e-5)
 
 
-def test_grad_and_vmap_around_take_what_other_devices_made():
+def test_grad_and_vmap_around_it_accept_arrays_from_other_devices():
     w, x, xs = Parallel(lambda x: (x.sum(), x, jnp.stack([x] * 3)), reduce=("sum", "concat", "sum"), devices=2)(X)
     parallel = Parallel(lambda w, x: jnp.mean(w * x), in_axes=(None, 0), reduce="mean", devices=4)
     assert_close(jax.grad(parallel, (0, 1))(w, x), (4.5, np.full(8, 4.5)))
@@ -296,7 +296,7 @@ def test_two_threads_are_not_taken_for_recursion():
     both_inside = threading.Barrier(2)
 
     def f(x):
-        both_inside.wait(HANG)
+        both_inside.wait(TIMEOUT)
         return lax.psum(x, "batch")
 
     parallel = Parallel(f, reduce="first", devices=2)
@@ -322,7 +322,7 @@ def test_two_threads_are_not_taken_for_recursion():
         ((X, "text"), ["`y` is a str"]),
     ],
 )
-def test_a_batch_that_cannot_be_shared(args, parts):
+def test_a_batch_that_cannot_be_split_is_refused(args, parts):
     message = refusal(ADD, *args)
     assert all(part in message for part in parts), message
     assert_array_equal(ADD(X, X), 2 * X)
@@ -331,7 +331,7 @@ def test_a_batch_that_cannot_be_shared(args, parts):
 ADD = Parallel(lambda x, y, *rest: x + y, devices=jax.devices("cpu")[:4])
 
 
-def test_other_misfits_are_named():
+def test_other_wrong_shapes_are_named():
     assert "`y` is a scalar" in refusal(ADD, X, y=jax.random.key(0))
     assert "`x` has 10 rows" in refusal(jax.jit(ADD), np.ones(10), np.ones(10))
     assert "`x` has shape (8,), so it has no axis 1" in refusal(Parallel(lambda x: x, in_axes=1), X)
@@ -427,5 +427,5 @@ def test_results_and_gradients_combine_with_arrays_on_the_users_mesh(transform):
     mesh = jax.make_mesh((2,), ("mine",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         x = jax.device_put(X, jax.P("mine"))
-        found = transform(jax.grad(lambda x: jnp.sum(Parallel(jnp.square, devices=2)(x) * x)))(x)
-    np.testing.assert_array_equal(found, 3 * X**2)
+        actual = transform(jax.grad(lambda x: jnp.sum(Parallel(jnp.square, devices=2)(x) * x)))(x)
+    np.testing.assert_array_equal(actual, 3 * X**2)

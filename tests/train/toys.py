@@ -1,4 +1,4 @@
-"""What the training tests and their child processes share: a small problem, and ways to compare trees."""
+"""A small regression problem and ways to compare pytrees, for the training tests and their child processes."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 from densor import train
 
-HANG = 300  # seconds, far beyond what anything here needs
+TIMEOUT = 300  # A wait of this many seconds counts as a hang. Nothing here needs nearly as long.
 ADAM = optax.adam(0.05)
 _random = np.random.RandomState(0)
 ROWS = {"x": _random.randn(40, 3).astype(np.float32), "y": _random.randn(40).astype(np.float32)}
@@ -25,7 +25,7 @@ def squared_error(model, batch, key):
 
 
 def noisy_error(model, state, batch, key):
-    """It uses the key, a state and metrics, so that losing any of them shows."""
+    """A loss that uses the key, a state and metrics, so that a run which loses any of them gives another result."""
     x = batch["x"] * jax.random.bernoulli(key, 0.8, batch["x"].shape) - state["mean"]
     loss = squared_error(model, {**batch, "x": x}, key)
     return (loss, {"size": jnp.abs(x).mean()}), {"mean": 0.9 * state["mean"] + 0.1 * batch["x"].mean(0)}
@@ -36,16 +36,17 @@ def batch_at(step):
 
 
 def fit_plain(data=batch_at, *, loss=squared_error, model=MODEL, optimizer=ADAM, **options):
-    usual = {"key": jax.random.key(0), "steps": 12, "devices": or_one(4)}
-    return train.fit(loss, model, data, optimizer, **{**usual, **options})
+    defaults = {"key": jax.random.key(0), "steps": 12, "devices": or_one(4)}
+    return train.fit(loss, model, data, optimizer, **{**defaults, **options})
 
 
 def fit_noisy(data=ROWS, **options):
-    fixed = {"state": {"mean": np.zeros(3, np.float32)}, "has_aux": True, "batch_size": 8}
-    return fit_plain(data, loss=noisy_error, **{**fixed, **options})
+    defaults = {"state": {"mean": np.zeros(3, np.float32)}, "has_aux": True, "batch_size": 8}
+    return fit_plain(data, loss=noisy_error, **{**defaults, **options})
 
 
 def contents(result):
+    """Return the fields of a `FitResult` as a pytree that can be compared."""
     return result.model, result.state, result.opt_state, result.losses, result.metrics, result.skipped
 
 
@@ -61,7 +62,7 @@ def _on_host(x):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """By default, to about a hundred roundings in float32 of numbers near 1."""
+    """Compare two pytrees. The default tolerance is about a hundred roundings in float32 of numbers near 1."""
     for name, a, b in _pairs(actual, expected):
         assert a.shape == b.shape, name
         assert_allclose(a.astype(complex), b.astype(complex), rtol=tolerance, atol=tolerance, err_msg=name)

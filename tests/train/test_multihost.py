@@ -1,4 +1,4 @@
-"""Two real processes, in a network namespace that has only loopback."""
+"""Training on several hosts, tested with two real processes in a network namespace that has only loopback."""
 
 import contextlib
 import os
@@ -12,12 +12,13 @@ import pytest
 from helpers import on_cpu
 
 from train import host
-from train.toys import HANG, assert_close, assert_identical, child_environment, contents, fit_noisy, script
+from train.toys import TIMEOUT, assert_close, assert_identical, child_environment, contents, fit_noisy, script
 
 pytest.importorskip("orbax.checkpoint")
 
 
 def isolated(commands):
+    """Return a command line that runs the shell `commands` in a new network namespace."""
     # gloo listens on the address of the host's name.
     user = [] if os.geteuid() == 0 else ["-r"]
     return ["unshare", *user, "-n", "-u", "sh", "-c", f"ip link set lo up && hostname localhost || exit 1\n{commands}"]
@@ -27,19 +28,19 @@ def isolated(commands):
 def _needs_a_namespace():
     if not shutil.which("unshare"):
         pytest.skip("without unshare, the processes cannot be kept on loopback")
-    trial = subprocess.run(isolated("true"), capture_output=True, text=True, timeout=HANG)
+    trial = subprocess.run(isolated("true"), capture_output=True, text=True, timeout=TIMEOUT)
     if trial.returncode:
         pytest.skip(f"no network namespace can be made to keep the processes on loopback: {trial.stderr.strip()}")
 
 
-def run_pair(directory, devices, scene):
-    """Each process's exit status and output."""
+def run_pair(directory, devices, scenario):
+    """Run two processes of host.py, and return the exit status and output of each."""
     start = shlex.join([*script("host.py"), str(directory)])
-    commands = [f"({start} {n} {devices} {scene} >log-{n} 2>&1; echo $? >status-{n}) &" for n in (0, 1)]
+    commands = [f"({start} {n} {devices} {scenario} >log-{n} 2>&1; echo $? >status-{n}) &" for n in (0, 1)]
     command = isolated("\n".join([*commands, "wait"]))
     with subprocess.Popen(command, cwd=directory, env=child_environment(), start_new_session=True) as pair:
         try:
-            pair.wait(HANG)
+            pair.wait(TIMEOUT)
         finally:
             if pair.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
@@ -48,7 +49,7 @@ def run_pair(directory, devices, scene):
 
 
 def kill(directory, devices, victim):
-    """The output of the other process, which must end by itself with an error."""
+    """Have one process killed, and return the output of the other, which must end by itself with an error."""
     ends = run_pair(directory, devices, f"kill-{victim}")
     status, output = ends[1 - victim]
     assert ends[victim][0] == 128 + signal.SIGKILL, ends[victim][1]
@@ -61,16 +62,16 @@ def kill(directory, devices, victim):
 
 @on_cpu()
 def test_two_processes_outlive_a_death_and_give_the_one_process_result(tmp_path):
-    """One test, since each pair of processes is costly and the second resumes what the first left."""
+    """This is one test because each pair of processes is costly, and the second pair resumes the first pair's run."""
     output = kill(tmp_path, devices=1, victim=1)
     assert "TrainingError: Training stopped after 20 steps, probably because another process has died" in output
     ends = run_pair(tmp_path, 2, "resume")
     assert [status for status, _ in ends] == [0, 0], ends
-    (found, first), (same, second) = (pickle.loads((tmp_path / f"found-{n}").read_bytes()) for n in (0, 1))
-    assert_identical(found, same)
-    assert_close(found["answers"], host.answers())
+    (results, first), (same, second) = (pickle.loads((tmp_path / f"results-{n}").read_bytes()) for n in (0, 1))
+    assert_identical(results, same)
+    assert_close(results["answers"], host.answers())
 
-    first_step, resumed = found["resumed"]
+    first_step, resumed = results["resumed"]
     assert first_step == 21  # the survivor saved what it had
     fit_noisy(steps=20, devices=2, checkpoint_dir=tmp_path / "alone", checkpoint_every=20)
     assert_close(resumed, contents(host.long_run(tmp_path / "alone")))
@@ -83,5 +84,6 @@ def test_two_processes_outlive_a_death_and_give_the_one_process_result(tmp_path)
         assert first[name].startswith(f"TrainingError after {step}: Training stopped because process 1 failed")
         assert second[name].startswith(f"ZeroDivisionError after {step}")
     assert first["last error"] == "ended after 12" and second["last error"].startswith("ZeroDivisionError after 12")
-    assert first["unshared"] == second["unshared"] and "checkpoints of steps [30, 0]" in first["unshared"]
+    assert first["separate directories"] == second["separate directories"]
+    assert "checkpoints of steps [30, 0]" in first["separate directories"]
     assert first["failures"] == second["failures"] == [("SolveError", True)] * 2 + [("JaxRuntimeError", True)] * 2

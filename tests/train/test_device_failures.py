@@ -1,4 +1,4 @@
-"""A failure on one device must not leave the others waiting in a collective."""
+"""Failures inside `Parallel` and `fit` must reach their own caller, and leave no device waiting in a collective."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -45,9 +45,9 @@ def test_a_mesh_that_the_user_has_set_is_no_obstacle():
         return jnp.mean((x - w) ** 2)
 
     with jax.set_mesh(jax.make_mesh((8,), ("mine",), devices=jax.devices("cpu"))):
-        found = dn.train.Parallel(loss, in_axes=(None, 0), reduce="mean", devices=2)(0.0, np.full(4, 2.0))
+        actual = dn.train.Parallel(loss, in_axes=(None, 0), reduce="mean", devices=2)(0.0, np.full(4, 2.0))
         run = dn.train.fit(loss, 0.0, np.full(4, 2.0), optax.sgd(0.5), key=jax.random.key(0), steps=1, devices=2)
-    assert (found, run.model) == (4, 2)
+    assert (actual, run.model) == (4, 2)
 
 
 def test_a_solve_can_warn_and_spoil_only_the_failed_member():
@@ -55,8 +55,8 @@ def test_a_solve_can_warn_and_spoil_only_the_failed_member():
         return dn.ode.solve(lambda t, y, _: y * y, y0, 0.0, 1.0, throw="warn").y1
 
     with pytest.warns(dn.DensorWarning, match="(?s)member 2.*blows up"):
-        found = np.asarray(jax.jit(jax.vmap(end))(STARTS))
-    np.testing.assert_allclose(found, np.where(STARTS < 1, STARTS / (1 - STARTS), np.nan), rtol=1e-3)
+        actual = np.asarray(jax.jit(jax.vmap(end))(STARTS))
+    np.testing.assert_allclose(actual, np.where(STARTS < 1, STARTS / (1 - STARTS), np.nan), rtol=1e-3)
 
 
 def test_unconverged_transport_in_the_loss_warns_once_from_the_call_of_fit():
@@ -109,16 +109,16 @@ def test_a_parallel_does_not_get_the_error_of_another_thread():
 def test_threads_that_share_a_parallel_each_get_their_own_errors():
     parallel = dn.train.Parallel(limited, in_axes=(None, 0), reduce="mean", devices=or_one(2))
     with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda n: outcome(parallel, 0.0, np.array([1.0, n if n % 2 else 1])), range(2, 200)))
-    assert [str(x) for x in found] == [f"{n} is too large" if n % 2 else "1.0" for n in range(2, 200)]
+        actual = list(pool.map(lambda n: outcome(parallel, 0.0, np.array([1.0, n if n % 2 else 1])), range(2, 200)))
+    assert [str(x) for x in actual] == [f"{n} is too large" if n % 2 else "1.0" for n in range(2, 200)]
 
 
 def test_concurrent_fits_of_one_loss_each_get_their_own_failures():
-    optimizer, in_step = optax.sgd(0.1), threading.Barrier(2, timeout=120)
+    optimizer, barrier = optax.sgd(0.1), threading.Barrier(2, timeout=120)
 
     def run(value):
         def data(step):
-            in_step.wait()
+            barrier.wait()
             return np.array([0, value], np.float32)
 
         options = {"key": jax.random.key(0), "steps": 4, "max_consecutive_errors": 3, "devices": or_one(2)}
