@@ -1,8 +1,9 @@
-"""Runs a CUDA kernel's own LLVM code on the CPU, over an emulated grid, and has `ptxas` assemble its PTX.
+"""A GPU emulator, which runs a CUDA kernel's own LLVM code on the CPU. It also has `ptxas` assemble the PTX.
 
 Each thread is a coroutine that runs alone until it reaches a barrier or a compare-and-swap, so a missing barrier shows
-as a wrong result. Blocks run on XLA's threads, and every other one takes its threads backwards. Shared memory starts as
-NaN and has a margin of NaN on each side. `ex2` is as wrong as NVIDIA allows.
+as a wrong result. Blocks run on XLA's threads, and every other block runs its threads in reverse order. Shared memory
+starts as NaN, and has a margin of NaN on each side to detect overruns. The instruction `ex2` is given the largest error
+that NVIDIA allows.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import llvmlite.binding as llvm
 from benchmarks.kernels import instructions
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.cuda import trial
-from densor.llvm import machine, target
+from densor.llvm import target
 from densor.runtime import cpu_jit, ffi, ptx_launch
 
 FAULTS = ("the threads of a block met at different barriers", "a thread wrote outside shared memory")
@@ -133,8 +134,8 @@ margins:
   %above = call i32 @memcmp(ptr %beyond, ptr %fresh, i64 $margin)
   %either = or i32 %below, %above
   %spoilt = icmp ne i32 %either, 0
-  br i1 %spoilt, label %strayed, label %done
-strayed:
+  br i1 %spoilt, label %overrun, label %done
+overrun:
   call void inttoptr (i64 $report to ptr)(i32 1)
   br label %done
 done:
@@ -144,7 +145,7 @@ done:
 
 
 def _as_coroutine(text):
-    """The kernel as a function of one thread. Only what is special to a GPU is replaced."""
+    """Return the kernel as a coroutine for one thread. Only what is special to a GPU is replaced."""
     numbers = itertools.count(1)
 
     def pause(status=None):
@@ -173,10 +174,11 @@ def _as_coroutine(text):
 
 
 def shared_bytes(kernel):
-    return int(found[1]) if (found := re.search(r"@shared = .*\[(\d+) x i8\]", kernel.llvm_ir)) else 0
+    return int(match[1]) if (match := re.search(r"@shared = .*\[(\d+) x i8\]", kernel.llvm_ir)) else 0
 
 
 def _module(kernel, name):
+    """Return a CPU module that runs each block of the kernel as one task."""
     count = len(re.search(r"@densor\((.*?)\)", kernel.llvm_ir)[1].split(","))
     loads = (
         f"%at{n} = getelementptr ptr, ptr %buffers, i64 {n}\n%buffer{n} = load ptr, ptr %at{n}" for n in range(count)
@@ -198,20 +200,22 @@ def _module(kernel, name):
 
 @functools.cache
 def _host():
-    host = target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    return host, machine.new_machine(host, 0)
+    host = target.make_target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
+    return host, target.new_machine(host, 0)
 
 
 def compile_for_host(kernel):
-    """The name of a custom call that runs the kernel, and its address."""
-    assert cpu_jit.is_available()
+    """Return the name of a custom call that runs the kernel on the CPU, and the address of its handler."""
+    assert cpu_jit.unavailable_reason() is None
     assert 1 <= kernel.threads <= 1024
     name = f"emulated_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]}"
-    with machine.lock:
+    with target.lock:
         host, generator = _host()
-        module, _ = machine.optimised(_module(kernel, name), host, 0)
+        module, _ = target.parse_and_optimise(_module(kernel, name), host, 0)
         passes = llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(speed_level=0))
-        passes.getModulePassManager().run(module, passes)  # which turns coroutines into functions
+        passes.getModulePassManager().run(module, passes)  # These passes turn coroutines into functions.
         cpu_jit._engine().add_object_file(llvm.ObjectFileRef.from_data(generator.emit_object(module)))
         cpu_jit._engine().finalize_object()
         return name, cpu_jit._engine().get_function_address(name)
@@ -219,6 +223,7 @@ def compile_for_host(kernel):
 
 @functools.cache
 def registered(kernel):
+    """Check the kernel's PTX, register its emulation with XLA, and return the name and the address of that."""
     ptx = ptx_launch.named_ptx(kernel)
     assert shared_bytes(kernel) <= 48 << 10
     for architecture in instructions.ARCHITECTURES if instructions.tool("ptxas") else ():
@@ -231,12 +236,13 @@ def registered(kernel):
 
 
 def call(kernel, results, buffers, aliases):
+    """Emulate `ptx_launch.call`."""
     return list(jax.ffi.ffi_call(registered(kernel)[0], results, input_output_aliases=dict(aliases))(*buffers))
 
 
 @contextlib.contextmanager
 def emulated(monkeypatch):
-    """Inside, `backend="cuda"` runs on the CPU."""
+    """Make `backend="cuda"` run in the emulator, and fail afterwards if a kernel misused barriers or shared memory."""
     choose = dispatch.choose
     monkeypatch.setattr(dispatch, "choose", lambda comp, name, on: choose(comp, name, name if name == "cuda" else on))
     monkeypatch.setattr(ptx_launch, "call", call)

@@ -1,4 +1,4 @@
-"""Runs native code outside XLA, on arrays that end or begin at a page which the process may not touch."""
+"""Running native code outside XLA, on arrays between guard pages ("fences") that the process may not touch."""
 
 import contextlib
 import ctypes
@@ -16,10 +16,11 @@ from densor.runtime import cpu_jit, ffi, ptx_launch
 
 _libc = ctypes.CDLL(None)
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-_no_pool = _FUNCTION(lambda _: 1)  # any error will do
+_no_pool = _FUNCTION(lambda _: 1)  # Any pointer but null is an error.
 
 
 def fenced(array, at_end):
+    """Return a copy of `array` that ends at a guard page if `at_end` is true, and otherwise begins at one."""
     page = mmap.PAGESIZE
     pages = -(-array.nbytes // page) + 2
     memory = np.frombuffer(mmap.mmap(-1, pages * page), np.uint8)
@@ -32,7 +33,7 @@ def fenced(array, at_end):
 
 
 def _call_handler(address, operands, results):
-    """A call frame such as XLA makes, from a runtime that has no threads to lend."""
+    """Call a handler with a call frame like XLA's, whose API refuses every request for threads."""
     alive = []
 
     def words(fields):
@@ -54,7 +55,7 @@ def _call_handler(address, operands, results):
 
 @contextlib.contextmanager
 def fenced_kernels(monkeypatch, seed):
-    """Inside, each kernel runs at once and between fences, so that a stray access ends the process."""
+    """Make each kernel run eagerly and between guard pages, so that an access out of bounds ends the process."""
     rng = random.Random(seed)
 
     def fenced_call(address, results, buffers, aliases):
@@ -65,9 +66,9 @@ def fenced_kernels(monkeypatch, seed):
             _call_handler(address, operands, outputs)
         return [np.array(output) for output in outputs]
 
-    def call(self, correction, results, *buffers, input_output_aliases=()):
+    def call(self, correction, results, buffers, aliases):
         address = cpu_jit.handler_address(self.llvm_ir(correction), self.target)
-        return fenced_call(address, results, buffers, input_output_aliases)
+        return fenced_call(address, results, buffers, aliases)
 
     def launched(kernel, results, buffers, aliases):
         return fenced_call(emulator.registered(kernel)[1], results, buffers, aliases)

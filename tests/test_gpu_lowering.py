@@ -1,4 +1,4 @@
-"""What is compiled for a GPU has nothing that only a CPU can run. Lowering needs no GPU, so this runs anywhere."""
+"""Programs that are lowered for a GPU hold nothing that only a CPU can run. Lowering needs no GPU."""
 
 import re
 
@@ -24,7 +24,7 @@ def for_gpu(jitted, *args):
 
 
 def rounded_products(text):
-    """Those that a GPU may compute from factors of 11 bits."""
+    """Return the matrix products that a GPU may compute with their factors rounded to 11 bits."""
     return [line for line in text.splitlines() if "stablehlo.dot_general" in line and "HIGHEST" not in line]
 
 
@@ -41,13 +41,13 @@ def end_of_decay(size, **options):
 
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu(monkeypatch):
-    """With JAX's default precision. A callback can be lowered only with a client, so the CPU's stands in."""
+    """Restore JAX's default precision. A callback can be lowered only with a client, so the CPU's stands in."""
     monkeypatch.setattr(mlir.ModuleContext, "get_backend", lambda *_, **__: jax.devices("cpu")[0].client)
     with jax.default_matmul_precision(None):
         yield
 
 
-def test_the_search_finds_what_a_cpu_gets():
+def test_the_pattern_for_cpu_only_calls_matches_a_cpu_lowering():
     traced = jax.jit(lambda rate: end_of_decay(2)(rate) + jnp.linalg.det(rate * jnp.eye(5))).trace(1.0)
     found = set(CPU_ONLY.findall(traced.lower(lowering_platforms=("cpu",)).as_text()))
     assert found == {"xla_cpu", "inlineable", "lapack_", "python_cpu_callback"}
@@ -68,7 +68,7 @@ def test_a_solve_and_its_gradient(solver, size, adjoint):
 
 
 class Caught(Exception):
-    """Ends a run once its program is known, so that nothing is compiled."""
+    """An exception that ends a run as soon as its program is known, so that nothing is compiled."""
 
 
 def normal(x):

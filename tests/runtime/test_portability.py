@@ -1,4 +1,4 @@
-"""Native code asks little of its surroundings: a small stack, and a few functions that every system has."""
+"""Native code needs only a small stack, and a few functions that every operating system has."""
 
 import random
 import re
@@ -9,37 +9,38 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import CLOUD, on_cpu, run_python
-from kernels.backends.test_schedules import TARGETS
+from kernels.backends.test_cpu_schedules import TARGETS
 
 import densor as dn
+from densor.kernels.backends import dispatch
 from densor.kernels.backends.cpu import schedule, scheduler
 from densor.kernels.backends.cpu.backend import Native
-from densor.llvm import machine, target
+from densor.llvm import target
 from densor.runtime import cpu_jit, ffi
 
 LOG_MATMUL = "def f(float(N, K) a, float(K, M) b) -> o { o(i, j) logsumexp=! a(i, k) + b(k, j) }"
 DISTANCES = [(999, 3), (1001, 3), (1001,)]
 # On Windows llvmlite appends "-elf" to the triple, because LLVM's JIT links only ELF there.
-WINDOWS = target.describe("x86_64-pc-windows-msvc-elf", "x86-64-v3", "+avx2,+fma")
-MACOS = target.describe("arm64-apple-darwin23.0.0", "apple-m1", "")
+WINDOWS = target.make_target("x86_64-pc-windows-msvc-elf", "x86-64-v3", "+avx2,+fma")
+MACOS = target.make_target("arm64-apple-darwin23.0.0", "apple-m1", "")
 
 
 def modules(monkeypatch, cpu, source, dims, dtype=np.float32, gradient=False):
-    """The LLVM modules that a program, or its gradient, comes to for a processor. None is compiled."""
-    assert cpu_jit.is_available()
-    found, kernel = [], dn.define(source, backend="cpu")
+    """Return the LLVM modules of a program or its gradient for a processor, without compiling them."""
+    assert cpu_jit.unavailable_reason() is None
+    texts, kernel = [], dn.define(source, backend="cpu")
     function = jax.grad(lambda *args: kernel(*args).sum()) if gradient else kernel
     with monkeypatch.context() as patch:
         patch.setattr(target, "host", lambda: cpu)
-        patch.setattr(cpu_jit, "register", lambda text, *_: found.append(text) or "unused")
+        patch.setattr(cpu_jit, "register", lambda text, *_: texts.append(text) or "unused")
         traced = jax.jit(function).trace(*(jax.ShapeDtypeStruct(shape, dtype) for shape in dims))
         traced.lower(lowering_platforms=("cpu",))
-    assert found
-    return found
+    assert texts
+    return texts
 
 
 def frame(text, cpu):
-    return machine.frame_bytes(machine.assembly(text, cpu))
+    return target.frame_bytes(target.assembly(text, cpu))
 
 
 @pytest.mark.parametrize("cpu", [*TARGETS.values(), WINDOWS, MACOS], ids=[*TARGETS, "Windows", "macOS"])
@@ -68,14 +69,14 @@ def test_the_frame_is_bounded_under_any_schedule(source, dims, name, monkeypatch
 
 
 def many_live_values(count):
-    """Each link of a chain is needed again after the last one."""
+    """Return a program that computes a chain of values, and needs every one of them again after the last."""
     links = "".join(f", t{n + 1} = t{n} * 0.999" for n in range(count))
     total = " + ".join(f"t{n}" for n in reversed(range(count + 1)))
     return f"def f(float(N, M) x) -> y {{ y(i) +=! {total} where t0 = x(i, j){links} }}"
 
 
 def many_constants(count):
-    """LLVM itself would move a vector of each constant out of the loop, and then spill it."""
+    """Return a program with many constants, each of which LLVM would hoist out of the loop as a vector, and spill."""
     return f"def f(float(N, M) x) -> y {{ y(i, j) = {' + '.join(f'(x(i, j) - {n}.5)' for n in range(count))} }}"
 
 
@@ -96,7 +97,7 @@ def test_code_that_spills_to_the_heap_gives_the_same_bits(shortcuts, monkeypatch
     monkeypatch.setattr(Native, "llvm_ir", lambda *args: texts.append(llvm_ir(*args)) or texts[-1])
     monkeypatch.setattr(cpu_jit, "MAX_FRAME_BYTES", 0)
     np.testing.assert_array_equal(dn.define(CLOUD)(*args), expected)
-    assert machine.UNOPTIMISED in texts[0]
+    assert target.UNOPTIMISED in texts[0]
 
 
 def test_a_log_matrix_product_runs_in_a_thread_with_a_small_stack():
@@ -126,7 +127,7 @@ def test_a_workspace_that_cannot_be_allocated_is_an_error(monkeypatch):
 
 
 def undefined_symbols(code):
-    """The names that a 64-bit ELF or Mach-O object leaves for the linker to find."""
+    """Return the names that a 64-bit ELF or Mach-O object leaves for the linker to find."""
     if code.startswith(b"\x7fELF"):
         sections = {section.name(): section.data() for section in llvm.ObjectFileRef.from_data(code).sections()}
         names = sections[b".strtab"]
@@ -165,8 +166,8 @@ def test_code_for_each_system_calls_only_what_that_system_has(cpu, magic, monkey
     ]
     called = set()
     for text in texts:
-        with machine.lock:
-            module, generator = machine.optimised(text, cpu, 2)
+        with target.lock:
+            module, generator = target.parse_and_optimise(text, cpu, 2)
             code = generator.emit_object(module)
         assert code.startswith(magic)
         called |= undefined_symbols(code)
@@ -190,6 +191,9 @@ def test_the_warning_gives_the_true_cause(module, name, replacement, cause, monk
     monkeypatch.setattr(module, name, replacement)
     monkeypatch.setattr(cpu_jit, "_engine", cpu_jit._engine.__wrapped__)
     monkeypatch.setattr(cpu_jit, "_addresses", {})
+    monkeypatch.setattr(cpu_jit, "unavailable_reason", cpu_jit.unavailable_reason.__wrapped__)
+    dispatch._warn_once.cache_clear()
+    kernel = dn.define("def f(float(N) x) -> s { s +=! x(i) }", backend="cpu")
     with pytest.warns(dn.DensorWarning, match=re.escape(cause)) as caught:
-        assert not cpu_jit.is_available.__wrapped__()
+        assert "native code cannot be called here" in kernel.explain(np.ones(3))
     assert "jax" not in str(caught[0].message)

@@ -1,4 +1,4 @@
-"""Native code as a citizen of the process: threads, lifetimes, and what it needs of the machine."""
+"""Native code behaves well in a process: with threads, with garbage collection, and with no tools installed."""
 
 import gc
 import pickle

@@ -1,37 +1,47 @@
-"""The text of one LLVM function: structured control flow, memory, and reuse of equal instructions.
+"""The builder of one LLVM function, with variables, memory access and structured control flow.
 
-Text is several times quicker to build than `llvmlite.ir` objects, and a kernel's first call pays for that.
+Branches and loops are context managers, so a generator reads like the code that it emits:
+
+    total = builder.variable(builder.const(0, F32))
+    with builder.loop(0, size) as i:
+        total.set(total.get() + builder.load(builder.element(data, i, F32), F32))
+
+The function is built as text. That is several times quicker than building `llvmlite.ir` objects, and the user waits for
+it on the first call.
+
+A CPU function keeps its large arrays in a *workspace*: a block of heap memory that its caller passes as `%workspace`.
 """
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from densor.kernels.ir.expr import BOOL, I64
-from densor.llvm.machine import UNOPTIMISED
 from densor.llvm.spilling import slot_bytes, spill
-from densor.llvm.target import Target
-from densor.llvm.values import POINTER, Value, literal, together, type_name
+from densor.llvm.target import UNOPTIMISED, Target
+from densor.llvm.values import BOOL, I64, POINTER, Instructions, Value, broadcast_all, type_name
 
+# Every CPU module defines this constant. Masked loads read it in place of an address that may be out of range.
+ZEROS = "@zeros = private constant [128 x i8] zeroinitializer, align 64"
 BYTE = np.dtype("uint8")
-ARRAY_ALIGNMENT = 64  # of the widest vector
-# A function's arrays go on the stack up to this total, and in a workspace on the heap beyond it. It holds the buffers
-# that the scheduler sizes for the nearest cache, which LLVM then addresses for free or keeps in registers.
+# This is the size in bytes of the widest vector.
+ARRAY_ALIGNMENT = 64
+# A function's arrays go on the stack up to this total, and in the workspace beyond it. The limit leaves room for
+# buffers that are sized for the L1 cache, which LLVM then addresses at no cost or keeps in registers.
 STACK_ARRAY_BYTES = 32 << 10
-# Without the widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer that.
-# Stack probes must stay off: in a large frame, those of LLVM 22 can overwrite a live register.
+# Without the two widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer narrower ones. Stack
+# probes must stay off: in a large frame, those of LLVM 22 can overwrite a live register.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
+    """Return the type that `dtype` has in memory, where a boolean takes a whole byte."""
     return BYTE if dtype == BOOL else dtype
 
 
 class Variable(NamedTuple):
-    """A value that changes. It lives on the stack until LLVM moves it to a register."""
+    """A mutable value. It lives in a stack slot, which LLVM's optimiser promotes to a register."""
 
     builder: "Builder"
     address: Value
@@ -42,48 +52,43 @@ class Variable(NamedTuple):
         return self.builder.load(self.address, self.dtype, self.lanes)
 
     def set(self, value: Value) -> None:
-        self.builder.store(self.address, value.spread(self.lanes))
+        self.builder.store(self.address, value.broadcast(self.lanes))
 
 
 class Procedure(NamedTuple):
-    """The text of a function that returns nothing, and how much heap memory it needs to be given."""
+    """The text of a function that returns nothing, and the size of the workspace that it needs."""
 
     text: str
     workspace_bytes: int
 
 
-class Builder:
+class Builder(Instructions):
+    """One LLVM function under construction."""
+
     def __init__(self, target: Target) -> None:
-        self.target = target
-        self.declarations: dict[str, str] = {}  # the other functions and the constants that this one uses
-        self.known: dict[Hashable, Value] = {}  # values that dominate this point, oldest first
+        super().__init__(target)
         self._stack_array_bytes = self._workspace_bytes = 0
-        self._values: dict[str, Value] = {}
-        self._variables: dict[str, Value] = {}  # the first value of each, by the name of its address
+        # The initial value of each variable, which gives its type, by the name of its address.
+        self._variables: dict[str, Value] = {}
         self._arrays: list[str] = []
-        self._lines: list[str] = []
-        self._names = itertools.count()
 
     def body(self, result: Value | None = None) -> str:
+        """Return the text between the braces of the function, which returns `result`."""
         variables = [f"{address} = alloca {first.type}" for address, first in self._variables.items()]
         return self._joined([*variables, *self._lines], result)
 
     def _joined(self, lines: Sequence[str], result: Value | None = None) -> str:
         return "\n  ".join(["entry:", *self._arrays, *lines, f"ret {result or 'void'}"])
 
-    def definition(self, name: str, parameters: str, result: Value) -> str:
-        """The finished function, for a small one that returns a value and has no workspace."""
-        return f"define internal {result.type} @{name}({parameters}) {_ATTRIBUTES} {{\n{self.body(result)}\n}}"
-
     @property
-    def most_frame_bytes(self) -> int:
-        """About the size of the stack frame if LLVM gave every value a slot of its own."""
+    def frame_bytes_bound(self) -> int:
+        """A rough upper bound of the stack frame's size, which assumes that LLVM spills every value."""
         return self._stack_array_bytes + sum(map(slot_bytes, self._values.values()))
 
     def procedure(self, name: str, parameters: str, spills: bool) -> Procedure:
-        """The finished function, which has `%workspace` among its parameters.
+        """Return the finished function. Its `parameters` must include `%workspace`.
 
-        With `spills`, it keeps its long-lived values there, and asks to be compiled without optimisation.
+        With `spills`, the function keeps its long-lived values in the workspace, and is compiled without optimisation.
         """
         if spills:
             lines, workspace_bytes = spill(self._lines, self._values, self._variables, self._workspace_bytes)
@@ -93,54 +98,24 @@ class Builder:
         text = f"define internal void @{name}({parameters}) {attributes} {{\n{body}\n}}"
         return Procedure(text, workspace_bytes)
 
-    def outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
-        """`emit(*args)`, as a call of a function that has the arguments' type."""
-        args = together(*args)
+    def call_outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
+        """Return `emit(*args)`, computed by a call of a separate function and not inline.
+
+        The function is defined once for each `name` and type. Its result must have the type of its first argument.
+        """
+        args = broadcast_all(*args)
         name = f"{name}.{args[0].lanes}.{args[0].dtype}"
         if name not in self.declarations:
             inner = Builder(self.target)
             inner.declarations = self.declarations
             parameters = [Value(inner, f"%p{n}", arg.dtype, arg.lanes) for n, arg in enumerate(args)]
-            self.declarations[name] = inner.definition(name, ", ".join(map(str, parameters)), emit(*parameters))
+            result = emit(*parameters)
+            head = f"define internal {result.type} @{name}({', '.join(map(str, parameters))}) {_ATTRIBUTES}"
+            self.declarations[name] = f"{head} {{\n{inner.body(result)}\n}}"
         return self.pure(f"call {args[0].type} @{name}({', '.join(map(str, args))})", args[0].dtype, args[0].lanes)
 
-    def const(self, number: float, dtype: np.dtype = I64) -> Value:
-        return Value(self, literal(number, dtype), dtype)
-
-    def vector(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
-        if len(numbers) == 1:
-            return self.const(numbers[0], dtype)
-        scalar = type_name(dtype)
-        return Value(self, f"<{', '.join(f'{scalar} {literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
-
-    def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        value = Value(self, f"%v{next(self._names)}", dtype, lanes)
-        self._values[value.ref] = value
-        self._lines.append(f"{value.ref} = {instruction}")
-        return value
-
-    def pure(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        """An instruction whose result depends on nothing but its text."""
-        if instruction not in self.known:
-            self.known[instruction] = self.emit(instruction, dtype, lanes)
-        return self.known[instruction]
-
-    def do(self, instruction: str) -> None:
-        """An instruction that has no result."""
-        self._lines.append(instruction)
-
-    def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
-        # LLVM completes the name of an intrinsic from its types; ours need only differ.
-        name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
-        self.declarations[name] = f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
-        passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)
-        return f"call {result} @{name}({', '.join(passed)})"
-
-    def intrinsic(self, name: str, args: Sequence[Value], dtype: np.dtype, lanes: int) -> Value:
-        return self.pure(self._call(name, type_name(dtype, lanes), args), dtype, lanes)
-
     def array(self, size: int) -> Value:
-        """`size` bytes that belong to this call of the function. Their contents start undefined."""
+        """Return the address of `size` uninitialised bytes, which last until the function returns."""
         address = Value(self, f"%s{next(self._names)}", POINTER)
         size += -size % ARRAY_ALIGNMENT
         if self._stack_array_bytes + size <= STACK_ARRAY_BYTES:
@@ -152,6 +127,7 @@ class Builder:
         return address
 
     def variable(self, start: Value) -> Variable:
+        """Return a new variable that is set to `start`."""
         address = Value(self, f"%s{next(self._names)}", POINTER)
         self._variables[address.ref] = start
         variable = Variable(self, address, start.dtype, start.lanes)
@@ -159,51 +135,55 @@ class Builder:
         return variable
 
     def element(self, base: Value, offset: Value | int, dtype: np.dtype = BYTE) -> Value:
-        """The address `offset` elements past `base`; one for each lane if `offset` is a vector."""
+        """Return the address `offset` elements past `base`. A vector of offsets gives a vector of addresses."""
         if offset == 0:
             return base
         offset = offset if isinstance(offset, Value) else self.const(offset)
         return self.pure(f"getelementptr {type_name(stored_type(dtype))}, {base}, {offset}", POINTER, offset.lanes)
 
     def load(self, address: Value, dtype: np.dtype, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Adjacent elements, or a gather if `address` is a vector. Lanes outside `mask` give 0."""
+        """Load adjacent elements, or gather if `address` is a vector. Lanes where `mask` is false give 0."""
         stored = stored_type(dtype)
         kind = type_name(stored, lanes)
         if mask is None and address.lanes == 1:
             return self.emit(f"load {kind}, {address}, align {stored.itemsize}", stored, lanes).to(dtype)
-        mask = self._opaque(mask, stored, lanes) if mask else self.const(True, BOOL).spread(lanes)
+        mask = self._hide_constant_lanes(mask, stored, lanes) if mask else self.const(True, BOOL).broadcast(lanes)
         name = "masked.gather" if address.lanes > 1 else "masked.load"
-        call = self._call(name, kind, [address, mask, self.const(0, stored).spread(lanes)])
+        call = self._call(name, kind, [address, mask, self.const(0, stored).broadcast(lanes)])
         return self.emit(call, stored, lanes).to(dtype)
 
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
+        """Store the lanes of `value` in adjacent elements, except the lanes where `mask` is false."""
         value = value.to(stored_type(value.dtype))
         if mask is None:
             self._lines.append(f"store {value}, {address}, align {value.dtype.itemsize}")
         else:
-            mask = self._opaque(mask, value.dtype, value.lanes)
+            mask = self._hide_constant_lanes(mask, value.dtype, value.lanes)
             self._lines.append(self._call("masked.store", "void", [value, address, mask]))
 
-    def _opaque(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
-        """`mask`, with no lane that LLVM knows, if the access is one that AVX2 splits in two.
+    def _hide_constant_lanes(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
+        """Return `mask`, with its constant lanes hidden from LLVM if the access is so wide that AVX2 splits it in two.
 
-        LLVM 22 can turn a half whose mask is all false into a plain load, which then reads past the array.
+        LLVM 22 can turn a half whose mask is known to be all false into a plain load, which then reads past the array.
+        LLVM cannot see through a volatile load of a zero.
         """
         if lanes * dtype.itemsize > 32:
             mask |= self.pure("load volatile i8, ptr @zeros", BYTE).to(BOOL)
-        return mask.spread(lanes)
+        return mask.broadcast(lanes)
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
-        count = len(self.known)
+        """Emit a basic block that ends by jumping to `then`. The values computed in it are unavailable afterwards."""
+        count = len(self.available)
         self._lines.append(f"{label}:")
         yield
         self._lines.append(f"br label %{then}")
-        while len(self.known) > count:
-            self.known.popitem()
+        while len(self.available) > count:
+            self.available.popitem()
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Run the code emitted in the `with` block only if the scalar `condition` is true."""
         name = f"if{next(self._names)}"
         self._lines.append(f"br {condition}, label %{name}, label %{name}.end")
         with self._block(name, f"{name}.end"):
@@ -212,7 +192,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
-        """A counter that runs from `start` up to `stop`."""
+        """Run the code emitted in the `with` block for each integer in `range(start, stop)`, which is yielded."""
         first, end = (self.const(bound) if isinstance(bound, int) else bound for bound in (start, stop))
         if isinstance(start, int) and stop == start + 1:
             yield first
@@ -227,29 +207,33 @@ class Builder:
         self._lines += [f"br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
 
     def repeat_until(self, attempt: Callable[[], Value]) -> None:
+        """Run the code that `attempt` emits again and again, until the boolean that it returns is true."""
         name = f"again{next(self._names)}"
         self._lines.append(f"br label %{name}")
         with self._block(name, name):
             self._lines += [f"br {attempt()}, label %{name}.end, label %{name}.on", f"{name}.on:"]
         self._lines.append(f"{name}.end:")
 
-    def trimmed(self, start: Value, stop: Value, matters: Callable[[Value], Value]) -> tuple[Value, Value]:
-        """A range, less the steps at either end for which `matters` does not hold."""
+    def trim_range(self, start: Value, stop: Value, is_needed: Callable[[Value], Value]) -> tuple[Value, Value]:
+        """Return the bounds of `range(start, stop)` without the leading and trailing steps that fail `is_needed`."""
         low, high = self.variable(start), self.variable(stop)
         for end, inward in ((low, 1), (high, -1)):
             name = f"trim{next(self._names)}"
             self._lines += [f"br label %{name}.test", f"{name}.test:"]
             self._lines.append(f"br {low.get() < high.get()}, label %{name}, label %{name}.end")
             with self._block(name, f"{name}.test"):
-                found = matters(end.get() + min(inward, 0))
-                self._lines += [f"br {found}, label %{name}.end, label %{name}.on", f"{name}.on:"]
+                stops = is_needed(end.get() + min(inward, 0))
+                self._lines += [f"br {stops}, label %{name}.end, label %{name}.on", f"{name}.on:"]
                 end.set(end.get() + inward)
             self._lines.append(f"{name}.end:")
         return low.get(), high.get()
 
-    def unless_rarely(self, rare: Value, usual: Value, instead: Callable[[], Value]) -> Value:
-        """`usual`, but `instead()` in the lanes where `rare` holds; computed only if there are any."""
-        result = self.variable(usual)
-        with self.when(rare.any().intrinsic("expect", False)):
-            result.set(rare.select(instead(), usual))
+    def with_slow_path(self, is_special: Value, fast: Value, slow: Callable[[], Value]) -> Value:
+        """Return `slow()` in the lanes where `is_special` is true, and `fast` in the others.
+
+        The code that `slow` emits runs only if some lane is special, which LLVM is told is unlikely.
+        """
+        result = self.variable(fast)
+        with self.when(is_special.any().intrinsic("expect", False)):
+            result.set(is_special.select(slow(), fast))
         return result.get()

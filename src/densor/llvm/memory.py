@@ -1,19 +1,23 @@
-"""Vectors to and from arrays, by the cheapest means that the stride allows. Masked lanes touch nothing."""
+"""Vector loads and stores, each by the cheapest instructions that its stride allows.
+
+A stride is the distance, in elements, between the addresses of neighbouring lanes. A mask is a boolean scalar or
+vector, or None to let every lane through. A lane whose mask is false loads 0, and its address may be out of range.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from densor.kernels.ir.expr import BOOL
 from densor.llvm.builder import Builder
-from densor.llvm.values import POINTER, Value
+from densor.llvm.values import BOOL, POINTER, Value
 
-MAX_SHUFFLED_STRIDE = 4  # up to here, a few loads and shuffles beat a gather
-ZEROS = "@zeros = private constant [128 x i8] zeroinitializer, align 64"
+# Up to this stride, a few whole-vector loads and shuffles are taken to be faster than a gather. That is an estimate:
+# the number of loads grows with the stride.
+MAX_SHUFFLED_STRIDE = 4
 
 
 def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
-    """A vector whose lanes are the given `(vector, lane)` pairs."""
+    """Return a vector assembled from `picks`, which gives the number of a vector and of a lane for each new lane."""
     result = vectors[picks[0][0]].shuffle([lane for _, lane in picks])
     for number in sorted({number for number, _ in picks} - {picks[0][0]}):
         lanes = [len(picks) + lane if source == number else n for n, (source, lane) in enumerate(picks)]
@@ -22,19 +26,21 @@ def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value
 
 
 def load_adjacent(builder: Builder, address: Value, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
+    """Load with stride 1. A scalar mask redirects the whole load to a block of zeros, which needs no masked load."""
     if mask and mask.lanes == 1:
         address, mask = mask.select(address, Value(builder, "@zeros", POINTER)), None
     return builder.load(address, dtype, lanes, mask)
 
 
 def load_reversed(builder: Builder, address: Value, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
+    """Load with stride -1, so that lane 0 is at `address` and the other lanes are below it."""
     backwards = list(reversed(range(lanes)))
     mask = mask.shuffle(backwards) if mask and mask.lanes > 1 else mask
     return load_adjacent(builder, builder.element(address, 1 - lanes, dtype), dtype, lanes, mask).shuffle(backwards)
 
 
 def load_strided(builder: Builder, address: Value, dtype: np.dtype, lanes: int, stride: int) -> Value:
-    """Every lane must be in range. Nothing is read outside the first and the last."""
+    """Load with a small stride, without a mask. Nothing is read outside the span from the first lane to the last."""
     offsets = [lane * stride for lane in range(lanes)]
     low, high = min(offsets), max(offsets)
     starts = [min(start, high + 1 - lanes) for start in range(low, high + 1, lanes)]
@@ -44,16 +50,20 @@ def load_strided(builder: Builder, address: Value, dtype: np.dtype, lanes: int, 
 
 
 def gather(builder: Builder, base: Value, offsets: Value, dtype: np.dtype, mask: Value | None) -> Value:
-    """Masked lanes read the first element instead, which spares targets without a gather their branches."""
+    """Load from an offset for each lane.
+
+    Masked lanes read element 0 and discard it. A masked gather would need a branch for each lane on a processor that
+    has no gather instruction.
+    """
     offsets = mask.select(offsets, 0) if mask else offsets
-    found = builder.load(builder.element(base, offsets, dtype), dtype, offsets.lanes)
-    return mask.select(found, 0) if mask else found
+    loaded = builder.load(builder.element(base, offsets, dtype), dtype, offsets.lanes)
+    return mask.select(loaded, 0) if mask else loaded
 
 
 def store_strided(builder: Builder, address: Value, value: Value, stride: int, active: int) -> None:
-    """Store the first `active` lanes."""
+    """Store the first `active` lanes of `value`, `stride` elements apart."""
     if stride == 1 and active > 1:
-        # A narrower vector, rather than a masked store, which some processors do slowly.
+        # Store a narrower vector, because some processors are slow at masked stores.
         builder.store(address, value if active == value.lanes else value.shuffle(list(range(active))))
         return
     for lane in range(active):
@@ -68,10 +78,11 @@ def store_interleaved(builder: Builder, address: Value, values: Sequence[Value])
         builder.store(builder.element(address, start, values[0].dtype), permute(values, picks))
 
 
-def first_lanes(builder: Builder, count: int, lanes: int) -> Value | None:
+def prefix_mask(builder: Builder, count: int, lanes: int) -> Value | None:
+    """Return the mask of the first `count` lanes, or None if those are all the lanes."""
     return builder.vector([lane < count for lane in range(lanes)], BOOL) if count < lanes else None
 
 
-def both(a: Value | None, b: Value | None) -> Value | None:
-    """The conjunction of two masks, where None lets every lane through."""
+def and_masks(a: Value | None, b: Value | None) -> Value | None:
+    """Return the mask of the lanes that both masks let through."""
     return a & b if a and b else a or b

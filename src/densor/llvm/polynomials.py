@@ -1,6 +1,8 @@
-"""The polynomials inside the math functions, fitted on first use in 50-digit arithmetic.
+"""The polynomials inside the math functions, which are fitted on first use in 50-digit arithmetic.
 
-Each interpolates its function at Chebyshev nodes, which is within a small factor of the best fit.
+Each polynomial interpolates its function at the Chebyshev nodes of an interval. The error of that interpolant is within
+a small factor of the error of the best (minimax) polynomial of the same degree. The tests check that the degrees are
+high enough for the math functions to be within 4 ulp (units in the last place).
 """
 
 import decimal
@@ -14,17 +16,22 @@ from typing import NamedTuple
 _CONTEXT = decimal.Context(prec=50)
 LN2 = Decimal(2).ln(_CONTEXT)
 HALF_PI = Decimal("1.5707963267948966192313216916397514420985846996875529")
+# This is the c of the change of variable u = (x - c) / (x + c), which maps x from 1 to 6 to an interval around 0.
 ERF_CENTRE = 2.5
 
 
 class _Fit(NamedTuple):
+    """A function to approximate from `low` to `high`."""
+
     function: Callable[[Decimal], Decimal]
     low: float
     high: float
-    degrees: tuple[int, int]  # for float32 and for float64
+    float32_degree: int
+    float64_degree: int
 
 
 def _series(coefficient: Callable[[int], Decimal]) -> Callable[[Decimal], Decimal]:
+    """Return the function that sums the first 31 terms of the power series whose k-th coefficient is given."""
     return lambda x: functools.reduce(lambda total, k: total * x + coefficient(k), range(30, -1, -1), Decimal(0))
 
 
@@ -33,33 +40,34 @@ def _root_pi() -> Decimal:
 
 
 def _scaled_erfc(u: Decimal) -> Decimal:
-    """exp(x^2) erfc(x) at u = (x - c) / (x + c), by Laplace's continued fraction (DLMF 7.9.1)."""
+    """Return exp(x^2) erfc(x) at u = (x - c) / (x + c), by Laplace's continued fraction (DLMF 7.9.1)."""
     x = Decimal(ERF_CENTRE) * (1 + u) / (1 - u)
     return 1 / (_root_pi() * functools.reduce(lambda tail, k: x + k / (2 * tail), range(400, 0, -1), x))
 
 
 _FITS = {
-    # exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f)
-    "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, (5, 11)),
-    "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, (4, 9)),
-    "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, (4, 10)),
+    # Each fit is the p of a formula: exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f).
+    "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, 5, 11),
+    "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, 4, 9),
+    "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, 4, 10),
     # With z the square of the argument: 2 atanh(s) = 2 s + s z p(z), sin(r) = r + r z p(z),
     # cos(r) = 1 + z p(z) and erf(x) = x p(z).
-    "log": _Fit(_series(lambda k: Decimal(2) / (2 * k + 3)), 0, 0.0295, (2, 7)),
-    "sin": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 3)), 0, 0.62, (2, 5)),
-    "cos": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 2)), 0, 0.62, (3, 6)),
-    "erf": _Fit(_series(lambda k: 2 * (-1) ** k / (_root_pi() * factorial(k) * (2 * k + 1))), 0, 1, (6, 11)),
-    "erfcx": _Fit(_scaled_erfc, -0.43, 0.42, (7, 15)),  # for x from 1 to 6
+    "log": _Fit(_series(lambda k: Decimal(2) / (2 * k + 3)), 0, 0.0295, 2, 7),
+    "sin": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 3)), 0, 0.62, 2, 5),
+    "cos": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 2)), 0, 0.62, 3, 6),
+    "erf": _Fit(_series(lambda k: 2 * (-1) ** k / (_root_pi() * factorial(k) * (2 * k + 1))), 0, 1, 6, 11),
+    "erfcx": _Fit(_scaled_erfc, -0.43, 0.42, 7, 15),  # for x from 1 to 6
 }
 
 
 @functools.cache
 def coefficients(name: str, itemsize: int) -> list[float]:
-    """The coefficients of a polynomial, highest power first."""
-    function, low, high, degrees = _FITS[name]
-    count = degrees[itemsize == 8] + 1
+    """Return the coefficients of a polynomial in `_FITS`, highest power first, for floats of `itemsize` bytes."""
+    function, low, high, float32_degree, float64_degree = _FITS[name]
+    count = (float64_degree if itemsize == 8 else float32_degree) + 1
     nodes = [Decimal((low + high + (high - low) * math.cos(math.pi * (k + 0.5) / count)) / 2) for k in range(count)]
     with decimal.localcontext(_CONTEXT):
+        # Compute Newton's divided differences, and then expand Newton's form of the interpolant into powers.
         differences = [function(node) for node in nodes]
         for order in range(1, count):
             for k in reversed(range(order, count)):
@@ -71,7 +79,10 @@ def coefficients(name: str, itemsize: int) -> list[float]:
 
 
 def split(number: Decimal, *widths: int) -> list[float]:
-    """Floats that add up to `number`: one of each width in bits, so that small multiples are exact, and the rest."""
+    """Return floats that add up to `number`: one with each of `widths` significant bits, and then the remainder.
+
+    A part with few bits can be multiplied by a small integer exactly, which Cody-Waite argument reduction relies on.
+    """
     parts = []
     for width in widths:
         fraction, exponent = math.frexp(number)

@@ -16,19 +16,22 @@ from collections.abc import Container, Mapping, Sequence
 
 from densor.llvm.values import Value
 
-_SHORT_RANGE = 8  # lines of LLVM text, whose values fit in the registers of any processor
-_LONGEST_BLOCK = 256  # lines, because LLVM takes time quadratic in the loads and stores of one basic block
+# A value that is used within this many lines stays in a register. So few values fit the registers of any processor.
+_SHORT_RANGE = 8
+# Basic blocks are cut at this many lines, because LLVM takes time quadratic in the loads and stores of one block.
+_LONGEST_BLOCK = 256
 
-_NAME = re.compile(r"%[vs]\d+")  # of a value, or of the address of a variable or an array
-_CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")  # a label, or a call of a real function
+_NAME = re.compile(r"%[vs]\d+")  # This matches a value, or the address of a variable or an array.
+_CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")  # This matches a label, or a call of a real function.
 
 
 def slot_bytes(value: Value) -> int:
-    """The memory that a spilled value takes. Most processors keep a mask in whole lanes of at least four bytes."""
+    """Return the memory that a spilled value takes. Most processors give each lane of a mask at least four bytes."""
     return max(value.dtype.itemsize, 4) * value.lanes
 
 
 def _in_short_blocks(lines: Sequence[str]) -> list[str]:
+    """Return the lines with a jump to a new basic block inserted about every `_LONGEST_BLOCK` lines."""
     cut = []
     for number, line in enumerate(lines):
         if number % _LONGEST_BLOCK == 0 and _NAME.match(line):
@@ -38,7 +41,7 @@ def _in_short_blocks(lines: Sequence[str]) -> list[str]:
 
 
 def _distant_uses(lines: Sequence[str], values: Container[str]) -> dict[int, list[str]]:
-    """For each line, the values that it uses too long after their definition for them to stay in registers."""
+    """Return, by line number, the values that are used too long after their definition to stay in registers."""
     defined: dict[str, int] = {}
     distant: dict[int, list[str]] = {}
     last_clobber = 0
@@ -52,32 +55,32 @@ def _distant_uses(lines: Sequence[str], values: Container[str]) -> dict[int, lis
 
 
 def _renamed(line: str, names: Mapping[str, str]) -> str:
-    return _NAME.sub(lambda found: names.get(found[0], found[0]), line)
+    return _NAME.sub(lambda match: names.get(match[0], match[0]), line)
 
 
 def spill(
     lines: Sequence[str], values: Mapping[str, Value], variables: Mapping[str, Value], start: int
 ) -> tuple[list[str], int]:
-    """Rewrite the instructions of a function, and say how large its workspace must then be.
+    """Rewrite the instructions of a function, and return them with the size that its workspace must then have.
 
     Args:
         lines: The instructions and labels, with no phi among them.
         values: The results of those instructions, by name.
-        variables: The first value of each variable, by the name of its address.
+        variables: The initial value of each variable, by the name of its address.
         start: The first unused byte of `%workspace`, which is aligned for any vector.
     """
     lines = _in_short_blocks(lines)
     distant = _distant_uses(lines, values)
     sizes = {name: slot_bytes(values[name]) for names in distant.values() for name in names}
     sizes |= {name: slot_bytes(first) for name, first in variables.items()}
-    widest_first = sorted(sizes, key=lambda name: -sizes[name])  # which aligns them all
+    widest_first = sorted(sizes, key=lambda name: -sizes[name])  # This order aligns every slot.
     *offsets, end = itertools.accumulate((sizes[name] for name in widest_first), initial=start)
-    places = dict(zip(widest_first, offsets, strict=True))
+    slots = dict(zip(widest_first, offsets, strict=True))
     rewritten: list[str] = []
 
     def address(name: str) -> str:
         pointer = f"%slot{len(rewritten)}"
-        rewritten.append(f"{pointer} = getelementptr i8, ptr %workspace, i64 {places[name]}")
+        rewritten.append(f"{pointer} = getelementptr i8, ptr %workspace, i64 {slots[name]}")
         return pointer
 
     for number, line in enumerate(lines):
@@ -86,7 +89,7 @@ def spill(
             source, names[name] = address(name), f"{name}.at{number}"
             rewritten.append(f"{names[name]} = load {values[name].type}, ptr {source}, align 1")
         rewritten.append(_renamed(line, names))
-        if (result := line.partition(" = ")[0]) in places:
+        if (result := line.partition(" = ")[0]) in slots:
             destination = address(result)
             rewritten.append(f"store {values[result]}, ptr {destination}, align 1")
     return rewritten, end

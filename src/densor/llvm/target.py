@@ -1,18 +1,23 @@
-"""The processor that code is generated for."""
+"""The processors that code is generated for, and compiling LLVM text for them through llvmlite."""
 
 import functools
+import hashlib
+import re
+import threading
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 
 class Target(NamedTuple):
-    name: str
+    """A processor: LLVM's description of it, and the facts that a code generator needs."""
+
+    name: str  # the instruction set, as users are told it
     triple: str
     cpu: str
     features: str
     vector_bytes: int
-    registers: int
+    registers: int  # the number of vector registers
     has_fma: bool
 
     @property
@@ -29,26 +34,108 @@ class Target(NamedTuple):
 
 
 # The driver compiles this PTX for any card of compute capability 8.0 or later.
-CUDA = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", "+ptx70", 4, 255, True)
+CUDA = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", "+ptx70", vector_bytes=4, registers=255, has_fma=True)
 
 
-def describe(triple: str, cpu: str, features: str) -> Target:
-    """The target with these LLVM names. `features` is a list such as "+avx2,+fma"."""
-    on = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    kinds = [
-        ("NEON", triple.startswith(("aarch64", "arm64")), 16, 32, True),
-        ("AVX-512", {"avx512f", "avx512vl", "avx512dq", "avx512bw"} <= on, 64, 32, True),
-        ("AVX2", {"avx2", "fma"} <= on, 32, 16, True),
-        ("SSE2" if triple.startswith("x86_64") else "generic", True, 16, 16, False),
-    ]
-    name, _, vector_bytes, registers, has_fma = next(kind for kind in kinds if kind[1])
-    return Target(name, triple, cpu, features, vector_bytes, registers, has_fma)
+def make_target(triple: str, cpu: str, features: str) -> Target:
+    """Return the target with these LLVM names. `features` is a list such as "+avx2,+fma"."""
+    enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        return Target("NEON", triple, cpu, features, vector_bytes=16, registers=32, has_fma=True)
+    if {"avx512f", "avx512vl", "avx512dq", "avx512bw"} <= enabled:
+        return Target("AVX-512", triple, cpu, features, vector_bytes=64, registers=32, has_fma=True)
+    if {"avx2", "fma"} <= enabled:
+        return Target("AVX2", triple, cpu, features, vector_bytes=32, registers=16, has_fma=True)
+    name = "SSE2" if triple.startswith("x86_64") else "generic"
+    return Target(name, triple, cpu, features, vector_bytes=16, registers=16, has_fma=False)
 
 
 @functools.cache
 def host() -> Target:
+    """Return the processor that this process runs on."""
     try:
         features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system
+    except RuntimeError:  # On some systems LLVM cannot list the features.
         features = ""
-    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return make_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+# LLVM's optimisations take more than linear time, so a CPU module with this many lines is not optimised. The number is
+# a judgement, which trades the speed of huge functions for the time to compile them.
+_HUGE_LINES = 20_000
+# This is enough for any ordinary name, and still fits on a line of a profile.
+_LONGEST_NAME = 120
+# These attributes tell LLVM not to optimise a function.
+UNOPTIMISED = "noinline optnone"
+# This matches the instructions that allocate a stack frame: on x86, on x86 under Windows, and on Arm, where a large
+# frame takes several instructions.
+_ALLOCATION = re.compile(
+    r"subq\s+\$(\d+), %rsp|movl\s+\$(\d+), %eax\n.*__chkstk|sub\s+(?:sp|x9), (?:sp|x9), #(\d+)(, lsl #12)?"
+)
+# LLVM's context is not thread-safe, so hold this lock while using llvmlite.
+lock = threading.RLock()
+
+
+def symbol_name(name: str, code: str) -> str:
+    """Return a name for generated code that profilers can show and every assembler accepts.
+
+    It holds `name` in ASCII and a digest of `code`. The digest tells apart functions of one name, such as the versions
+    of a kernel for different shapes.
+    """
+    plain = re.sub(r"\W", "_", name.encode("ascii", "backslashreplace").decode().replace("\\", ""))
+    if len(plain) > _LONGEST_NAME:  # Keep the end too, because suffixes name the derivatives.
+        plain = plain[: _LONGEST_NAME // 2] + plain[-_LONGEST_NAME // 2 :]
+    return f"densor_{plain}_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
+
+
+def new_machine(target: Target, level: int) -> llvm.TargetMachine:
+    """Return a new LLVM code generator for `target`, at the optimisation level `level`."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    kind = llvm.Target.from_triple(target.triple)
+    options = {"codemodel": "default"} if target.is_gpu else {"codemodel": "jitdefault", "jit": True}
+    return kind.create_target_machine(target.cpu, target.features, opt=level, **options)
+
+
+_cached_machine = functools.cache(new_machine)
+
+
+def is_unoptimised(text: str) -> bool:
+    """Return whether a CPU module is compiled without optimisation, because it is huge or a function asks for that."""
+    return text.count("\n") >= _HUGE_LINES or UNOPTIMISED in text
+
+
+def parse_and_optimise(text: str, target: Target, level: int) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """Return the verified and optimised module, and the code generator to compile it with. The caller holds `lock`.
+
+    Only a few clean-up passes run, because densor's generators hoist, block and vectorise their loops themselves.
+    """
+    level = 0 if is_unoptimised(text) and not target.is_gpu else level
+    machine, module = _cached_machine(target, level), llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    if level:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_aggressive_dce_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level)))
+    return module, machine
+
+
+def assembly(text: str, target: Target) -> str:
+    """Compile a module, and return its assembly text. For a GPU that is PTX."""
+    with lock:
+        module, machine = parse_and_optimise(text, target, 2)
+        return machine.emit_assembly(module)
+
+
+def frame_bytes(code: str) -> int:
+    """Return the size of the largest stack frame in x86-64 or 64-bit Arm assembly, not counting saved registers."""
+
+    def allocated(function: str) -> int:
+        steps = _ALLOCATION.findall(function)
+        return sum(int(x86 or windows or arm) << (12 if shifted else 0) for x86, windows, arm, shifted in steps)
+
+    return max(map(allocated, code.split("-- Begin function")))

@@ -1,39 +1,47 @@
-"""LLVM values with Python's operators. As in NumPy, a scalar that meets a vector is broadcast."""
+"""Typed LLVM values with Python's operators, and the list of instructions that they append to.
+
+Writing `a + b` appends an `add` instruction to the function under construction, and returns its result. A value is a
+scalar or a SIMD vector, whose elements are called lanes. As in NumPy, a scalar that meets a vector is broadcast. Types
+are NumPy dtypes, which record the signedness that LLVM's integer types lack.
+"""
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from densor.kernels.ir.expr import BOOL
+from densor.llvm.target import Target
 
-if TYPE_CHECKING:
-    from densor.llvm.builder import Builder
-
+BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+# NumPy has no pointer type, so the object dtype stands for LLVM's `ptr`.
 POINTER = np.dtype(object)
 
-# By kind of type: floating, signed, unsigned.
-_ARITHMETIC = {"add": ("fadd", "add", "add"), "sub": ("fsub", "sub", "sub"), "mul": ("fmul", "mul", "mul")}
-_ARITHMETIC |= {"div": ("fdiv", "sdiv", "udiv"), "rem": ("frem", "srem", "urem"), "shr": ("", "ashr", "lshr")}
-_ORDERS = {
-    "lt": ("olt", "slt", "ult"),
-    "le": ("ole", "sle", "ule"),
-    "eq": ("oeq", "eq", "eq"),
-    "ne": ("une", "ne", "ne"),
+# LLVM's instructions and comparison predicates, by the kind of the dtype: floating, signed or unsigned.
+_ARITHMETIC = {
+    "f": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"},
+    "i": {"div": "sdiv", "rem": "srem", "shr": "ashr"},
+    "u": {"div": "udiv", "rem": "urem", "shr": "lshr"},
+}
+_PREDICATES = {
+    "f": {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"},
+    "i": {"lt": "slt", "le": "sle"},
+    "u": {"lt": "ult", "le": "ule"},
 }
 
 
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
+    """Return LLVM's name for a scalar or vector type, such as `<8 x float>`."""
     special = {"b": "i1", "O": "ptr", "f": "float" if dtype.itemsize == 4 else "double"}
     scalar = special.get(dtype.kind, f"i{8 * dtype.itemsize}")
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
 def literal(number: float, dtype: np.dtype) -> str:
+    """Return a scalar constant as LLVM writes it. A float of either width is written as the bits of a double."""
     if dtype.kind == "f":
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
     return str(bool(number)).lower() if dtype == BOOL else str(int(number) % (1 << 8 * dtype.itemsize))
@@ -41,7 +49,13 @@ def literal(number: float, dtype: np.dtype) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    builder: Builder = field(compare=False, repr=False)
+    """A constant or the result of an instruction. `ref` is its text as an operand, such as `%v12` or `3`.
+
+    The operators `<`, `<=`, `>` and `>=` emit comparisons, but `==` compares the Python objects: use `eq` to emit one.
+    A `Value` is always true in Python, so `if mask:` only tests that an optional mask is not None.
+    """
+
+    builder: Instructions = field(compare=False, repr=False)
     ref: str
     dtype: np.dtype
     lanes: int = 1
@@ -54,10 +68,11 @@ class Value:
         return f"{self.type} {self.ref}"
 
     def like(self, other: Value | float) -> Value:
+        """Return a Python number as a scalar constant of this dtype. A `Value` is returned unchanged."""
         return other if isinstance(other, Value) else self.builder.const(other, self.dtype)
 
-    def spread(self, lanes: int) -> Value:
-        """This value in each of `lanes` lanes, if it is a scalar."""
+    def broadcast(self, lanes: int) -> Value:
+        """Return a scalar repeated in each of `lanes` lanes. A vector is returned unchanged."""
         if self.lanes >= lanes:
             return self
         if not self.ref.startswith(("%", "@")):
@@ -66,72 +81,78 @@ class Value:
         return self.builder.pure(first, self.dtype, lanes).shuffle([0] * lanes)
 
     def shuffle(self, picks: list[int], other: Value | None = None) -> Value:
-        """The lanes `picks` of this vector followed by `other`."""
-        mask = self.builder.vector(picks, np.dtype("int32"))
+        """Return a vector of the lanes numbered `picks`. The lanes of `other` are numbered after those of `self`."""
+        mask = self.builder.vector(picks, I32)
         return self.builder.pure(f"shufflevector {self}, {other or self}, {mask}", self.dtype, len(picks))
 
     def lane(self, number: int) -> Value:
         return self.builder.pure(f"extractelement {self}, i32 {number}", self.dtype) if self.lanes > 1 else self
 
     def binary(self, op: str, other: Value | float) -> Value:
-        a, b = together(self, self.like(other))
-        name = _ARITHMETIC[op]["fiu".index(a.dtype.kind)] if op in _ARITHMETIC else op
+        """Emit a binary operation. `op` is a key of `_ARITHMETIC`, or the name of an LLVM instruction."""
+        a, b = broadcast_all(self, self.like(other))
+        name = _ARITHMETIC.get(a.dtype.kind, {}).get(op, op)
         return self.builder.pure(f"{name} {a}, {b.ref}", a.dtype, a.lanes)
 
     def compare(self, op: str, other: Value | float) -> Value:
-        """`op` is lt, le, eq or ne as in the IR, or any predicate of LLVM's."""
-        a, b = together(self, self.like(other))
-        predicate = _ORDERS[op]["fiu".index(a.dtype.kind)] if op in _ORDERS else op
+        """Emit a comparison. `op` is lt, le, eq or ne, which treat NaN as Python does, or any LLVM predicate."""
+        a, b = broadcast_all(self, self.like(other))
+        predicate = _PREDICATES.get(a.dtype.kind, {}).get(op, op)
         return self.builder.pure(f"{'f' if a.dtype.kind == 'f' else 'i'}cmp {predicate} {a}, {b.ref}", BOOL, a.lanes)
 
     def select(self, then: Value, otherwise: Value | float) -> Value:
-        a, b = (each.spread(self.lanes) for each in together(then, then.like(otherwise)))
+        """Return `then` in the lanes where this boolean is true, and `otherwise` in the others."""
+        a, b = (each.broadcast(self.lanes) for each in broadcast_all(then, then.like(otherwise)))
         return self.builder.pure(f"select {self}, {a}, {b}", a.dtype, a.lanes)
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
-        args = together(self, *map(self.like, others))
+        """Call the intrinsic `llvm.<name>` on this value and `others`. The result has this dtype."""
+        args = broadcast_all(self, *map(self.like, others))
         return self.builder.intrinsic(name, args, self.dtype, args[0].lanes)
 
-    def bits(self, kind: str) -> Value:
-        """The same bits, as a type of another kind."""
+    def bitcast(self, kind: str) -> Value:
+        """Reinterpret the bits as the type of equal size whose NumPy kind is `kind`: "f", "i" or "u"."""
         dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
         return self.builder.pure(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
     def to(self, dtype: np.dtype) -> Value:
-        """A conversion of the number. A float saturates as an integer, and NaN gives 0."""
+        """Convert the number to `dtype`. A float that becomes an integer saturates, and NaN becomes 0."""
         if dtype == self.dtype:
             return self
-        sign, wider = "s" if self.dtype.kind == "i" else "u", dtype.itemsize > self.dtype.itemsize
-        if dtype.kind == "f":
-            op = f"{sign}itofp" if self.dtype.kind != "f" else "fpext" if wider else "fptrunc"
-        elif dtype == BOOL:
+        if dtype == BOOL:
             return self.compare("ne", 0)
-        elif self.dtype.kind == "f":
+        if self.dtype.kind == "f" and dtype.kind != "f":
             return self._saturated(dtype)
-        elif wider or self.dtype == BOOL:
-            op = "sext" if sign == "s" else "zext"
+        is_signed, is_wider = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize
+        if self.dtype.kind == "f":
+            op = "fpext" if is_wider else "fptrunc"
+        elif dtype.kind == "f":
+            op = "sitofp" if is_signed else "uitofp"
+        elif is_wider or self.dtype == BOOL:
+            op = "sext" if is_signed else "zext"
         else:
             op = "trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast"
         return self.builder.pure(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
     def _saturated(self, dtype: np.dtype) -> Value:
-        # LLVM's own saturating conversion is done lane by lane on x86.
+        """Convert a float to an integer. LLVM's saturating intrinsic is avoided, since x86 runs it lane by lane."""
         info = np.iinfo(dtype)
         above = self >= float(info.max + 1)
         safe = (above | self.is_nan()).select(self.like(0), self.at_least(float(info.min)))
         op = "fptosi" if dtype.kind == "i" else "fptoui"
-        whole = self.builder.pure(f"{op} {safe} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
-        return above.select(whole.like(info.max), whole)
+        converted = self.builder.pure(f"{op} {safe} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+        return above.select(converted.like(info.max), converted)
 
     def at_least(self, low: Value | float) -> Value:
-        """The greater of the two. If either is NaN it is `self`, which x86 does in one instruction."""
+        """Return the greater of two values, or `self` if either is NaN. On x86 this is one instruction."""
         return (self < low).select(self.like(low), self)
 
     def at_most(self, high: Value | float) -> Value:
+        """Return the lesser of two values, or `self` if either is NaN."""
         return (self > high).select(self.like(high), self)
 
     def fma(self, factor: Value | float, addend: Value | float) -> Value:
-        """`self * factor + addend`, rounded once where the target can."""
+        """Return `self * factor + addend`, rounded only once if the target has a fused multiply-add."""
         return self.intrinsic("fma", factor, addend) if self.builder.target.has_fma else self * factor + addend
 
     def is_nan(self) -> Value:
@@ -141,6 +162,7 @@ class Value:
         return self.compare("eq", other)
 
     def any(self) -> Value:
+        """Return a scalar that is true if any lane of this boolean is true."""
         return self.builder.intrinsic("vector.reduce.or", [self], BOOL, 1) if self.lanes > 1 else self
 
     def __add__(self, other: Value | float) -> Value:
@@ -153,7 +175,7 @@ class Value:
         return self if other == 1 else self.binary("mul", other)
 
     def __truediv__(self, other: Value | float) -> Value:
-        """Of integers, this rounds toward zero."""
+        """Divide. The quotient of two integers is rounded toward zero."""
         return self.binary("div", other)
 
     def __mod__(self, other: Value | float) -> Value:
@@ -199,13 +221,71 @@ class Value:
         return self.intrinsic("fabs")
 
 
-def together(*values: Value) -> list[Value]:
+class Instructions:
+    """The instructions of a function under construction, as lines of text.
+
+    This is all that a `Value` needs. The subclass `Builder` adds memory and control flow.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        # The text of each function and global constant that this function refers to, by name.
+        self.declarations: dict[str, str] = {}
+        # The values that dominate the current point, oldest first, for common subexpression elimination. A key is the
+        # text of an instruction, or anything else under which a caller has recorded a value.
+        self.available: dict[Hashable, Value] = {}
+        self._values: dict[str, Value] = {}
+        self._lines: list[str] = []
+        self._names = itertools.count()
+
+    def const(self, number: float, dtype: np.dtype = I64) -> Value:
+        return Value(self, literal(number, dtype), dtype)
+
+    def vector(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
+        """Return a constant with one lane for each of `numbers`."""
+        if len(numbers) == 1:
+            return self.const(numbers[0], dtype)
+        scalar = type_name(dtype)
+        return Value(self, f"<{', '.join(f'{scalar} {literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
+
+    def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        """Append an instruction, and return its result."""
+        value = Value(self, f"%v{next(self._names)}", dtype, lanes)
+        self._values[value.ref] = value
+        self._lines.append(f"{value.ref} = {instruction}")
+        return value
+
+    def pure(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        """Append an instruction whose result depends only on its operands, unless an equal one is available."""
+        if instruction not in self.available:
+            self.available[instruction] = self.emit(instruction, dtype, lanes)
+        return self.available[instruction]
+
+    def emit_void(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
+        self._lines.append(instruction)
+
+    def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
+        """Declare the intrinsic `llvm.<name>` for these arguments, and return the text of a call of it."""
+        # LLVM derives the true suffix of an overloaded intrinsic from its types, so this suffix need only be unique.
+        name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
+        self.declarations[name] = f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
+        passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)
+        return f"call {result} @{name}({', '.join(passed)})"
+
+    def intrinsic(self, name: str, args: Sequence[Value], dtype: np.dtype, lanes: int) -> Value:
+        """Call an intrinsic that has no side effects and returns `lanes` lanes of `dtype`."""
+        return self.pure(self._call(name, type_name(dtype, lanes), args), dtype, lanes)
+
+
+def broadcast_all(*values: Value) -> list[Value]:
+    """Return the values with all scalars broadcast to the number of lanes of the vectors."""
     lanes = max(value.lanes for value in values)
-    return [value.spread(lanes) for value in values]
+    return [value.broadcast(lanes) for value in values]
 
 
-def share(number: Value, parts: int, total: int) -> tuple[Value | int, Value | int]:
-    """The bounds of part `number`, when `total` things are cut into nearly equal `parts`."""
+def split_range(number: Value, parts: int, total: int) -> tuple[Value | int, Value | int]:
+    """Split `range(total)` into `parts` nearly equal pieces, and return the start and stop of piece `number`."""
     if parts == 1:
         return 0, total
     size, extra = divmod(total, parts)
@@ -213,10 +293,10 @@ def share(number: Value, parts: int, total: int) -> tuple[Value | int, Value | i
     return start, stop
 
 
-def digits(number: Value, counts: Sequence[int]) -> list[Value]:
-    """`number` in the mixed radix `counts`, most significant first."""
-    found = []
-    for count in reversed(counts):
-        found.append(number.binary("urem", count))
-        number = number.binary("udiv", count)
-    return found[::-1]
+def unravel(number: Value, shape: Sequence[int]) -> list[Value]:
+    """Return the indices of element `number` of a row-major array of `shape`, as `np.unravel_index` does."""
+    indices = []
+    for extent in reversed(shape):
+        indices.append(number.binary("urem", extent))
+        number = number.binary("udiv", extent)
+    return indices[::-1]

@@ -1,29 +1,39 @@
-"""Vector math functions for float32 and float64, without branches or tables.
+"""Elementary functions of float32 and float64 vectors, emitted inline.
 
-Each reduces its argument to a short interval (Cody and Waite) and evaluates a polynomial there.
+Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. For
+example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant is split into
+parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled by selects,
+so all lanes run the same instructions. The one branch is for sin and cos of huge angles.
+
+The tests hold the functions to 4 ulp (units in the last place), and `power` to 16.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 
 import numpy as np
 
-from densor.kernels.ir.expr import F32, F64
-from densor.llvm import angles
+from densor.llvm.builder import Builder
 from densor.llvm.polynomials import ERF_CENTRE, HALF_PI, LN2, coefficients, split
-from densor.llvm.values import Value
+from densor.llvm.values import F32, F64, I32, I64, POINTER, Value
 
 _LOG2E = 1 / math.log(2)
-_MAX_ANGLE = 1e6  # beyond this, three parts of pi / 2 are too few
+# Beyond this angle, splitting pi / 2 into three parts is not accurate enough.
+_MAX_ANGLE = 1e6
 
 
-def _format(x: Value) -> tuple[int, int]:
-    """The bits in the fraction, and the exponent's bias."""
-    return (23, 127) if x.dtype == F32 else (52, 1023)
+def _fraction_bits(x: Value) -> int:
+    return 23 if x.dtype == F32 else 52
+
+
+def _exponent_bias(x: Value) -> int:
+    return 127 if x.dtype == F32 else 1023
 
 
 def _polynomial(name: str, x: Value) -> Value:
+    """Evaluate a fitted polynomial by Horner's rule."""
     first, *rest = coefficients(name, x.dtype.itemsize)
     total = x.like(first)
     for coefficient in rest:
@@ -32,47 +42,58 @@ def _polynomial(name: str, x: Value) -> Value:
 
 
 def _has_exp2(x: Value) -> bool:
+    """Return whether the target has an instruction for 2^x in this type."""
     return x.builder.target.is_gpu and x.dtype == F32
 
 
 def _exp2(x: Value) -> Value:
-    """The GPU's own instruction, which is within 2 ulp."""
+    """Return 2^x by the GPU's instruction, which is within 2 ulp."""
     return x.builder.intrinsic("nvvm.ex2.approx.ftz", [x], x.dtype, 1)
 
 
-def _nearest(x: Value, scale: float, offset: int, most: int | None = None) -> tuple[Value, Value]:
-    """The whole number n nearest to `x * scale`, and an integer whose low bits are n + offset."""
-    magic = 1.5 * 2.0 ** _format(x)[0] + offset  # floats of this size are whole
-    shifted = x.fma(scale, magic).at_most(magic + most) if most else x.fma(scale, magic)
-    return shifted - magic, shifted.bits("u")
+def _round_to_integer(x: Value, scale: float, offset: int, limit: int | None = None) -> tuple[Value, Value]:
+    """Return the integer n nearest to `x * scale` as a float, and an unsigned integer whose low bits are n + offset.
+
+    If `limit` is given, n is at most `limit`.
+    """
+    # Floats of this size are spaced 1 apart, so adding `magic` rounds to an integer, which lands in the low bits.
+    magic = 1.5 * 2.0 ** _fraction_bits(x) + offset
+    shifted = x.fma(scale, magic).at_most(magic + limit) if limit else x.fma(scale, magic)
+    return shifted - magic, shifted.bitcast("u")
 
 
 def _power_of_two(biased: Value, like: Value) -> Value:
-    return (biased << _format(like)[0]).bits("f")
+    """Return the float, in the type of `like`, whose exponent field is `biased` and whose fraction is 0."""
+    return (biased << _fraction_bits(like)).bitcast("f")
 
 
 def _ln2_parts(x: Value) -> list[float]:
+    """Return log 2 as a high part, whose product with any exponent of the type is exact, and a low part."""
     return split(LN2, 12 if x.dtype == F32 else 32)
 
 
-def _reduced(x: Value, n: Value) -> Value:
-    """x - n log 2."""
+def _reduce_by_ln2(x: Value, n: Value) -> Value:
+    """Return x - n log 2."""
     high, low = _ln2_parts(x)
     return n.fma(-low, n.fma(-high, x))
 
 
 def underflow(x: Value) -> float:
-    """From here down, `exp` and `weight` give 0. XLA flushes subnormal numbers anyway."""
-    return -_format(x)[1] / _LOG2E
+    """Return the argument at and below which `exp` and `weight` give 0. XLA flushes subnormal numbers to 0 too."""
+    return -_exponent_bias(x) / _LOG2E
 
 
 def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """Two factors of exp(x + tail), so that a sum can take it with one multiply-add."""
-    bias = _format(x)[1]
+    """Return two factors whose product is exp(x + tail), so that adding it to a sum takes one multiply-add.
+
+    `tail` is a correction that is too small to be added to `x` without being rounded away.
+    """
+    bias = _exponent_bias(x)
     x = x.at_least(underflow(x))
-    # n stops at the greatest exponent. The polynomial covers the last stretch, and then overflows by itself.
-    n, biased = _nearest(x, _LOG2E, bias, most=bias)
-    r = _reduced(x, n) + tail if tail else _reduced(x, n)
+    # n is capped at the greatest exponent. The polynomial is fitted far enough to cover the arguments between there and
+    # overflow, and beyond those the product overflows by itself.
+    n, biased = _round_to_integer(x, _LOG2E, bias, limit=bias)
+    r = _reduce_by_ln2(x, n) + tail if tail else _reduce_by_ln2(x, n)
     return _exp2(r * _LOG2E) if _has_exp2(x) else _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
 
 
@@ -81,76 +102,88 @@ def exp(x: Value, tail: Value | None = None) -> Value:
 
 
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
-    """Two factors of exp(x) for a term's weight in a logsumexp. x is not far above 0, and NaN counts as -inf.
+    """Return two factors whose product is `weight(x)`.
 
-    The error is 2 ulp plus what one rounding of x causes, which x as a difference has already. Given `bits`, weights
-    from 2^-bits down are exactly 0, and the others must be multiplied by `weight_scale`.
+    If `bits` is given, weights of 2^-bits and less are exactly 0, and the others must be multiplied by `weight_scale`.
     """
     if _has_exp2(x) and bits is None:
         return _exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * _LOG2E), x.like(1)
-    bits = bits or _format(x)[1]
+    bits = bits or _exponent_bias(x)
     x = x.at_least(-bits / _LOG2E) if keep_nan else x.like(-bits / _LOG2E).at_least(x)
-    n, biased = _nearest(x, _LOG2E, bits)
+    n, biased = _round_to_integer(x, _LOG2E, bits)
     f = x.fma(_LOG2E, -n)
     return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
 
 
 def weight_scale(x: Value, bits: int) -> float:
-    return 2.0 ** (_format(x)[1] - bits)
+    """Return the factor that is missing from the product of `weight_factors(x, bits=bits)`."""
+    return 2.0 ** (_exponent_bias(x) - bits)
 
 
 def weight(x: Value, keep_nan: bool = False) -> Value:
+    """Return exp(x) by a quicker method, for the weight of a term in a logsumexp, where x is not far above 0.
+
+    The error is 2 ulp, plus the effect of one rounding of x. Since x is a difference, it carries such a rounding
+    already. NaN gives 0, unless `keep_nan` is set.
+    """
     return operator.mul(*weight_factors(x, keep_nan))
 
 
-def exp_apart(x: Value) -> tuple[Value, Value]:
-    """m near 1 and a whole n with exp(x) = m 2^n, far beyond the range of the type."""
-    n, _ = _nearest(x, _LOG2E, 0)
-    r = _reduced(x, n)
+def exp_as_mantissa_and_power(x: Value) -> tuple[Value, Value]:
+    """Return m near 1 and an integer-valued float n with exp(x) = m 2^n, even if exp(x) overflows the type."""
+    n, _ = _round_to_integer(x, _LOG2E, 0)
+    r = _reduce_by_ln2(x, n)
     return _polynomial("exp", r).fma(r, 1), n
 
 
-def powers_from(origin: Value) -> Callable[[Value], Value]:
-    """The function from a whole n to 2^(n - origin), which is 0 if that underflows. It must not overflow."""
-    fraction, bias = _format(origin)
-    magic = 1.5 * 2.0**fraction
-    offset = origin - (magic + bias)
-    return lambda n: _power_of_two((n - offset).at_least(magic).bits("u"), origin)
+def exp2_relative_to(origin: Value) -> Callable[[Value], Value]:
+    """Return a function from n to 2^(n - origin), for integer-valued floats.
+
+    The function gives 0 where the power underflows. The caller must ensure that it does not overflow.
+    """
+    magic = 1.5 * 2.0 ** _fraction_bits(origin)
+    offset = origin - (magic + _exponent_bias(origin))
+    return lambda n: _power_of_two((n - offset).at_least(magic).bitcast("u"), origin)
 
 
-def two_to(n: Value) -> Value:
-    return powers_from(n.like(0))(n)
+def exp2_of_integer(n: Value) -> Value:
+    """Return 2^n for an integer-valued float n, or 0 on underflow. It must not overflow."""
+    return exp2_relative_to(n.like(0))(n)
 
 
 def expm1(x: Value) -> Value:
-    bias = _format(x)[1]
+    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1). Half of that is computed first, since 2^n may overflow."""
+    bias = _exponent_bias(x)
     clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
-    n, biased = _nearest(clamped, _LOG2E, bias - 1)
-    r, half = _reduced(clamped, n), _power_of_two(biased, x)
+    n, biased = _round_to_integer(clamped, _LOG2E, bias - 1)
+    r, half = _reduce_by_ln2(clamped, n), _power_of_two(biased, x)
     small = (r * r).fma(_polynomial("expm1", r), r)
     large = (n > bias + 1).select(x.like(math.inf), small.fma(half, half - 0.5) * 2)
     return n.eq(0).select(small, large)
 
 
-def near_one(x: Value) -> tuple[Value, Value]:
-    """f and e with x = (1 + f) 2^e, and 1 + f within a factor of the root of 2 from 1."""
-    fraction, _ = _format(x)
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """Return f and e such that x = (1 + f) 2^e and 1 + f lies between sqrt(1/2) and sqrt(2), for a positive x."""
+    fraction = _fraction_bits(x)
     subnormal = x < float(np.finfo(x.dtype).tiny)
-    bits = subnormal.select(x * 2.0**fraction, x).bits("i")
-    exponent = (bits - x.like(math.sqrt(0.5)).bits("i")) >> fraction
-    e = exponent.to(np.dtype("int32")).to(x.dtype) - subnormal.select(x.like(fraction), 0)
-    return (bits - (exponent << fraction)).bits("f") - 1, e
+    bits = subnormal.select(x * 2.0**fraction, x).bitcast("i")
+    exponent = (bits - x.like(math.sqrt(0.5)).bitcast("i")) >> fraction
+    e = exponent.to(I32).to(x.dtype) - subnormal.select(x.like(fraction), 0)
+    return (bits - (exponent << fraction)).bitcast("f") - 1, e
 
 
-def _with_ends(x: Value, logarithm: Value) -> Value:
-    """`logarithm`, mended where x is not a positive number."""
+def _log_special_cases(x: Value, logarithm: Value) -> Value:
+    """Return `logarithm` where x is positive and finite, and elsewhere the IEEE value of log(x)."""
     special = x.eq(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
     return ((x > 0) & (x < math.inf)).select(logarithm, special)
 
 
 def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
-    """log(x 2^power) for a positive x, and by how much rounding has made it too large."""
-    f, e = near_one(x)
+    """Return log(x 2^power) for a positive x, and the amount by which the last rounding has made it too large.
+
+    It uses log(1 + f) = 2 atanh(s), with s = f / (f + 2).
+    """
+    f, e = split_exponent(x)
     e, s = e + power if power else e, f / (f + 2)
     z = s * s
     high, low = _ln2_parts(x)
@@ -160,12 +193,13 @@ def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
 
 
 def log(x: Value) -> Value:
-    return _with_ends(x, scaled_log(x)[0])
+    return _log_special_cases(x, scaled_log(x)[0])
 
 
 def log1p(x: Value) -> Value:
     u = x + 1
-    lost = (x - (u - 1)) / u  # what rounding 1 + x cost, to first order
+    # This corrects, to first order, for the rounding of 1 + x.
+    lost = (x - (u - 1)) / u
     return log(u) + lost.is_nan().select(x.like(0), lost)
 
 
@@ -180,35 +214,38 @@ def sigmoid(x: Value) -> Value:
 
 
 def logaddexp(a: Value, b: Value) -> Value:
-    gap = a.eq(b).select(a.like(0), abs(a - b))  # equal infinities would give NaN
+    gap = a.eq(b).select(a.like(0), abs(a - b))  # Subtracting equal infinities would give NaN.
     return a.at_least(b) + log1p(exp(-gap))
 
 
 def erf(x: Value) -> Value:
+    """Return erf(x), from a polynomial for |x| < 1, and as 1 - erfc(|x|) with the sign of x beyond."""
     a = abs(x).at_most(6)
     far = 1 - exp(-(a * a)) * _polynomial("erfcx", (a - ERF_CENTRE) / (a + ERF_CENTRE))
     return (a < 1).select(x * _polynomial("erf", x * x), far.intrinsic("copysign", x))
 
 
 def _sine(name: str, x: Value, quarter_turns: int) -> Value:
+    """Return sin(x + quarter_turns pi / 2), which is the C function `name`. The argument is reduced in float64."""
     wide = x.to(F64)
-    n, quadrant = _nearest(wide, 2 / math.pi, quarter_turns)
+    n, quadrant = _round_to_integer(wide, 2 / math.pi, quarter_turns)
     r = wide
-    for part in split(HALF_PI, *[33] * (1 if x.dtype == F32 else 2)):
+    for part in split(HALF_PI, 33) if x.dtype == F32 else split(HALF_PI, 33, 33):
         r = n.fma(-part, r)
     value = _in_quadrant(r.to(x.dtype), quadrant)
 
-    def far() -> Value:
+    def huge_angle() -> Value:
         if not x.builder.target.is_gpu:
-            return x.intrinsic(name)  # the C library's
-        rest, turns = angles.reduced(wide)
-        return _in_quadrant(rest.to(x.dtype), turns + quarter_turns)
+            return x.intrinsic(name)  # This calls the C library, which a GPU lacks.
+        remainder, turns = _payne_hanek(wide)
+        return _in_quadrant(remainder.to(x.dtype), turns + quarter_turns)
 
-    return x.builder.unless_rarely(abs(x) > _MAX_ANGLE, value, far)
+    assert isinstance(x.builder, Builder)
+    return x.builder.with_slow_path(abs(x) > _MAX_ANGLE, value, huge_angle)
 
 
 def _in_quadrant(r: Value, quadrant: Value) -> Value:
-    """sin(r + quadrant pi / 2), for r within pi / 4 of 0."""
+    """Return sin(r + quadrant pi / 2), for r within pi / 4 of 0."""
     quadrant = quadrant.to(np.dtype(f"u{r.dtype.itemsize}"))
     z = r * r
     value = (quadrant & 1).eq(0).select((r * z).fma(_polynomial("sin", z), r), z.fma(_polynomial("cos", z), 1))
@@ -223,42 +260,105 @@ def cos(x: Value) -> Value:
     return _sine("cos", x, 1)
 
 
-def _head(x: Value) -> Value:
-    """The leading 26 bits of a float64. A product of two such is exact."""
-    return (x.bits("i") & -(1 << 27)).bits("f")
+def _high_bits(x: Value) -> Value:
+    """Return the leading 26 bits of a float64. The product of two such numbers is exact."""
+    return (x.bitcast("i") & -(1 << 27)).bitcast("f")
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """log(x) of a float64 as a head and a tail, good to some 60 bits together."""
-    f, e = near_one(x)
+def _extended_log(x: Value) -> tuple[Value, Value]:
+    """Return log(x) of a float64 as a head and a tail, whose sum is accurate to about 60 bits."""
+    f, e = split_exponent(x)
     denominator = f + 2
     s = f / denominator
-    s_head, d_head = _head(s), _head(denominator)
+    s_head, d_head = _high_bits(s), _high_bits(denominator)
     s_tail = ((f - s_head * d_head) - s_head * (f - (d_head - 2))) / denominator
     high, low = _ln2_parts(x)
     z = s * s
     small = (s * z).fma(_polynomial("log", z), s_tail.fma(2, e * low))
-    head = _head(e.fma(high, s_head * 2) + small)
+    head = _high_bits(e.fma(high, s_head * 2) + small)
     return head, ((e * high - head) + s_head * 2) + small
 
 
 def _positive_power(base: Value, exponent: Value) -> Value:
+    """Return exp(exponent log(base)). The logarithm needs extra precision, since the exponent magnifies its error."""
     if base.dtype == F32:
         return exp(exponent.to(F64) * log(base.to(F64))).to(F32)
-    head, tail = _long_log(base)
-    exact = _head(exponent) * head
-    rest = (exponent - _head(exponent)).fma(head, exponent * tail)
+    head, tail = _extended_log(base)
+    exact = _high_bits(exponent) * head
+    rest = (exponent - _high_bits(exponent)).fma(head, exponent * tail)
     product = exact + rest
     ordinary = (base > 0) & (base < math.inf) & (abs(product) < 800)
-    rough = exponent * _with_ends(base, head)
+    rough = exponent * _log_special_cases(base, head)
     return exp(ordinary.select(product, rough), ordinary.select((exact - product) + rest, 0))
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """`pow` with the special cases of C."""
-    size = (abs(base).eq(1) & abs(exponent).eq(math.inf)).select(base.like(1), _positive_power(abs(base), exponent))
-    whole = exponent.intrinsic("floor").eq(exponent)
-    odd = whole & (exponent * 0.5).intrinsic("floor").compare("ne", exponent * 0.5)
-    signed = odd.select(size.intrinsic("copysign", base), size)
-    signed = ((base < 0) & (base > -math.inf) & ~whole).select(base.like(math.nan), signed)
+    """Return `base` to the power `exponent`, with the special cases of C's `pow`."""
+    is_one = abs(base).eq(1) & abs(exponent).eq(math.inf)
+    magnitude = is_one.select(base.like(1), _positive_power(abs(base), exponent))
+    is_integer = exponent.intrinsic("floor").eq(exponent)
+    is_odd = is_integer & (exponent * 0.5).intrinsic("floor").compare("ne", exponent * 0.5)
+    signed = is_odd.select(magnitude.intrinsic("copysign", base), magnitude)
+    signed = ((base < 0) & (base > -math.inf) & ~is_integer).select(base.like(math.nan), signed)
     return (exponent.eq(0) | base.eq(1)).select(base.like(1), signed)
+
+
+# The rest of this file is argument reduction for sin and cos of huge angles, by the method of Payne and Hanek (1983).
+# Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: earlier
+# bits contribute whole turns, and later bits less than 2^-137 of a turn. The window is multiplied by m exactly, in
+# 32-bit pieces called limbs.
+_U64 = np.dtype("uint64")
+_BITS = 1200  # the bits of 2 / pi that are kept after the binary point
+_WORDS = 20  # the 64-bit words of the table that holds them
+_LIMB = (1 << 32) - 1
+
+
+def _arccot(n: int, one: int) -> int:
+    """Return arccot(n) by its Taylor series, in fixed point with `one` standing for 1."""
+    return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(one.bit_length() // 4))
+
+
+@functools.cache
+def _two_over_pi_table() -> str:
+    """Return the definition of an LLVM constant that holds the bits of 2 / pi, least significant word first."""
+    one = 1 << _BITS + 64
+    pi = 16 * _arccot(5, one) - 4 * _arccot(239, one)  # This is Machin's formula.
+    bits = (one << _BITS + 1) // pi
+    words = ", ".join(f"i64 {(bits >> 64 * n) % (1 << 64)}" for n in range(_WORDS))
+    return f"@two_over_pi = private constant [{_WORDS} x i64] [{words}], align 8"
+
+
+def _table_limbs(start: Value) -> list[Value]:
+    """Return six limbs of 2 / pi from bit `start` of the table on, least significant first."""
+    builder = start.builder
+    assert isinstance(builder, Builder)
+    builder.declarations["two_over_pi"] = _two_over_pi_table()
+    first = builder.element(Value(builder, "@two_over_pi", POINTER), start >> 6, _U64)
+    words = [builder.load(builder.element(first, n, _U64), _U64) for n in range(4)]
+    shifted = [words[n + 1].intrinsic("fshr", words[n], start) for n in range(3)]
+    return [limb for word in shifted for limb in (word & _LIMB, word >> 32)]
+
+
+def _product(m: Value, limbs: list[Value]) -> list[Value]:
+    """Return the low six limbs of the product of the 64-bit integer m and the number made of `limbs`."""
+    total = [m.like(0)] * len(limbs)
+    for place, half in enumerate((m & _LIMB, m >> 32)):
+        carry = m.like(0)
+        for n in range(place, len(limbs)):
+            wide = half * limbs[n - place] + total[n] + carry
+            total[n], carry = wide & _LIMB, wide >> 32
+    return total
+
+
+def _payne_hanek(x: Value) -> tuple[Value, Value]:
+    """Return r within pi / 4 of 0 and an integer q such that x = r + q pi / 2, up to whole turns.
+
+    `x` is a float64 scalar whose magnitude is over 2^19.
+    """
+    bits = abs(x).bitcast("u")
+    start = (_BITS - 190 + 1075 - (bits >> 52)).at_most(64 * (_WORDS - 3) - 1)
+    *_, a, b, c, d, e = _product(bits & (1 << 52) - 1 | 1 << 52, _table_limbs(start))
+    quadrant = (e + (1 << 29)) >> 30
+    head, tail = e << 34 | d << 2 | c >> 30, c << 34 | b << 2 | a >> 30
+    r = tail.to(F64).fma(2.0**-64, head.to(I64).to(F64)) * (math.pi / 2**65)
+    return (x < 0).select(-r, r) + (x - x), (x < 0).select(-quadrant, quadrant)  # x - x is NaN for inf.

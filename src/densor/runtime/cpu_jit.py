@@ -1,34 +1,70 @@
-"""From LLVM text to a custom call that XLA knows.
+"""Compiling LLVM functions for the CPU, and registering them with XLA as a custom call.
 
-Code is never freed: a compiled JAX function may call it at any later time. Equal kernels share theirs.
+A custom call runs a list of *stages*, one after another. A stage is a parallel loop: a function that is called once for
+each *task* number, on any of XLA's threads and in any order.
+
+Compiled code is never freed, because a compiled JAX function may call it at any later time. Equal modules are compiled
+only once.
 """
 
 import ctypes
 import functools
 import hashlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
 import llvmlite.binding as llvm
 
-from densor._common.errors import warn
-from densor.kernels.backends.cpu.stage import PARAMETERS, Stage
-from densor.llvm import memory, target
-from densor.llvm.machine import assembly, frame_bytes, is_unoptimised, lock, new_machine, optimised, symbol
+from densor.llvm import target
+from densor.llvm.builder import ARRAY_ALIGNMENT, ZEROS, Builder
 from densor.llvm.target import Target
+from densor.llvm.values import I64, POINTER, Value, split_range
 from densor.runtime import ffi
 
-MAX_FRAME_BYTES = 128 << 10  # a quarter of the stack that macOS gives a thread
+# This is a quarter of the stack that macOS gives a thread.
+MAX_FRAME_BYTES = 128 << 10
 _HANDLER = "densor_kernel"
 _registered: set[str] = set()
-_addresses: dict[str, int] = {}  # of the handlers, by a digest of their code
+# The address of each compiled handler, by a digest of its code.
+_addresses: dict[str, int] = {}
+
+
+# A stage's function gets the addresses of the operands and then of the results, the number of a task, and heap memory
+# that belongs to the calling thread.
+PARAMETERS = f"ptr %buffers, i64 %task, ptr noalias align {ARRAY_ALIGNMENT} %workspace"
+
+
+class Stage(NamedTuple):
+    """A function that takes `PARAMETERS`, and its number of tasks. All tasks end before the next stage starts."""
+
+    builder: Builder
+    tasks: int
+
+
+def task_number(builder: Builder) -> Value:
+    """Return the number of the task that a stage's function has been called for."""
+    return Value(builder, "%task", I64)
+
+
+def task_loop(builder: Builder, tasks: int, total: int) -> AbstractContextManager[Value]:
+    """Loop over the current task's portion of `range(total)`, which is split evenly among `tasks` tasks."""
+    return builder.loop(*split_range(task_number(builder), tasks, total))
+
+
+def buffer_address(builder: Builder, number: int) -> Value:
+    """Return the address of a buffer of the custom call. The operands are numbered first, and then the results."""
+    entry = builder.element(Value(builder, "%buffers", POINTER), number, POINTER)
+    return builder.pure(f"load ptr, {entry}", POINTER)
 
 
 def module_text(stages: Sequence[Stage], cpu: Target) -> str:
-    """The LLVM module of a kernel, in which no stack frame is over `MAX_FRAME_BYTES`.
+    """Return the LLVM module that runs `stages`, in which no stack frame is over `MAX_FRAME_BYTES`.
 
-    Large arrays are in the workspace already, so only LLVM's own spills can exceed that. They are measured if a stage
-    has enough values to do so. In the rare case that they do, the stages spill to the workspace instead.
+    Large arrays are in the workspace already, so only LLVM's register spills can exceed the limit. If a stage has
+    enough values for that, the module is compiled and its frames are measured. In the unusual case that one is too
+    large, the stages spill to the workspace instead.
     """
     called = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
 
@@ -36,30 +72,32 @@ def module_text(stages: Sequence[Stage], cpu: Target) -> str:
         functions = [stage.builder.procedure(f"stage{n}", PARAMETERS, spills) for n, stage in enumerate(stages)]
         workspace_bytes = max((function.workspace_bytes for function in functions), default=0)
         handler = ffi.handler(_HANDLER, [stage.tasks for stage in stages], workspace_bytes)
-        return "\n".join([memory.ZEROS, *called.values(), *(function.text for function in functions), handler])
+        return "\n".join([ZEROS, *called.values(), *(function.text for function in functions), handler])
 
     text = module(spills=False)
-    if all(stage.builder.most_frame_bytes <= MAX_FRAME_BYTES for stage in stages):
+    if all(stage.builder.frame_bytes_bound <= MAX_FRAME_BYTES for stage in stages):
         return text
     # A huge module is not optimised in any case, so it loses nothing by spilling, and need not be compiled twice.
-    return module(spills=True) if is_unoptimised(text) or _frame_bytes(text, cpu) > MAX_FRAME_BYTES else text
+    must_spill = target.is_unoptimised(text) or _frame_bytes(text, cpu) > MAX_FRAME_BYTES
+    return module(spills=True) if must_spill else text
 
 
 @functools.lru_cache(maxsize=16)
 def _frame_bytes(text: str, cpu: Target) -> int:
-    return frame_bytes(assembly(text, cpu))
+    return target.frame_bytes(target.assembly(text, cpu))
 
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    """LLVM's linker, with the runtime loaded. An `OSError` says why this machine cannot have one."""
+    """Return LLVM's linker, with `runtime.ll` loaded. Raise an `OSError` if this machine cannot run generated code."""
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise OSError("this is not a 64-bit Python")
     llvm.check_jit_execution()
     host = target.host()
-    module, _ = optimised(ffi.runtime(host), host, 0)
-    engine = llvm.create_mcjit_compiler(module, new_machine(host, 0))  # which owns that machine
-    # Making an engine lets LLVM search the process's libraries. Linking would end the process over a missing function.
+    module, _ = target.parse_and_optimise(ffi.runtime(host), host, 0)
+    engine = llvm.create_mcjit_compiler(module, target.new_machine(host, 0))  # The engine owns this machine.
+    # Once there is an engine, LLVM can search the process's libraries. Check before linking, because a missing function
+    # would then end the process.
     if missing := [name for name in ffi.system_functions(host) if not llvm.address_of_symbol(name)]:
         raise OSError(f"the system's libraries lack {', '.join(missing)}")
     engine.finalize_object()
@@ -67,11 +105,11 @@ def _engine() -> llvm.ExecutionEngine:
 
 
 def handler_address(text: str, cpu: Target) -> int:
-    """Compile a module, unless an equal one has been compiled, and give the address of its handler."""
+    """Compile a module, unless an equal one has been compiled, and return the address of its handler."""
     name = f"densor_{hashlib.sha256(f'{cpu}{text}'.encode()).hexdigest()[:24]}"
-    with lock:
+    with target.lock:
         if name not in _addresses:
-            module, machine = optimised(text.replace(_HANDLER, name), cpu, 2)
+            module, machine = target.parse_and_optimise(text.replace(_HANDLER, name), cpu, 2)
             engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
             engine.finalize_object()
@@ -80,9 +118,9 @@ def handler_address(text: str, cpu: Target) -> int:
 
 
 def register(text: str, cpu: Target, name: str) -> str:
-    """Make a module known to XLA, and give the name of its custom call, which has `name` in it."""
-    call = symbol(name, f"{cpu}{text}")
-    with lock:
+    """Register a module with XLA, and return the name of its custom call, which includes `name`."""
+    call = target.symbol_name(name, f"{cpu}{text}")
+    with target.lock:
         if call not in _registered:
             capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler_address(text, cpu)))
             jax.ffi.register_ffi_target(call, capsule, platform="cpu")
@@ -90,15 +128,19 @@ def register(text: str, cpu: Target, name: str) -> str:
     return call
 
 
-def _obstacle() -> str | None:
-    """Why native code cannot run here, or None if it can. LLVM is tried before XLA, to put the blame where it lies."""
+@functools.cache
+def unavailable_reason() -> str | None:
+    """Return why native code cannot run in this process, or None if it can.
+
+    This compiles and registers an empty module. LLVM is tried before XLA, so that the message blames the right one.
+    """
     text = module_text([], target.host())
     try:
         handler_address(text, target.host())
     except (OSError, RuntimeError) as error:
         return f"LLVM cannot load code on this machine ({error})."
     try:
-        jax.devices("cpu")  # until XLA is running, it only queues a registration
+        jax.devices("cpu")  # Until XLA has started, JAX only queues a registration, and so cannot refuse it.
     except RuntimeError as error:
         return f"JAX has no CPU back end in this process ({error}). Add `cpu` to JAX_PLATFORMS."
     try:
@@ -106,11 +148,3 @@ def _obstacle() -> str | None:
     except (RuntimeError, AttributeError, TypeError, ValueError) as error:
         return f"jax {jax.__version__} refuses to call it ({error}). A newer densor or an older jax may mend this."
     return None
-
-
-@functools.cache
-def is_available() -> bool:
-    """Whether native code can run here. If not, this warns once."""
-    if obstacle := _obstacle():
-        warn(f"Kernels use the slower xla back end, because densor cannot run native code: {obstacle}")
-    return obstacle is None

@@ -1,6 +1,7 @@
-"""XLA's foreign function interface, as `runtime.ll` and each kernel's handler use it.
+"""XLA's foreign function interface (FFI), as `runtime.ll` and the handler of each custom call use it.
 
-All that densor knows of `xla/ffi/api/c_api.h` is here. A test holds it against the installed header.
+densor needs no C compiler, so it cannot include the header `xla/ffi/api/c_api.h`. The constants and struct layouts that
+it needs are copied here, and a test compares them with the installed header.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from densor.llvm.target import Target
 API_VERSION = (0, 3)
 METADATA_EXTENSION = 1
 RESOURCE_EXHAUSTED = 8
-# Offsets of fields on a 64-bit machine, as (struct, field).
+# The offsets in bytes of fields on a 64-bit machine, by struct and field.
 OFFSETS = {
     ("CallFrame", "extension_start"): 8,
     ("CallFrame", "api"): 16,
@@ -36,7 +37,7 @@ OFFSETS = {
     ("Api", "XLA_FFI_ThreadPool_Schedule"): 136,
     ("Api", "XLA_FFI_ThreadPool_NumThreads"): 144,
 }
-# The arguments of those four functions: a size, an extension, and then these fields of 8 bytes each.
+# Each of the four API functions above takes a struct with a size, an extension, and then these fields of 8 bytes each.
 ARGUMENTS = {
     "Error_Create_Args": ("message", "errc"),
     "Error_Destroy_Args": ("error",),
@@ -47,19 +48,19 @@ _C_FUNCTIONS = ("malloc", "free", "sin", "cos", "sinf", "cosf", "floor", "floorf
 
 
 def _yield_function(cpu: Target) -> str:
-    """The system's function that lets another thread run. Both take nothing and return an int."""
+    """Return the name of the system function that lets another thread run. It takes nothing and returns an int."""
     return "SwitchToThread" if cpu.is_windows else "sched_yield"
 
 
 def system_functions(cpu: Target) -> list[str]:
-    """The functions that generated code may call in the libraries that Python has already loaded."""
-    # Windows grows a stack one page at a time, so LLVM has a larger frame touch its pages through ntdll's __chkstk.
+    """Return the functions that generated code may call, all from libraries that Python has already loaded."""
+    # Windows grows a stack one page at a time, so LLVM makes a large frame touch its pages by calling ntdll's __chkstk.
     stack_probe = ["__chkstk"] if cpu.is_windows else []
     return [*_C_FUNCTIONS, _yield_function(cpu), *stack_probe]
 
 
 def runtime(cpu: Target) -> str:
-    """The LLVM module that all kernels call."""
+    """Return the text of `runtime.ll`, with its placeholders filled in."""
     fields = {f"{struct}_{field}": offset for (struct, field), offset in OFFSETS.items()}
     major, minor = API_VERSION
     text = resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
@@ -75,7 +76,7 @@ def runtime(cpu: Target) -> str:
 
 
 def handler(name: str, tasks: Sequence[int], workspace_bytes: int = 0) -> str:
-    """The function that XLA calls, which runs `@stage0`, `@stage1`, ... with so many tasks each.
+    """Return the text of the function that XLA calls. It runs `@stage0` with `tasks[0]` tasks, and so on.
 
     Each thread that takes part gets a workspace of `workspace_bytes`.
     """

@@ -1,4 +1,8 @@
-"""XLA's call that launches PTX. It is internal, so all that densor knows of it is here, and `trial.py` tries it."""
+"""Launching a CUDA kernel through XLA's custom call for PTX, which is NVIDIA's portable assembly language.
+
+That custom call is internal to XLA and may change, so all that densor assumes about it is in this file. Callers should
+check it on the real card before they rely on it.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,33 +10,38 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax import Array
 
-from densor.kernels.backends.cuda.device import NAME, Launch
-from densor.llvm import machine
+from densor.llvm import target
+from densor.llvm.gpu import NAME, GpuKernel
 from densor.llvm.target import CUDA
 
 TARGET = "__gpu$xla.gpu.ptx"
-MAX_BUFFERS = 500  # a kernel's parameters have 4 KiB
+# CUDA gives a kernel's parameters 4 KiB, and each buffer takes 8 bytes of those.
+MAX_BUFFERS = 500
 MAX_BLOCKS = (1 << 31) - 1
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"})
 
 
 @functools.lru_cache(maxsize=64)
 def ptx(llvm_ir: str) -> str:
-    return machine.assembly(llvm_ir, CUDA)
+    """Compile LLVM text to PTX."""
+    return target.assembly(llvm_ir, CUDA)
 
 
-def entry_name(kernel: Launch) -> str:
-    """The name under which a profiler shows the kernel."""
-    return machine.symbol(kernel.name, kernel.llvm_ir)
+def entry_name(kernel: GpuKernel) -> str:
+    """Return the name under which a profiler shows the kernel."""
+    return target.symbol_name(kernel.name, kernel.llvm_ir)
 
 
-def named_ptx(kernel: Launch) -> str:
-    """The PTX that is launched. Its entry point and that function's parameters take the kernel's own name."""
+def named_ptx(kernel: GpuKernel) -> str:
+    """Return the PTX to launch, in which the entry point and its parameters are named after the kernel."""
     return ptx(kernel.llvm_ir).replace(NAME, entry_name(kernel))
 
 
-def configuration(kernel: Launch) -> str:
-    """An MLIR dictionary. `shared_mem_bytes` counts only what the PTX does not declare."""
+def configuration(kernel: GpuKernel) -> str:
+    """Return the custom call's configuration, as the text of an MLIR dictionary.
+
+    `shared_mem_bytes` is 0, because it counts only shared memory that the PTX does not declare.
+    """
     texts = {"name": entry_name(kernel), "kernel_type": "ptx", "kernel_data": named_ptx(kernel)}
     sizes = {"grid_x": kernel.blocks, "block_x": kernel.threads, "shared_mem_bytes": 0}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
@@ -41,7 +50,8 @@ def configuration(kernel: Launch) -> str:
 
 
 def call(
-    kernel: Launch, results: Sequence[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: Mapping[int, int]
+    kernel: GpuKernel, results: Sequence[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: Mapping[int, int]
 ) -> list[Array]:
+    """Launch `kernel` on `buffers`. `aliases` maps an operand's number to the result that reuses its memory."""
     options = {"custom_call_api_version": 2, "legacy_backend_config": configuration(kernel)}
     return list(jax.ffi.ffi_call(TARGET, results, input_output_aliases=dict(aliases), **options)(*buffers))  # type: ignore[call-overload]

@@ -1,28 +1,40 @@
-; Shares a kernel's tasks among XLA's threads. abi.py fills in the names that start with a dollar sign.
+; Runs the stages of a custom call on XLA's thread pool. ffi.py fills in the names that start with a dollar sign.
+;
+; The entry point is @densor_run, at the end. For each stage, the calling thread makes a job and asks XLA's pool for
+; helper threads. The caller and the helpers then claim task numbers from an atomic counter until none is left.
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @$yield_function()
 
-; The next task, the tasks done, the threads that hold the job, the tasks in all, their code, its buffers,
-; and the bytes to allocate for a thread's workspace, which include room to align it.
+; A job is the state of one running stage. Its fields are:
+;   0  the next task to claim
+;   1  the number of tasks that are done
+;   2  a reference count of the threads that hold the job
+;   3  the total number of tasks
+;   4  the stage's function
+;   5  the table of the buffers' addresses
+;   6  the bytes to allocate for a thread's workspace, which include room to align it
 %job = type { i64, i64, i64, i64, ptr, ptr, i64 }
 
 @out_of_memory = private constant [53 x i8] c"densor could not allocate the workspace of a kernel.\00"
 
+; Return the first aligned address after `memory`.
 define private ptr @aligned(ptr %memory) {
   %beyond = getelementptr i8, ptr %memory, i64 $alignment
   %aligned = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -$alignment)
   ret ptr %aligned
 }
 
+; Return the pointer that is stored `offset` bytes past `base`.
 define private ptr @pointer(ptr %base, i64 %offset) {
   %field = getelementptr i8, ptr %base, i64 %offset
   %value = load ptr, ptr %field
   ret ptr %value
 }
 
-; Call a function of XLA's with `size` bytes of arguments, and say whether it succeeded.
+; Call the function at offset `function` of XLA's API, and return whether it succeeded. Its argument is a struct of
+; `size` bytes that holds the execution context, `first` and `second`.
 define private i1 @ask(ptr %frame, i64 %function, i64 %size, ptr %first, ptr %second) {
   %arguments = alloca { i64, ptr, ptr, ptr, ptr }
   %api = call ptr @pointer(ptr %frame, i64 $CallFrame_api)
@@ -46,6 +58,7 @@ end:
   ret i1 %ok
 }
 
+; Claim and run tasks until none is left.
 define private void @work(ptr %job, ptr %workspace) {
 entry:
   %fields = getelementptr %job, ptr %job, i32 0, i32 3
@@ -66,7 +79,8 @@ end:
   ret void
 }
 
-; A helper may start after the call has returned, so the last thread to let go frees the job.
+; Drop one reference to the job, and free it if that was the last. The caller cannot simply free the job, because a
+; helper may start after the custom call has returned.
 define private void @release(ptr %job) {
   %holders = getelementptr %job, ptr %job, i32 0, i32 2
   %before = atomicrmw sub ptr %holders, i64 1 acq_rel
@@ -79,7 +93,7 @@ end:
   ret void
 }
 
-; A helper that gets no workspace leaves the tasks to the other threads.
+; This is what a helper thread runs. If it cannot allocate a workspace, it leaves the tasks to the other threads.
 define private void @help(ptr %job) {
 entry:
   %size_field = getelementptr %job, ptr %job, i32 0, i32 6
@@ -97,7 +111,8 @@ end:
   ret void
 }
 
-; The caller works too, and waits only for tasks that are running, so a busy pool cannot block it.
+; Run all tasks of one stage. The calling thread runs tasks too, and waits only for tasks that have already started, so
+; a busy pool cannot deadlock it.
 define private void @stage(ptr %frame, ptr %code, ptr %buffers, i64 %tasks, ptr %workspace, i64 %workspace_size) {
 entry:
   %threads = alloca i64
@@ -176,7 +191,8 @@ end:
   ret void
 }
 
-; Answer XLA's question about versions, or run `stages`: pairs of code and tasks, up to a null.
+; Answer XLA's request for the handler's API version, or else run the stages. `stages` is an array of pairs of a
+; function and its number of tasks, which ends with a null function.
 define ptr @densor_run(ptr %frame, ptr %stages, i64 %workspace_size) {
 entry:
   %arguments = alloca { i64, ptr, ptr, i32 }

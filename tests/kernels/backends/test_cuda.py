@@ -1,5 +1,6 @@
-"""What is special to the `cuda` back end. Every test that takes `backend` runs on it too."""
+"""Tests of what is special to the `cuda` back end. Every test that takes the `backend` fixture runs on it too."""
 
+import dataclasses
 import functools
 import os
 import random
@@ -22,11 +23,12 @@ from benchmarks.kernels import instructions
 from densor.frontends.text import explain
 from densor.frontends.text import kernel as kernel_module
 from densor.kernels.backends import dispatch
-from densor.kernels.backends.cuda import device, scheduler, trial
+from densor.kernels.backends.cuda import schedule, trial
 from densor.kernels.backends.cuda.schedule import Axis, Schedule
+from densor.llvm.gpu import GpuBuilder
 from densor.runtime import ptx_launch
 
-ROUNDS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
+ATTEMPTS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
 needs_ptxas = pytest.mark.skipif(not instructions.tool("ptxas"), reason="NVIDIA has no ptxas for this system")
 
 
@@ -39,7 +41,8 @@ def lowered(function, *args):
 
 
 def random_schedule(nest, rng):
-    choice = scheduler._Choice(nest)
+    """Return a valid schedule for `nest` whose sizes, tiles and lane are chosen at random."""
+    scheduler = schedule._Scheduler(nest)
     free, reduced, threads, registers = [], [], 1, 1
     for index in rng.sample(nest.free, len(nest.free)):
         held = rng.choice([n for n in (1, 1, 2, 3) if n <= index.extent and n * registers <= 6])
@@ -52,36 +55,36 @@ def random_schedule(nest, rng):
             reduced.append(Axis(index, registers=index.extent))
         else:
             reduced.append(Axis(index, passes=rng.choice([1, 2, 3])))
-    tiles = choice.tiles({axis.index: axis.span for axis in (*free, *reduced)})
+    tiles = scheduler.tiles({axis.index: axis.span for axis in (*free, *reduced)})
     tiles = [tile for tile in tiles if rng.random() < 0.7 and tile.nbytes < 4000][:6]
-    plan = Schedule(rng.choice([*nest.indices, choice.lane]), tuple(free), tuple(reduced), tuple(tiles))
-    return Schedule(plan.lane, plan.free, plan.reduced, plan.tiles, min(rng.choice([1, 1, 2, 5]), plan.rounds))
+    plan = Schedule(rng.choice([*nest.indices, scheduler.lane]), tuple(free), tuple(reduced), tuple(tiles))
+    return dataclasses.replace(plan, splits=min(rng.choice([1, 1, 2, 5]), plan.num_chunks))
 
 
 @pytest.fixture
 def shuffled(monkeypatch, request):
-    """Random schedules in the emulator, on arrays that border on protected pages."""
+    """Run random schedules in the emulator, between guard pages. The fixture's value is the random generator."""
     rng = random.Random(request.node.name)
-    monkeypatch.setattr(scheduler, "choose_schedule", lambda nest: random_schedule(nest, rng))
+    monkeypatch.setattr(schedule, "choose_schedule", lambda nest: random_schedule(nest, rng))
     with emulator.emulated(monkeypatch), fenced_kernels(monkeypatch, request.node.name):
         yield rng
 
 
-@pytest.mark.parametrize("attempt", range(ROUNDS))
+@pytest.mark.parametrize("attempt", range(ATTEMPTS))
 @pytest.mark.parametrize("body", PROGRAMS)
 def test_any_schedule_agrees_with_numpy(body, attempt, shuffled, x64):
     check_statement(body, "cuda", shuffled)
 
 
-@pytest.mark.parametrize("attempt", range(4 * ROUNDS))
+@pytest.mark.parametrize("attempt", range(4 * ATTEMPTS))
 def test_random_programs_with_any_schedule(attempt, shuffled, monkeypatch):
-    # Nothing is traced between fences. Only the first call refuses stray indices, so the rest run on them.
+    # Nothing is traced between fences. Only the first call checks for out-of-range indices, so later calls run on them.
     checks = [kernel_module._verify]
     monkeypatch.setattr(kernel_module, "_verify", lambda *args: checks and checks.pop()(*args))
     check_program(1000 + shuffled.randrange(10_000), "cuda", derivatives=attempt % 4 == 0, second=False, batches=False)
 
 
-@pytest.mark.parametrize("attempt", range(3 * ROUNDS))
+@pytest.mark.parametrize("attempt", range(3 * ATTEMPTS))
 def test_special_values_survive_any_merging(attempt, shuffled):
     kernel = dn.define(
         """def f(float(N, M) a) -> (lse, top, at) {
@@ -89,9 +92,11 @@ def test_special_values_survive_any_merging(attempt, shuffled):
         }""",
         backend="cuda",
     )
-    most = np.finfo(np.float32).max
+    largest = np.finfo(np.float32).max
     a = np.full((9, 150), -np.inf, np.float32)
-    for row, values in enumerate([[], [3], [np.inf], [np.nan], [np.inf, np.inf, 1], [np.inf, np.nan], [-most], [most]]):
+    for row, values in enumerate(
+        [[], [3], [np.inf], [np.nan], [np.inf, np.inf, 1], [np.inf, np.nan], [-largest], [largest]]
+    ):
         a[row, shuffled.sample(range(150), len(values))] = values
     a[-1] = np.arange(150) * 0.3  # the shift has to move at every step
     with np.errstate(invalid="ignore"):
@@ -106,7 +111,7 @@ def test_special_values_survive_any_merging(attempt, shuffled):
     ids=["conv", "cloud", "wide cloud"],
 )
 def test_the_schedules_for_a_full_card_on_small_inputs(source, dims, cuda, monkeypatch, x64):
-    monkeypatch.setattr(scheduler, "BUSY_THREADS", 256)
+    monkeypatch.setattr(schedule, "BUSY_THREADS", 256)
     args = [np.random.default_rng(n).normal(size=shape).astype(np.float32) for n, shape in enumerate(dims)]
 
     def value_and_gradients(backend, args):
@@ -146,22 +151,22 @@ def test_huge_angles(dtype, cuda, x64):
 
 
 @pytest.mark.parametrize("broken", ["no barriers", "a barrier for some", "a short tile"])
-def test_the_emulator_notices(broken, monkeypatch):
-    barrier, shared = device.Device.barrier, device.Device.shared
+def test_the_emulator_detects_a_broken_kernel(broken, monkeypatch):
+    barrier, shared = GpuBuilder.barrier, GpuBuilder.shared_array
 
     def for_some(self):
-        with self.when(self.number("tid", 1024) < 5):
+        with self.when(self.grid_index("tid", 1024) < 5):
             barrier(self)
 
     faults = {
         "no barriers": ("barrier", lambda self: None),
         "a barrier for some": ("barrier", for_some),
-        "a short tile": ("shared", lambda self, count, dtype: shared(self, count - 8, dtype)),
+        "a short tile": ("shared_array", lambda self, count, dtype: shared(self, count - 8, dtype)),
     }
     size = 201 + list(faults).index(broken)  # each is compiled anew
     a, k = np.sin(np.arange(size, dtype=np.float32)), np.cos(np.arange(2 * size - 1, dtype=np.float32))
     wanted = dn.define(CONV, backend="xla")(a, k)
-    monkeypatch.setattr(device.Device, *faults[broken])
+    monkeypatch.setattr(GpuBuilder, *faults[broken])
     with pytest.raises(AssertionError), emulator.emulated(monkeypatch):
         np.testing.assert_allclose(dn.define(CONV, backend="cuda")(a, k), wanted, rtol=1e-5)
 
@@ -204,10 +209,10 @@ def test_explain_shows_a_launch_that_suits_the_shape(body, shape, parts):
         (jax.grad(lambda a, k: dn.ops.log_conv(a, k, axes=0).sum(), 1), [(256, 256, 256), (511,)], r"of p x \d+ of w"),
     ],
 )
-def test_what_threads_share_is_computed_or_loaded_once(gradient, dims, wanted, monkeypatch):
-    plans, choose = [], scheduler.choose_schedule
+def test_values_common_to_several_threads_are_computed_or_loaded_once(gradient, dims, wanted, monkeypatch):
+    plans, choose = [], schedule.choose_schedule
     monkeypatch.delenv("DENSOR_CUDA", raising=False)
-    monkeypatch.setattr(scheduler, "choose_schedule", lambda nest: plans.append(choose(nest)) or plans[-1])
+    monkeypatch.setattr(schedule, "choose_schedule", lambda nest: plans.append(choose(nest)) or plans[-1])
     lowered(gradient, *shapes(*dims))
     assert re.search(wanted, "\n".join(plans[-1].describe()[1:])), plans[-1].describe()
 
@@ -308,7 +313,7 @@ def test_an_old_card_gets_xla_and_a_warning_only_if_kernels_were_asked_for(monke
 
 
 def test_explain_describes_the_device_that_a_call_would_run_on(monkeypatch):
-    """The second CPU device plays the card."""
+    """The second CPU device stands in for the card."""
     cpu, card = jax.devices("cpu")[:2]
     monkeypatch.setattr(explain, "cards", lambda: [card])
     monkeypatch.setattr(explain, "default_devices", lambda: [jax.config.jax_default_device])
@@ -358,7 +363,7 @@ def test_more_operands_than_a_launch_takes_go_to_xla(monkeypatch):
 
 @pytest.fixture
 def pretend_card(monkeypatch):
-    """The trial runs anew, with the CPU as its card."""
+    """Make the trial run again, with the CPU standing in for the card."""
     monkeypatch.setattr(trial, "card", lambda: jax.devices("cpu")[0])
     monkeypatch.setattr(trial, "failure", functools.cache(trial.failure.__wrapped__))
     monkeypatch.delenv("DENSOR_CUDA", raising=False)

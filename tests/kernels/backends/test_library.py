@@ -1,4 +1,4 @@
-"""Products and convolutions that go to XLA's routines, against the native code for the same program."""
+"""Products and convolutions that go to XLA's routines agree with the native code for the same program."""
 
 import jax
 import numpy as np

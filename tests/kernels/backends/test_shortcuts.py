@@ -1,6 +1,6 @@
-"""The rewrites that take less than one exponential a term are right to rounding on any input.
+"""The factorising and culling shortcuts are right, up to rounding, on any input.
 
-They run at each vector width between protected pages. Set DENSOR_TEST_PROGRAMS for more programs.
+They run at each vector width, between guard pages. Set DENSOR_TEST_PROGRAMS for more programs.
 """
 
 import os
@@ -14,10 +14,10 @@ from helpers import CLOUD, on_cpu
 from programs.exponentials import VALUES, cloud_case, expected, product_case
 
 import densor as dn
-from densor.kernels.backends.cpu import culling, shortcuts
+from densor.kernels.backends.cpu import backend, culling
 from densor.kernels.backends.cpu.backend import Native
 from densor.llvm import target
-from kernels.backends.test_schedules import runnable
+from kernels.backends.test_cpu_schedules import runnable
 
 PROGRAMS = int(os.environ.get("DENSOR_TEST_PROGRAMS") or 24)
 CONV = "def conv(float(R, X) a, float(C) k) -> o { o(r, x) logsumexp=! a(r, p) + k(X - 1 + x - p) }"
@@ -25,8 +25,9 @@ CONV = "def conv(float(R, X) a, float(C) k) -> o { o(r, x) logsumexp=! a(r, p) +
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(shortcuts, "LEAST_TERMS", 0)
-    monkeypatch.setattr(culling, "LEAST_EXTENT", 64)
+    """Make the shortcuts apply to small inputs."""
+    monkeypatch.setattr(backend, "MIN_SHORTCUT_TERMS", 0)
+    monkeypatch.setattr(culling, "MIN_EXTENT", 64)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -58,18 +59,18 @@ def test_each_kind_of_value(make, seed, small):
             check(make(seed, np.float32, (first, second)), np.float32)
 
 
-def test_ordinary_input_is_certified_and_only_what_meets_a_nan_is_not(small, monkeypatch):
+def test_only_outputs_that_meet_a_nan_take_the_exact_path(small, monkeypatch):
     a, k = np.random.default_rng(0).standard_normal((64, 48), np.float32), -((np.arange(-47, 48, dtype="f") / 2) ** 2)
     a[5], a[6, :30] = -np.inf, -np.inf
     marks = []
     with fenced_kernels(monkeypatch, 0):
         call = Native._call
 
-        def watched(*args):
+        def recording_call(*args):
             marks.append((results := call(*args))[1][: a.size].reshape(a.shape))
             return results
 
-        monkeypatch.setattr(Native, "_call", watched)
+        monkeypatch.setattr(Native, "_call", recording_call)
         dn.define(CONV)(a, k / 8)
         a[40, 3] = np.nan
         dn.define(CONV)(a, k / 8)
@@ -128,7 +129,7 @@ def test_a_nan_between_the_ends_of_a_tile_is_not_skipped(operator, value, small)
 
 
 @on_cpu()
-def test_they_can_be_turned_off(monkeypatch):
+def test_shortcuts_can_be_turned_off(monkeypatch):
     shapes = jax.ShapeDtypeStruct((512, 64), np.float32), jax.ShapeDtypeStruct((127,), np.float32)
     assert "shortcut" in dn.define(CONV, backend="cpu").explain(*shapes)
     monkeypatch.setenv("DENSOR_SHORTCUTS", "0")

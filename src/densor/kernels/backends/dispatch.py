@@ -1,4 +1,4 @@
-"""Which back end computes a comprehension, on the platform that is being compiled for."""
+"""Choosing the back end that computes a comprehension on the platform that is being compiled for."""
 
 import functools
 import os
@@ -10,7 +10,6 @@ from jax import Array
 
 from densor._common.errors import DensorError, warn
 from densor.kernels.backends.cpu.backend import native
-from densor.kernels.backends.cpu.shortcuts import with_shortcut
 from densor.kernels.backends.cuda import trial
 from densor.kernels.backends.cuda.backend import cuda
 from densor.kernels.backends.xla import library
@@ -28,19 +27,21 @@ _REMEDIES = {
 
 
 class Route(Protocol):
-    """A way to compute one comprehension."""
+    """One comprehension together with a back end's plan for computing it."""
 
     @property
-    def scratch_bytes(self) -> int: ...
+    def scratch_bytes(self) -> int:
+        """The temporary memory that `run` needs."""
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]: ...
+    def run(self, correction: bool, *operands: Array) -> list[Array]:
+        """Return the output. With `correction`, also return the factor that normalises a logsumexp's weights."""
 
     def describe(self) -> list[str]:
-        """The back end's name and reasons, then its schedule."""
+        """Return the lines that `explain` shows: the back end and why it was chosen, and then its schedule."""
 
 
 class Empty:
-    """No terms: the output is the identity."""
+    """The route for a comprehension with no terms, whose output is filled with the identity of its reduction."""
 
     scratch_bytes = 0
 
@@ -50,14 +51,14 @@ class Empty:
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp = self.comp
         value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).value
-        return [jnp.full(comp.shape, fill, comp.dtype) for fill in (value, 0)[: 1 + correction]]
+        return [jnp.full(comp.shape, fill, comp.dtype) for fill in ((value, 0) if correction else (value,))]
 
     def describe(self) -> list[str]:
         return ["none, since there are no terms"]
 
 
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
-    """The route for `comp`. `platform` is "cpu", "cuda", "tpu", or "gpu" for any other device, such as AMD's."""
+    """Return the route for `comp`. `platform` is "cpu", "cuda", "tpu", or "gpu" for any other device, such as AMD's."""
     if backend not in ("auto", "xla", platform):
         raise ValueError(
             f'backend="{backend}" cannot be compiled for a {platform}. Use backend="auto", or {_REMEDIES[backend]}.'
@@ -71,13 +72,13 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return routine
     if not generates:
         return Tiled(comp, platform)
-    if rare := sorted({node.function for node in comp.nodes if node.op == "call"}):
-        return Tiled(comp, platform, f"there is no native code for {', '.join(rare)}")
+    if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
+        return Tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
 
 
 def for_export(backend: str) -> str:
-    """The back end that `jax.export` gets in place of `backend`.
+    """Return the back end to use in place of `backend` under `jax.export`.
 
     Native code exists only in this process, and XLA does not promise to keep its launcher of PTX, so JAX refuses to
     save a call of either.
@@ -91,19 +92,20 @@ def for_export(backend: str) -> str:
 
 
 def _on_cpu(comp: Comprehension) -> Route:
-    return (
-        with_shortcut(native(comp))
-        if cpu_jit.is_available()
-        else Tiled(comp, "cpu", "native code cannot be called here")
-    )
+    if reason := cpu_jit.unavailable_reason():
+        _warn_once(f"Kernels use the slower xla back end, because densor cannot run native code: {reason}")
+        return Tiled(comp, "cpu", "native code cannot be called here")
+    return native(comp)
 
 
 def _on_cuda(comp: Comprehension, backend: str) -> Route:
+    """Return a CUDA route, or fall back to the `xla` back end in the cases that docs/gpu.md lists."""
     setting = os.environ.get("DENSOR_CUDA", "")
     if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
         return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
     too_old = trial.too_old()
-    if too_old and backend == "auto" and setting != "1":  # Nothing is wrong, and nobody has asked for these kernels.
+    # An old card is not a fault, so there is no warning unless the user has asked for CUDA kernels.
+    if too_old and backend == "auto" and setting != "1":
         return Tiled(comp, "cuda", too_old)
     if failure := too_old or trial.failure():
         problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."

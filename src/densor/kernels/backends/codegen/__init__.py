@@ -1,1 +1,9 @@
-"""What the `cpu` and `cuda` back ends share: expressions and reductions as LLVM code."""
+"""The parts of code generation that the `cpu` and `cuda` back ends have in common.
+
+  nest       lowers a comprehension to a loop nest with flat addresses
+  ops        the LLVM code and the cost of each elementwise operation
+  emitter    emits an expression at given values of the indices, for one vector or one GPU thread
+  reducers   emits the accumulator of each reduction
+
+Each back end adds a *schedule*, which orders and blocks the loops, and then emits those loops around these parts.
+"""

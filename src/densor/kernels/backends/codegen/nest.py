@@ -1,7 +1,14 @@
-"""A comprehension in the form that loops are made from: flat addresses, and as few indices as possible.
+"""Lowering a comprehension to a loop nest, which is the form that the code generators work on.
 
-This adds three operations to the IR. `load(affine offset, dynamic offset, mask)` reads the operand whose
-`(slot, size)` it holds, `fma` is the processor's, and `weight` is a quick `exp` that gives 0 for NaN.
+Lowering fuses multiply-adds, unrolls short reductions, and replaces the subscripts of each read by one flat offset. It
+then removes indices of extent 1, and merges indices that always move together, so that the loops are few and long.
+
+A nest uses three operations that the IR does not otherwise have:
+
+- `load` reads an operand as a flat buffer. Its arguments are an offset that is affine in the indices, a further offset
+  that is any expression, and a mask that is true where the subscripts are in range.
+- `fma` is a fused multiply-add.
+- `weight` is a quick `exp` for the weights of a logsumexp, which gives 0 for NaN.
 """
 
 import itertools
@@ -19,16 +26,22 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.rewrite import conjuncts, rewrite, substitute, walk
 
-_UNROLLED_TERMS, _UNROLLED_NODES = 16, 400  # limits for writing a reduction out term by term
-_SPILLED_BYTES = 1 << 19
-_MAX_GUARDS = 8
-OUTPUT = -1  # the slot in the output's address
-NO_INDEX = Index(-1, 1, "nothing")
+# These four limits are judgements. A reduction is unrolled if it has at most this many terms and, once unrolled, this
+# many nodes. Higher limits save more loop overhead, but compile more slowly.
+_UNROLLED_TERMS, _UNROLLED_NODES = 16, 400
+_SPILLED_BYTES = 1 << 19  # the memory that one vector for each node of a term may take
+_MAX_GUARDS = 8  # Each guard that is used to shorten loops adds code before those loops.
+OUTPUT = -1  # the slot of the load that stands for the output
+NO_INDEX = Index(-1, 1, "nothing")  # a placeholder for a nest that has no index to vectorise or tile
 
 
 @dataclass(frozen=True)
-class Nest:
-    """`free` indices span output axes, and `output` is a `load` of the element that a term goes to."""
+class LoopNest:
+    """The loops of `output op= term`, in no particular order yet.
+
+    The `free` indices each span an axis of the output, and the `reduced` indices are all the others. `output` is a
+    `load` node that gives the address of the element which a term is folded into.
+    """
 
     op: str
     free: tuple[Index, ...]
@@ -50,47 +63,70 @@ class Nest:
 
     @cached_property
     def guards(self) -> list[Affine]:
-        """Some values that are at least 0 wherever the term is not the identity."""
-        found, term = [], self.term
+        """Affine forms that are at least 0 wherever the term differs from the reduction's identity.
+
+        They come from conditions that enclose the whole term, and let a loop skip the steps where one is negative.
+        """
+        forms, term = [], self.term
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
-            found += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg"]
+            forms += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg"]
             term = term.args[1]
-        return [guard for guard in found if max(map(abs, guard.bounds())) < 1 << 60][:_MAX_GUARDS]
+        return [guard for guard in forms if max(map(abs, guard.bounds())) < 1 << 60][:_MAX_GUARDS]
 
     @cached_property
     def factors(self) -> list[Node]:
-        """If this sums a product with an exponential in it: that, and then the other factors."""
+        """For a sum of products that contain an exponential, that exponential and then the other factors.
+
+        For any other nest, the list is empty.
+        """
         term = self.term
         while term.op == "select" and term.args[2].equals(0):
             term = term.args[1]
-        scaled: set[Node] = set()
+        # This collects the first exponential, and the products that lead from it up to the term.
+        with_exp: set[Node] = set()
         for node in (nodes := postorder([term], lambda node: node.args if node.op == "mul" else ())):
-            if (node.op in ("exp", "weight") and not scaled) or (node.op == "mul" and not scaled.isdisjoint(node.args)):
-                scaled.add(node)
-        others = [
-            arg for node in nodes if node in scaled and node.op == "mul" for arg in node.args if arg not in scaled
-        ]
-        return [next(node for node in nodes if node in scaled), *others] if scaled and self.op == "sum" else []
+            is_first_exp = node.op in ("exp", "weight") and not with_exp
+            if is_first_exp or (node.op == "mul" and not with_exp.isdisjoint(node.args)):
+                with_exp.add(node)
+        products = [node for node in nodes if node in with_exp and node.op == "mul"]
+        others = [arg for node in products for arg in node.args if arg not in with_exp]
+        return [next(node for node in nodes if node in with_exp), *others] if with_exp and self.op == "sum" else []
 
     def lanes(self, vector_bytes: int) -> int:
+        """Return the number of lanes to use, so that a vector of the term's widest float fits in `vector_bytes`."""
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
-        # Any value may need a place in memory, so an enormous term gets narrower vectors.
+        # Any value may be spilled to memory, so an enormous term gets narrower vectors.
         affordable = 1 << (_SPILLED_BYTES // len(self.nodes)).bit_length() >> 1
         return max(min(vector_bytes, affordable) // max(4, self.term.dtype.itemsize, *sizes), 1)
 
 
 def offset_of(load: Node) -> Affine:
+    """Return the part of a load's offset that is affine in the indices."""
     return load.args[0].affine or Affine()
 
 
+def dynamic_offset(load: Node) -> Node:
+    """Return the rest of a load's offset, which comes from subscripts that are not affine. It is usually 0."""
+    return load.args[1]
+
+
+def bounds_mask(load: Node) -> Node:
+    """Return the condition that a load's subscripts are in range."""
+    return load.args[2]
+
+
 def stride_bytes(access: Node, index: Index) -> float:
-    if index in access.args[1].free:
+    """Return how far a load's address moves for one step of `index`, or infinity if it may move irregularly."""
+    if index in dynamic_offset(access).free:
         return math.inf
     return abs(offset_of(access).coefficient(index)) * access.dtype.itemsize
 
 
-def by_stride(nest: Nest, indices: Sequence[Index]) -> list[Index]:
-    """`indices` in the order that walks memory best, outermost first."""
+def by_stride(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
+    """Return `indices` in a loop order with good locality, from the largest strides to the smallest.
+
+    Each array counts by the square root of its size, which is a heuristic.
+    """
     accesses = [nest.output, *nest.loads[:64]]
 
     def distance(index: Index) -> float:
@@ -104,9 +140,10 @@ def is_product(node: Node) -> bool:
 
 
 def _contract(node: Node) -> Node:
-    """Fuse by structure alone, so that a derivative kernel rounds a term as its function did.
+    """Turn `a * b + c` into an `fma`, and the weight of a term in a logsumexp into a `weight`.
 
-    A difference is left alone: `term - max` must be exactly 0 for the greatest term.
+    The choice depends only on the structure of the expression, so a derivative kernel rounds a term exactly as its
+    function did. A difference is never fused, because `term - max` must be exactly 0 for the greatest term.
     """
     for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
         if is_product(product):
@@ -115,7 +152,7 @@ def _contract(node: Node) -> Node:
 
 
 def _unroll(node: Node) -> Node:
-    """A short nested reduction, term by term, with the roundings that its loop would have."""
+    """Write a short nested reduction out term by term, with the same roundings that its loop would have."""
     if node.op != "reduce":
         return node
     op, indices, term = node.reduction, node.indices, node.args[0]
@@ -134,60 +171,65 @@ def _unroll(node: Node) -> Node:
 
 
 def _load(slot: int, shape: Sequence[int], dtype: np.dtype, subscripts: Sequence[Node]) -> Node:
+    """Return the `load` of the element at `subscripts` of a row-major array."""
     size = math.prod(shape)
-    counter = expr.I32 if size < 1 << 31 else expr.I64  # an offset may wrap, but only where it is masked
+    # A 32-bit offset can overflow only where the subscripts are out of range, and there the load is masked.
+    offset_type = expr.I32 if size < 1 << 31 else expr.I64
     offset, dynamic = Affine(), None
     for axis, subscript in enumerate(subscripts):
         stride = math.prod(shape[axis + 1 :])
         if subscript.affine is not None:
             offset += subscript.affine * stride
         else:
-            part = expr.cast(subscript, counter) * stride
+            part = expr.cast(subscript, offset_type) * stride
             dynamic = dynamic + part if dynamic else part
-    args = (expr.affine(offset), dynamic or expr.const(0, counter), expr.in_range(subscripts, shape))
+    args = (expr.affine(offset), dynamic or expr.const(0, offset_type), expr.in_range(subscripts, shape))
     return expr.intern("load", args, dtype, expr.Payload(slot=slot, size=size))
 
 
 def load_at(slot: int, size: int, dtype: np.dtype, offset: Affine) -> Node:
-    """A load from a flat buffer, at an offset that is always in range."""
-    return expr.intern(
-        "load", (expr.affine(offset), expr.const(0, expr.I64), expr.TRUE), dtype, expr.Payload(slot=slot, size=size)
-    )
+    """Return a `load` from a flat buffer of `size` elements, at an offset that is always in range."""
+    args = (expr.affine(offset), expr.const(0, expr.I64), expr.TRUE)
+    return expr.intern("load", args, dtype, expr.Payload(slot=slot, size=size))
 
 
 def _flatten(node: Node) -> Node:
+    """Turn a `read` into a `load`, or into 0 if it is never in range."""
     if node.op != "read":
         return node
     load = _load(node.slot, node.shape, node.dtype, node.args)
-    return load if load.size and load.args[2] is not expr.FALSE else expr.const(0, node.dtype)
+    return load if load.size and bounds_mask(load) is not expr.FALSE else expr.const(0, node.dtype)
 
 
-def _substituted(nest: Nest, values: dict[Index, Node], free: Sequence[Index], reduced: Sequence[Index]) -> Nest:
+def _substituted(nest: LoopNest, values: dict[Index, Node], free: list[Index], reduced: list[Index]) -> LoopNest:
+    """Return the nest after a change of variables, with the new indices `free` and `reduced`."""
     term = expr.cast(substitute(nest.term, values), nest.term.dtype)
     return replace(nest, free=tuple(free), reduced=tuple(reduced), term=term, output=substitute(nest.output, values))
 
 
-def _merge_pair(nest: Nest) -> Nest | None:
-    """Make one index of two that always appear as `outer * extent + inner`."""
+def _merge_pair(nest: LoopNest) -> LoopNest | None:
+    """Merge two indices that always appear as `outer * extent + inner`, or return None if there are no such two."""
     leaves = [node.form for node in nest.nodes if node.op in ("affine", "nonneg")]
     for outer, inner in itertools.chain(*(itertools.permutations(kind, 2) for kind in (nest.free, nest.reduced))):
         if all(leaf.coefficient(outer) == leaf.coefficient(inner) * inner.extent for leaf in leaves):
-            both = Index(inner.id, outer.extent * inner.extent, f"{outer.name}*{inner.name}")
-            kinds = [[both if i == inner else i for i in kind if i != outer] for kind in (nest.free, nest.reduced)]
-            return _substituted(nest, {outer: expr.affine(0), inner: expr.affine(both)}, *kinds)
+            merged = Index(inner.id, outer.extent * inner.extent, f"{outer.name}*{inner.name}")
+            kinds = [[merged if i == inner else i for i in kind if i != outer] for kind in (nest.free, nest.reduced)]
+            return _substituted(nest, {outer: expr.affine(0), inner: expr.affine(merged)}, *kinds)
     return None
 
 
-def nest_of(comp: Comprehension) -> Nest:
+def nest_of(comp: Comprehension) -> LoopNest:
+    """Lower a comprehension to a loop nest."""
     term, reduced = comp.term, comp.reduced
     if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
         term, reduced = expr.reduce(comp.op, reduced, term), ()
     roots = [term, *comp.subscripts]
     for rule in (_contract, _unroll, _flatten):
         roots = rewrite(roots, rule)
-    nest = Nest(comp.op, comp.axes, reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
-    # A reduction keeps one index, so that it stays one.
-    single = {index for index in nest.indices if index.extent == 1}.difference(reduced[:1] * (volume(reduced) == 1))
+    nest = LoopNest(comp.op, comp.axes, reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
+    single = {index for index in nest.indices if index.extent == 1}
+    if reduced and volume(reduced) == 1:  # Keep one reduced index, so that the nest is still a reduction.
+        single.remove(reduced[0])
     kinds = [[index for index in kind if index not in single] for kind in (nest.free, nest.reduced)]
     nest = _substituted(nest, dict.fromkeys(single, expr.affine(0)), *kinds)
     while merged := _merge_pair(nest):

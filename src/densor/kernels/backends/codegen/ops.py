@@ -1,4 +1,4 @@
-"""Each elementwise operation as LLVM instructions, with a rough cost for the scheduler."""
+"""The LLVM code of each elementwise operation of the IR, with a rough cost for the schedulers."""
 
 import operator
 from collections.abc import Callable
@@ -9,26 +9,32 @@ from densor.llvm.values import Value
 
 
 class Op(NamedTuple):
+    """A function that emits an operation, and an estimate of its cost in simple vector instructions."""
+
     emit: Callable[..., Value]
-    cost: float = 1  # in simple vector instructions
+    cost: float = 1
 
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:
-    """A min or max that gives NaN if either argument is."""
+    """Return the emitter of "min" or "max", whose result is NaN if either argument is NaN."""
 
     def emit(a: Value, b: Value) -> Value:
         if a.dtype.kind != "f":
             return a.intrinsic(("s" if a.dtype.kind == "i" else "u") + name, b)
         if not a.builder.target.is_x86:
             return a.intrinsic(f"{name}imum", b)
-        bits = (a.at_least(b) if name == "max" else a.at_most(b)).bits("i")
-        return b.is_nan().select(bits.like(-1), bits).bits("f")  # all ones is a NaN, and a mere `or` away
+        bits = (a.at_least(b) if name == "max" else a.at_most(b)).bitcast("i")
+        # All ones is a NaN, and selecting it compiles to a single `or` with the comparison's mask.
+        return b.is_nan().select(bits.like(-1), bits).bitcast("f")
 
     return emit
 
 
 def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """Python's quotient and remainder. The divisors that trap, 0 and -1, never reach the processor."""
+    """Return the quotient and remainder as Python rounds them. Both are 0 if the divisor is 0.
+
+    The divisors 0 and -1 can make the processor trap, so they never reach its division instruction.
+    """
     if a.dtype.kind == "u":
         safe = b.at_least(1)
         return b.eq(0).select(a.like(0), a / safe), a % safe
@@ -36,25 +42,26 @@ def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
     safe = special.select(b.like(1), b)
     quotient = a / safe
     remainder = a - quotient * safe
-    behind = ~remainder.eq(0) & ((remainder ^ safe) < 0)
-    return special.select(a * b, quotient - behind.to(a.dtype)), behind.select(remainder + safe, remainder)
+    rounded_up = ~remainder.eq(0) & ((remainder ^ safe) < 0)
+    return special.select(a * b, quotient - rounded_up.to(a.dtype)), rounded_up.select(remainder + safe, remainder)
 
 
 def _intrinsic(name: str) -> Callable[[Value], Value]:
     return lambda x: x.intrinsic(name)
 
 
-def _comparison(name: str) -> Op:
-    return Op(lambda a, b: a.compare(name, b))
+def _comparison(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: a.compare(name, b)
 
 
-FACTORED: dict[str, Callable[[Value], tuple[Value, Value]]] = {
+# The exponentials, each with a function that returns its result as two factors. A sum takes those in one multiply-add.
+EXPONENTIALS: dict[str, Callable[[Value], tuple[Value, Value]]] = {
     "exp": vector_math.exp_factors,
     "weight": vector_math.weight_factors,
 }
 OPS: dict[str, Op] = {
     **{name: Op(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs")},
-    **{name: _comparison(name) for name in ("lt", "le", "eq", "ne")},
+    **{name: Op(_comparison(name)) for name in ("lt", "le", "eq", "ne")},
     **{name: Op(_intrinsic(name)) for name in ("floor", "ceil", "trunc")},
     "and": Op(operator.and_),
     "or": Op(operator.or_),

@@ -1,4 +1,9 @@
-"""Each reduction as a state in registers: how it takes a chunk of terms, merges and finishes."""
+"""The accumulator of each reduction: how it starts, takes terms, merges with another, and gives the output.
+
+An accumulator's *state* is a list of values in registers. Terms reach it one *chunk* at a time, where a chunk is a
+short run of iterations of the reduction's loops. A long float32 sum adds each chunk in float32 and adds the chunks'
+totals in float64. That keeps the inner loop fast, while the error does not grow with the number of chunks.
+"""
 
 import functools
 import math
@@ -7,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from densor.kernels.backends.codegen.emit import Emitter, Point
-from densor.kernels.backends.codegen.nest import Nest
+from densor.kernels.backends.codegen.emitter import Emitter, Point, identity
+from densor.kernels.backends.codegen.nest import LoopNest
 from densor.kernels.backends.codegen.ops import OPS
 from densor.kernels.ir import expr
 from densor.llvm import vector_math
@@ -16,44 +21,54 @@ from densor.llvm.builder import Builder
 from densor.llvm.values import Value
 
 State = list[Value]
-Combine = Callable[[str, Sequence[Value]], Value]  # folds values, and perhaps their lanes, by a binary operation
+# A function that folds values by the named binary operation. It is `combine` or `combine_lanes`.
+Combine = Callable[[str, Sequence[Value]], Value]
 
-# A logsumexp keeps its shift until a term exceeds it by this much. Each rescaling of the sum then shrinks
-# the error of the earlier ones, where a rescaling for every new maximum would let errors pile up.
-SLACK = 0.25
+# A logsumexp keeps its shift until a term exceeds it by this much. Each rescaling of the sum then shrinks the rounding
+# errors of the earlier ones. Rescaling for every new maximum would let those errors pile up.
+RESCALE_MARGIN = 0.25
 
 
 @dataclass
 class Step:
-    """The terms of one iteration, by their number in the register block. Lanes outside a mask do not count."""
+    """One iteration of the innermost loop, which has a term for each point of the register block.
+
+    The methods take the number `n` of a point. Lanes where that point's mask is false do not count.
+    """
 
     emitter: Emitter
-    nest: Nest
+    nest: LoopNest
     points: list[Point]
     masks: Sequence[Value | None]
 
     def term(self, n: int) -> Value:
+        """Return a term, with the reduction's identity in its masked lanes."""
         value, mask = self.emitter.value(self.nest.term, self.points[n]), self.masks[n]
         return mask.select(value, expr.identity(self.nest.op, value.dtype).value) if mask else value
 
     def position(self, n: int) -> Value:
+        """Return the value of the reduced index, which is what an argmin or argmax reports."""
         return self.emitter.value(expr.affine(self.nest.reduced[0]), self.points[n]).to(expr.I32)
 
     def fold(self, op: str, total: Value, n: int) -> Value:
+        """Return the accumulator `total` combined with a term."""
         term, point, mask = self.nest.term, self.points[n], self.masks[n]
         folded = self.emitter.add_weighted(total, term, point) if op == "sum" else None
         folded = folded or self.emitter.fold(op, total, term, point)
         return mask.select(folded, total) if mask else folded
 
 
-Chunk = Callable[[Callable[[Step], None]], None]  # emits the loops over a chunk, around a body
+# A function that emits the loops over one chunk, and calls its argument to emit their body.
+ChunkLoops = Callable[[Callable[[Step], None]], None]
 
 
 def combine(op: str, values: Sequence[Value]) -> Value:
+    """Fold `values` lane by lane with the binary operation `op`."""
     return functools.reduce(OPS[op].emit, values)
 
 
 def combine_lanes(op: str, values: Sequence[Value]) -> Value:
+    """Fold all lanes of all `values` into one scalar."""
     total = combine(op, values)
     while (half := total.lanes // 2) > 1:
         total = combine(op, [total.shuffle(list(range(start, start + half))) for start in (0, half)])
@@ -61,8 +76,11 @@ def combine_lanes(op: str, values: Sequence[Value]) -> Value:
 
 
 @dataclass
-class Simple:
-    """A sum, product, max or min. A chunk is folded in the terms' type, and chunks in the `wide` one."""
+class Reducer:
+    """The accumulator of a sum, product, max or min, and the base class of the others.
+
+    The terms of a chunk are folded in `dtype`, and the totals of the chunks in the type `wide`.
+    """
 
     builder: Builder
     op: str
@@ -70,15 +88,20 @@ class Simple:
     wide: np.dtype
     lanes: int
 
-    def _filled(self, op: str, dtype: np.dtype) -> Value:
-        return self.builder.const(expr.identity(op, dtype).value, dtype).spread(self.lanes)
+    def _identity(self, op: str, dtype: np.dtype) -> Value:
+        return identity(self.builder, op, dtype, self.lanes)
 
     def start(self) -> State:
-        return [self._filled(self.op, self.wide)]
+        """Return the state before any term."""
+        return [self._identity(self.op, self.wide)]
 
-    def fold(self, states: Callable[[], list[State]], count: int, chunk: Chunk) -> list[State]:
-        """The `count` states that `states()` loads, after a chunk of terms for each."""
-        totals = [self.builder.variable(self._filled(self.op, self.dtype)) for _ in range(count)]
+    def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
+        """Emit the loops over a chunk, and return the new state of each of the `count` points of the register block.
+
+        `states()` loads the old states. It is a function so that a reducer can delay the loads until after the loops,
+        and so leave the registers free.
+        """
+        totals = [self.builder.variable(self._identity(self.op, self.dtype)) for _ in range(count)]
 
         def body(step: Step) -> None:
             for n, total in enumerate(totals):
@@ -89,45 +112,55 @@ class Simple:
         return [self.merge([state, [total.get().to(self.wide)]], combine) for state, total in pairs]
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
+        """Return the state that accounts for the terms of all of `states`."""
         return [fold(expr.COMBINE[self.op], [state[0] for state in states])]
 
-    def finish(self, state: State) -> list[Value]:
+    def outputs(self, state: State) -> list[Value]:
+        """Return the values to store once all terms are in `state`."""
         return [state[0].to(self.dtype)]
 
 
-class LogSumExp(Simple):
-    """The state is a shift near the greatest term, and the sum of exp(term - shift). Each back end folds it its way."""
+class LogSumExpReducer(Reducer):
+    """The accumulator of a logsumexp. Its state is a shift near the greatest term, and the sum of exp(term - shift).
+
+    Each back end has a subclass with its own `fold`.
+    """
 
     def start(self) -> State:
-        return [self._filled("max", self.dtype), self._filled("sum", self.wide)]
+        return [self._identity("max", self.dtype), self._identity("sum", self.wide)]
 
     def _rescaled(self, state: State, shift: Value) -> Value:
+        """Return the sum in `state`, expressed relative to the new shift `shift`."""
+        old_shift, total = state
         if state == self.start():
-            return state[1]
-        gap = state[0].eq(shift).select(shift.like(0), state[0] - shift)
-        return state[1] * vector_math.weight(gap).to(self.wide)
+            return total
+        gap = old_shift.eq(shift).select(shift.like(0), old_shift - shift)
+        return total * vector_math.weight(gap).to(self.wide)
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
-        shift = fold("at_least", [state[0] for state in states])
+        shift = fold("at_least", [old_shift for old_shift, _ in states])
         return [shift, fold("add", [self._rescaled(state, shift) for state in states])]
 
-    def finish(self, state: State) -> list[Value]:
-        shift, log_sum = state[0], vector_math.log(state[1].to(self.dtype))
+    def outputs(self, state: State) -> list[Value]:
+        """Return the logsumexp `out`, and the correction factor that makes the weights exp(term - out) add up to 1."""
+        shift, total = state
+        log_sum = vector_math.log(total.to(self.dtype))
         out = shift + log_sum
         return [out, out.eq(-math.inf).select(out.like(0), vector_math.weight((out - shift) - log_sum, keep_nan=True))]
 
 
-class Extreme(Simple):
-    """argmin or argmax. The state is the extreme, and the first position that has it."""
+class ArgReducer(Reducer):
+    """The accumulator of an argmin or argmax. Its state is the best term so far, and the first position that has it."""
 
     def start(self) -> State:
-        return [self._filled(self.op, self.dtype), self._filled("sum", expr.I32)]
+        return [self._identity(self.op, self.dtype), self._identity("sum", expr.I32)]
 
     def _beats(self, term: Value, best: Value) -> Value:
+        """Return whether `term` is strictly better than `best`. As in NumPy, the first NaN beats everything."""
         low, high = (term, best) if self.op == "argmin" else (best, term)
         return low.compare("ult", high) & ~best.is_nan() if self.dtype.kind == "f" else low < high
 
-    def fold(self, states: Callable[[], list[State]], count: int, chunk: Chunk) -> list[State]:
+    def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
         variables = [[self.builder.variable(part) for part in state] for state in states()]
 
         def body(step: Step) -> None:
@@ -141,10 +174,11 @@ class Extreme(Simple):
         return [[part.get() for part in state] for state in variables]
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
-        best = fold(self.op.removeprefix("arg"), [state[0] for state in states])
+        best = fold(self.op.removeprefix("arg"), [value for value, _ in states])
         hits = [value.eq(best) | value.compare("ne", value) for value, _ in states]
         never = expr.limits(expr.I32)[1]
-        return [best, fold("min", [hit.select(state[1], never) for hit, state in zip(hits, states, strict=True)])]
+        return [best, fold("min", [hit.select(at, never) for hit, (_, at) in zip(hits, states, strict=True)])]
 
-    def finish(self, state: State) -> list[Value]:
-        return [state[1]]
+    def outputs(self, state: State) -> list[Value]:
+        _, position = state
+        return [position]

@@ -1,36 +1,44 @@
-"""A comprehension as a call of native code."""
+"""The routes that compute a comprehension by a call of native code on the CPU."""
 
 import functools
-from typing import Any
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import nest_of
-from densor.kernels.backends.cpu.dense import Dense
-from densor.kernels.backends.cpu.scatter import Scatter
+from densor.kernels.backends.codegen.nest import LoopNest, nest_of
+from densor.kernels.backends.cpu.culling import TILES, Culling, find_culling
+from densor.kernels.backends.cpu.dense import DenseCodegen
+from densor.kernels.backends.cpu.factorised_product import FactorisedCodegen, marks_bytes
+from densor.kernels.backends.cpu.scatter import ScatterCodegen
 from densor.kernels.backends.cpu.schedule import Schedule
 from densor.kernels.backends.cpu.scheduler import choose_schedule
-from densor.kernels.backends.cpu.stage import Stage
+from densor.kernels.backends.cpu.separable_terms import Factorisation, find_factorisation
 from densor.kernels.backends.xla.folds import filled
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
-from densor.llvm import machine, target
+from densor.llvm import target
 from densor.runtime import cpu_jit
+from densor.runtime.cpu_jit import Stage
+
+# A shortcut has more code to compile, which a smaller reduction would not repay. The number is a judgement.
+MIN_SHORTCUT_TERMS = 1 << 18
 
 
 class Native:
-    """`comp` must have terms and an output, and its slots must be numbered 0, 1, ..."""
+    """The base class of the CPU's routes. `comp` must have terms and an output, and its slots must be 0, 1, ..."""
 
-    plan: Any
-
-    def __init__(self, comp: Comprehension) -> None:
-        self.comp, self.target, self.nest = comp, target.host(), nest_of(comp)
+    def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | ScatterCodegen) -> None:
+        self.comp, self.nest, self.plan = comp, nest, plan
+        self.target = target.host()
         self.num_operands = len({read.slot for read in comp.reads})
 
     def stages(self, correction: bool) -> list[Stage]:
+        """Emit the stages of the custom call, in the order in which they run."""
         raise NotImplementedError
 
     def describe(self) -> list[str]:
@@ -40,25 +48,29 @@ class Native:
         return cpu_jit.module_text(self.stages(correction), self.target)
 
     def assembly(self) -> str:
-        return machine.assembly(self.llvm_ir(), self.target)
+        return target.assembly(self.llvm_ir(), self.target)
 
-    def _call(self, correction: bool, results: list[jax.ShapeDtypeStruct], *buffers: Array, **options: Any) -> list:
+    def _call(
+        self, correction: bool, results: list[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: dict[int, int]
+    ) -> list[Array]:
         name = cpu_jit.register(self.llvm_ir(correction), self.target, self.comp.name)
-        return list(jax.ffi.ffi_call(name, results, **options)(*buffers))
+        return list(jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*buffers))
 
 
 class NativeDense(Native):
-    @functools.cached_property
-    def plan(self) -> Schedule:
-        return choose_schedule(self.nest, self.target)
+    """The route of a dense comprehension. Its buffers are the operands, the outputs, and then `scratch()`."""
+
+    plan: Schedule
 
     def output_slots(self, correction: bool) -> range:
+        """Return the numbers of the buffers that hold the outputs."""
         return range(self.num_operands, self.num_operands + 1 + correction)
 
-    def _code(self, correction: bool) -> Dense:
-        return Dense(self.nest, self.plan, self.target, self.output_slots(correction))
+    def _code(self, correction: bool) -> DenseCodegen:
+        return DenseCodegen(self.nest, self.plan, self.target, self.output_slots(correction))
 
     def scratch(self) -> list[jax.ShapeDtypeStruct]:
+        """Return the temporary buffers, which XLA allocates as further results of the call."""
         return [jax.ShapeDtypeStruct((self._code(False).scratch_bytes,), jnp.uint8)] if self.plan.splits > 1 else []
 
     @property
@@ -71,13 +83,13 @@ class NativeDense(Native):
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
-        return self._call(correction, outputs + self.scratch(), *operands)[: len(outputs)]
+        return self._call(correction, outputs + self.scratch(), operands, {})[: len(outputs)]
 
 
 class NativeScatter(Native):
-    def __init__(self, comp: Comprehension) -> None:
-        super().__init__(comp)
-        self.plan = Scatter(self.nest, self.target)
+    """The route of a scatter. JAX fills the copies of the output before the call, and merges them after it."""
+
+    plan: ScatterCodegen
 
     @property
     def scratch_bytes(self) -> int:
@@ -91,9 +103,74 @@ class NativeScatter(Native):
         comp = self.comp
         start = filled(comp.op, (self.plan.copies, *comp.shape), self.plan.wide)
         result = jax.ShapeDtypeStruct(start.shape, start.dtype)
-        (copies,) = self._call(False, [result], *operands, start, input_output_aliases={len(operands): 0})
+        (copies,) = self._call(False, [result], [*operands, start], {len(operands): 0})
         return [functools.reduce(OPS[expr.COMBINE[comp.op]], copies).astype(comp.dtype)]
 
 
+class NativeFactorised(NativeDense):
+    """A dense reduction as a matrix product. The ordinary loops then redo the outputs that it could not certify."""
+
+    def __init__(self, comp: Comprehension, nest: LoopNest, factorisation: Factorisation) -> None:
+        super().__init__(comp, nest, choose_schedule(nest, target.host(), splits=False))
+        self.factorisation = factorisation
+
+    def scratch(self) -> list[jax.ShapeDtypeStruct]:
+        sizes = (marks_bytes(self.nest), self.factorisation.packed_bytes)
+        return [jax.ShapeDtypeStruct((size,), jnp.uint8) for size in sizes]
+
+    def describe(self) -> list[str]:
+        backend, *exact = super().describe()
+        plan = self.factorisation
+        product = f"a product of {plan.rows.lead.index.name} by {plan.columns.lead.index.name}"
+        shortcut = f"shortcut: factorised into {product}, with shifts for each {plan.tile} of {plan.reduced.name}"
+        return [backend, shortcut, "outputs that cannot be certified take the exact path:", *exact]
+
+    def stages(self, correction: bool) -> list[Stage]:
+        outputs = self.output_slots(correction)
+        pack, main = (FactorisedCodegen(self.nest, self.factorisation, self.target, outputs) for _ in range(2))
+        exact = DenseCodegen(self.nest, self.plan, self.target, outputs, main.gate)
+        return [pack.pack_stage(), main.main_stage(), exact.main_stage()]
+
+
+class NativeCulled(NativeDense):
+    """A dense reduction whose loops skip the tiles of terms that cannot count."""
+
+    def __init__(self, comp: Comprehension, nest: LoopNest, culling: Culling) -> None:
+        plan = choose_schedule(nest, target.host(), splits=False, vector=culling.vector)
+        super().__init__(comp, nest, replace(plan, chunk=TILES[nest.op], trims=False, tile_blocks=1, panel=()))
+        self.culling = culling
+
+    def scratch(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((max(size, 1),), self.comp.dtype) for size in self.culling.sizes]
+
+    def describe(self) -> list[str]:
+        backend, *schedule = super().describe()
+        reduced = self.nest.reduced[0].name
+        shortcut = f"shortcut: skips each tile of {self.plan.chunk} of {reduced} whose upper bound cannot count"
+        return [backend, shortcut, *schedule]
+
+    def stages(self, correction: bool) -> list[Stage]:
+        outputs = self.output_slots(correction)
+        # The numbers of the scratch buffers depend on the number of outputs, so the analysis is repeated.
+        culling = find_culling(self.nest, outputs.stop)
+        assert culling is not None
+        stages = [culling.range_stage(self.target)]
+        if culling.samples:
+            plan = choose_schedule(culling.samples, self.target, splits=False)
+            samples_slot = range(outputs.stop + 1, outputs.stop + 2)
+            stages.append(DenseCodegen(culling.samples, plan, self.target, samples_slot).main_stage())
+        return [*stages, DenseCodegen(self.nest, self.plan, self.target, outputs, culling.gate).main_stage()]
+
+
 def native(comp: Comprehension) -> NativeDense | NativeScatter:
-    return NativeDense(comp) if comp.is_dense else NativeScatter(comp)
+    """Return the CPU's route for `comp`, with a shortcut if one applies and `DENSOR_SHORTCUTS` is not 0."""
+    nest, cpu = nest_of(comp), target.host()
+    if not comp.is_dense:
+        return NativeScatter(comp, nest, ScatterCodegen(nest, cpu))
+    sums_exponentials = len(nest.reduced) == 1 and (nest.op == "logsumexp" or nest.factors)
+    if sums_exponentials and comp.num_terms >= MIN_SHORTCUT_TERMS and os.environ.get("DENSOR_SHORTCUTS") != "0":
+        if factorisation := find_factorisation(nest, cpu):
+            return NativeFactorised(comp, nest, factorisation)
+        if culling := find_culling(nest, first_slot=len({read.slot for read in comp.reads}) + 1):
+            return NativeCulled(comp, nest, culling)
+    return NativeDense(comp, nest, choose_schedule(nest, cpu))

@@ -1,11 +1,16 @@
-"""Skipping the tiles of a long reduction whose terms cannot count.
+"""The culling shortcut, which skips the tiles of a long reduction whose terms are too small to count.
 
-The term must be built, by operations that have interval rules, from parts that depend on the longest output index or
-on the reduced index but not on both, as a distance between two points is. The ranges of the latter over each tile give
-an upper bound of the exponent for each output. A tile is skipped for a block of outputs if for all of them
+This is branch and bound with interval arithmetic. It applies if the term is built, by operations that have interval
+rules, from *parts* that depend on the longest output index or on the reduced index but not on both. The distance
+between two points is an example, whose parts are the points' coordinates.
 
-- in a logsumexp, that bound is so far under one of the terms that all such tiles together are under one rounding;
-- in a sum, the exponential underflows, and the other factors are finite.
+The reduced index is cut into tiles. A first stage finds the range of each part over each tile, and those ranges give an
+upper bound of the exponent for any output and tile. The ordinary loops then skip a tile for a register block if this
+holds for every output of the block:
+
+- In a logsumexp, the bound is so far below one of the actual terms that all skipped tiles together add less than one
+  rounding error. The actual term is the greatest of the tiles' first terms, which a second stage finds.
+- In a sum, the exponential underflows to 0, and the other factors are finite.
 """
 
 import math
@@ -14,11 +19,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densor.kernels.backends.codegen.emit import Emitter, Position
-from densor.kernels.backends.codegen.nest import NO_INDEX, Nest, load_at, offset_of
+from densor.kernels.backends.codegen.emitter import Emitter, Position, identity, point_at
+from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, load_at, offset_of
 from densor.kernels.backends.codegen.ops import OPS
 from densor.kernels.backends.cpu.dense import Gate
-from densor.kernels.backends.cpu.stage import Stage
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, volume
 from densor.kernels.ir.expr import Node
@@ -27,49 +31,52 @@ from densor.kernels.ir.rewrite import next_id, substitute
 from densor.kernels.rewrites.intervals import RULES, Interval
 from densor.llvm.builder import Builder
 from densor.llvm.target import Target
-from densor.llvm.values import digits
+from densor.runtime.cpu_jit import Stage
 
-TILES = {"logsumexp": 32, "sum": 64}  # a sum has a longer test, and passes it less often
-LEAST_EXTENT = 512  # of both indices. With less, finding the ranges costs more than it can save
-_MOST_NODES, _MOST_PARTS = 200, 16
+# These numbers are tuned estimates, for which no measurements are on record. A shorter tile has tighter bounds but more
+# tests to pay for. A sum has longer tiles, because its test is longer and succeeds less often.
+TILES = {"logsumexp": 32, "sum": 64}
+MIN_EXTENT = 512  # If either index is shorter, finding the ranges costs more than skipping can save.
+_MAX_NODES, _MAX_PARTS = 200, 16
 
 
 class _Range(NamedTuple):
-    """A part that varies along the reduction, and where its least and greatest value over each tile are kept."""
+    """A part that depends on the reduced index, and where its range over each tile is stored."""
 
     part: Node
-    others: tuple[Index, ...]
-    stored: Interval
-    may_be_infinite: bool  # as a mere addend may, without a NaN arising that its bounds do not show
+    others: tuple[Index, ...]  # the free indices that the part also depends on
+    stored: Interval  # the loads of its least and greatest value
+    # This is true of a part that is only added to the exponent. In any other, an infinity could cause a NaN that the
+    # bounds do not show, as in 0 * inf, so it makes the range NaN and the tile is not skipped.
+    may_be_infinite: bool
 
 
 @dataclass(frozen=True)
 class Culling:
-    """Its own buffers come from `first_slot` on: the ranges, and for a logsumexp the samples."""
+    """How a nest is culled. It needs a scratch buffer for the ranges, and for a logsumexp another for the samples."""
 
-    nest: Nest
-    vector: Index
-    tile: Index
+    nest: LoopNest
+    vector: Index  # the longest output index
+    tile: Index  # the number of a tile
     ranges: tuple[_Range, ...]
     gate: Gate
-    samples: Nest | None  # for each output, the greatest of the tiles' first terms
+    samples: LoopNest | None  # the nest that finds, for each output, the greatest of the tiles' first terms
 
     @property
     def sizes(self) -> list[int]:
+        """The number of elements of each scratch buffer."""
         of_ranges = sum(2 * volume(each.others) * self.tile.extent for each in self.ranges)
-        return [of_ranges, *[self.nest.output.size] * bool(self.samples)]
+        return [of_ranges, self.nest.output.size] if self.samples else [of_ranges]
 
     def range_stage(self, target: Target) -> Stage:
+        """Emit the stage that finds the least and the greatest value of each part over each tile."""
         builder, (reduced,) = Builder(target), self.nest.reduced
         emitter, length = Emitter(builder, self.nest, NO_INDEX, 1), TILES[self.nest.op]
         for part, others, stored, may_be_infinite in self.ranges:
             indices = (*others, self.tile)
             with builder.loop(0, volume(indices)) as number:
-                point = dict(zip(indices, map(Position, digits(number, [i.extent for i in indices])), strict=True))
-                ends = {
-                    op: builder.variable(builder.const(expr.identity(op, part.dtype).value, part.dtype))
-                    for op in ("min", "max")
-                }
+                point = point_at(number, indices)
+                ends = {op: builder.variable(identity(builder, op, part.dtype)) for op in ("min", "max")}
                 first = point[self.tile].base * length
                 with builder.loop(first, (first + length).intrinsic("smin", reduced.extent)) as at:
                     value = emitter.value(part, {**point, reduced: Position(at)})
@@ -82,28 +89,36 @@ class Culling:
 
 
 def _strict(roots: list[Node], mixed: list[Node]) -> set[Node]:
-    """The nodes that reach a root through more than sums and differences."""
+    """Return the nodes whose value reaches a root through anything but the additions and subtractions of the exponent.
+
+    `roots` are the exponent and then the other factors. `mixed` are the nodes that depend on both indices, in
+    postorder.
+    """
     strict = set(roots[1:])
     for node in reversed(mixed):
-        additive = {"add": 0, "sub": 0, "neg": 0, "fma": 2}.get(node.op, 3)
-        strict.update(node.args if node in strict else node.args[:additive])
+        if node in strict or node.op not in ("add", "sub", "neg", "fma"):
+            strict.update(node.args)
+        elif node.op == "fma":
+            strict.update(node.args[:2])
     return strict
 
 
-def _ranges(parts: list[Node], strict: set[Node], nest: Nest, tile: Index, slot: int) -> tuple[_Range, ...]:
-    found, start = [], 0
+def _ranges(parts: list[Node], strict: set[Node], nest: LoopNest, tile: Index, slot: int) -> tuple[_Range, ...]:
+    """Lay out the ranges of `parts` one after another in the buffer `slot`."""
+    ranges, start = [], 0
     for part in parts:
         others, offset = tuple(index for index in nest.free if index in part.free), Affine()
         for index in (*others, tile):
             offset = offset * index.extent + index
         size = 2 * volume(others) * tile.extent
         stored = Interval(*(load_at(slot, start + size, part.dtype, offset * 2 + start + n) for n in (0, 1)))
-        found.append(_Range(part, others, stored, part not in strict))
+        ranges.append(_Range(part, others, stored, part not in strict))
         start += size
-    return tuple(found)
+    return tuple(ranges)
 
 
 def _needed(exponent: Interval, factors: list[Interval], sample: Node | None, terms: int) -> Node:
+    """Return the condition that a tile may count. The comparisons are negated so that a NaN bound makes it true."""
     info = np.finfo(exponent.high.dtype)
     if sample:
         return ~(exponent.high - sample < -math.log(terms / float(info.eps)))
@@ -113,9 +128,11 @@ def _needed(exponent: Interval, factors: list[Interval], sample: Node | None, te
     return needed
 
 
-def find_culling(nest: Nest, first_slot: int) -> Culling | None:
-    (reduced,), vector = nest.reduced, max(nest.free, key=lambda index: index.extent, default=NO_INDEX)
-    if min(vector.extent, reduced.extent) < LEAST_EXTENT or len(nest.nodes) > _MOST_NODES:
+def find_culling(nest: LoopNest, first_slot: int) -> Culling | None:
+    """Return how to cull a nest with one reduced index, or None. The scratch buffers are numbered from `first_slot`."""
+    (reduced,) = nest.reduced
+    vector = max(nest.free, key=lambda index: index.extent, default=NO_INDEX)
+    if min(vector.extent, reduced.extent) < MIN_EXTENT or len(nest.nodes) > _MAX_NODES:
         return None
 
     def is_mixed(node: Node) -> bool:
@@ -123,17 +140,18 @@ def find_culling(nest: Nest, first_slot: int) -> Culling | None:
 
     roots = [nest.term] if nest.op == "logsumexp" else [nest.factors[0].args[0], *nest.factors[1:]]
     nodes = postorder(roots, lambda node: node.args if is_mixed(node) else ())
-    mixed, parts = list(filter(is_mixed, nodes)), [n for n in nodes if reduced in n.free and not is_mixed(n)]
-    if not is_mixed(roots[0]) or any(node.op not in RULES for node in mixed) or len(parts) > _MOST_PARTS:
+    mixed = [node for node in nodes if is_mixed(node)]
+    parts = [node for node in nodes if reduced in node.free and not is_mixed(node)]
+    if not is_mixed(roots[0]) or any(node.op not in RULES for node in mixed) or len(parts) > _MAX_PARTS:
         return None
     tile = Index(next_id([nest.term], nest.indices), -(-reduced.extent // TILES[nest.op]), f"tile of {reduced.name}")
     ranges = _ranges(parts, _strict(roots, mixed), nest, tile, first_slot)
     bounds = {node: Interval(node, node) for node in nodes} | {each.part: each.stored for each in ranges}
     for node in mixed:
-        found = RULES[node.op](node, *(bounds[arg] for arg in node.args))
-        if found is None:
+        interval = RULES[node.op](node, *(bounds[arg] for arg in node.args))
+        if interval is None:
             return None
-        bounds[node] = found
+        bounds[node] = interval
     samples = sample = None
     if nest.op == "logsumexp":
         term = substitute(nest.term, {reduced: expr.affine(Affine.of(tile) * TILES[nest.op])})

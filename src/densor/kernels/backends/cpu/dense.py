@@ -1,4 +1,9 @@
-"""The code of a dense nest, in the loops that `schedule.py` lays out."""
+"""Emitting the outer loops of a dense nest on the CPU: over tiles, chunks and register blocks.
+
+`schedule.py` draws the loops and defines these terms, and `inner_loops.py` emits the loops inside a chunk. If a
+reduction has several chunks, the accumulators of a tile wait in an array between one chunk and the next. If it is split
+among threads, each part leaves its accumulators in a scratch buffer, and a second stage merges them.
+"""
 
 import functools
 import math
@@ -6,188 +11,210 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from densor.kernels.backends.codegen.emit import Emitter, Point, Position
-from densor.kernels.backends.codegen.nest import Nest, offset_of
-from densor.kernels.backends.codegen.reducers import Extreme, Simple, State, combine, combine_lanes
-from densor.kernels.backends.cpu.chunks import Chunks
-from densor.kernels.backends.cpu.logsumexp import TwoPasses
-from densor.kernels.backends.cpu.schedule import Schedule, interleaved_loop, tasks_for
-from densor.kernels.backends.cpu.stage import Stage, spread, task_number
+from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
+from densor.kernels.backends.codegen.nest import LoopNest, offset_of
+from densor.kernels.backends.codegen.reducers import ArgReducer, Reducer, State, combine, combine_lanes
+from densor.kernels.backends.cpu.inner_loops import InnerLoops, TwoPassLogSumExp
+from densor.kernels.backends.cpu.schedule import MIN_TRIMMED_STEPS, Schedule, block_points, interleaved_loop, tasks_for
 from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import ARG_OPS
 from densor.kernels.ir.expr import SHORT_SUM, Node, wide_type
 from densor.llvm import memory
 from densor.llvm.builder import Builder
 from densor.llvm.target import Target
-from densor.llvm.values import Value, digits, share
+from densor.llvm.values import Value, split_range, unravel
+from densor.runtime.cpu_jit import Stage, task_loop
 
 
 class Gate(NamedTuple):
-    """Work on a block of outputs is done only if `needed` holds for one of them."""
+    """A condition under which work is skipped: a register block is computed only if `needed` holds for some output."""
 
     needed: Node
-    chunk: Index | None = None  # if given, this is asked for each chunk; otherwise a block is left wholly alone
-    switch: Node | None = None  # false if nothing at all is needed
+    # If this index is given, `needed` depends on it and is tested for each chunk, with the index set to the chunk's
+    # number. Otherwise a block that is not needed is neither computed nor stored.
+    chunk: Index | None = None
+    switch: Node | None = None  # a condition that is false if no output at all is needed
 
 
-class Dense:
-    """The operands' buffers come before `outputs`. If the reduction is split, the next one is scratch."""
+class DenseCodegen:
+    """Emits one stage of a dense nest, so each stage needs a new instance.
 
-    def __init__(self, nest: Nest, plan: Schedule, target: Target, outputs: range, gate: Gate | None = None) -> None:
-        self.nest, self.plan, self.gate, self.builder = nest, plan, gate, Builder(target)
+    The buffers are the operands, then those numbered `outputs`, and then the scratch buffer of a split reduction.
+    """
+
+    def __init__(self, nest: LoopNest, plan: Schedule, cpu: Target, outputs: range, gate: Gate | None = None) -> None:
+        self.nest, self.plan, self.gate, self.builder = nest, plan, gate, Builder(cpu)
         self.emitter = Emitter(self.builder, nest, plan.vector, plan.lanes)
-        self.buffers = [self.emitter.buffer(slot) for slot in range(outputs.stop + (plan.splits > 1))]
+        num_buffers = outputs.stop + 1 if plan.splits > 1 else outputs.stop
+        self.buffers = [self.emitter.buffer(slot) for slot in range(num_buffers)]
         self.outputs = self.buffers[outputs.start : outputs.stop]
-        self.chunks = Chunks(self.emitter, nest, plan)
+        self.inner_loops = InnerLoops(self.emitter, nest, plan)
         self.reducer = self._reducer()
+        # A register block has this many accumulators. In memory, each lane of their states takes 8 bytes.
         self.count = math.prod(plan.blocks.values())
         self.part_bytes = 8 * plan.lanes
         self.block_bytes = self.count * len(self.reducer.start()) * self.part_bytes
-        self.unit_bytes = plan.sweep * self.block_bytes
+        self.tile_bytes = plan.tile_blocks * self.block_bytes
 
-    def _reducer(self) -> Simple:
+    def _reducer(self) -> Reducer:
         op, dtype, plan = self.nest.op, self.nest.term.dtype, self.plan
-        wide = wide_type(op, dtype, SHORT_SUM * plan.rounds)  # wide only if chunks are added up
+        wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)  # A single chunk needs no wider type.
         if op != "logsumexp":
-            return (Extreme if op in ARG_OPS else Simple)(self.builder, op, dtype, wide, plan.lanes)
-        trims = not (self.gate and self.gate.chunk)  # a gate has left little to trim
-        return TwoPasses(self.builder, op, dtype, wide, plan.lanes, plan.chunk_steps, volume(self.nest.reduced), trims)
+            return (ArgReducer if op in ARG_OPS else Reducer)(self.builder, op, dtype, wide, plan.lanes)
+        steps, num_terms = plan.chunk_steps, volume(self.nest.reduced)
+        # A gate on the chunks leaves little to trim.
+        trims = steps >= MIN_TRIMMED_STEPS and not (self.gate and self.gate.chunk)
+        return TwoPassLogSumExp(self.builder, op, dtype, wide, plan.lanes, steps, num_terms, trims)
 
     @property
     def scratch_bytes(self) -> int:
-        return self.plan.splits * self.plan.units * self.unit_bytes if self.plan.splits > 1 else 0
+        return self.plan.splits * self.plan.num_tiles * self.tile_bytes if self.plan.splits > 1 else 0
 
     def main_stage(self) -> Stage:
+        """Emit the stage that computes the terms. Unless the reduction is split, it also writes the outputs."""
         builder, plan = self.builder, self.plan
         self.emitter.hoist(self.nest.term, [{}])
         switch = self.gate and self.gate.switch
         with (
             builder.when(self.emitter.value(switch, {})) if switch else nullcontext(),
-            builder.loop(*share(task_number(builder), plan.tasks, plan.splits * plan.units)) as number,
+            task_loop(builder, plan.tasks, plan.splits * plan.num_tiles) as number,
         ):
-            split, unit = digits(number, [plan.splits, plan.units])
-            if plan.rounds == 1:
-                self._single_round(unit)
+            split, tile = unravel(number, [plan.splits, plan.num_tiles])
+            if plan.num_chunks == 1:
+                self._tile_with_one_chunk(tile)
             elif plan.splits > 1:
-                self._rounds(unit, split, builder.element(self.buffers[-1], number * self.unit_bytes))
+                self._accumulate_chunks(tile, split, builder.element(self.buffers[-1], number * self.tile_bytes))
             else:
-                self._rounds(unit, split, states := builder.array(self.unit_bytes))
-                with self._sweep(unit) as (points, block), self._gated(points):
-                    self._finish(points, self._load(states, block))
+                self._accumulate_chunks(tile, split, states := builder.array(self.tile_bytes))
+                with self._blocks_of_tile(tile) as (points, block), self._gated(points):
+                    self._write_states(points, self._load(states, block))
         return Stage(builder, plan.tasks)
 
     def merge_stage(self) -> Stage:
-        """Merge the parts of a split reduction, in order."""
+        """Emit the stage that merges the parts of a split reduction, in order, and writes the outputs."""
         builder, plan = self.builder, self.plan
-        tasks = min(tasks_for(self.scratch_bytes / 4), plan.units)
-        with (
-            builder.loop(*share(task_number(builder), tasks, plan.units)) as unit,
-            self._sweep(unit) as (points, block),
-        ):
-            first = builder.element(self.buffers[-1], unit * self.unit_bytes)
+        tasks = min(tasks_for(self.scratch_bytes / 4), plan.num_tiles)
+        with task_loop(builder, tasks, plan.num_tiles) as tile, self._blocks_of_tile(tile) as (points, block):
+            first = builder.element(self.buffers[-1], tile * self.tile_bytes)
             with builder.loop(1, plan.splits) as split:
-                other = builder.element(first, split * (plan.units * self.unit_bytes))
+                other = builder.element(first, split * (plan.num_tiles * self.tile_bytes))
                 pairs = zip(self._load(first, block), self._load(other, block), strict=True)
                 self._store(first, block, [self.reducer.merge(pair, combine) for pair in pairs])
-            self._finish(points, self._load(first, block))
+            self._write_states(points, self._load(first, block))
         return Stage(builder, tasks)
 
-    def _unit_points(self, unit: Value) -> tuple[list[Point], Value]:
-        """A unit's block of the free indices other than the swept one, and its first step along that."""
+    def _tile_points(self, tile: Value) -> tuple[list[Point], Value]:
+        """Return a tile's block along all free indices but the tiled one, and its first step along the tiled one."""
         *loops, _ = self.plan.free
-        *steps, sweep = digits(unit, [*(loop.steps for loop in loops), self.plan.sweeps])
+        *steps, along_row = unravel(tile, [*(loop.steps for loop in loops), self.plan.tiles_per_row])
         points: list[Point] = [{}]
         for loop, step in zip(loops, steps, strict=True):
-            points = spread(points, loop, step)
-        return self._ordered(points), sweep * self.plan.sweep
+            points = block_points(points, loop, step)
+        return self._ordered(points), along_row * self.plan.tile_blocks
 
     def _ordered(self, points: list[Point]) -> list[Point]:
-        """The longer side of the block goes slowest, so that only the values along the shorter one stay live."""
+        """Sort a block's points with its longer side slowest, so that only the shorter side's values stay live."""
         sides = [loop.index for loop in sorted(self.plan.free, key=lambda loop: -loop.block) if loop.index in points[0]]
-        return sorted(points, key=lambda point: [point[index].shift for index in sides])
+        return sorted(points, key=lambda point: [point[index].offset for index in sides])
 
     @contextmanager
-    def _sweep(self, unit: Value, points: list[Point] | None = None) -> Iterator[tuple[list[Point], Value]]:
-        """Each block of a unit's sweep: its points and its number."""
-        own, first = self._unit_points(unit)
-        swept = self.plan.free[-1]
-        count = (swept.steps - first).intrinsic("smin", self.plan.sweep) if swept.steps % self.plan.sweep else None
-        with self.builder.loop(0, count or self.plan.sweep) as block:
-            yield self._ordered(spread(points or own, swept, first + block)), block
+    def _blocks_of_tile(self, tile: Value, points: list[Point] | None = None) -> Iterator[tuple[list[Point], Value]]:
+        """Loop over the register blocks of a tile, and yield the points and the number of each.
 
-    def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager:
+        `points`, if given, are the tile's points from `_start_chunk`.
+        """
+        tile_points, first = self._tile_points(tile)
+        tiled, size = self.plan.free[-1], self.plan.tile_blocks
+        count = (tiled.steps - first).intrinsic("smin", size) if tiled.steps % size else size
+        with self.builder.loop(0, count) as block:
+            yield self._ordered(block_points(points or tile_points, tiled, first + block)), block
+
+    def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager[None]:
+        """Return a context whose code runs only if the gate lets the block at `points` through."""
         gate = self.gate
         if not gate or (gate.chunk and not chunk):
             return nullcontext()
         here = {gate.chunk: Position(chunk)} if gate.chunk and chunk else {}
         return self.builder.when(combine("or", [self.emitter.value(gate.needed, {**p, **here}) for p in points]).any())
 
-    def _round(self, unit: Value, number: Value) -> tuple[list[Point], Value]:
-        """Start a round: the points that all its blocks share, and its chunk."""
-        points, _ = self._unit_points(unit)
-        *steps, chunk = digits(number, [*(loop.steps for loop in self.plan.outer), self.plan.chunks])
+    def _start_chunk(self, tile: Value, number: Value) -> tuple[list[Point], Value]:
+        """Emit the work that all blocks of a tile have in common for chunk `number`, which includes the panel.
+
+        Return the tile's points with the outer reduced indices set, and the chunk's number along the first inner loop.
+        """
+        points, _ = self._tile_points(tile)
+        *steps, chunk = unravel(number, [*(loop.steps for loop in self.plan.outer), self.plan.inner_chunks])
         for loop, step in zip(self.plan.outer, steps, strict=True):
-            points = spread(points, loop, step)
+            points = block_points(points, loop, step)
         self.emitter.hoist(self.nest.term, points)
         if self.plan.panel:
-            self.chunks.save(self.plan.panel, points, chunk)
+            self.inner_loops.save(self.plan.panel, points, chunk)
         return points, chunk
 
-    def _single_round(self, unit: Value) -> None:
-        shared, chunk = self._round(unit, self.builder.const(0))
-        with self._sweep(unit, shared) as (points, _), self._gated(points):
+    def _tile_with_one_chunk(self, tile: Value) -> None:
+        """Emit a tile whose reduction is one chunk or is absent, so that its accumulators never leave the registers."""
+        common, chunk = self._start_chunk(tile, self.builder.const(0))
+        with self._blocks_of_tile(tile, common) as (points, _), self._gated(points):
             if self.plan.inner:
-                terms = functools.partial(self.chunks.terms, points, chunk)
-                self._finish(points, self.reducer.fold(self._starts, self.count, terms))
+                terms = functools.partial(self.inner_loops.terms, points, chunk)
+                self._write_states(points, self.reducer.fold(self._initial_states, self.count, terms))
             else:
-                self.emitter.share_loops(self.nest.term, points)
+                self.emitter.emit_nested_reductions(self.nest.term, points)
                 self._write(points, [[self.emitter.value(self.nest.term, point)] for point in points])
 
-    def _rounds(self, unit: Value, split: Value, states: Value) -> None:
-        with self.builder.loop(0, self.plan.sweep) as block:
-            self._store(states, block, self._starts())
-        if self.plan.sweep == 1:
-            with self._sweep(unit) as (points, _):
+    def _accumulate_chunks(self, tile: Value, split: Value, states: Value) -> None:
+        """Fold the chunks of part `split` of the reduction into a tile's accumulators, which are kept at `states`."""
+        with self.builder.loop(0, self.plan.tile_blocks) as block:
+            self._store(states, block, self._initial_states())
+        if self.plan.tile_blocks == 1:
+            with self._blocks_of_tile(tile) as (points, _):
                 self.emitter.hoist(self.nest.term, points)
-        with self.builder.loop(*share(split, self.plan.splits, self.plan.rounds)) as number:
-            shared, chunk = self._round(unit, number)
-            with self._sweep(unit, shared) as (points, block), self._gated(points, chunk):
-                terms = functools.partial(self.chunks.terms, points, chunk)
+        with self.builder.loop(*split_range(split, self.plan.splits, self.plan.num_chunks)) as number:
+            common, chunk = self._start_chunk(tile, number)
+            with self._blocks_of_tile(tile, common) as (points, block), self._gated(points, chunk):
+                terms = functools.partial(self.inner_loops.terms, points, chunk)
                 self._store(states, block, self.reducer.fold(lambda: self._load(states, block), self.count, terms))
 
-    def _starts(self) -> list[State]:
+    def _initial_states(self) -> list[State]:
         return [self.reducer.start()] * self.count
 
-    def _places(self, states: Value, block: Value) -> Iterator[Value]:
+    def _state_addresses(self, states: Value, block: Value) -> Iterator[Value]:
+        """Yield the address of each vector in the accumulators of one register block."""
         start = self.builder.element(states, block * self.block_bytes)
         return (self.builder.element(start, offset) for offset in range(0, self.block_bytes, self.part_bytes))
 
     def _load(self, states: Value, block: Value) -> list[State]:
-        places = self._places(states, block)
-        return [[self.builder.load(next(places), part.dtype, part.lanes) for part in start] for start in self._starts()]
+        addresses = self._state_addresses(states, block)
+        start = self.reducer.start()
+        return [[self.builder.load(next(addresses), v.dtype, v.lanes) for v in start] for _ in range(self.count)]
 
     def _store(self, states: Value, block: Value, values: Sequence[State]) -> None:
-        for place, part in zip(self._places(states, block), (p for state in values for p in state), strict=True):
-            self.builder.store(place, part)
+        parts = (part for state in values for part in state)
+        for address, part in zip(self._state_addresses(states, block), parts, strict=True):
+            self.builder.store(address, part)
 
-    def _finish(self, points: Sequence[Point], states: list[State]) -> None:
+    def _write_states(self, points: Sequence[Point], states: list[State]) -> None:
+        """Write the outputs of a block's accumulators. If a reduced index is vectorised, merge its lanes first."""
         if self.plan.vector in self.nest.reduced:
             each = self.count // len(points)
             states = [self.reducer.merge(states[n : n + each], combine_lanes) for n in range(0, self.count, each)]
-        self._write(points, [self.reducer.finish(state) for state in states])
+        self._write(points, [self.reducer.outputs(state) for state in states])
 
     def _write(self, points: Sequence[Point], results: Sequence[Sequence[Value]]) -> None:
+        """Store `results`, which hold for each of `points` a value for each output buffer."""
         plan, output = self.plan, self.nest.output
         stride = offset_of(output).coefficient(plan.vector)
         lanes, active = (plan.lanes, self.emitter.active) if stride else (1, 1)
-        short = interleaved_loop(self.nest, plan)
+        interleaved = interleaved_loop(self.nest, plan)
         for n, base in enumerate(self.outputs):
-            rows: dict[int, tuple[Value, list[Value]]] = {}
+            addresses: dict[int, Value] = {}  # For interleaving, these two group the points by their vector.
+            rows: dict[int, list[Value]] = {}
             for point, result in zip(points, results, strict=True):
-                address, value = self.emitter.address(output, point, base), result[n].spread(lanes)
-                if short:
-                    rows.setdefault(point[plan.vector].shift, (address, []))[1].append(value)
+                address, value = self.emitter.address(output, point, base), result[n].broadcast(lanes)
+                if interleaved:
+                    addresses.setdefault(point[plan.vector].offset, address)
+                    rows.setdefault(point[plan.vector].offset, []).append(value)
                 else:
                     memory.store_strided(self.builder, address, value, stride, active)
-            for address, values in rows.values():
-                memory.store_interleaved(self.builder, address, values)
+            for offset, values in rows.items():
+                memory.store_interleaved(self.builder, addresses[offset], values)

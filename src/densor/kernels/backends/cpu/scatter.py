@@ -1,71 +1,77 @@
-"""The code of a scatter: terms are computed a vector at a time, and folded into memory in a fixed order.
+"""Scheduling and emitting a scatter on the CPU.
 
-Threads never share an element. They divide an index that spans an output axis, or else each part of the
-work has a copy of the output, and the copies are merged afterwards.
+Terms are computed a vector at a time, and folded into memory in a fixed order. No two threads ever update the same
+element, so there are no atomics and the result is deterministic. Either the tasks split an index that spans an output
+axis, or each task has a private copy of the output, and the copies are merged afterwards.
 """
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
-from densor.kernels.backends.codegen.emit import Emitter, Point
-from densor.kernels.backends.codegen.nest import NO_INDEX, Nest, by_stride, offset_of
+from densor.kernels.backends.codegen.emitter import Emitter, Point
+from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, by_stride, dynamic_offset, offset_of
 from densor.kernels.backends.codegen.ops import OPS
-from densor.kernels.backends.cpu import costs
-from densor.kernels.backends.cpu.schedule import Loop, tasks_for
-from densor.kernels.backends.cpu.scheduler import candidates
-from densor.kernels.backends.cpu.stage import Stage, fresh_lanes, spread, task_number
+from densor.kernels.backends.cpu import cost_model
+from densor.kernels.backends.cpu.schedule import Loop, block_points, describe_tasks, tasks_for, unvisited_lanes
+from densor.kernels.backends.cpu.scheduler import promising_indices
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, volume
 from densor.llvm import memory
 from densor.llvm.builder import Builder
 from densor.llvm.target import Target
-from densor.llvm.values import Value, share
+from densor.llvm.values import Value, split_range
+from densor.runtime.cpu_jit import Stage, task_number
 
+# These two limits are judgements, which trade parallelism for the work of filling and merging copies of the output.
 _MAX_COPIES = 8
-_TERMS_PER_COPY = 8  # for each of its elements, to pay for filling and merging it
+_TERMS_PER_COPY = 8  # the least number of terms for each element of each copy
 
 
-class Scatter:
-    """The last buffer holds `copies` outputs of type `wide`, already filled with the identity."""
+class ScatterCodegen:
+    """The schedule of a scatter, and the emitter of its one stage.
 
-    def __init__(self, nest: Nest, target: Target) -> None:
+    The buffer after the operands holds `copies` outputs of type `wide`, already filled with the identity.
+    """
+
+    def __init__(self, nest: LoopNest, target: Target) -> None:
         self.nest, self.target, self.size = nest, target, nest.output.size
         self.wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
         self.lanes = nest.lanes(target.vector_bytes)
-        self.vector = min(candidates(nest, nest.indices) or [NO_INDEX], key=self._cost)
+        self.vector = min(promising_indices(nest, nest.indices) or [NO_INDEX], key=self._cost)
         self.loops = [Loop(index) for index in by_stride(nest, nest.indices) if index != self.vector]
         self.loops.append(Loop(self.vector, 1, self.lanes))
-        self.divided, self.tasks = max(map(self._division, self.loops), key=lambda division: division[1])
-        self.copies = 1 if self.divided.index in nest.free else self.tasks
+        self.parallel = max(self.loops, key=self._tasks_along)  # the loop that is split among the tasks
+        self.tasks = self._tasks_along(self.parallel)
+        self.copies = 1 if self.parallel.index in nest.free else self.tasks
 
     def _is_adjacent(self, vector: Index) -> bool:
-        """Whether the lanes fill a vector of adjacent elements."""
+        """Return whether vectorising this index gives full vectors of adjacent output elements."""
         output, fills = self.nest.output, vector.extent >= self.lanes
-        return fills and offset_of(output).coefficient(vector) == 1 and vector not in output.args[1].free
+        return fills and offset_of(output).coefficient(vector) == 1 and vector not in dynamic_offset(output).free
 
     def _cost(self, vector: Index) -> float:
+        """Return the estimated cost of the whole scatter if this index is vectorised."""
         nest = self.nest
-        work = costs.work(nest, [nest.term, *nest.output.args[1:]], vector, self.lanes, [vector])
+        work = cost_model.work(nest, [nest.term, *nest.output.args[1:]], vector, self.lanes, [vector])
         update = 4 if self._is_adjacent(vector) else 5 * min(self.lanes, vector.extent)
         steps = volume(nest.indices) // vector.extent * Loop(vector, 1, self.lanes).steps
-        return steps * (sum(work.values()) + update + costs.miss_cost(nest.output, vector, self.lanes, [vector]))
+        return steps * (sum(work.values()) + update + cost_model.miss_cost(nest.output, vector, self.lanes, [vector]))
 
-    def _division(self, loop: Loop) -> tuple[Loop, int]:
-        """How many tasks dividing `loop` would give."""
-        most = min(tasks_for(self._cost(self.vector)), loop.steps)
+    def _tasks_along(self, loop: Loop) -> int:
+        """Return the number of tasks that `loop` can usefully be split into."""
+        limit = min(tasks_for(self._cost(self.vector)), loop.steps)
         if loop.index not in self.nest.free:
-            return loop, max(min(most, _MAX_COPIES, volume(self.nest.indices) // (_TERMS_PER_COPY * self.size)), 1)
-        # Parts of one row are kept long, or threads would pass its cache lines back and forth.
+            return max(min(limit, _MAX_COPIES, volume(self.nest.indices) // (_TERMS_PER_COPY * self.size)), 1)
+        # Each task gets several cache lines of a row, so that the cores do not pass lines back and forth.
         row = offset_of(self.nest.output).coefficient(loop.index) * loop.index.extent * self.wide.itemsize
-        return loop, max(min(most, row // (4 * costs.LINE_BYTES)), 1)
+        return max(min(limit, row // (4 * cost_model.LINE_BYTES)), 1)
 
     def describe(self) -> list[str]:
         how = "a vector" if self._is_adjacent(self.vector) else "a lane"
         copies = ", each with its own copy of the output" if self.copies > 1 else ""
-        threads = f"threads share {self.tasks} tasks over {self.divided.index.name}{copies}"
+        threads = describe_tasks(self.tasks, f"{self.parallel.index.name}{copies}")
         order = ", ".join(loop.index.name for loop in self.loops)
         vectors = f"vectors of {self.lanes} along {self.vector.name}"
-        return [f"{vectors}; loops over {order}; scatters {how} at a time", threads if self.tasks > 1 else "one thread"]
+        return [f"{vectors}; loops over {order}; scatters {how} at a time", threads]
 
     def stage(self, num_operands: int) -> Stage:
         builder, nest = Builder(self.target), self.nest
@@ -77,31 +83,34 @@ class Scatter:
             for loop in self.loops:
                 for root in (nest.term, *nest.output.args[1:]):
                     emitter.hoist(root, points)
-                start, stop = share(task, self.tasks if loop is self.divided else 1, loop.steps)
+                start, stop = split_range(task, self.tasks if loop is self.parallel else 1, loop.steps)
                 if loop.index == self.vector:
-                    self._vector_loop(emitter, base, points, start, stop)
+                    self._vector_loop(emitter, base, points[0], start, stop)
                 else:
-                    points = spread(points, loop, nesting.enter_context(builder.loop(start, stop)))
+                    points = block_points(points, loop, nesting.enter_context(builder.loop(start, stop)))
         return Stage(builder, self.tasks)
 
-    def _vector_loop(
-        self, emitter: Emitter, base: Value, points: Sequence[Point], start: Value | int, stop: Value | int
-    ) -> None:
+    def _vector_loop(self, emitter: Emitter, base: Value, outer: Point, start: Value | int, stop: Value | int) -> None:
+        """Emit the steps from `start` to `stop` of the innermost loop: the full vectors, and then a masked last one."""
         builder, loop = emitter.builder, self.loops[-1]
-        whole = builder.const(loop.index.extent // loop.span)
+        full_steps = builder.const(loop.index.extent // loop.span)
         if loop.index.extent >= loop.span:
-            with builder.loop(start, whole.intrinsic("smin", stop)) as step:
-                self._update(emitter, base, spread(points, loop, step, clamp=False)[0], None)
+            with builder.loop(start, full_steps.intrinsic("smin", stop)) as step:
+                self._update(emitter, base, block_points([outer], loop, step, clamp=False)[0], None)
         if loop.index.extent % loop.span:
-            with builder.when((whole >= start) & (whole < stop)):
-                (point,) = spread(points, loop, whole)
-                self._update(emitter, base, point, fresh_lanes(emitter, loop, point))
+            with builder.when((full_steps >= start) & (full_steps < stop)):
+                (point,) = block_points([outer], loop, full_steps)
+                self._update(emitter, base, point, unvisited_lanes(emitter, loop, point))
 
-    def _update(self, emitter: Emitter, base: Value, point: Point, fresh: Value | None) -> None:
+    def _update(self, emitter: Emitter, base: Value, point: Point, unvisited: Value | None) -> None:
+        """Fold one vector of terms into the output at `base`.
+
+        Unless the elements are adjacent this is done lane by lane, because two lanes may go to the same element.
+        """
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
         output = expr.intern("load", nest.output.args, self.wide, nest.output.payload)
         terms = emitter.value(nest.term, point).to(self.wide)
-        mask = memory.both(emitter.mask(output, point), fresh)
+        mask = memory.and_masks(emitter.mask(output, point), unvisited)
         if self._is_adjacent(self.vector):
             address = emitter.address(output, point, base)
             with ExitStack() as guard:
@@ -111,7 +120,7 @@ class Scatter:
                 builder.store(address, combine(builder.load(address, self.wide, self.lanes, mask), terms), mask)
             return
         addresses = builder.element(base, emitter.offsets(output, point), self.wide)
-        if mask:  # a dropped term goes to a place that nobody reads
+        if mask:  # A masked term goes to a dummy element, which avoids a branch.
             builder.store(nowhere := builder.array(8), builder.const(0))
             addresses = mask.select(addresses, nowhere)
         for lane in range(emitter.active):

@@ -1,33 +1,44 @@
-"""The loops of a dense nest.
+"""The schedule of a dense nest on the CPU, which says how its loops are ordered, blocked and split among threads.
 
-Every schedule has one shape:
+Every schedule has the same structure, which is that of a blocked matrix product:
 
-    for each unit                  blocks of the free indices, and perhaps a share of the rounds: the threads' work
-      for each round               the outer reduced indices, and the chunks of one more
-        fill the panel             costly values that do not depend on the sweep index
-        for each block of a sweep  a stretch of one free index, which reuses the panel and the cache
-          for each step of a chunk the inner reduced indices; the block's accumulators are in registers
+    for each tile of the output              in parallel; a split reduction also runs its parts in parallel
+      for each chunk of the reduction
+        fill the panel
+        for each register block of the tile
+          for each step of the chunk         the block's accumulators stay in registers
+            fold one vector of terms into each accumulator
 
-Nothing here depends on the number of threads, so neither do the results.
+- A *register block* is the group of vectors of terms that one iteration of the innermost loop computes.
+- A *tile* is a row of register blocks along one free index, the *tiled* index. It reuses what is in the cache.
+- A *chunk* is a run of at most 128 steps of the reduced indices.
+- The *panel* is a buffer for the costly subexpressions that do not depend on the tiled index. They are computed once
+  for each chunk, and read by every block of the tile. This generalises the packing of an operand in BLAS.
+
+If a block does not divide the extent of an index, the last block is moved back so that it overlaps the one before.
+Along a free index, that only computes some outputs twice. Along a reduced index, the repeated lanes are masked.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from densor.kernels.backends.codegen.nest import Nest, offset_of
+from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
+from densor.kernels.backends.codegen.nest import LoopNest, offset_of
 from densor.kernels.ir.affine import Index
-from densor.kernels.ir.expr import Node
+from densor.kernels.ir.expr import BOOL, Node
 from densor.llvm.memory import MAX_SHUFFLED_STRIDE
+from densor.llvm.values import Value
 
-TASK_COST = 200_000  # less work than this is not worth a thread
+# These three numbers are judgements, in which an overhead is set against what it can save.
+TASK_COST = 200_000  # the least work, in vector instructions, that repays starting a task on another thread
 MAX_TASKS = 64
-TRIMMED_STEPS = 16  # a shorter loop would not repay the look at its ends
+MIN_TRIMMED_STEPS = 16  # the shortest loop that repays testing its ends for terms that underflow
 
 
 @dataclass(frozen=True)
 class Loop:
-    """An index taken `block` registers of `lanes` values at a time. The last step overlaps the one before."""
+    """A loop over an index, each step of which covers `block` registers of `lanes` values."""
 
     index: Index
     block: int = 1
@@ -35,6 +46,7 @@ class Loop:
 
     @property
     def span(self) -> int:
+        """The number of values of the index that one step covers."""
         return self.block * self.lanes
 
     @property
@@ -43,6 +55,7 @@ class Loop:
 
     @property
     def overlaps(self) -> bool:
+        """Whether the last step repeats some values of the step before."""
         return self.steps > 1 and self.index.extent % self.span > 0
 
 
@@ -52,49 +65,58 @@ def count_steps(loops: Sequence[Loop]) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
-    vector: Index
+    """The choices that the scheduler makes for one nest."""
+
+    vector: Index  # the vectorised index, which may be free or reduced
     lanes: int
-    free: tuple[Loop, ...]  # the last one is swept
-    outer: tuple[Loop, ...] = ()  # reduced, one step in each round
-    inner: tuple[Loop, ...] = ()  # reduced, within a chunk; the first one is cut into chunks
-    chunk: int = 1
+    free: tuple[Loop, ...]  # the loops over the output; the last is over the tiled index
+    outer: tuple[Loop, ...] = ()  # the reduced loops that are outside a chunk
+    inner: tuple[Loop, ...] = ()  # the reduced loops that are inside a chunk; the first is cut into chunks
+    chunk: int = 1  # the steps of the first inner loop in one chunk
     panel: tuple[Node, ...] = ()
-    streams: bool = False  # whether long sweeps save trips to memory
+    streams: bool = False  # whether a long tile saves memory traffic
     trims: bool = False  # whether steps whose terms underflow are skipped at the ends of each chunk
-    staged: tuple[Node, ...] = ()  # computed by loops of their own, for each block
-    sweep: int = 1
-    splits: int = 1
-    cost: float = 0
+    fissioned: tuple[Node, ...] = ()  # subexpressions that get a loop of their own over each chunk (loop fission)
+    tile_blocks: int = 1  # the register blocks in one tile
+    splits: int = 1  # the parts that the reduction is split into, to give the threads more tasks
+    cost: float = 0  # the estimated total, in vector instructions
 
     @property
     def blocks(self) -> dict[Index, int]:
+        """The size of the register block along each index where that is over 1."""
         return {loop.index: loop.block for loop in (*self.free, *self.inner) if loop.block > 1}
 
     @property
-    def chunks(self) -> int:
+    def inner_chunks(self) -> int:
+        """The number of chunks that the first inner loop is cut into."""
         return -(-self.inner[0].steps // self.chunk) if self.inner else 1
 
     @property
     def chunk_steps(self) -> int:
+        """The iterations of the innermost loop in a full chunk."""
         return self.chunk * count_steps(self.inner[1:])
 
     @property
-    def rounds(self) -> int:
-        return count_steps(self.outer) * self.chunks
+    def num_chunks(self) -> int:
+        """The number of chunks in the whole reduction."""
+        return count_steps(self.outer) * self.inner_chunks
 
     @property
-    def sweeps(self) -> int:
-        return -(-self.free[-1].steps // self.sweep)
+    def tiles_per_row(self) -> int:
+        """The number of tiles along the tiled index."""
+        return -(-self.free[-1].steps // self.tile_blocks)
 
     @property
-    def units(self) -> int:
-        return count_steps(self.free[:-1]) * self.sweeps
+    def num_tiles(self) -> int:
+        return count_steps(self.free[:-1]) * self.tiles_per_row
 
     @property
     def tasks(self) -> int:
-        return min(tasks_for(self.cost), self.units * self.splits)
+        return min(tasks_for(self.cost), self.num_tiles * self.splits)
 
     def describe(self) -> list[str]:
+        """Return the lines that `explain` shows."""
+
         def names(loops: Sequence[Loop]) -> str:
             return ", ".join(loop.index.name for loop in loops)
 
@@ -103,25 +125,52 @@ class Schedule:
         if self.inner:
             lines.append(f"reduces {names(self.outer + self.inner)} in chunks of {self.chunk_steps} steps")
         panel = f", reusing a panel of {len(self.panel)} precomputed values a step" if self.panel else ""
-        lines.append(f"cache tile of {self.sweep} blocks along {self.free[-1].index.name}{panel}")
-        shared = [names([loop for loop in self.free if loop.steps > 1])] * (self.units > 1)
-        shared += [f"{self.splits} parts of the reduction"] * (self.splits > 1)
-        return [
-            *lines,
-            f"threads share {self.tasks} tasks over {' and '.join(shared)}" if self.tasks > 1 else "one thread",
-        ]
+        lines.append(f"cache tile of {self.tile_blocks} blocks along {self.free[-1].index.name}{panel}")
+        parallel = [names([loop for loop in self.free if loop.steps > 1])] if self.num_tiles > 1 else []
+        if self.splits > 1:
+            parallel.append(f"{self.splits} parts of the reduction")
+        return [*lines, describe_tasks(self.tasks, " and ".join(parallel))]
+
+
+def describe_tasks(tasks: int, over: str) -> str:
+    """Return the line of `explain` that says how the work is split among threads."""
+    return f"threads share {tasks} tasks over {over}" if tasks > 1 else "one thread"
 
 
 def tasks_for(cost: float) -> int:
-    """A power of two, which any usual number of cores shares evenly."""
+    """Return the number of tasks for work of this cost. It is a power of two, which the usual core counts divide."""
     return min(1 << max(int(cost // TASK_COST).bit_length() - 1, 0), MAX_TASKS)
 
 
-def interleaved_loop(nest: Nest, plan: Schedule) -> Loop | None:
-    """The short last axis of the output, if a block holds all of it and the vector runs along the one before."""
+def interleaved_loop(nest: LoopNest, plan: Schedule) -> Loop | None:
+    """Return the loop over a short last axis of the output if its vectors can be stored interleaved, or else None.
+
+    They can if one register block holds that whole axis and the vectorised index is the axis before it, as for an array
+    of 3-D points. Shuffles and whole-vector stores then replace a store for each lane.
+    """
     offset = offset_of(nest.output)
     stride = offset.coefficient(plan.vector)
-    whole = (
-        loop for loop in plan.free if offset.coefficient(loop.index) == 1 and loop.block == loop.index.extent == stride
-    )
-    return next(whole, None) if 1 < stride <= 2 * MAX_SHUFFLED_STRIDE and plan.vector.extent >= plan.lanes else None
+    if not 1 < stride <= 2 * MAX_SHUFFLED_STRIDE or plan.vector.extent < plan.lanes:
+        return None
+    last_axes = (loop for loop in plan.free if offset.coefficient(loop.index) == 1)
+    return next((loop for loop in last_axes if loop.block == loop.index.extent == stride), None)
+
+
+def block_points(points: Sequence[Point], loop: Loop, step: Value, clamp: bool = True) -> list[Point]:
+    """Extend each of `points` with the position of each register in step `step` of `loop`.
+
+    With `clamp`, a last step that would run past the end of the index is moved back.
+    """
+    base = step * loop.span
+    base = base.intrinsic("smin", loop.index.extent - loop.span) if loop.overlaps and clamp else base
+    return [{**point, loop.index: Position(base, n * loop.lanes)} for point in points for n in range(loop.block)]
+
+
+def unvisited_lanes(emitter: Emitter, loop: Loop, point: Point) -> Value | None:
+    """Return the mask of the lanes at `point`, in the vectorised loop's last step, that no earlier step covered."""
+    if not loop.overlaps:
+        return emitter.active_mask
+    repeated = loop.steps * loop.span - loop.index.extent - point[loop.index].offset
+    if repeated <= 0:
+        return None
+    return emitter.builder.vector([lane >= repeated for lane in range(loop.lanes)], BOOL)

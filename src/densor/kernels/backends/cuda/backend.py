@@ -1,4 +1,4 @@
-"""A comprehension as the launch of a CUDA kernel."""
+"""The routes that compute a comprehension by launching a CUDA kernel."""
 
 from dataclasses import replace
 
@@ -6,32 +6,36 @@ import jax
 import numpy as np
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import Nest, nest_of
-from densor.kernels.backends.cuda import scheduler
-from densor.kernels.backends.cuda.device import Launch
-from densor.kernels.backends.cuda.grid import Grid, Scattered, slots_of
+from densor.kernels.backends.codegen.nest import LoopNest, nest_of
+from densor.kernels.backends.cuda import schedule
+from densor.kernels.backends.cuda.grid import GridCodegen, ScatterBuffer, slots_of
 from densor.kernels.backends.xla.folds import filled, fold_for, over_axes
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import volume
 from densor.kernels.ir.comprehension import Comprehension
+from densor.llvm.gpu import GpuKernel
 from densor.llvm.target import CUDA
 from densor.runtime import ptx_launch
 
+# A scatter has several copies of its output, so that fewer atomic updates collide. These two limits are judgements,
+# which trade collisions for the work of filling and merging the copies.
 _MAX_COPIES = 64
-_UPDATES_PER_COPY = 64  # for each of its elements, to pay for filling and merging it
+_UPDATES_PER_COPY = 64  # the least number of updates for each element of each copy
 
 
 class Cuda:
-    """`comp` must have terms and an output, and its slots must be numbered 0, 1, ..."""
+    """The base class of the CUDA routes. `comp` must have terms and an output, and its slots must be 0, 1, ..."""
 
-    def __init__(self, comp: Comprehension, nest: Nest) -> None:
-        self.comp, self.nest, self.plan = comp, nest, scheduler.choose_schedule(nest)
+    def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
+        self.comp, self.nest, self.plan = comp, nest, schedule.choose_schedule(nest)
 
     @property
     def can_launch(self) -> bool:
+        """Whether the numbers of buffers and of blocks are within CUDA's limits."""
         return len(slots_of(self.nest)) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
 
-    def kernel(self, correction: bool) -> Launch:
+    def kernel(self, correction: bool) -> GpuKernel:
+        """Emit the kernel."""
         raise NotImplementedError
 
     def describe(self) -> list[str]:
@@ -44,39 +48,46 @@ class Cuda:
         return ptx_launch.named_ptx(self.kernel(False))
 
     def _buffers(self, operands: tuple[Array, ...]) -> list[Array]:
+        """Return the operands that the kernel reads."""
         return [operands[slot] for slot in slots_of(self.nest)]
 
 
 class CudaDense(Cuda):
+    """The route of a dense comprehension. If blocks split the reduction, JAX merges their accumulators."""
+
     @property
-    def _parts(self) -> list[jax.ShapeDtypeStruct]:
-        """The states of the shares of a split reduction."""
-        types = Grid(self.nest, self.plan).state_types if self.plan.splits > 1 else []
+    def _partial_states(self) -> list[jax.ShapeDtypeStruct]:
+        """The arrays that receive the accumulators of a split reduction, with a first axis over its parts."""
+        types = GridCodegen(self.nest, self.plan).state_types if self.plan.splits > 1 else []
         return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(part.size * part.dtype.itemsize for part in self._parts)
+        return sum(part.size * part.dtype.itemsize for part in self._partial_states)
 
-    def kernel(self, correction: bool) -> Launch:
-        return Grid(self.nest, self.plan).dense(1 + correction)._replace(name=self.comp.name)
+    def kernel(self, correction: bool) -> GpuKernel:
+        return GridCodegen(self.nest, self.plan).dense(1 + correction)._replace(name=self.comp.name)
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
-        results = ptx_launch.call(self.kernel(correction), self._parts or outputs, self._buffers(operands), {})
+        results = ptx_launch.call(self.kernel(correction), self._partial_states or outputs, self._buffers(operands), {})
         fold = fold_for(self.comp, (0,))
         return fold.finish(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
 
 
 class CudaScatter(Cuda):
-    """Indices that the output's address does not depend on are reduced first, as in a dense kernel."""
+    """The route of a scatter, which is a dense kernel over the indices of the output's address.
 
-    def __init__(self, comp: Comprehension, nest: Nest) -> None:
+    The other indices are reduced first, in registers. Each result is then folded into memory atomically.
+    """
+
+    def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
         free = tuple(index for index in nest.indices if index in nest.output.free)
         super().__init__(comp, replace(nest, free=free, reduced=tuple(i for i in nest.indices if i not in free)))
         wide = expr.wide_type(comp.op, comp.dtype, volume(comp.reduced))
         copies = min(volume(free) * self.plan.splits // (_UPDATES_PER_COPY * comp.size), self.plan.blocks, _MAX_COPIES)
-        self.result = Scattered(wide if wide.itemsize >= 4 else np.dtype("int32"), max(copies, 1))
+        # Atomics need at least 4 bytes, so a narrower integer is widened.
+        self.result = ScatterBuffer(wide if wide.itemsize >= 4 else np.dtype("int32"), max(copies, 1))
 
     @property
     def scratch_bytes(self) -> int:
@@ -84,11 +95,11 @@ class CudaScatter(Cuda):
         return 0 if self.result == (self.comp.dtype, 1) else copies * self.comp.size * dtype.itemsize
 
     def describe(self) -> list[str]:
-        copies = f", into {self.result.copies} copies of the output" * (self.result.copies > 1)
+        copies = f", into {self.result.copies} copies of the output" if self.result.copies > 1 else ""
         return [*super().describe(), f"scatters with atomics{copies}"]
 
-    def kernel(self, correction: bool) -> Launch:
-        return Grid(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
+    def kernel(self, correction: bool) -> GpuKernel:
+        return GridCodegen(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         comp, (dtype, copies) = self.comp, self.result

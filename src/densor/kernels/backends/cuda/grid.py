@@ -1,117 +1,234 @@
-"""The code of a kernel, in the loops that `schedule.py` lays out."""
+"""Emitting a CUDA kernel, in the loops that `schedule.py` draws. That file also defines the terms.
 
+`GridCodegen` emits the whole kernel. It uses `ThreadLoops` for one thread's loops over a chunk, and `OnlineLogSumExp`
+as the accumulator of a logsumexp.
+"""
+
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from densor.kernels.backends.codegen.emit import Point, Position
-from densor.kernels.backends.codegen.nest import Nest
-from densor.kernels.backends.codegen.reducers import Extreme, Simple, State, combine
-from densor.kernels.backends.cuda.device import Device, Launch
-from densor.kernels.backends.cuda.rounds import OnePass, Round, spread
+from densor.kernels.backends.codegen import ops, reducers
+from densor.kernels.backends.codegen.emitter import Emitter, Point, Position, identity
+from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask
+from densor.kernels.backends.codegen.reducers import ChunkLoops, LogSumExpReducer, State, Step, combine
 from densor.kernels.backends.cuda.schedule import Axis, Schedule, count_boxes
 from densor.kernels.backends.cuda.tiles import TiledEmitter
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, volume
-from densor.kernels.ir.expr import I64
+from densor.llvm import vector_math
 from densor.llvm.builder import Variable
-from densor.llvm.values import Value, digits, share
-
-MERGED_AT_ONCE = 4  # outputs of a thread; this bounds the shared memory that merging takes
-_REDUCERS = {"logsumexp": OnePass, "argmin": Extreme, "argmax": Extreme}
+from densor.llvm.gpu import GpuBuilder, GpuKernel
+from densor.llvm.values import I64, Value, split_range, unravel
 
 
-class Scattered(NamedTuple):
-    """A scatter's result, which starts from the identity. Blocks take turns among its copies, to collide less."""
+def _register_points(points: Sequence[Point], axis: Axis, base: Value, stride: int, count: int) -> list[Point]:
+    """Extend each of `points` with `count` values of an index, which start at `base` and are `stride` apart."""
+    return [{**point, axis.index: Position(base, n * stride)} for point in points for n in range(count)]
+
+
+@dataclass
+class ThreadLoops:
+    """The `ChunkLoops` of one thread. The steps come in unrolled groups."""
+
+    emitter: Emitter
+    nest: LoopNest
+    axes: Sequence[Axis]  # the reduced axes
+    points: Sequence[Point]  # the thread's outputs
+    corner: Point  # the first point of the chunk
+    thread: Value  # the thread's position along the last axis
+
+    def __call__(self, body: Callable[[Step], None]) -> None:
+        def each(steps: Sequence[Step]) -> None:
+            for step in steps:
+                body(step)
+
+        self.groups(each)
+
+    def groups(self, body: Callable[[Sequence[Step]], None]) -> None:
+        """Emit the loops, and call `body` to emit each group of steps. Any steps left over come as groups of one."""
+        builder = self.emitter.builder
+        *outer, last = self.axes
+        steps: list[Point] = [{}]
+        with ExitStack() as loops:
+            for axis in outer:
+                base = self.corner[axis.index].base
+                if axis.passes > 1:
+                    base += loops.enter_context(builder.loop(0, self._num_steps(axis, base)))
+                steps = _register_points(steps, axis, base, 1, axis.registers)
+            self.emitter.hoist(self.nest.term, self._points_at(steps))
+            first = self.corner[last.index].base + self.thread
+            count, size = self._num_steps(last, first), last.registers
+
+            def group(step: Value, size: int) -> None:
+                inside = _register_points(steps, last, first + step * last.threads, last.threads, size)
+                self.emitter.emit_nested_reductions(self.nest.term, self._points_at(inside))
+                no_masks = [None] * len(self.points)
+                body([Step(self.emitter, self.nest, self._points_at([each]), no_masks) for each in inside])
+
+            with builder.loop(0, last.passes if isinstance(count, int) else count / size) as number:
+                group(number * size, size)
+            if last.index.extent % (size * last.threads) and size > 1:
+                with builder.loop(count - count % size, count) as step:
+                    group(step, 1)
+
+    def _points_at(self, steps: Sequence[Point]) -> list[Point]:
+        """Return the point of each of the thread's outputs at each of `steps`."""
+        return [{**point, **step} for step in steps for point in self.points]
+
+    def _num_steps(self, axis: Axis, first: Value) -> Value | int:
+        """Return how many values of an axis this thread takes from `first` on. The last chunk may have fewer."""
+        full = axis.registers * axis.passes
+        if not axis.is_ragged:
+            return full
+        return ((axis.index.extent + axis.threads - 1 - first) / axis.threads).intrinsic("smin", full)
+
+
+class OnlineLogSumExp(LogSumExpReducer):
+    """A logsumexp in one pass, which rescales its sum whenever the shift has to rise.
+
+    A group of terms waits in registers while its maximum is compared with the shift, which seldom has to move. The
+    shift is always finite, so infinite terms need no special case: their weights are 0 and inf.
+    """
+
+    def start(self) -> State:
+        return [self.builder.const(float(np.finfo(self.dtype).min), self.dtype), self._identity("sum", self.wide)]
+
+    def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
+        assert isinstance(chunk, ThreadLoops)
+        builder, old = self.builder, states()
+        shifts = [builder.variable(shift) for shift, _ in old]
+        totals = [builder.variable(self._identity("sum", self.dtype)) for _ in old]
+
+        def body(steps: Sequence[Step]) -> None:
+            terms = [[step.term(n) for step in steps] for n in range(count)]
+            maxima = [functools.reduce(lambda a, b: a.intrinsic("maxnum", b), each) for each in terms]
+            above = [new > shift.get() + reducers.RESCALE_MARGIN for new, shift in zip(maxima, shifts, strict=True)]
+            with builder.when(functools.reduce(Value.__or__, above)):
+                for moves, maximum, shift, total in zip(above, maxima, shifts, totals, strict=True):
+                    moved = moves.select(maximum.intrinsic("minnum", float(np.finfo(self.dtype).max)), shift.get())
+                    total.set(total.get() * vector_math.weight(shift.get() - moved, keep_nan=True))
+                    shift.set(moved)
+            for each, shift, total in zip(terms, shifts, totals, strict=True):
+                for term in each:
+                    fraction, power = vector_math.weight_factors(term - shift.get(), keep_nan=True)
+                    total.set(fraction.fma(power, total.get()))
+
+        chunk.groups(body)
+        updated = [(shift.get(), total.get().to(self.wide)) for shift, total in zip(shifts, totals, strict=True)]
+        return [[shift, self._rescaled(was, shift) + total] for was, (shift, total) in zip(old, updated, strict=True)]
+
+
+# Threads merge this many of their outputs at a time, which bounds the shared memory that merging takes.
+MERGED_AT_ONCE = 4
+_REDUCERS = {"logsumexp": OnlineLogSumExp, "argmin": reducers.ArgReducer, "argmax": reducers.ArgReducer}
+
+
+class ScatterBuffer(NamedTuple):
+    """The result buffer of a scatter, which starts filled with the identity. Blocks take turns among its copies."""
 
     dtype: np.dtype
     copies: int
 
 
-def slots_of(nest: Nest) -> list[int]:
+def slots_of(nest: LoopNest) -> list[int]:
+    """Return the slots of the operands that a nest loads."""
     return sorted({load.slot for load in nest.loads})
 
 
-class Grid:
-    """The kernel takes the operands in `slots_of(nest)`, and then its results."""
+class GridCodegen:
+    """Emits one kernel, whose parameters are the operands in `slots_of(nest)` and then its results."""
 
-    def __init__(self, nest: Nest, plan: Schedule) -> None:
-        self.nest, self.plan, self.device = nest, plan, Device()
-        self.emitter = TiledEmitter(self.device, nest, slots_of(nest))
+    def __init__(self, nest: LoopNest, plan: Schedule) -> None:
+        self.nest, self.plan, self.builder = nest, plan, GpuBuilder()
+        self.emitter = TiledEmitter(self.builder, nest, slots_of(nest))
         wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
-        self.reducer = _REDUCERS.get(nest.op, Simple)(self.device, nest.op, nest.term.dtype, wide, 1)
-        self.thread, self.block = self.device.number("tid", plan.threads), self.device.number("ctaid", plan.blocks)
-        places = digits(self.thread, [axis.threads for axis in plan.threaded])
-        self.places = {axis.index: place.to(I64) for axis, place in zip(plan.threaded, places, strict=True)}
-        split, box = digits(self.block, [plan.splits, count_boxes(plan.free)])
+        self.reducer = _REDUCERS.get(nest.op, reducers.Reducer)(self.builder, nest.op, nest.term.dtype, wide, 1)
+        self.thread = self.builder.grid_index("tid", plan.threads)
+        self.block = self.builder.grid_index("ctaid", plan.blocks)
+        positions = unravel(self.thread, [axis.threads for axis in plan.threaded])
+        self.thread_index = {axis.index: at.to(I64) for axis, at in zip(plan.threaded, positions, strict=True)}
+        split, box = unravel(self.block, [plan.splits, count_boxes(plan.free)])
         self.split, self.unclamped = split.to(I64), self._corner(plan.free, box)
+        # `corner` is the first point of the block's box, and `points` are the outputs of this thread.
         self.corner = {axis.index: self._clamped(axis) for axis in plan.free}
         self.points: list[Point] = [{}]
         for axis in plan.free:
-            # Along the lane a thread's values are a warp apart, so that each access is coalesced.
-            apart, width = (axis.threads, 1) if axis.index == plan.lane else (1, axis.registers)
-            base = self.corner[axis.index].base + self.places[axis.index] * width
-            self.points = spread(self.points, axis, base, apart, axis.registers)
+            # Along the lane, the threads' values are interleaved, so that each access is coalesced.
+            stride, width = (axis.threads, 1) if axis.index == plan.lane else (1, axis.registers)
+            base = self.corner[axis.index].base + self.thread_index[axis.index] * width
+            self.points = _register_points(self.points, axis, base, stride, axis.registers)
 
     @property
     def state_types(self) -> list[np.dtype]:
+        """The type of each value in an accumulator's state."""
         return [part.dtype for part in self.reducer.start()]
 
-    def dense(self, outputs: int) -> Launch:
-        """The results are the finished outputs, or if the reduction is split the parts of the state of each share."""
-        finished = self.plan.splits == 1 and self.plan.reduced
-        rows = [self.reducer.finish(state)[:outputs] if finished else state for state in self._states()]
+    def dense(self, outputs: int) -> GpuKernel:
+        """Emit a dense kernel with this many outputs. If the reduction is split, it writes its accumulators instead."""
+        is_final = self.plan.splits == 1 and self.plan.reduced
+        rows = [self.reducer.outputs(state)[:outputs] if is_final else state for state in self._states()]
         for point, row in zip(self.points, rows, strict=True):
-            with self.device.when_all(self._owns(point)):
+            with self.builder.when_all(self._is_writer(point)):
                 for n, value in enumerate(row):
-                    self.device.store(self._address(n, self.split, point, value.dtype), value)
-        return self.device.launch(len(self.emitter.slots), len(rows[0]), self.plan.blocks, self.plan.threads)
+                    self.builder.store(self._address(n, self.split, point, value.dtype), value)
+        return self.builder.kernel(len(self.emitter.slots), len(rows[0]), self.plan.blocks, self.plan.threads)
 
-    def scatter(self, result: Scattered) -> Launch:
-        """The result's start is one more operand, in the same memory."""
+    def scatter(self, result: ScatterBuffer) -> GpuKernel:
+        """Emit a scatter. The initial contents of `result` are one more operand, which is in the same memory."""
         op, copy = self.nest.op, (self.block % result.copies).to(I64)
         for point, (value,) in zip(self.points, self._states(), strict=True):
-            inside = self.emitter.value(self.nest.output.args[2], point)
-            with self.device.when_all([*self._owns(point), inside, ~value.eq(expr.identity(op, value.dtype).value)]):
-                self.device.fold_into(self._address(0, copy, point, result.dtype), op, value.to(result.dtype))
-        return self.device.launch(len(self.emitter.slots) + 1, 1, self.plan.blocks, self.plan.threads)
+            inside = self.emitter.value(bounds_mask(self.nest.output), point)
+            conditions = [*self._is_writer(point), inside, ~value.eq(identity(self.builder, op, value.dtype))]
+            with self.builder.when_all(conditions):
+                address = self._address(0, copy, point, result.dtype)
+                self.builder.fold_into(address, op, value.to(result.dtype), ops.OPS[expr.COMBINE[op]].emit)
+        return self.builder.kernel(len(self.emitter.slots) + 1, 1, self.plan.blocks, self.plan.threads)
 
     def _corner(self, axes: Sequence[Axis], number: Value) -> dict[Index, Position]:
-        boxes = digits(number, [axis.boxes for axis in axes])
+        """Return the first point of box `number` over `axes`."""
+        boxes = unravel(number, [axis.boxes for axis in axes])
         return {axis.index: Position(box.to(I64) * axis.span) for axis, box in zip(axes, boxes, strict=True)}
 
     def _clamped(self, axis: Axis) -> Position:
+        """Return the start of the block's box along a free axis, moved back if the box would reach past the end."""
         start = self.unclamped[axis.index].base
         return Position(start.intrinsic("smin", axis.index.extent - axis.span) if axis.is_ragged else start)
 
-    def _owns(self, point: Point) -> list[Value]:
-        """Conditions for this thread to be the one that writes an output."""
-        firsts = [self.places[axis.index].eq(0) for axis in self.plan.reduced if axis.threads > 1]
+    def _is_writer(self, point: Point) -> list[Value]:
+        """Return the conditions under which this thread is the one that writes the output at `point`."""
+        firsts = [self.thread_index[axis.index].eq(0) for axis in self.plan.reduced if axis.threads > 1]
         ragged = [axis.index for axis in self.plan.free if axis.is_ragged]
-        return firsts + [point[i].base + point[i].shift >= self.unclamped[i].base for i in ragged]
+        return firsts + [point[i].base + point[i].offset >= self.unclamped[i].base for i in ragged]
 
     def _address(self, result: int, copy: Value, point: Point, dtype: np.dtype) -> Value:
+        """Return the address of the output at `point`, in copy `copy` of the result buffer numbered `result`."""
         output = self.nest.output
-        base = self.device.element(self.device.parameter(f"out{result}"), copy * output.size, dtype)
+        base = self.builder.element(self.builder.parameter(f"out{result}"), copy * output.size, dtype)
         return self.emitter.address(expr.intern("load", output.args, dtype, output.payload), point, base)
 
     def _states(self) -> list[State]:
-        device, plan, term = self.device, self.plan, self.nest.term
-        moving = [tile for tile in plan.tiles if not tile.load.free.isdisjoint(self.nest.reduced)]
-        self.emitter.fill([tile for tile in plan.tiles if tile not in moving], self.corner, self.thread, plan.threads)
+        """Emit the reduction, and return the final accumulator of each of the thread's outputs."""
+        builder, plan, term = self.builder, self.plan, self.nest.term
+        per_chunk = [tile for tile in plan.tiles if not tile.load.free.isdisjoint(self.nest.reduced)]
+        per_block = [tile for tile in plan.tiles if tile not in per_chunk]
+        self.emitter.fill(per_block, self.corner, self.thread, plan.threads)
         if not plan.reduced:
-            self.emitter.share_loops(term, self.points)
+            self.emitter.emit_nested_reductions(term, self.points)
             return [[self.emitter.value(term, point)] for point in self.points]
         self.emitter.hoist(term, self.points)
-        states = [[device.variable(part) for part in self.reducer.start()] for _ in self.points]
-        with device.loop(*share(self.split, plan.splits, plan.rounds)) as number:
+        states = [[builder.variable(part) for part in self.reducer.start()] for _ in self.points]
+        with builder.loop(*split_range(self.split, plan.splits, plan.num_chunks)) as number:
             corner = {**self.corner, **self._corner(plan.reduced, number)}
-            with device.when_all(self._may_count(corner)):
-                self.emitter.fill(moving, corner, self.thread, plan.threads)
-                place = self.places[plan.reduced[-1].index]
-                steps = Round(self.emitter, self.nest, plan.reduced, self.points, corner, place)
+            with builder.when_all(self._may_count(corner)):
+                self.emitter.fill(per_chunk, corner, self.thread, plan.threads)
+                thread = self.thread_index[plan.reduced[-1].index]
+                steps = ThreadLoops(self.emitter, self.nest, plan.reduced, self.points, corner, thread)
                 _assign(states, self.reducer.fold(lambda: _values(states), len(states), steps))
         self.emitter.filled.clear()
         if plan.reduced[-1].threads > 1:
@@ -119,42 +236,45 @@ class Grid:
         return _values(states)
 
     def _may_count(self, corner: Point) -> list[Value]:
-        """Conditions, the same in all threads, without which every term of a round is the identity."""
+        """Return conditions that hold if any term of a chunk passes the guards.
+
+        They are the same in all threads of a block, so the code under them may contain barriers.
+        """
         spans = {axis.index: axis.span for axis in self.plan.threaded}
 
-        def most(guard: Affine) -> Value:
+        def greatest(guard: Affine) -> Value:
             return self.emitter.first_lane(guard, corner) + sum(max(c, 0) * (spans[i] - 1) for i, c in guard.terms)
 
-        return [most(guard) >= 0 for guard in self.nest.guards]
+        return [greatest(guard) >= 0 for guard in self.nest.guards]
 
     def _merge_threads(self, states: Sequence[Sequence[Variable]]) -> None:
-        """Leave in the first thread along the last reduced axis the merged states of all, by halving."""
-        device, plan, axis = self.device, self.plan, self.plan.reduced[-1]
-        apart = math.prod(other.threads for other in plan.threaded[plan.threaded.index(axis) + 1 :])
-        rows = [[device.shared(plan.threads, part.dtype) for part in state] for state in states[:MERGED_AT_ONCE]]
+        """Merge the accumulators of the threads that split the last reduced axis, into the first of those threads.
+
+        This is a tree reduction in shared memory, in which the number of working threads halves at each level.
+        """
+        builder, plan, axis = self.builder, self.plan, self.plan.reduced[-1]
+        stride = math.prod(other.threads for other in plan.threaded[plan.threaded.index(axis) + 1 :])
+        rows = [[builder.shared_array(plan.threads, part.dtype) for part in state] for state in states[:MERGED_AT_ONCE]]
 
         def cells(thread: Value, batch: Sequence[Sequence[Variable]]) -> list[list[Variable]]:
+            """Return a thread's slots in shared memory, as variables like those of `batch`."""
             return [
-                [
-                    part._replace(address=device.element(row, thread, part.dtype))
-                    for row, part in zip(*pair, strict=True)
-                ]
+                [var._replace(address=builder.element(row, thread, var.dtype)) for row, var in zip(*pair, strict=True)]
                 for pair in zip(rows, batch, strict=False)
             ]
 
         for start in range(0, len(states), MERGED_AT_ONCE):
             batch = states[start : start + MERGED_AT_ONCE]
             _assign(cells(self.thread, batch), _values(batch))
-            device.barrier()
-            with device.loop(1, axis.threads.bit_length()) as level:
-                half = device.const(axis.threads) >> level
-                with device.when(self.places[axis.index] < half):
-                    theirs = _values(cells(self.thread.to(I64) + half * apart, batch))
-                    _assign(
-                        batch, [self.reducer.merge(two, combine) for two in zip(_values(batch), theirs, strict=True)]
-                    )
+            builder.barrier()
+            with builder.loop(1, axis.threads.bit_length()) as level:
+                half = builder.const(axis.threads) >> level
+                with builder.when(self.thread_index[axis.index] < half):
+                    theirs = _values(cells(self.thread.to(I64) + half * stride, batch))
+                    pairs = zip(_values(batch), theirs, strict=True)
+                    _assign(batch, [self.reducer.merge(pair, combine) for pair in pairs])
                     _assign(cells(self.thread, batch), _values(batch))
-                device.barrier()
+                builder.barrier()
 
 
 def _values(states: Sequence[Sequence[Variable]]) -> list[State]:

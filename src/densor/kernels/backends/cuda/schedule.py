@@ -1,27 +1,49 @@
-"""How a nest is laid over a grid. Every schedule has one shape:
+"""The schedule of a nest on a GPU, and the rules that choose it from the nest's strides and sizes.
 
-    for each block                 a box of the free indices, and perhaps a share of the rounds
-      for each round               a box of the reduced indices
-        fill the tiles             all threads copy to shared memory what several of them will read
-        for each group of steps    a thread's terms for all its outputs, which are in registers
-      merge the threads that divide a reduced index
-      write the outputs, or a share's states; a scatter folds them into memory atomically
+Every schedule has the same structure. A *box* is a range of values of each of some indices.
 
-A block that would reach past the end of a free index starts earlier, and leaves alone what it repeats.
+    for each block of threads          in parallel: a box of the free indices, and perhaps a part of the reduction
+      for each chunk                   a box of the reduced indices
+        fill the tiles                 the threads copy to shared memory what several of them will read
+        for each group of steps        unrolled; a thread folds terms into all its accumulators, which are in registers
+      merge the accumulators of threads that have split a reduced index
+      write the outputs                or the accumulators of a split reduction; a scatter folds them in atomically
+
+Neighbouring threads take neighbouring values of the *lane* index. That is the index that runs along memory, even if it
+is reduced, so that accesses are coalesced. A block that would reach past the end of a free index starts earlier, and
+does not write the outputs that it repeats.
+
+The constants are reasoned from the published limits of a card with about 130 multiprocessors. They have not been tuned
+on a card.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from densor.kernels.backends.cuda.tiles import Tile
-from densor.kernels.ir.affine import Index
+from densor.kernels.backends.codegen.emitter import value_args
+from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, by_stride, dynamic_offset, offset_of, stride_bytes
+from densor.kernels.backends.codegen.ops import OPS
+from densor.kernels.backends.cuda.tiles import Tile, tile_of
+from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.expr import LONG_SUM, SHORT_SUM, Node
+from densor.kernels.ir.graph import postorder
+
+WARP, THREADS = 32, 128  # the threads in a warp, and at most in a block
+BUSY_THREADS = 1 << 17  # the number of threads that keeps the whole card at work
+MAX_TILE_BYTES = 40 << 10  # With the shared memory for merging, a block stays under the 48 KiB that every card has.
+_SHORT = 4  # An axis this short may be held entirely in registers.
+_GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unroll in the innermost loop
+_LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
+_MIN_REUSE = 4  # how often a block must read each element of a tile for the copy to pay
+_MIN_STEPS = 8  # the least terms for each output of a thread, below which splitting a reduction does not pay
+_MAX_TILES, _SEARCHED_NODES = 24, 1500  # These bound the time that scheduling a huge term takes.
 
 
 @dataclass(frozen=True)
 class Axis:
-    """An index in a box: `threads` divide it, each holds `registers` values at once, and does so `passes` times."""
+    """How a box covers one index: with `threads` threads, each taking `registers` values at once, `passes` times."""
 
     index: Index
     threads: int = 1
@@ -30,6 +52,7 @@ class Axis:
 
     @property
     def span(self) -> int:
+        """The number of values of the index in one box."""
         return self.threads * self.registers * self.passes
 
     @property
@@ -38,6 +61,7 @@ class Axis:
 
     @property
     def is_ragged(self) -> bool:
+        """Whether the last box would reach past the end of the index."""
         return self.index.extent % self.span > 0
 
 
@@ -51,17 +75,21 @@ def count_registers(axes: Sequence[Axis]) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Only the last reduced axis may have threads, or registers that do not hold all of it."""
+    """The choices that the scheduler makes for one nest.
 
-    lane: Index  # neighbouring threads take neighbouring values of this
+    Of the reduced axes, only the last may have several threads. Each of the others is either held entirely in
+    registers, or has one register.
+    """
+
+    lane: Index
     free: tuple[Axis, ...]
     reduced: tuple[Axis, ...] = ()
     tiles: tuple[Tile, ...] = ()
-    splits: int = 1
+    splits: int = 1  # the number of blocks that split the reduction of each output
 
     @cached_property
     def threaded(self) -> list[Axis]:
-        """The axes in the order of a thread's digits, the lane last."""
+        """The axes in the order in which a thread's number is unravelled, so the lane comes last."""
         return sorted((*self.reduced, *self.free), key=lambda axis: axis.index == self.lane)
 
     @property
@@ -73,10 +101,12 @@ class Schedule:
         return count_boxes(self.free) * self.splits
 
     @property
-    def rounds(self) -> int:
+    def num_chunks(self) -> int:
         return count_boxes(self.reduced)
 
     def describe(self) -> list[str]:
+        """Return the lines that `explain` shows."""
+
         def counted(field: str, axes: Sequence[Axis]) -> str:
             return " x ".join(f"{n} of {a.index.name}" for a in axes if (n := getattr(a, field)) > 1) or "1"
 
@@ -85,9 +115,210 @@ class Schedule:
             f"outputs for each thread: {counted('registers', self.free)}",
         ]
         if self.reduced:
-            parts = f", split among {self.splits} blocks" * (self.splits > 1)
-            lines.append(f"reduces in {self.rounds} rounds of {counted('span', self.reduced)}{parts}")
+            parts = f", split among {self.splits} blocks" if self.splits > 1 else ""
+            lines.append(f"reduces in {self.num_chunks} chunks of {counted('span', self.reduced)}{parts}")
         if self.tiles:
-            sizes = ", ".join(" x ".join(str(side.length) for side in tile.sides) for tile in self.tiles)
+            sizes = ", ".join(" x ".join(str(dim.length) for dim in tile.dims) for tile in self.tiles)
             lines.append(f"tiles in shared memory: {sizes}")
         return lines
+
+
+def _cost(node: Node) -> float:
+    """Return the estimated number of instructions of one node."""
+    return OPS[node.op].cost if node.op in OPS else {"load": 2, "nonneg": 1}.get(node.op, 0)
+
+
+def _floor_power_of_two(count: float) -> int:
+    return 1 << max(int(count).bit_length() - 1, 0)
+
+
+class _Scheduler:
+    """The rules that size a schedule for one nest."""
+
+    def __init__(self, nest: LoopNest) -> None:
+        self.nest, self.terms = nest, volume(nest.indices)
+        # These are the indices of the nested reductions.
+        self.binders = frozenset(index for node in nest.nodes if node.op == "reduce" for index in node.indices)
+        self.free, self.reduced = by_stride(nest, nest.free), by_stride(nest, nest.reduced)
+        # `hoisted` is computed once for each output, so its speed does not matter. `repeated` is computed for each
+        # term.
+        outside = frozenset(nest.free).difference(self.binders)
+        roots = postorder([nest.term], lambda node: () if nest.reduced and node.free <= outside else value_args(node))
+        self.hoisted = [node for node in roots if nest.reduced and node.free <= outside and node.op != "const"]
+        self.repeated = [node for node in roots if not (nest.reduced and node.free <= outside)]
+        # Only a load with an affine offset can have a tile.
+        self.loads = [n for n in self.repeated if n.op == "load" and dynamic_offset(n).equals(0)][:_MAX_TILES]
+
+    @cached_property
+    def lane(self) -> Index:
+        """The index with the smallest stride in the largest operand that is read about once, or else in the output."""
+        nest = self.nest
+        streams = [load for load in nest.loads if _MIN_REUSE * min(load.size, volume(load.free)) > self.terms]
+        largest = sorted(streams, key=lambda load: -load.size)[:1] if nest.reduced else []
+        for access in [*largest, nest.output, *streams]:
+            if along := [index for index in nest.indices if 0 < stride_bytes(access, index) < math.inf]:
+                return min(along, key=lambda index: (not largest and self._repeats(index), stride_bytes(access, index)))
+        return (self.free or self.reduced or [NO_INDEX])[-1]
+
+    def _repeats(self, index: Index) -> bool:
+        """Return whether threads along `index` would mostly do the same work, as for the coordinates of a gradient."""
+        alike = sum(self._work(node) for node in self.repeated if index not in node.free and node.op != "load")
+        return volume(self.reduced) >= WARP and 2 * alike > sum(map(self._work, self.repeated))
+
+    def _work(self, node: Node) -> float:
+        """Return the cost of a node, times the number of steps of the nested reductions around it."""
+        return _cost(node) * volume(node.free.difference(self.nest.indices))
+
+    @cached_property
+    def preferred(self) -> list[Index]:
+        """The free indices in the order that breaks ties: the lane, and then by increasing stride."""
+        return sorted(self.free, key=lambda index: index == self.lane)[::-1]
+
+    def work(self, registers: Mapping[Index, int], cost: Callable[[Node], float] = _cost) -> float:
+        """Return the instructions in one step for all of a thread's outputs. By default a nested loop counts once."""
+        counts = (cost(node) * math.prod(registers.get(index, 1) for index in node.free) for node in self.repeated)
+        return sum(counts) + (4 if self.nest.op == "logsumexp" else 1) * math.prod(registers.values())
+
+    def traffic(self, spans: Mapping[Index, int]) -> float:
+        """Return the bytes that a box with these spans reads from memory for each term. Missing spans get a default."""
+        usual = {index: min(index.extent, SHORT_SUM) if index in self.reduced else 1 for index in self.nest.indices}
+        spans = usual | dict(spans)
+        return sum(tile.traffic for tile in self.tiles(spans)) / math.prod(spans.values())
+
+    def registers(self, limit: int) -> dict[Index, int]:
+        """Return how many outputs a thread holds along each free index, up to `limit` in all.
+
+        The search is greedy. It grows the index along which the outputs have most work in common, for as long as the
+        registers suffice and enough threads remain to fill the card.
+        """
+        chosen: dict[Index, int] = {}
+
+        def price(option: dict[Index, int]) -> tuple[float, float]:
+            warp = {self.lane: min(WARP * option.get(self.lane, 1), self.lane.extent)}
+            return self.work(option, self._work) / math.prod(option.values()), self.traffic(option | warp)
+
+        while len(self.repeated) < _SEARCHED_NODES:
+            options = [{**chosen, i: n} for i in self.preferred for n in (i.extent, 2 * chosen.get(i, 1))]
+            if not (options := [option for option in options if option != chosen and self._affords(option, limit)]):
+                break
+            chosen = min(options, key=price)
+        return chosen
+
+    def _affords(self, registers: Mapping[Index, int], limit: int) -> bool:
+        """Return whether a thread can hold these outputs without spilling, or leaving the card short of threads."""
+        nest, outputs = self.nest, math.prod(registers.values())
+        live = 2 * outputs + sum(math.prod(registers.get(i, 1) for i in node.free) for node in self.hoisted)
+        threads = volume(nest.free) * max(volume(nest.reduced) // SHORT_SUM, 1) // outputs
+        # The lane index must keep a full warp of threads, unless it is so short that one thread may hold all of it.
+        room = all(n * (WARP if i == self.lane and i.extent > _SHORT else 1) <= i.extent for i, n in registers.items())
+        small = outputs <= limit and live <= _LIVE_VALUES and self.work(registers) <= _GROUP_COST / 4
+        return room and small and threads >= BUSY_THREADS
+
+    def free_axes(self, registers: Mapping[Index, int], threads: int) -> list[Axis]:
+        """Return the free axes: a warp along the lane, and then more threads wherever they minimise the traffic."""
+        axes = {index: Axis(index, 1, registers.get(index, 1)) for index in self.free}
+
+        def grown(index: Index, factor: int) -> Axis:
+            axis = axes[index]
+            return replace(axis, threads=min(axis.threads * factor, index.extent // axis.registers))
+
+        if self.lane in axes:
+            axes[self.lane] = grown(self.lane, WARP)
+        while 2 * math.prod(axis.threads for axis in axes.values()) <= threads:
+            if not (options := [axis for index in self.preferred if (axis := grown(index, 2)) != axes[index]]):
+                break
+            best = min(options, key=lambda axis: self.traffic({a.index: a.span for a in (*axes.values(), axis)}))
+            axes[best.index] = best
+        return [self._balanced(axis) for axis in axes.values()]
+
+    def _balanced(self, axis: Axis) -> Axis:
+        """Return the axis with fewer threads, if its last box would repeat much of the one before."""
+        if axis.boxes * axis.span < 1.15 * axis.index.extent:
+            return axis
+        return replace(axis, threads=-(-axis.index.extent // (axis.boxes * axis.registers)))
+
+    def tiles(self, spans: Mapping[Index, int]) -> list[Tile]:
+        """Return the tile that each load would have in a box with these spans."""
+        return [tile_of(load, spans, self.binders, self.lane) for load in self.loads]
+
+    def reduced_axes(self, free: list[Axis], threads: int, steps: int, innermost: int) -> list[Axis]:
+        """Return the reduced axes for a chunk of about `steps` steps for each thread.
+
+        The last axis is the lane, or else a long index with a small stride. It is split among `threads` threads, and
+        gets at most `innermost` of the steps. Short axes are unrolled, and the other axes get the remaining steps.
+        """
+        if not self.reduced:
+            return []
+        last = max(reversed(self.reduced), key=lambda i: (i == self.lane, min(i.extent, _MIN_STEPS * threads)))
+        cost = self.work({axis.index: axis.registers for axis in free})
+        outputs = count_registers(free)
+        group = max(int(min(_GROUP_TERMS // outputs, _GROUP_COST // cost, 8 if outputs > 1 else 16)), 1)
+        outer = {}
+        for index in reversed(self.reduced):
+            if index != last and index.extent <= min(_SHORT, group):
+                outer[index] = Axis(index, registers=index.extent)
+                group, steps = group // index.extent, steps // index.extent
+        each = min(-(-last.extent // threads), innermost)
+        size = _floor_power_of_two(min(group, each, steps))
+        inner = Axis(last, threads, size, max(min(steps // size, -(-each // size)), 1))
+        steps //= size * inner.passes
+        for index in reversed(self.reduced):
+            if index != last and index not in outer:
+                outer[index] = Axis(index, passes=max(min(steps, index.extent), 1))
+                steps //= outer[index].passes
+        return [*(outer[index] for index in self.reduced if index != last), inner]
+
+    def _reduction_threads(self, limit: int) -> int:
+        """Return how many threads of a block split the reduction, which is a power of two."""
+        longest = self.lane if self.lane in self.reduced else max(self.reduced, key=lambda index: index.extent)
+        least = min(WARP, _floor_power_of_two(longest.extent)) if longest == self.lane else 1
+        return max(_floor_power_of_two(min(limit, longest.extent // _MIN_STEPS)), least)
+
+    def useful_tiles(self, axes: list[Axis]) -> list[Tile]:
+        """Return the tiles whose elements are read many times, or that make an uncoalesced load coalesced."""
+        spans, threads = {axis.index: axis.span for axis in axes}, {axis.index: axis.threads for axis in axes}
+
+        def pays(tile: Tile) -> bool:
+            # The outputs of one thread reuse an element from a register, so only reuse among threads is counted.
+            indices = tile.load.free
+            reads = math.prod(i.extent if i in self.binders else spans[i] for i in indices)
+            reads *= math.prod(count for index, count in threads.items() if index not in indices)
+            is_uncoalesced = stride_bytes(tile.load, self.lane) >= WARP and threads[self.lane] > 1
+            is_reused = bool(self.reduced or self.binders) and reads >= _MIN_REUSE * tile.elements
+            return is_reused or (is_uncoalesced and tile.dims[-1].stride == 1 and tile.dims[-1].length >= _SHORT)
+
+        return [tile for tile in self.tiles(spans) if offset_of(tile.load).terms and pays(tile)]
+
+    def schedule(self, outputs: int, threads: int, steps: int) -> Schedule:
+        """Return a schedule within these limits on a thread's outputs, the threads over outputs and a chunk's steps."""
+        threads = min(threads, THREADS // self._reduction_threads(WARP)) if self.lane in self.reduced else threads
+        free = self.free_axes(self.registers(outputs), threads)
+        reducers = self._reduction_threads(THREADS // math.prod(axis.threads for axis in free)) if self.reduced else 1
+        chunks = [self.reduced_axes(free, reducers, steps, innermost) for innermost in (steps, _MIN_STEPS)]
+        long_traffic, square_traffic = (self.traffic({a.index: a.span for a in free + chunk}) for chunk in chunks)
+        # The squarer chunk has shorter loops, so it must save much traffic to be chosen.
+        reduced = chunks[1] if 2 * square_traffic < long_traffic else chunks[0]
+        plan = Schedule(self.lane, tuple(free), tuple(reduced), tuple(self.useful_tiles(free + reduced)))
+        splits = min(BUSY_THREADS // (count_boxes(free) * plan.threads), plan.num_chunks // 2)
+        return replace(plan, splits=max(splits, 1))
+
+
+def _fits(tiles: Sequence[Tile]) -> bool:
+    return sum(tile.nbytes for tile in tiles) <= MAX_TILE_BYTES
+
+
+def choose_schedule(nest: LoopNest) -> Schedule:
+    """Return the schedule with the largest box whose tiles fit in shared memory.
+
+    If no box is small enough, return the largest box with only those tiles that fit.
+    """
+    scheduler = _Scheduler(nest)
+    outputs = 4 if nest.op == "logsumexp" or not nest.reduced else 16
+    steps = SHORT_SUM // 2 if nest.op == "sum" and volume(nest.reduced) >= LONG_SUM else SHORT_SUM
+    for max_outputs, threads in ((outputs, THREADS), (2, THREADS), (1, THREADS), (1, WARP)):
+        for divisor in (1, 2, 4) if threads > WARP else (4, 8, 16, 32):
+            if _fits((plan := scheduler.schedule(max_outputs, threads, steps // divisor)).tiles):
+                return plan
+    plan = scheduler.schedule(outputs, THREADS, steps)
+    tiles = sorted(plan.tiles, key=lambda tile: tile.nbytes)
+    return replace(plan, tiles=tuple(tile for n, tile in enumerate(tiles) if _fits(tiles[: n + 1])))

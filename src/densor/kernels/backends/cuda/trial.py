@@ -1,4 +1,8 @@
-"""A few small kernels, launched once on the real card and compared with the `xla` back end."""
+"""The trial at first use: a self-test of generated kernels on the real card.
+
+XLA's way to launch PTX is internal, and may change. So a few small kernels, which between them use tiles, merging,
+split reductions and atomics, are run once in each process and compared with the `xla` back end.
+"""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +19,11 @@ from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import F32, F64, Node
 
 _SIZE, _BYTE = 2000, np.dtype("int8")
-_LEAST_CAPABILITY = 8.0
+_MIN_CAPABILITY = 8.0
 
 
 def _cases() -> dict[str, Comprehension]:
-    """Their operands are float32 values, bytes, and the first buffer again."""
+    """Return the comprehensions to try, by description. Slots 0 and 2 are one float32 buffer; slot 1 holds bytes."""
     i, k, few = Index(0, 70, "i"), Index(1, 900, "k"), Index(1, 100, "k")
 
     def read(slot: int, subscript: Affine | Index) -> Node:
@@ -44,22 +48,23 @@ def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.nda
 
 
 def _compare(device: jax.Device) -> str | None:
+    """Run every case on `device`, and return a description of the first failure, or None."""
     values = jax.device_put(np.sin(np.arange(_SIZE, dtype=F32)) * 3, device)
     operands = values, jax.device_put((np.arange(_SIZE) % 9 - 1).astype(_BYTE), device)
     for name, case in _cases().items():
         comp = replace(case, name="trial")
         try:
             with own_settings("cuda"):
-                found, wanted = (_run(route, *operands) for route in (cuda(comp), Tiled(comp, "cuda")))
-        except Exception as error:  # XLA promises nothing of its launcher, not even how it fails
+                actual, expected = (_run(route, *operands) for route in (cuda(comp), Tiled(comp, "cuda")))
+        except Exception as error:  # XLA promises nothing about its launcher, not even how it fails.
             return f"XLA did not launch {name} ({type(error).__name__}: {str(error).strip():.200})"
-        if not np.allclose(found, wanted, rtol=1e-5, atol=1e-5):
+        if not np.allclose(actual, expected, rtol=1e-5, atol=1e-5):
             return f"{name} came out wrong"
     return None
 
 
 def cards() -> list[jax.Device]:
-    """This process's NVIDIA GPUs. JAX calls AMD's cards "gpu" too, but they are not among these."""
+    """Return this process's NVIDIA GPUs. JAX calls AMD's cards "gpu" too, but they are not included."""
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:
@@ -67,26 +72,29 @@ def cards() -> list[jax.Device]:
 
 
 def card() -> jax.Device | None:
-    """The GPU on which the trial runs, if there is one."""
+    """Return the GPU on which the trial runs, or None if there is none."""
     return next(iter(cards()), None)
 
 
 def too_old() -> str | None:
-    """Why a card of this process cannot run the PTX, or None if all can.
+    """Return why some card of this process cannot run the PTX, or None if all can.
 
-    Lowering does not know which card a program is for, so one old card rules generated kernels out for all.
+    Lowering does not know which card a program is for, so one old card rules out generated kernels for all.
     """
     for device in cards():
-        if float(getattr(device, "compute_capability", _LEAST_CAPABILITY)) < _LEAST_CAPABILITY:
-            return f"the {device.device_kind} has a compute capability under {_LEAST_CAPABILITY}"
+        if float(getattr(device, "compute_capability", _MIN_CAPABILITY)) < _MIN_CAPABILITY:
+            return f"the {device.device_kind} has a compute capability under {_MIN_CAPABILITY}"
     return None
 
 
 @functools.cache
 def failure() -> str | None:
-    """Why CUDA kernels cannot be trusted in this process. With no card, code is being compiled for elsewhere: None."""
+    """Return why CUDA kernels cannot be trusted in this process, or None if they pass the trial.
+
+    With no card there is no trial, and the result is None: the code is being compiled for another machine.
+    """
     if (device := card()) is None:
         return None
-    # A new thread is outside the caller's traces, meshes and settings.
+    # Run in a new thread, to be outside the caller's JAX traces, meshes and settings.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_compare, device).result()

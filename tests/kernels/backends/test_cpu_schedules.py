@@ -1,7 +1,7 @@
-"""Every schedule is right on every target, and none touches memory outside its arrays.
+"""Every CPU schedule is right on every target, and none touches memory outside its arrays.
 
-The scheduler's choice is made random here, and its sizes small, so that little inputs reach all of its loops.
-Set DENSOR_TEST_SCHEDULES to try more of them.
+The scheduler's choice is made random here, and its limits small, so that small inputs reach all of its loops. Set
+DENSOR_TEST_SCHEDULES to try more schedules.
 """
 
 import os
@@ -23,19 +23,19 @@ from densor.kernels.backends.cpu import schedule, scheduler
 from densor.llvm import target
 from densor.runtime import cpu_jit
 
-ROUNDS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
+ATTEMPTS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
-    "AVX-512": target.describe(X86, "x86-64-v4", "+avx512f,+avx512vl,+avx512dq,+avx512bw,+avx2,+fma"),
-    "AVX2": target.describe(X86, "x86-64-v3", "+avx2,+fma"),
-    "SSE2": target.describe(X86, "x86-64", ""),
-    "NEON": target.describe("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "AVX-512": target.make_target(X86, "x86-64-v4", "+avx512f,+avx512vl,+avx512dq,+avx512bw,+avx2,+fma"),
+    "AVX2": target.make_target(X86, "x86-64-v3", "+avx2,+fma"),
+    "SSE2": target.make_target(X86, "x86-64", ""),
+    "NEON": target.make_target("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 HOST = target.host()
 
 
 def runnable(name):
-    """The target, or where this processor lacks it, the same vectors and registers in its own instructions."""
+    """Return the named target. If this processor lacks it, return the host with that target's vectors and registers."""
     wanted = TARGETS[name]
     if HOST.is_x86 and wanted.is_x86 and wanted.vector_bytes <= HOST.vector_bytes:
         return wanted._replace(triple=HOST.triple)
@@ -44,18 +44,19 @@ def runnable(name):
 
 @pytest.fixture
 def shuffled(monkeypatch, request):
-    assert cpu_jit.is_available()
+    """Make schedules random, and run kernels between guard pages. The fixture's value is the random generator."""
+    assert cpu_jit.unavailable_reason() is None
     rng = random.Random(request.node.name)
     monkeypatch.setattr(scheduler._Layout, "_cost", lambda *_: rng.uniform(1, 2) * 8 * schedule.TASK_COST)
     monkeypatch.setattr(scheduler._Layout, "_chunk_limit", lambda *_: rng.choice([2, 5, 64]))
-    monkeypatch.setattr(scheduler.costs, "CACHED_BYTES", 64)
+    monkeypatch.setattr(scheduler.cost_model, "CACHED_BYTES", 64)
     monkeypatch.setattr("densor.kernels.backends.cpu.scatter.tasks_for", lambda cost: 4)
     monkeypatch.setattr(target, "host", lambda: runnable(request.getfixturevalue("name")))
     with jax.default_device(jax.devices("cpu")[0]), fenced_kernels(monkeypatch, request.node.name):
         yield rng
 
 
-@pytest.mark.parametrize("attempt", range(ROUNDS))
+@pytest.mark.parametrize("attempt", range(ATTEMPTS))
 @pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
 @pytest.mark.parametrize("body", PROGRAMS)
 def test_any_schedule_agrees_with_numpy(body, name, attempt, shuffled, x64):
@@ -84,10 +85,10 @@ def test_a_large_stack_frame(name, shuffled, monkeypatch, x64):
     np.testing.assert_allclose(jax.vjp(kernel, d, d[0])[0], np.logaddexp.reduce(d[0] - d, axis=1))
 
 
-@pytest.mark.parametrize("attempt", range(4 * ROUNDS))
+@pytest.mark.parametrize("attempt", range(4 * ATTEMPTS))
 @pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
 def test_terms_that_underflow_are_the_only_ones_left_out(name, attempt, shuffled, x64):
-    """Far-apart points on a line, so that most weights are 0 and the ends of most chunks are trimmed."""
+    """The points are far apart on a line, so most weights are 0 and the ends of most chunks are trimmed."""
     kernel = dn.define(
         """def f(float(N, C) x, float(M, C) y, float(M) g) -> (lse, total) {
             d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
@@ -110,10 +111,10 @@ def test_terms_that_underflow_are_the_only_ones_left_out(name, attempt, shuffled
     assert np.isnan(kernel(x, y, g)).all()
 
 
-@pytest.mark.parametrize("attempt", range(3 * ROUNDS))
+@pytest.mark.parametrize("attempt", range(3 * ATTEMPTS))
 @pytest.mark.parametrize("name", ["AVX-512", "AVX2", "SSE2"])
 def test_random_programs_with_any_schedule(name, attempt, shuffled, monkeypatch):
-    # Nothing is traced between fences. Only the first call refuses stray indices, so the rest run on them.
+    # Nothing is traced between fences. Only the first call checks for out-of-range indices, so later calls run on them.
     checks = [kernel_module._verify]
     monkeypatch.setattr(kernel_module, "_verify", lambda *args: checks and checks.pop()(*args))
     check_program(1000 + shuffled.randrange(10_000), "cpu", derivatives=attempt % 3 == 0, second=False, batches=False)
@@ -129,7 +130,7 @@ def test_random_programs_with_any_schedule(name, attempt, shuffled, monkeypatch)
     ],
 )
 def test_each_target_compiles_to_its_vectors(name, pattern, monkeypatch):
-    assert cpu_jit.is_available()
+    assert cpu_jit.unavailable_reason() is None
     monkeypatch.setattr(target, "host", lambda: TARGETS[name])
     more = """s(i) max=! pow(sin(out(i)), erf(g(j))) n(i) argmin=! tanh(x(i, c)) h(j) = g(j) h(n(i)) += log1p(s(i)) }"""
     kernel = dn.define(CLOUD.replace("(out)", "(out, h)").replace("}", more), backend="cpu")

@@ -21,7 +21,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, math.inf, -mat
 
 
 def arguments(dtype):
-    """Every scale, the ends of the range of exp, and the zeros of sin and cos."""
+    """Return test inputs at every scale, near the ends of the range of exp, and at the zeros of sin and cos."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     ends = np.log([float(info.tiny), float(info.max)])
     sizes = np.exp(rng.uniform(ends[0] + 1, ends[1] - 2, 20_000))
@@ -96,7 +96,7 @@ def test_long_logsumexp_is_accurate_in_any_order(order, backend):
 
 @pytest.mark.parametrize("scale", [1e4, 1e8, 1e30])
 @pytest.mark.parametrize("op", ["logsumexp", "max"])
-def test_derivative_sees_the_terms_of_its_function(op, scale, backend):
+def test_a_derivative_recomputes_the_terms_bit_for_bit(op, scale, backend):
     """The weights add up to 1 only if each term is recomputed with the same roundings."""
     kernel = dn.define(
         f"""def f(float(N, D) x, float(M, D) y, float(M) g) -> out {{

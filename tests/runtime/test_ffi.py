@@ -1,4 +1,4 @@
-"""Our picture of XLA's C interface, against the header that JAX ships."""
+"""The layout of XLA's C interface in `ffi.py` matches the header that JAX ships."""
 
 import re
 from pathlib import Path
@@ -10,12 +10,14 @@ from helpers import run_python
 from densor.runtime import ffi
 
 TEXT = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
-TEXT = TEXT.replace("InternalExtension_", "Extension_").replace("InternalExtension", "Extension_Base")  # its newer name
+TEXT = TEXT.replace("InternalExtension_", "Extension_").replace(
+    "InternalExtension", "Extension_Base"
+)  # Newer headers use these.
 HEADER = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", re.sub(r"//.*", "", TEXT))
 
 
 def layout(struct):
-    """The offset of each field and the size, by the rules of C on a 64-bit machine."""
+    """Return the offset of each field of a struct and its size, by the rules of C on a 64-bit machine."""
     offsets, end = {}, 0
     for field in re.search(rf"struct XLA_FFI_{struct} {{(.*?)}}", HEADER, re.DOTALL)[1].split(";")[:-1]:
         kind, name = re.fullmatch(r"\s*(.*?)\s*(\w+)\s*", field, re.DOTALL).groups()

@@ -1,0 +1,263 @@
+"""Emitting the LLVM instructions that compute an expression of a loop nest.
+
+An expression is evaluated at a *point*, which gives a value to each index. A *register block* is a list of nearby
+points that one iteration of a loop handles together, as in unroll-and-jam. Each value is recorded under its node and
+the indices that it depends on. So the points of a block reuse each other's values, and so does any code inside the loop
+where a value was computed.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask, dynamic_offset, is_product, offset_of
+from densor.kernels.backends.codegen.ops import EXPONENTIALS, OPS
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Affine, Index, volume
+from densor.kernels.ir.expr import Node
+from densor.kernels.ir.graph import postorder
+from densor.llvm import memory
+from densor.llvm.builder import Builder
+from densor.llvm.target import Target
+from densor.llvm.values import Value, unravel
+from densor.runtime.cpu_jit import buffer_address
+
+# A term with more math functions than this calls them instead of inlining them, and so compiles much faster. The number
+# is a judgement, which trades the cost of the calls for the time to compile.
+_MAX_INLINED = 24
+
+
+class Position(NamedTuple):
+    """The value of an index: `base` is known at run time, and `offset` is a constant within a register block."""
+
+    base: Value
+    offset: int = 0
+
+
+Point = Mapping[Index, Position]
+
+
+def point_at(number: Value, indices: Sequence[Index]) -> Point:
+    """Return point `number` of the box that `indices` span, counting in row-major order."""
+    return dict(zip(indices, map(Position, unravel(number, [index.extent for index in indices])), strict=True))
+
+
+def identity(builder: Builder, op: str, dtype: np.dtype, lanes: int = 1) -> Value:
+    """Return the identity of a reduction as a constant."""
+    return builder.const(expr.identity(op, dtype).value, dtype).broadcast(lanes)
+
+
+def value_args(node: Node) -> Sequence[Node]:
+    """Return the arguments to compute before `node`. A load's affine offset goes into its address instead."""
+    return node.args[1:] if node.op == "load" else node.args
+
+
+def _constant_part(value: Affine, point: Point) -> int:
+    """Return the part of `value` at `point` that is a compile-time constant."""
+    return value.const + sum(point[index].offset * coefficient for index, coefficient in value.terms)
+
+
+def _is_long(node: Node, target: Target) -> bool:
+    """Return whether an operation takes many instructions. On the oldest processors, rounding calls C for each lane."""
+    is_call = node.op in ("floor", "ceil", "trunc") and not target.has_fma
+    return is_call or (node.op in OPS and OPS[node.op].cost > 10)
+
+
+class Emitter:
+    """Emits the expressions of one nest into one function.
+
+    The index `vector` is vectorised: where a point gives it the value v, the lanes hold v, v + 1, and so on. An
+    expression that does not depend on that index stays a scalar.
+    """
+
+    def __init__(self, builder: Builder, nest: LoopNest, vector: Index, lanes: int) -> None:
+        self.builder, self.vector, self.lanes = builder, vector, lanes
+        self.outlines = sum(_is_long(node, builder.target) for node in nest.nodes) > _MAX_INLINED
+        # The nested reduction's index for each load that has been copied to a table.
+        self._tabulated: dict[Node, Index] = {}
+        # The table of a load is recorded as the load's value at this stand-in position of the nested index.
+        self._anywhere = Position(Value(builder, "any", expr.I64))
+        # If the vectorised index is shorter than a vector, only the first lanes are in use.
+        self.active = min(lanes, vector.extent)
+        self.active_mask = memory.prefix_mask(builder, self.active, lanes)
+
+    def buffer(self, slot: int) -> Value:
+        """Return the address of an operand or result. Call this once before all loops, so that it is loaded there."""
+        return buffer_address(self.builder, slot)
+
+    @staticmethod
+    def key(node: Node, point: Point) -> Hashable:
+        """Return the key under which the value of `node` at `point` is recorded."""
+        return node, *((point[index].base.ref, point[index].offset) for index in node.free)
+
+    def distinct(self, node: Node, points: Sequence[Point]) -> list[Point]:
+        """Return one of `points` for each different value that `node` takes on them."""
+        return list({self.key(node, point): point for point in points}.values())
+
+    def remember(self, node: Node, point: Point, value: Value) -> None:
+        """Record `value` as the value of `node` at `point`, unless one is available already."""
+        self.builder.available.setdefault(self.key(node, point), value)
+
+    def _pending(self, roots: Sequence[Node], point: Point) -> Iterator[Node]:
+        """Yield the nodes that `roots` need and that are not yet computed, arguments first.
+
+        The terms of nested reductions are left out, because those are computed inside their own loops.
+        """
+        available = self.builder.available
+
+        def children(node: Node) -> Sequence[Node]:
+            return () if node.op == "reduce" or self.key(node, point) in available else value_args(node)
+
+        return (node for node in postorder(roots, children) if self.key(node, point) not in available)
+
+    def value(self, root: Node, point: Point) -> Value:
+        """Return the value of `root` at `point`, emitting whatever is not yet available."""
+        for node in self._pending([root], point):
+            if node.op == "reduce":
+                self._reduce(node, [point])
+            else:
+                self.remember(node, point, self._compute(node, point))
+        return self.builder.available[self.key(root, point)]
+
+    def emit_nested_reductions(self, root: Node, points: Sequence[Point]) -> None:
+        """Emit one loop for each nested reduction that serves all points of a block, so that they reuse its loads."""
+        for node in self._pending([root], points[0]):
+            if node.op == "reduce":
+                self._reduce(node, self.distinct(node, points))
+
+    def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:
+        """Emit now every part of `root` that `points` determine and that does not depend on the indices `inner`.
+
+        Called before a loop, this is loop-invariant code motion.
+        """
+        ready = frozenset(points[0]).difference(inner)
+        for node in postorder([root], lambda node: () if node.free <= ready else value_args(node)):
+            if node.free <= ready:
+                self.emit_nested_reductions(node, points)
+                for point in points:
+                    self.value(node, point).broadcast(self.lanes if node.dtype.kind == "f" else 1)
+
+    def fold(self, op: str, total: Value, term: Node, point: Point) -> Value:
+        """Return the accumulator `total` combined with one more term, by the reduction `op`."""
+        if op == "sum" and is_product(term) and total.dtype == term.dtype:
+            return self.value(term.args[0], point).fma(self.value(term.args[1], point), total)
+        return OPS[expr.COMBINE[op]].emit(total, self.value(term, point).to(total.dtype))
+
+    def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
+        """Return `total + term` if the term is an exponential or a multiple of a weight, and otherwise None.
+
+        It saves one multiplication, by folding the exponential's two factors into the multiply-add.
+        """
+        first, *others = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
+        can_fold = first.op == "weight" if others else first.op in EXPONENTIALS
+        if not can_fold or self.key(first, point) in self.builder.available:
+            return None
+        fraction, power = EXPONENTIALS[first.op](self.value(first.args[0], point))
+        return fraction.fma(power * self.value(others[0], point) if others else power, total)
+
+    def tabulate(self, load: Node, binder: Index, points: Sequence[Point]) -> None:
+        """Copy the vectors that `load` gathers, for every value of the nested index `binder`, into a contiguous table.
+
+        Later loops then read the table with plain vector loads.
+        """
+        builder, step = self.builder, self.lanes * load.dtype.itemsize
+        points = self.distinct(load, [{**point, binder: self._anywhere} for point in points])
+        tables = [builder.array(binder.extent * step) for _ in points]
+        with builder.loop(0, binder.extent) as number:
+            for table, point in zip(tables, points, strict=True):
+                address = builder.element(table, number * step)
+                builder.store(address, self.value(load, {**point, binder: Position(number)}))
+        self._tabulated[load] = binder
+        for table, point in zip(tables, points, strict=True):
+            self.remember(load, point, table)
+
+    def first_lane(self, value: Affine, point: Point) -> Value:
+        """Return what `value` is in lane 0, as a 64-bit scalar."""
+        parts = (point[index].base * coefficient for index, coefficient in value.terms)
+        return sum(parts, self.builder.const(0)) + _constant_part(value, point)
+
+    def address(self, load: Node, point: Point, base: Value) -> Value:
+        """Return the address of lane 0 of a load from `base`. Its dynamic offset must be the same in all lanes."""
+        offset = offset_of(load)
+        for index, coefficient in offset.terms:
+            base = self.builder.element(base, point[index].base * coefficient, load.dtype)
+        if not dynamic_offset(load).equals(0):
+            base = self.builder.element(base, self.value(dynamic_offset(load), point).to(expr.I64), load.dtype)
+        return self.builder.element(base, _constant_part(offset, point), load.dtype)
+
+    def offsets(self, load: Node, point: Point) -> Value:
+        """Return the offset of a load in each lane."""
+        dynamic = self.value(dynamic_offset(load), point)
+        return self._in_lanes(offset_of(load), point, dynamic.dtype) + dynamic
+
+    def mask(self, load: Node, point: Point) -> Value | None:
+        """Return the mask of the lanes in which a load is in range, or None if all are."""
+        mask = None if bounds_mask(load) is expr.TRUE else self.value(bounds_mask(load), point)
+        return memory.and_masks(mask, self.active_mask if self.vector in load.free else None)
+
+    def _in_lanes(self, value: Affine, point: Point, dtype: np.dtype) -> Value:
+        """Return what an affine form is in each lane, or a scalar if it is the same in all."""
+        first, step = self.first_lane(value, point).to(dtype), value.coefficient(self.vector)
+        return first + self.builder.vector([lane * step for lane in range(self.lanes)], dtype) if step else first
+
+    def _nonneg(self, value: Affine, point: Point) -> Value:
+        """Return `value >= 0`. The points of a block differ only in a constant, so each costs one comparison."""
+        bases = {index: Position(point[index].base) for index in value.indices}
+        reach = abs(value.const) + sum(abs(c) * (index.extent + self.lanes) for index, c in value.terms)
+        varying = self._in_lanes(value - value.const, bases, expr.I32 if reach < 1 << 31 else expr.I64)
+        return varying >= -_constant_part(value, point)
+
+    def _compute(self, node: Node, point: Point) -> Value:
+        """Emit one node, whose arguments are available."""
+        match node.op:
+            case "const":
+                return self.builder.const(node.value, node.dtype)
+            case "affine":
+                return self._in_lanes(node.form, point, node.dtype)
+            case "nonneg":
+                return self._nonneg(node.form, point)
+            case "load":
+                return self._load(node, point)
+        args = [self.builder.available[self.key(arg, point)] for arg in node.args]
+        if self.outlines and _is_long(node, self.builder.target):
+            return self.builder.call_outlined(node.op, OPS[node.op].emit, args)
+        return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)
+
+    def _load(self, node: Node, point: Point) -> Value:
+        """Emit a load from a table if it has one, and otherwise by the cheapest access that its stride allows."""
+        binder = self._tabulated.get(node)
+        if binder and (table := self.builder.available.get(self.key(node, {**point, binder: self._anywhere}))):
+            address = self.builder.element(table, point[binder].base * self.lanes, node.dtype)
+            return self.builder.load(address, node.dtype, self.lanes)
+        builder, base, mask = self.builder, self.buffer(node.slot), self.mask(node, point)
+        stride = offset_of(node).coefficient(self.vector)
+        if self.vector not in node.free or self.lanes == 1:
+            return memory.load_adjacent(builder, self.address(node, point, base), node.dtype, 1, mask)
+        if self.vector not in dynamic_offset(node).free:
+            address = self.address(node, point, base)
+            if abs(stride) == 1:
+                load = memory.load_adjacent if stride == 1 else memory.load_reversed
+                return load(builder, address, node.dtype, self.lanes, mask)
+            if mask is None and 0 < abs(stride) <= min(memory.MAX_SHUFFLED_STRIDE, self.lanes):
+                return memory.load_strided(builder, address, node.dtype, self.lanes, stride)
+        return memory.gather(builder, base, self.offsets(node, point), node.dtype, mask)
+
+    def _reduce(self, node: Node, points: Sequence[Point]) -> None:
+        """Emit the loops of a nested reduction, with an accumulator for each of `points`."""
+        builder, op, term = self.builder, node.reduction, node.args[0]
+        wide = expr.wide_type(op, node.dtype, volume(node.indices))
+        start = identity(builder, op, wide, self.lanes if self.vector in node.free else 1)
+        totals = [builder.variable(start) for _ in points]
+        inside = points
+        with ExitStack() as loops:
+            for depth, index in enumerate(node.indices):
+                self.hoist(term, inside, node.indices[depth:])
+                position = Position(loops.enter_context(builder.loop(0, index.extent)))
+                inside = [{**point, index: position} for point in inside]
+            self.emit_nested_reductions(term, inside)
+            for total, point in zip(totals, inside, strict=True):
+                total.set(self.fold(op, total.get(), term, point))
+        for total, point in zip(totals, points, strict=True):
+            self.remember(node, point, total.get().to(node.dtype))

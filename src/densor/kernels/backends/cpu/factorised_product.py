@@ -1,0 +1,298 @@
+"""Emitting the factorising shortcut: a matrix product of exponentials, in block floating point.
+
+`separable_terms.py` finds the two sides. Their exponentials could overflow or underflow, so the reduced index is cut
+into tiles, and each row and column has an integer *shift* for each tile. The shift is the power of two of the tile's
+largest element, and a side is packed as `factor * exp(exponent) / 2^shift`.
+
+The *unit* of an output is the greatest sum of its row's and its column's shift over all tiles. Each tile's dot product
+is scaled to 2^unit and added up. Scaling by a power of two rounds nothing, so the only new error is underflow, which
+loses at most a tiny known fraction of 2^unit for each term. If the sum is so large that all those losses are less than
+a rounding error, the output is *certified*. Any other output is *marked* in a buffer of flags, as is one that meets a
+NaN or a huge exponent. The ordinary loops, which `explain` calls the exact path, then recompute the marked outputs.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from densor.kernels.backends.codegen.emitter import Emitter, Point, Position, point_at
+from densor.kernels.backends.codegen.nest import LoopNest, load_at, offset_of
+from densor.kernels.backends.codegen.ops import OPS
+from densor.kernels.backends.cpu.cost_model import LINE_BYTES
+from densor.kernels.backends.cpu.dense import Gate
+from densor.kernels.backends.cpu.schedule import block_points, tasks_for
+from densor.kernels.backends.cpu.separable_terms import Factorisation, Part, Side
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Affine, volume
+from densor.llvm import memory, vector_math
+from densor.llvm.builder import BYTE, Builder
+from densor.llvm.target import Target
+from densor.llvm.values import Value, unravel
+from densor.runtime.cpu_jit import Stage, task_loop
+
+# Shifts are floats with integer values. Beyond _LIMIT, the ordinary loops round a term so differently from this code
+# that a function and its derivative would disagree if they took different paths.
+_LIMIT = 1 << 14
+_FLOOR = -3 * _LIMIT  # A lower exponent is raised to this, so that the shifts are still upper bounds.
+_EMPTY = -(1 << 20)  # the shift of a tile that has only zeros
+_INVALID = 1 << 23  # the shift of a tile that has a NaN or a huge element
+_TRIES = 2  # If this many first blocks of the small side all fail, the others are marked without being tried.
+
+
+def marks_bytes(nest: LoopNest) -> int:
+    """Return the size of the marks: a byte for each output and one that says whether any is marked, in whole lines."""
+    return (nest.output.size // LINE_BYTES + 1) * LINE_BYTES
+
+
+def gate(nest: LoopNest, slot: int) -> Gate:
+    """Return the gate that limits the ordinary loops to the outputs that are marked in the buffer `slot`."""
+    size = nest.output.size
+    each, some = (load_at(slot, size + 1, expr.BOOL, offset) for offset in (offset_of(nest.output), Affine.of(size)))
+    return Gate(each, switch=some)
+
+
+class FactorisedCodegen:
+    """Emits one stage of a factorised reduction, so each stage needs a new instance.
+
+    The buffers are the operands, those numbered `outputs`, the marks, and the packed blocks of the small side.
+    """
+
+    def __init__(self, nest: LoopNest, plan: Factorisation, cpu: Target, outputs: range) -> None:
+        self.nest, self.plan, self.builder = nest, plan, Builder(cpu)
+        self.dtype, self.lanes = nest.term.dtype, plan.columns.lead.lanes
+        self.emitter = Emitter(self.builder, nest, plan.columns.lead.index, self.lanes)
+        *buffers, self.marks, self.packed = map(self.emitter.buffer, range(outputs.stop + 2))
+        self.outputs, self.gate = buffers[outputs.start :], gate(nest, outputs.stop)
+        self.small, self.large = plan.small_and_large
+        self.height = min(cpu.registers // 4, plan.rows.lead.span)  # the rows of a register block
+        info = np.finfo(self.dtype)
+        # The two sides and the scale of a tile are each multiplied by 2^bias, which keeps them further from underflow.
+        self.bias = (info.maxexp - 19) // 3
+        # Underflow loses at most 2^-reach of the unit for each term. A sum is certified if it is so large that those
+        # losses, over all terms, are a small fraction of its last bit.
+        reach = self.bias - info.minexp
+        self.min_certified = 2.0 ** (3 * self.bias - reach + info.nmant + 4 + plan.reduced.extent.bit_length())
+
+    def pack_stage(self) -> Stage:
+        """Emit the stage that clears the marks and packs the whole small side."""
+        builder, plan = self.builder, self.plan
+        blocks, lines = volume(plan.batch) * self.small.blocks, marks_bytes(self.nest) // LINE_BYTES
+        tasks = tasks_for(plan.packed_bytes + 4 * lines)
+        with task_loop(builder, tasks, lines) as line:
+            builder.store(builder.element(self.marks, line * LINE_BYTES), builder.const(0, BYTE).broadcast(LINE_BYTES))
+        with task_loop(builder, tasks, blocks) as number:
+            batch, block = unravel(number, [volume(plan.batch), self.small.blocks])
+            corner = self._corner(point_at(batch, plan.batch), self.small, block)
+            self._pack(self.small, corner, self._packed_block(number))
+        return Stage(builder, tasks)
+
+    def main_stage(self) -> Stage:
+        """Emit the stage that packs each block of the large side, and multiplies it by every block of the small one."""
+        builder, plan, count = self.builder, self.plan, self.small.blocks
+        total = volume(plan.batch) * self.large.blocks
+        tasks = min(tasks_for(volume(self.nest.indices) / self.lanes), total)
+        large = builder.array(plan.block_bytes(self.large))
+        with task_loop(builder, tasks, total) as number:
+            batch, block = unravel(number, [volume(plan.batch), self.large.blocks])
+            corner = self._corner(point_at(batch, plan.batch), self.large, block)
+            self._pack(self.large, corner, large)
+            failures = builder.variable(builder.const(0))
+            with builder.loop(0, count) as turn:
+                block = (turn + count // 2) % count  # Start in the middle, which is more typical than an end.
+                point = self._corner(corner, self.small, block)
+                small = self._packed_block(batch * count + block)
+                given_up = (turn >= _TRIES) & failures.get().eq(turn)
+                rows, columns = (large, small) if self.large is plan.rows else (small, large)
+                failed = self._block(point, rows, columns, given_up)
+                failures.set(failures.get() + failed.to(expr.I64))
+        return Stage(builder, tasks)
+
+    def _corner(self, point: Point, side: Side, block: Value) -> Point:
+        """Extend `point` with the indices of the first output in block number `block` of a side."""
+        *values, step = unravel(block, [*(index.extent for index in side.others), side.lead.steps])
+        others = dict(zip(side.others, map(Position, values), strict=True))
+        return block_points([{**point, **others}], side.lead, step)[0]
+
+    def _packed_block(self, number: Value) -> Value:
+        """Return the address of a packed block of the small side."""
+        return self.builder.element(self.packed, number * self.plan.block_bytes(self.small))
+
+    def _address(self, block: Value, side: Side, tile: Value, step: Value | int, offset: Value | int) -> Value:
+        """Return the address of a packed value: that of term `step` of a tile, for output `offset` of the block.
+
+        If `step` equals the length of a tile, this is the address of the tile's shift.
+        """
+        builder, span = self.builder, side.lead.span
+        column = builder.element(block, offset, self.dtype)
+        start = builder.element(column, tile * ((self.plan.tile + 1) * span), self.dtype)
+        return builder.element(start, step * span, self.dtype)
+
+    def _decompose(self, emitter: Emitter, part: Part, point: Point) -> list[Value]:
+        """Return x, m and e such that the part's value is exp(x) m 2^e. If it has no factor, return x alone.
+
+        x is -inf if the value is 0, and NaN if the factor is not finite.
+        """
+        x, factor_parts = emitter.value(part.exponent, point), []
+        if part.factor:
+            factor = emitter.value(part.factor, point)
+            fraction, e = vector_math.split_exponent(abs(factor))
+            vanishes = factor.eq(0) if self.plan.nan_is_zero else factor.eq(0) & (x < math.inf)
+            x = vanishes.select(x.like(-math.inf), x + (factor - factor))
+            factor_parts = [(fraction + 1).intrinsic("copysign", factor), e]
+        x = x if part.guard is expr.TRUE else emitter.value(part.guard, point).select(x, -math.inf)
+        return [value.broadcast(self.lanes) for value in (x, *factor_parts)]
+
+    def _pack(self, side: Side, corner: Point, block: Value) -> None:
+        """Pack one block of a side at the address `block`.
+
+        For each tile, one pass finds the shift, and a second pass scales the values and stores them.
+        """
+        builder, plan, lanes = self.builder, self.plan, self.lanes
+        lead, last = side.lead.index, plan.reduced.extent - 1
+        emitter = Emitter(builder, self.nest, lead, lanes)
+        held = [builder.array(plan.tile * lanes * self.dtype.itemsize) for _ in range(3 if side.part.factor else 1)]
+        with builder.loop(0, plan.tiles * side.lead.block) as number:
+            tile, vector = unravel(number, [plan.tiles, side.lead.block])
+            maximum = builder.variable(builder.const(-math.inf, self.dtype).broadcast(lanes))
+            with builder.loop(0, plan.tile) as step:
+                at = tile * plan.tile + step
+                point = {**corner, lead: Position(corner[lead].base + vector * lanes)}
+                point[plan.reduced] = Position(at.intrinsic("smin", last))
+                x, *factor_parts = self._decompose(emitter, side.part, point)
+                x = (at <= last).select(x, -math.inf) if plan.reduced.extent % plan.tile else x
+                maximum.set(OPS["max"].emit(maximum.get(), _log2_magnitude(x, *factor_parts)))
+                for array, value in zip(held, (x, *factor_parts), strict=True):
+                    builder.store(builder.element(array, step * lanes, self.dtype), value)
+            shift, tagged = _tile_shift(maximum.get())
+            builder.store(self._address(block, side, tile, plan.tile, vector * lanes), tagged)
+            with builder.loop(0, plan.tile) as step:
+                saved = [builder.load(builder.element(a, step * lanes, self.dtype), self.dtype, lanes) for a in held]
+                m, e = _mantissa_and_exponent(*saved)
+                value = m * vector_math.exp2_of_integer(e - (shift - self.bias))
+                builder.store(self._address(block, side, tile, step, vector * lanes), value)
+
+    def _block(self, corner: Point, rows: Value, columns: Value, given_up: Value) -> Value:
+        """Compute or mark the outputs of one packed block of each side, and return whether any was marked.
+
+        If `given_up` is true, all are marked and none is computed.
+        """
+        builder, row, column = self.builder, self.plan.rows.lead, self.plan.columns.lead
+        failed = builder.variable(given_up)
+        with builder.loop(0, row.span // self.height) as number:
+            first = number * self.height
+            down = [Position(corner[row.index].base + first, r) for r in range(self.height)]
+            across = [Position(corner[column.index].base, c * self.lanes) for c in range(column.block)]
+            points = [{**corner, row.index: r, column.index: c} for r in down for c in across]
+            uncertified = builder.variable(given_up)
+            with builder.when(~given_up):
+                units, totals = self._product(builder.element(rows, first, self.dtype), columns)
+                uncertified.set(self._write(points, units, totals))
+            with builder.when(uncertified.get()):
+                self._mark(points)
+            failed.set(failed.get() | uncertified.get())
+        return failed.get()
+
+    def _pairs(self, rows: Value, columns: Value, tile: Value, step: Value | int) -> list[tuple[Value, Value]]:
+        """Load one step of both sides, and return the row's value and the columns' vector for each point of a block."""
+        builder, plan = self.builder, self.plan
+        across = [
+            builder.load(self._address(columns, plan.columns, tile, step, c * self.lanes), self.dtype, self.lanes)
+            for c in range(plan.columns.lead.block)
+        ]
+        down = [builder.load(self._address(rows, plan.rows, tile, step, r), self.dtype) for r in range(self.height)]
+        return [(a, b) for a in down for b in across]
+
+    def _product(self, rows: Value, columns: Value) -> tuple[list[Value], list[Value]]:
+        """Return the unit of each output of a register block, and its sum as a multiple of 2^(unit - 3 bias)."""
+        builder, plan, count = self.builder, self.plan, self.height * self.plan.columns.lead.block
+        zero = builder.const(0, self.dtype).broadcast(self.lanes)
+        maxima = [builder.variable(zero - math.inf) for _ in range(count)]
+        with builder.loop(0, plan.tiles) as tile:
+            for maximum, (a, b) in zip(maxima, self._pairs(rows, columns, tile, plan.tile), strict=True):
+                maximum.set(maximum.get().at_least(a + b))
+        units, totals = [maximum.get() for maximum in maxima], [builder.variable(zero) for _ in range(count)]
+        scales = [vector_math.exp2_relative_to(unit - self.bias) for unit in units]
+        with builder.loop(0, plan.tiles) as tile:
+            sums = [builder.variable(zero) for _ in range(count)]
+            with builder.loop(0, plan.tile // 2) as pair:  # Fully unrolled, LLVM would reorder this and spill.
+                row = builder.element(rows, pair * (2 * plan.rows.lead.span), self.dtype)
+                column = builder.element(columns, pair * (2 * plan.columns.lead.span), self.dtype)
+                for step in (0, 1):
+                    for partial, (a, b) in zip(sums, self._pairs(row, column, tile, step), strict=True):
+                        partial.set(a.fma(b, partial.get()))
+            shifts = self._pairs(rows, columns, tile, plan.tile)
+            for total, partial, scale, (a, b) in zip(totals, sums, scales, shifts, strict=True):
+                total.set(partial.get().fma(scale(a + b), total.get()))
+        return units, [total.get() for total in totals]
+
+    def _write(self, points: Sequence[Point], units: Sequence[Value], totals: Sequence[Value]) -> Value:
+        """Store the outputs of a register block, and return whether any of them must be recomputed."""
+        all_valid = self.builder.const(True, expr.BOOL)
+        stride = offset_of(self.nest.output).coefficient(self.emitter.vector)
+        for point, unit, total in zip(points, units, totals, strict=True):
+            certified = (abs(total) >= self.min_certified) & (abs(unit) < 1.5 * _LIMIT)
+            outputs = self._logarithm if self.nest.op == "logsumexp" else self._sum
+            results, valid = outputs(point, unit, total, certified)
+            all_valid &= valid
+            for base, result in zip(self.outputs, results, strict=False):
+                address = self.emitter.address(self.nest.output, point, base)
+                memory.store_strided(self.builder, address, result, stride, self.lanes)
+        return (~all_valid).any()
+
+    def _logarithm(self, point: Point, unit: Value, total: Value, certified: Value) -> tuple[list[Value], Value]:
+        """Return the outputs of a logsumexp, and whether they are valid."""
+        out, error = vector_math.scaled_log(total, unit - 3 * self.bias)
+        empty = unit < _EMPTY / 2
+        results = [empty.select(out.like(-math.inf), out)]
+        # The correction is exp(error). Three terms of its series suffice, since the error is under 2e-3 (1e-11 in
+        # float64).
+        if len(self.outputs) > 1:
+            results.append(empty.select(out.like(0), error.fma(error.fma(0.5, 1), 1)))
+        return results, certified | empty
+
+    def _sum(self, point: Point, unit: Value, total: Value, certified: Value) -> tuple[list[Value], Value]:
+        """Return the output of a sum, and whether it is valid. A sum that surely underflows is a valid 0."""
+        info = np.finfo(self.dtype)
+        fraction, e = vector_math.split_exponent(abs(total))
+        value, usable = (fraction + 1).intrinsic("copysign", total), unit < 4 * _LIMIT
+        if self.plan.invariant:
+            parts = self._decompose(self.emitter, self.plan.invariant, point)
+            m, extra = _mantissa_and_exponent(*parts)
+            certified &= extra > -2 * _LIMIT
+            value, unit = value * m, unit + extra
+            usable &= _log2_magnitude(*parts) < _LIMIT
+        power = unit + (e - 3 * self.bias)
+        vanishes = unit < info.minexp - 8 - self.plan.reduced.extent.bit_length()
+        result = vanishes.select(value.like(0), value * vector_math.exp2_of_integer(power))
+        return [result], usable & (vanishes | (certified & (power < info.maxexp - 3)))
+
+    def _mark(self, points: Sequence[Point]) -> None:
+        """Mark all outputs of a register block."""
+        builder, needed, switch = self.builder, self.gate.needed, self.gate.switch
+        one, stride = builder.const(1, BYTE), offset_of(needed).coefficient(self.emitter.vector)
+        for point in points:
+            address = self.emitter.address(needed, point, self.marks)
+            memory.store_strided(builder, address, one.broadcast(self.lanes), stride, self.lanes)
+        assert switch is not None
+        # The flag is written only if it is clear, so that the threads do not contend for its cache line.
+        with builder.when(~builder.load(address := self.emitter.address(switch, {}, self.marks), expr.BOOL)):
+            builder.store(address, one)
+
+
+def _log2_magnitude(x: Value, m: Value | None = None, e: Value | None = None) -> Value:
+    """Return roughly the base-2 logarithm of the magnitude of exp(x) m 2^e, where m is near 1 or -1."""
+    return x.fma(1 / math.log(2), e) if e else x * (1 / math.log(2))
+
+
+def _mantissa_and_exponent(x: Value, m: Value | None = None, e: Value | None = None) -> tuple[Value, Value]:
+    """Return exp(x) m 2^e as a mantissa whose magnitude is near 1, and a power of two."""
+    mantissa, power = vector_math.exp_as_mantissa_and_power(x.at_least(_FLOOR * math.log(2)))
+    return (mantissa * m, power + e) if m and e else (mantissa, power)
+
+
+def _tile_shift(maximum: Value) -> tuple[Value, Value]:
+    """Return a tile's shift from its greatest `_log2_magnitude`, and the shift to store, which may be a special one."""
+    # The least shift is above any exponent that was raised to _FLOOR, even with the largest float64 as its factor.
+    shift = maximum.at_least(_FLOOR + 1100).intrinsic("ceil")
+    return shift, maximum.eq(-math.inf).select(maximum.like(_EMPTY), (maximum <= _LIMIT).select(shift, _INVALID))
