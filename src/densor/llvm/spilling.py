@@ -16,7 +16,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from densor.llvm.values import Value
 
-# A value that is used within this many lines stays in a register. So few values fit the registers of any processor.
+# A value that is used within this many lines stays in a register. Any processor has registers for so few values.
 _SHORT_RANGE = 8
 # Basic blocks are cut at this many lines, because LLVM takes time quadratic in the loads and stores of one block.
 _LONGEST_BLOCK = 256

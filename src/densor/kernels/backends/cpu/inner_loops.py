@@ -1,8 +1,8 @@
 """Emitting the innermost loops of a dense nest on the CPU, which run over one chunk of the reduction.
 
-`schedule.py` defines the terms. Steps at either end of a loop are skipped when none of their terms can count: a guard
-is false, or the exponential is 0 and the other factors are finite. Such terms are exactly the identity, so skipping
-them changes no bit of the result.
+`schedule.py` defines the terms. Steps at either end of a loop are skipped when none of their terms can count. That is
+so if a guard (a condition on the indices that encloses the whole term) is false, or if the exponential is 0 and the
+other factors are finite. Such terms are exactly the identity, so skipping them changes no bit of the result.
 """
 
 import functools
@@ -123,8 +123,7 @@ class InnerLoops:
         factors = [value for node in unchecked for value in values(node)]
         if not factors:
             return combine("or", tests).any()
-        # The sum is finite only if every factor is. If it overflows, the step is computed needlessly, which is
-        # harmless.
+        # The sum is finite only if every factor is. If it overflows, the step is only computed needlessly.
         total = combine("add", factors)
         return combine("or", tests).any() | (total - total).is_nan().any()
 
@@ -165,16 +164,14 @@ class InnerLoops:
         descend(0, list(points), builder.const(0))
 
     def _narrowed(self, loop: Loop, start: Value, stop: Value, corner: Point) -> tuple[Value, Value]:
-        """Return the bounds of the steps of `loop` in which the guards can hold for some point of the block at
-        `corner`.
-        """
+        """Return the bounds of the steps of `loop` in which the guards can hold for the block at `corner`."""
         for guard in self.nest.guards:
             slope = guard.coefficient(loop.index)
             rest = guard - Affine.of(loop.index) * slope
             known = Affine(tuple(term for term in rest.terms if term[0] in corner))
             reach = sum(max(c, 0) * (self.spans[index] - 1) for index, c in known.terms) + (rest - known).bounds()[1]
             greatest = self.emitter.first_lane(known, corner) + reach
-            # The guard can hold where slope * index + most >= 0.
+            # The guard can hold where slope * index + greatest >= 0.
             if slope > 0:
                 start = start.intrinsic("smax", (-greatest).intrinsic("smax", 0) / (slope * loop.span))
             else:

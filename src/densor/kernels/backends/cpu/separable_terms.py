@@ -24,7 +24,7 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.rewrite import conjuncts
 from densor.llvm.target import Target
 
-# These limits are judgements.
+# These limits are judgements, which trade exponentials saved for the time and memory that packing takes.
 _MAX_NODES = 200  # A larger term is not analysed.
 _BLOCK_BYTES = 1 << 19  # the limit for a packed block of the large side, which a thread reads again and again
 _SCRATCH_BYTES = 1 << 22  # The packed small side may always take this much, however small the operands are.
@@ -44,7 +44,7 @@ class Side(NamedTuple):
 
     part: Part
     lead: Loop  # the loop over the row or column index, along which the side is packed in vectors
-    others: tuple[Index, ...]  # the invariant of the output indices that only this side has
+    others: tuple[Index, ...]  # the other output indices that only this side depends on
 
     @property
     def blocks(self) -> int:

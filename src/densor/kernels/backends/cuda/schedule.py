@@ -13,8 +13,7 @@ Neighbouring threads take neighbouring values of the *lane* index. That is the i
 is reduced, so that accesses are coalesced. A block that would reach past the end of a free index starts earlier, and
 does not write the outputs that it repeats.
 
-The constants are reasoned from the published limits of a card with about 130 multiprocessors. They have not been tuned
-on a card.
+The constants are reasoned from the hardware of a card with about 130 multiprocessors, and were not tuned on a card.
 """
 
 import math
