@@ -6,7 +6,10 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, on_cpu
+
+from densor.llvm import target
+from densor.runtime import cpu_jit
 
 MODULES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
@@ -28,6 +31,22 @@ def run_page(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_hold(page):
     assert "dn" in run_page(page)
+
+
+@pytest.mark.skipif(not target.host().is_x86, reason="The guide shows the code for an x86-64 processor.")
+def test_the_guide_shows_what_the_compiler_prints(monkeypatch, capsys):
+    assert cpu_jit.is_available()
+    monkeypatch.setattr(target, "host", lambda: target.describe("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma"))
+    text, names, compared = (ROOT / "docs" / "architecture.md").read_text("utf-8"), {}, 0
+    for code, shown in re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.DOTALL):
+        with on_cpu():
+            exec(code, names)
+        printed = capsys.readouterr().out
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE), (
+            f"The guide is out of date. This is now printed:\n{printed}"
+        )
+        compared += bool(shown)
+    assert compared == 5
 
 
 def test_the_readme_prints_what_it_says(capsys):
