@@ -11,8 +11,8 @@ from helpers import on_cpu
 from jax.interpreters import mlir
 
 import densor as dn
-from densor.mcmc import compiled
-from densor.train import calls
+from densor.mcmc import compilation
+from densor.train import device_loop
 
 KEY = jax.random.key(0)
 POINTS = np.random.default_rng(0).standard_normal((6, 2), np.float32)
@@ -86,8 +86,8 @@ def test_the_samplers_program(kernel, monkeypatch):
     def lower(traced, **_):
         raise Caught(real_lower(traced, lowering_platforms=("cuda",)).as_text())
 
-    original, real_lower = compiled._compile, jax.stages.Traced.lower
-    monkeypatch.setattr(compiled, "_compile", compile_for_gpu)
+    original, real_lower = compilation._compile, jax.stages.Traced.lower
+    monkeypatch.setattr(compilation, "_compile", compile_for_gpu)
     monkeypatch.setattr(jax.stages.Traced, "lower", lower)
     with pytest.raises(Caught) as caught:
         dn.mcmc.sample(normal, np.zeros(3), key=KEY, kernel=kernel)
@@ -104,7 +104,7 @@ def test_the_training_step(monkeypatch):
     def launch(steps, batches, first, carry, start, stop):
         raise Caught(steps.compiled, carry, batches, np.uint32(first), np.int32(start), np.int32(stop))
 
-    monkeypatch.setattr(calls.Steps, "_launch", launch)
+    monkeypatch.setattr(device_loop.DeviceLoop, "_launch", launch)
     with pytest.raises(Caught) as caught:
         dn.train.fit(lambda w, x, key: -normal(x - w), np.zeros(2), POINTS, optax.adam(1), key=KEY, steps=3, devices=1)
     assert "callback" not in assert_suits_a_gpu(*caught.value.args)

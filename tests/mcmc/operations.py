@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import densor as dn
 from densor import whole_loops
 from densor._common.pytrees import partition
-from densor.mcmc import compiled
+from densor.mcmc import compilation
 from densor.mcmc.adaptation import NO_ADAPTATION
 from densor.mcmc.density import Density
 from densor.mcmc.sampler import Sampler
@@ -115,10 +115,10 @@ def compare(log_prob, *args, size=6, reference=None):
     compile_whole, found = whole_loops.compile_whole, []
     sampler = Sampler(make_space("x", x, [x]), dn.mcmc.HMC(1, 1), NO_ADAPTATION)
     template, constants = Density(log_prob, sampler.space, args).split()
-    compiled._compile.cache_clear()
+    compilation._compile.cache_clear()
     whole_loops.compile_whole = lambda *args: found.append(compile_whole(*args)) or found[0]
     try:
-        point = compiled.CompiledSampler(sampler, template, constants, jax.devices("cpu")[0]).evaluate(x)
+        point = compilation.CompiledSampler(sampler, template, constants, jax.devices("cpu")[0]).evaluate(x)
     finally:
         whole_loops.compile_whole = compile_whole
     value, gradient = jax.jit(jax.value_and_grad(lambda x, args: (reference or log_prob)(x, *args.combine())))(

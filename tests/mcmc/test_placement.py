@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import densor as dn
-from densor.mcmc import compiled
+from densor.mcmc import compilation
 from mcmc.densities import assert_gaussian, sample, sample_gaussian
 
 
@@ -28,14 +28,14 @@ def backends(monkeypatch):
             raise RuntimeError(f"Unknown backend {backend}")
         return available[backend]
 
-    monkeypatch.setattr(compiled, "default_device", lambda: GPUS[1])
+    monkeypatch.setattr(compilation, "default_device", lambda: GPUS[1])
     monkeypatch.setattr(jax, "local_devices", local_devices)
     return available
 
 
 def first_choice(log_prob, *shapes):
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    return compiled.candidate_devices(jax.make_jaxpr(log_prob)(*types))[0]
+    return compilation.candidate_devices(jax.make_jaxpr(log_prob)(*types))[0]
 
 
 def regression(weights, rows):
@@ -95,8 +95,8 @@ def test_a_kernel_for_cuda_keeps_a_small_density_on_the_accelerator_and_devices_
             raise Reached(device)
         return original(sampler, template, constants, device)
 
-    original = compiled.CompiledSampler
-    monkeypatch.setattr(compiled, "CompiledSampler", compile_or_stop)
+    original = compilation.CompiledSampler
+    monkeypatch.setattr(compilation, "CompiledSampler", compile_or_stop)
     squares = dn.define("def squares(float(N) x) -> (out) { out() +=! x(i) * x(i) }", backend="cuda")
     with pytest.raises(Reached) as reached:
         sample(lambda x: -squares(x), np.zeros(2))

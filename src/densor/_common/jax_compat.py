@@ -25,6 +25,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 Tree = TypeVar("Tree")
@@ -87,6 +88,12 @@ def vary_like(tree: Tree, *others: object) -> Tree:
     """Cast every leaf of `tree` to vary along each mesh axis along which any leaf of `tree` or of `others` varies."""
     axes = frozenset().union(*(_varying(jax.typeof(leaf)) for leaf in jax.tree.leaves((tree, others))))
     return jax.tree.map(lambda leaf: _vary(leaf, axes), tree) if axes else tree
+
+
+def trace_expanded(function: Callable[..., object], *args: object) -> tuple[Jaxpr, PyTreeDef]:
+    """Return the jaxpr of `function`, with JAX's high-level primitives expanded, and the structure of its result."""
+    traced = jax.jit(function).trace(*args)
+    return traced.lojax.jaxpr, jax.tree.structure(traced.out_info)
 
 
 def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
@@ -271,6 +278,11 @@ def is_reached_by_all_devices(parameter: object) -> bool:
 _COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
 
 
+def num_cores() -> int:
+    """Return the number of cores that this process may use, which is the default size of XLA's thread pools."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
     """Return whether adding a collective to the program being lowered could deadlock XLA's CPU runtime.
 
@@ -281,10 +293,9 @@ def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: 
     """
     if jax.__version_info__ >= (0, 12, 2) or "cpu" not in ctx.module_context.platforms:
         return False
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
     local_devices = jax.local_device_count("cpu")
-    if max(int(chosen) if chosen.isdigit() else cores, local_devices) >= 2 * min(devices, local_devices):
+    if max(int(chosen) if chosen.isdigit() else num_cores(), local_devices) >= 2 * min(devices, local_devices):
         return False
 
     @functools.cache

@@ -309,13 +309,14 @@ class _Reader:
         run: Callable[..., Sequence[Array]]
         settings: tuple[Hashable, ...]
         if name == "scan":
-            shared, carried = scan_counts(eqn)
-            body = self.block(params["jaxpr"], inputs[:shared])
-            run, settings = _run_scan, (body, shared, carried, params["length"], params["reverse"], params["unroll"])
+            num_consts, num_carry = scan_counts(eqn)
+            body = self.block(params["jaxpr"], inputs[:num_consts])
+            run = _run_scan
+            settings = body, num_consts, num_carry, params["length"], params["reverse"], params["unroll"]
         elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch a condition.
-            first, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            first, num_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             cond = self.block(params["cond_jaxpr"], inputs[:first])
-            run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[first:shared]), shared)
+            run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[first:num_consts]), num_consts)
         elif name == "cond" and not params.get("branches_platforms"):
             run, settings = _run_cond, (tuple(self.block(branch, inputs[1:]) for branch in params["branches"]),)
         elif name == "pow" and inputs[1] in self.exponents:
@@ -365,8 +366,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return sum(len(a.aval.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
 
     body = eqn.params["jaxpr"]
-    carried = unstacked(eqn.outvars, body.outvars)
-    return unstacked(eqn.invars, body.invars) - carried, carried
+    num_carry = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - num_carry, num_carry
 
 
 # These functions run a template. Each `_run_*` function takes its static settings, the values of all variables so far,
@@ -411,22 +412,29 @@ def _run_power(exponent: float, _: object, operands: list[Array]) -> list[Array]
 
 
 def _run_scan(
-    body: Block, shared: int, carried: int, length: int, reverse: bool, unroll: int, values: dict, operands: list[Array]
+    body: Block,
+    num_consts: int,
+    num_carry: int,
+    length: int,
+    reverse: bool,
+    unroll: int,
+    values: dict,
+    operands: list[Array],
 ) -> list[Array]:
     def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
         results = _run_block(body, values, [*carry, *slices])
-        return results[:carried], results[carried:]
+        return results[:num_carry], results[num_carry:]
 
-    start, stacked = operands[shared : shared + carried], operands[shared + carried :]
+    start, stacked = operands[num_consts : num_consts + num_carry], operands[num_consts + num_carry :]
     carry, collected = lax.scan(iteration, start, stacked, length, reverse, unroll)
     return [*carry, *collected]
 
 
-def _run_while(cond: Block, body: Block, shared: int, values: dict, operands: list[Array]) -> list[Array]:
+def _run_while(cond: Block, body: Block, num_consts: int, values: dict, operands: list[Array]) -> list[Array]:
     return lax.while_loop(
         lambda carry: _run_block(cond, values, carry)[0],
         functools.partial(_run_block, body, values),
-        operands[shared:],
+        operands[num_consts:],
     )
 
 

@@ -6,8 +6,8 @@ For contributors: inside this package a position is one unconstrained vector, an
    log-density. `initialization` checks the start and finds a first point for each chain.
 2. It builds the `sampler`, one function that makes consecutive draws of one chain. That function applies a `kernel`
    (`nuts` or `hmc`) under a `metric`, and `adaptation` tunes the step size and the metric during the warm-up.
-3. A driver calls the sampler until every chain is complete. `host_driver` calls the `compiled` sampler from Python
-   threads. `traced_driver` makes the same calls in a `scan`, when `sample` is under `jit` or `vmap`.
+3. A driver calls the sampler until every chain is complete. `host_driver` calls it from Python threads, after
+   `compilation`. `traced_driver` makes the same calls in a `scan`, when `sample` is under `jit` or `vmap`.
 4. `result` constrains the draws. `diagnostics` measures them, `summary` tabulates them, and `diagnose` warns of them.
 
 Four decisions shape the code.

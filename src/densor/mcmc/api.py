@@ -15,7 +15,7 @@ from densor._common.jax_compat import is_traced, is_tracing
 from densor._common.pytrees import PyTree, named_leaves
 from densor.mcmc import initialization, traced_driver
 from densor.mcmc.adaptation import NO_ADAPTATION, Adaptation, WindowAdaptation, initial_step_state
-from densor.mcmc.compiled import CompiledSampler, compile_sampler, host_settings, is_x64
+from densor.mcmc.compilation import CompiledSampler, compile_sampler, host_settings, is_x64
 from densor.mcmc.density import Density
 from densor.mcmc.host_driver import Chain
 from densor.mcmc.kernel import Kernel, Point

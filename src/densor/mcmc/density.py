@@ -7,20 +7,17 @@ template is the cache key of the compiled sampler and the constants are its argu
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr
-from jax.tree_util import PyTreeDef
 
 from densor._common import jaxprs
 from densor._common.errors import SolveError
-from densor._common.jax_compat import is_traced
-from densor._common.pytrees import Partitioned, PyTree, StaticPart, numbers_as_arrays, partition
+from densor._common.jax_compat import is_traced, trace_expanded
+from densor._common.pytrees import Partitioned, StaticPart, numbers_as_arrays, partition
 from densor._common.raising import forced_throw
 from densor.mcmc.kernel import Point
 from densor.mcmc.space import LogProb, Space, ValueAndGradient, call_with_args
@@ -102,12 +99,6 @@ class Density:
                 raise
             return explanation.strip()
         return None
-
-
-def trace_expanded(function: Callable[..., PyTree], *args: PyTree) -> tuple[Jaxpr, PyTreeDef]:
-    """Return the jaxpr of `function`, with JAX's high-level primitives expanded, and the structure of its result."""
-    traced = jax.jit(function).trace(*args)
-    return traced.lojax.jaxpr, jax.tree.structure(traced.out_info)
 
 
 def _input_types(space: Space, args: Partitioned) -> tuple[jax.ShapeDtypeStruct, list[object]]:

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from scipy import fft, special
 
 from densor._common.arguments import as_array
-from densor.mcmc.host_driver import num_cores
+from densor._common.jax_compat import num_cores
 
 _BATCH_SIZE = 1 << 16  # A thread takes about this many numbers at a time, so that they stay in its cache.
 

@@ -6,7 +6,6 @@ the warm-up, the chains wait for each other so that any chain in a mode of negli
 """
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -15,9 +14,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import jax
 import numpy as np
 
+from densor._common.jax_compat import num_cores
 from densor._common.progress import deferred_interrupt, progress_bar
 from densor.mcmc.adaptation import Draws, StepSizeState
-from densor.mcmc.compiled import CompiledSampler, host_settings
+from densor.mcmc.compilation import CompiledSampler, host_settings
 from densor.mcmc.kernel import Point
 from densor.mcmc.metric import Metric
 from densor.mcmc.sampler import RandomBlock, Schedule
@@ -92,10 +92,6 @@ class Chain:
         metric, step_state = schedule.sampler.adaptation.refit(self.metric, self.step_state, draws)
         window = (draws,) if self.done < last_end else ()  # The next window overlaps this one.
         return dataclasses.replace(self, window=window, metric=metric, step_state=step_state)
-
-
-def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_chains(

@@ -17,11 +17,10 @@ from densor._common import jaxprs, printing
 from densor._common.arguments import as_count
 from densor._common.errors import warn
 from densor._common.flattening import AnyArray
-from densor._common.jax_compat import is_traced
+from densor._common.jax_compat import is_traced, trace_expanded
 from densor._common.pytrees import PyTree
-from densor.mcmc.compiled import CompiledSampler, host_settings
+from densor.mcmc.compilation import CompiledSampler, host_settings
 from densor.mcmc.constraints import free
-from densor.mcmc.density import trace_expanded
 from densor.mcmc.diagnose import diagnose
 from densor.mcmc.host_driver import Chain, run_chains
 from densor.mcmc.kernel import Stats

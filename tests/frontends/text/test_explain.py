@@ -58,7 +58,7 @@ def test_stored_temporaries_and_builtins_without_native_code_are_named():
 def test_any_reduction_is_vectorised_and_split_among_threads(body, shape, vector):
     text = dn.define(f"def f(float(N, M) x) -> o {{ {body} }}").explain(*shapes(shape))
     assert f"vectors of {host().vector_bytes // 4} along {vector};" in text
-    assert "threads share" in text
+    assert "threads run" in text
 
 
 @pytest.mark.parametrize(

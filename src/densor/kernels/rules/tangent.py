@@ -79,7 +79,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "logaddexp": (_logaddexp, lambda t, y, a, b: _logaddexp(t, y, b, a)),
     "pow": (_pow_base, _pow_exponent),
     # This is the softmax weight of a logsumexp's term. It is `exp(term - out)`, or 0 where that would be NaN.
-    "share": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y),
+    "softmax_weight": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y),
     "cast": (lambda t, y, a: expr.cast(t, y.dtype),),
     "floor": (None,),
     "ceil": (None,),
@@ -128,7 +128,7 @@ def _product(r: _Reduction, t: Node) -> Node:
 # For each reduction, a function from the reduction and the tangent of a term to that tangent times its weight.
 _WEIGHTED: dict[str, Callable[[_Reduction, Node], Node]] = {
     "sum": lambda r, t: t,
-    "logsumexp": lambda r, t: t * apply("share", r.term, r.result),
+    "logsumexp": lambda r, t: t * apply("softmax_weight", r.term, r.result),
     "max": _extreme,
     "min": _extreme,
     "prod": _product,

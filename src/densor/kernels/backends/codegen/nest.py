@@ -148,7 +148,7 @@ def _contract(node: Node) -> Node:
     for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
         if is_product(product):
             return expr.apply("fma", *product.args, addend)
-    return expr.apply("weight", node.args[0] - node.args[1]) if node.op == "share" else node
+    return expr.apply("weight", node.args[0] - node.args[1]) if node.op == "softmax_weight" else node
 
 
 def _unroll(node: Node) -> Node:

@@ -134,7 +134,7 @@ class Schedule:
 
 def describe_tasks(tasks: int, over: str) -> str:
     """Return the line of `explain` that says how the work is split among threads."""
-    return f"threads share {tasks} tasks over {over}" if tasks > 1 else "one thread"
+    return f"threads run {tasks} tasks over {over}" if tasks > 1 else "one thread"
 
 
 def tasks_for(cost: float) -> int:

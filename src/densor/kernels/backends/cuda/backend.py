@@ -72,7 +72,7 @@ class CudaDense(Cuda):
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
         results = ptx_launch.call(self.kernel(correction), self._partial_states or outputs, self._buffers(operands), {})
         fold = fold_for(self.comp, (0,))
-        return fold.finish(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
+        return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
 
 
 class CudaScatter(Cuda):

@@ -1,7 +1,7 @@
 """Reductions that are accumulated one tile at a time.
 
 Each class defines the *state* of a reduction, which is a tuple of accumulators. `start` makes the state for no terms,
-`fold` adds a tile of terms to a state, `merge` combines several states, and `finish` turns a state into the results.
+`fold` adds a tile of terms to a state, `merge` combines several states, and `outputs` turns a state into the results.
 """
 
 import jax
@@ -66,7 +66,7 @@ class Fold:
         # The last part holds the positions of an argmin or an argmax. The other reductions ignore positions.
         return self.fold(self.start(()), parts[0], parts[-1])
 
-    def finish(self, state: State) -> list[Array]:
+    def outputs(self, state: State) -> list[Array]:
         return [state[0].astype(self.dtype)]
 
 
@@ -91,7 +91,7 @@ class LogSumExp(Fold):
         weights = _exp_difference(tops, jnp.expand_dims(top, self.axes)).astype(self.wide)
         return top, jnp.sum(sums * weights, self.axes)
 
-    def finish(self, state: State) -> list[Array]:
+    def outputs(self, state: State) -> list[Array]:
         """Return the logsumexp, and the correction that `primitive.bind` describes."""
         top, total = state
         log_sum = jnp.log(total).astype(self.dtype)
@@ -115,7 +115,7 @@ class ArgExtreme(Fold):
         first = where_attained(terms, positions, jnp.expand_dims(best, self.axes)).min(self.axes)
         return best, jnp.minimum(first, where_attained(old_best, old_first, best))
 
-    def finish(self, state: State) -> list[Array]:
+    def outputs(self, state: State) -> list[Array]:
         return [state[1]]
 
 

@@ -44,5 +44,5 @@ OPS: dict[str, Callable[..., Array]] = {
     "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": _exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
     "tanh": jnp.tanh, "sin": jnp.sin, "cos": jnp.cos, "erf": jax.lax.erf, "pow": jnp.power,
     "sigmoid": jax.nn.sigmoid, "logaddexp": jnp.logaddexp,
-    "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "share": _softmax_weight,
+    "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "softmax_weight": _softmax_weight,
 }  # fmt: skip

@@ -35,7 +35,7 @@ TILE_POINTS = {"cpu": 1 << 18, "cuda": 1 << 24, "gpu": 1 << 24, "tpu": 1 << 22}
 _UNROLLED = 8  # A nested reduction of up to this many terms is written out. The limit is a judgement.
 # These operations never end in a multiplication that XLA could fuse with the addition that follows. Any other may, once
 # XLA has expanded it. So may a read, since XLA can fuse the code that computes an operand into its reader.
-_NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "share"}
+_NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "softmax_weight"}
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
 
 
@@ -240,7 +240,7 @@ class Tiled:
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
         # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So the kernels
         # that make such a result, and those that compare with one, must round their terms in a repeatable way.
-        compares = any(node.op in ("share", "eq", "reduce", "stop") for node in comp.nodes)
+        compares = any(node.op in ("softmax_weight", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(_has_64_bit_types(platform)):
             self.wide = accumulator_type(comp.op, comp.dtype, volume(comp.reduced))
@@ -313,7 +313,7 @@ class Tiled:
             tile = self._tile(operands, outer | steps)
             return fold.fold(state, self._terms(tile, steps), tile.affine(Affine.of(comp.reduced[0])))
 
-        return fold.finish(self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes))))
+        return fold.outputs(self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes))))
 
     def _scatter(self, operands: Sequence[Array]) -> Array:
         comp = self.comp
