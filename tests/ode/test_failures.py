@@ -185,13 +185,13 @@ def test_a_kink_stalls_the_backward_pass():
     assert np.isnan(jax.grad(solved)(0.0, False))
 
 
-def test_a_backward_pass_that_strays_is_reported():
+def test_a_backward_pass_that_drifts_is_reported():
     def solved(k):
         return ode.solve(lambda t, y, k: -k * (y - jnp.cos(t)), 1.0, 0, 2, k, adjoint=ode.BacksolveAdjoint()).y1
 
-    with pytest.raises(dn.SolveError, match=r"(?s)backward pass.*strayed.*CheckpointAdjoint"):
+    with pytest.raises(dn.SolveError, match=r"(?s)backward pass.*drifted.*CheckpointAdjoint"):
         jax.grad(solved)(20.0)
-    with pytest.raises(Exception, match="strayed"):
+    with pytest.raises(Exception, match="drifted"):
         jax.jit(jax.grad(solved))(20.0).block_until_ready()
 
 

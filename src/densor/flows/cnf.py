@@ -14,12 +14,11 @@ from jax import Array
 
 from densor import ode
 from densor._common import printing
-from densor._common.arguments import as_count, as_key, check_callable, check_choice
-from densor._common.pytrees import is_array, is_inexact
-from densor.flows.dynamics import Dynamics, Given, velocity_at
+from densor._common.arguments import as_array, as_count, as_key, check_callable, check_choice, check_finite
+from densor._common.jax_compat import unsharded
+from densor._common.pytrees import is_array, is_inexact, named_leaves
+from densor.flows.dynamics import Dynamics, Ends, Given, integrate, velocity_at
 from densor.flows.fields import GradientField
-from densor.flows.integrate import Ends, integrate
-from densor.flows.points import as_rows, conditions_for
 from densor.flows.smoothness import find_kink, warn_of_kink, warning_when_differentiated
 from densor.flows.units import Units
 from densor.ode.api import check_options
@@ -219,3 +218,32 @@ def _check_now(field: Any, dim: int) -> tuple[bool, str | None]:
     with contextlib.suppress(TypeError, ValueError, AttributeError, AssertionError):
         return True, _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
     return False, None
+
+
+def as_rows(name: str, x: Any, dim: int) -> tuple[Array, tuple[int, ...]]:
+    """Points of shape (..., dim) as rows, and their leading shape."""
+    x = as_array(name, x)
+    shape = x.shape
+    if shape[-1:] != (dim,):
+        hint = f" For points on a line, pass {name}[..., None]." * (dim == 1)
+        raise ValueError(f"`{name}` has shape {shape}, but its last axis must be the flow's dimension, {dim}.{hint}")
+    if np.iscomplexobj(x):
+        raise TypeError(f"`{name}` must be real.")
+    check_finite(name, x)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(jnp.result_type(x, 0.0), np.float32)
+    return unsharded(jnp.asarray(x, dtype)).reshape(-1, dim), shape[:-1]
+
+
+def conditions_for(condition: Any, leading: tuple[int, ...]) -> Any:
+    """One for each row. A leaf has one for each point if its shape starts with `leading`, and is otherwise shared."""
+    count, leaves = math.prod(leading), []
+    for name, leaf in named_leaves("condition", condition):
+        leaf = leaf if isinstance(leaf, int | float) else as_array(name, leaf)  # A number keeps its weak type.
+        check_finite(name, leaf)
+        leaf = unsharded(jnp.asarray(leaf))
+        each = leaf.shape[: len(leading)] == leading
+        leaves.append(
+            leaf.reshape(count, *leaf.shape[len(leading) :]) if each else jnp.broadcast_to(leaf, (count, *leaf.shape))
+        )
+    return jax.tree.unflatten(jax.tree.structure(condition), leaves)

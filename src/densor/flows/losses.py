@@ -12,9 +12,8 @@ from jax import Array
 
 from densor._common.arguments import as_key, as_positive
 from densor._common.jax_compat import is_traced
-from densor.flows.cnf import CNF
+from densor.flows.cnf import CNF, as_rows, conditions_for
 from densor.flows.dynamics import velocity_at
-from densor.flows.points import as_rows, conditions_for
 
 
 def _unpacked(flow: CNF, batch: Any) -> tuple[Array, Any]:

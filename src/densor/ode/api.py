@@ -17,18 +17,14 @@ from densor._common.control_flow import select
 from densor._common.flattening import FlatLayout
 from densor._common.pytrees import numbers_as_arrays, partition
 from densor._common.raising import is_throw_forced
-from densor.ode import derivatives, events, inputs, tracing
-from densor.ode.collectives import Group, collective_axes
-from densor.ode.driver import Ending, Outputs
-from densor.ode.failure import raise_if_failed
-from densor.ode.loops import with_tangent
-from densor.ode.messages import Subject
+from densor.ode import derivatives, events, inputs
+from densor.ode.lockstep import DeviceGroup, collective_axes, with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, Event, PIDController, SaveAt
-from densor.ode.problem import Data, Problem, gap
+from densor.ode.problem import Data, Problem, TracedFunction, resolution, trace_function
 from densor.ode.solution import Dense, Solution
 from densor.ode.solvers.base import Solver
 from densor.ode.solvers.explicit import Tsit5
-from densor.ode.status import Status
+from densor.ode.status import Outputs, SolveDescription, Status, Termination, raise_if_failed
 
 
 @jax.disable_jit(False)  # A solve is always compiled, since its loops have no Python form.
@@ -91,14 +87,14 @@ def solve(
     y, times, field, constants = _trace_field(f, y0, args, given)
     layout = FlatLayout.of(y, "y")
     inputs.check_field(field.output, layout)
-    condition, event_constants = (None, []) if event is None else tracing.trace("event", event.g, args, times["t0"], y)
+    condition, event_constants = (None, []) if event is None else trace_function("event", event.g, args, times["t0"], y)
     if condition is not None:
         inputs.check_event(condition.output)
     axes = frozenset().union(*(collective_axes(each.jaxpr) for each in (field, condition) if each))
     problem = Problem(
         layout, field, condition, event.direction if event else 0, solver, controller, adjoint,
         None if max_steps is None else int(max_steps), 0, False, bool(detect_stalls),
-        throw if throw == "warn" else bool(throw), Group(tuple(sorted(axes, key=str))),
+        throw if throw == "warn" else bool(throw), DeviceGroup(tuple(sorted(axes, key=str))),
     )  # fmt: skip
     tolerances = inputs.tolerance("rtol", rtol, layout), inputs.tolerance("atol", atol, layout)
     if all(isinstance(x, float) and x == 0 for x in tolerances):
@@ -113,7 +109,7 @@ def solve(
     with jax.debug_nans(False):  # NaN marks what was not reached
         solution = _solution(problem, bool(save.steps), data, times["saveat"], *derivatives.run(problem, data))
     if throw:
-        solution = raise_if_failed(solution, solution._report, solution._subject, throw)
+        solution = raise_if_failed(solution, solution._report, solution._description, throw)
     return _trimmed(solution) if save.steps else solution
 
 
@@ -145,15 +141,15 @@ def _check_settings(solver: Any, controller: Any, adjoint: Any, max_steps: Any, 
         raise ValueError(f"{type(solver).__name__} has no error estimate. Pass controller=ConstantStep() and `dt0`.")
 
 
-def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], tracing.Traced, list]:
+def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], TracedFunction, list]:
     """The state and the times in their types, and the field traced for those."""
     leaves, structure = inputs.state_leaves(y0)
 
-    def traced_for(dtypes: list[np.dtype]) -> tuple[Any, dict[str, Any], tracing.Traced, list]:
+    def traced_for(dtypes: list[np.dtype]) -> tuple[Any, dict[str, Any], TracedFunction, list]:
         y = jax.tree.unflatten(structure, list(map(inputs.as_type, leaves, dtypes)))
         times = inputs.times(given, FlatLayout.of(y, "y").dtype)
         y, times = jax_compat.vary_like((y, times), partition((f, args)).leaves)
-        return y, times, *tracing.trace("f", f, args, times["t0"], y)
+        return y, times, *trace_function("f", f, args, times["t0"], y)
 
     dtypes = inputs.state_types(leaves)
     found = traced_for(dtypes)
@@ -173,7 +169,9 @@ def _data(layout: FlatLayout, y: Any, times: dict[str, Any], rtol: Any, atol: An
     ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))
     if ts is not None:  # a save time that is outside only by rounding counts as the end
         clipped = jnp.clip(ts, t0, t1)
-        ts = jnp.where(jnp.abs(clipped - ts) <= 4 * jnp.maximum(gap(t0), gap(t1)), with_tangent(clipped, ts), ts)
+        ts = jnp.where(
+            jnp.abs(clipped - ts) <= 4 * jnp.maximum(resolution(t0), resolution(t1)), with_tangent(clipped, ts), ts
+        )
     dt0 = None if times["dt0"] is None else jnp.abs(times["dt0"])
     tolerances = [layout.spread(x) if isinstance(x, list) else jnp.asarray(x, layout.dtype) for x in (rtol, atol)]
     fixed: Any = lax.stop_gradient((direction, dt0, *tolerances))
@@ -194,10 +192,10 @@ def _count_steps(problem: Problem, data: Data) -> int:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _solution(
-    problem: Problem, steps: bool, data: Data, ts: Array | None, outputs: Outputs, ending: Ending
+    problem: Problem, steps: bool, data: Data, ts: Array | None, outputs: Outputs, termination: Termination
 ) -> Solution:
-    outputs = events.finish(problem, data, outputs, ending) if problem.event else outputs
-    layout, ok, t1 = problem.layout, ending.report.status <= Status.EVENT, data.direction * outputs.t
+    outputs = events.end_at_event(problem, data, outputs, termination) if problem.event else outputs
+    layout, ok, t1 = problem.layout, termination.report.status <= Status.EVENT, data.direction * outputs.t
     y1, dense = jnp.where(ok, outputs.y, jnp.nan), None
     ts, ys = (t1[None], y1[None]) if ts is None else (ts, y1[None][:0] if outputs.ys is None else outputs.ys)
     if outputs.step_ts is not None and outputs.step_ys is not None:
@@ -205,9 +203,9 @@ def _solution(
         step_ts, step_ys = jnp.concatenate([t0[None], outputs.step_ts]), jnp.concatenate([y0[None], outputs.step_ys])
         ts, ys = (data.direction * step_ts, step_ys) if steps else (ts, ys)
         dense = None if outputs.step_rows is None else Dense(data.direction, step_ts, step_ys, outputs.step_rows)
-    report = ending.report._replace(t=lax.stop_gradient(t1))
+    report = termination.report._replace(t=lax.stop_gradient(t1))
     y1, ys, last_y = map(layout.unpack, (y1, ys, outputs.y))
-    return Solution(t1, y1, ts, ys, last_y, report, dense, Subject.of(problem), steps)
+    return Solution(t1, y1, ts, ys, last_y, report, dense, SolveDescription.of(problem), steps)
 
 
 def _trimmed(solution: Solution) -> Solution:

@@ -9,12 +9,12 @@ from jax import Array
 
 from densor._common.control_flow import row, select, with_row
 from densor._common.flattening import FlatLayout
-from densor.ode.diagnosis import Finding, first_of
-from densor.ode.driver import Ending, Outputs, integrate
-from densor.ode.loops import repeat
+from densor.ode.diagnosis import Finding, first_evidence
+from densor.ode.driver import integrate
+from densor.ode.lockstep import while_any
 from densor.ode.options import ConstantStep
-from densor.ode.problem import Data, Inputs, Probing, Problem, System, gap, system_of
-from densor.ode.status import Cause, Report, Status
+from densor.ode.problem import Data, Inputs, Probing, Problem, System, resolution, system_of
+from densor.ode.status import Cause, Outputs, Report, Status, Termination
 
 
 class _Walk(NamedTuple):
@@ -26,7 +26,7 @@ class _Walk(NamedTuple):
     by_ts: Array
     by_jumps: Array | None
     report: Report
-    going: Array
+    running: Array
 
 
 def observer(problem: Problem) -> None:
@@ -64,8 +64,8 @@ class _Backward:
         probing = self.problem.probing
         if probing is None or probing.order == 1:
             return None
-        moving = Inputs(True, False, False, probing.moving.jumps, probing.moving.constants)
-        return Probing(probing.order - 1, moving, is_nested=True)
+        perturbed = Inputs(True, False, False, probing.perturbed.jumps, probing.perturbed.constants)
+        return Probing(probing.order - 1, perturbed, is_nested=True)
 
     def _solve(self, t: Array, z: Array, stop: Array) -> tuple[Array, Report]:
         data = self.data
@@ -74,8 +74,8 @@ class _Backward:
             y0=z, t0=-t, t1=-stop, ts=None, jumps=None if data.jumps is None else -data.jumps,
             direction=-data.direction, rtol=self._tolerance(data.rtol), atol=self._tolerance(data.atol),
         )  # fmt: skip
-        outputs, ending, _ = integrate(System(problem, back, self._field))
-        return outputs.y, ending.report
+        outputs, termination, _ = integrate(System(problem, back, self._field))
+        return outputs.y, termination.report
 
     def _stray(self, y: Array, expected: Array, report: Report) -> Report:
         """The report, as a failure if the state is too far from the forward pass's to trust the gradient."""
@@ -83,7 +83,7 @@ class _Backward:
         size = jnp.maximum(jnp.abs(expected), group.rms(expected))
         relative = 0.05 if isinstance(self.problem.controller, ConstantStep) else jnp.sqrt(data.rtol)
         misses = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
-        found = first_of([Finding(jnp.array(True), Cause.STRAYED, misses, expected)], y, group)
+        found = first_evidence([Finding(jnp.array(True), Cause.DRIFTED, misses, expected)], y, group)
         strayed = report._replace(status=jnp.int32(Status.PRECISION), evidence=found)
         return select(
             (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, misses)) > 1), strayed, report
@@ -94,10 +94,10 @@ class _Backward:
         save_time = stop = row(self.ts, walk.saved)
         if data.jumps is not None:
             stop = jnp.maximum(stop, jnp.max(jnp.where(data.jumps < walk.t, data.jumps, -jnp.inf)))
-        z, report = self._solve(walk.t, walk.z, jnp.where(walk.going, stop, walk.t))
+        z, report = self._solve(walk.t, walk.z, jnp.where(walk.running, stop, walk.t))
         y, adjoint, by_jumps = z[:size], z[size : 2 * size], walk.by_jumps
         if data.jumps is not None and by_jumps is not None:
-            step = self.system.field_from(stop - gap(stop))(stop, y) - self.system.field_from(stop)(stop, y)
+            step = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
             here = (data.jumps == stop) & (stop < walk.t) & (stop > data.t0)
             by_jumps = jnp.where(here, (jnp.sum(adjoint * step) / jnp.sum(here)).astype(stop.dtype), by_jumps)
         # At a save time the forward state is known: check against it, go on from it, and take in its seed.
@@ -110,14 +110,14 @@ class _Backward:
         report = select(known, self._stray(y, expected, report), report)
         z = jnp.where(known, jnp.concatenate([expected, adjoint + seed, z[2 * size :]]), z)
         by_time = jnp.sum(seed * self.system.field_from(stop)(stop, expected)).astype(stop.dtype)
-        by_ts = with_row(walk.by_ts, jnp.where(known & walk.going, walk.saved, 0), by_time)
-        going = (report.status == Status.SUCCESS) & ~(known & (walk.saved == 0))
-        moved = _Walk(stop, z, jnp.where(known, number, walk.saved), walk.by_ts, by_jumps, report, going)
-        return select(walk.going, moved, walk)._replace(by_ts=by_ts)
+        by_ts = with_row(walk.by_ts, jnp.where(known & walk.running, walk.saved, 0), by_time)
+        running = (report.status == Status.SUCCESS) & ~(known & (walk.saved == 0))
+        moved = _Walk(stop, z, jnp.where(known, number, walk.saved), walk.by_ts, by_jumps, report, running)
+        return select(walk.running, moved, walk)._replace(by_ts=by_ts)
 
 
 def backward(
-    problem: Problem, data: Data, wanted: Data, outputs: Outputs, ending: Ending, _: None, seeds: Outputs
+    problem: Problem, data: Data, wanted: Data, outputs: Outputs, termination: Termination, _: None, seeds: Outputs
 ) -> tuple[Data, Report]:
     """The cotangents of `data` given `seeds` for `outputs`, and the report of the backward pass."""
     # The adjoint is solved at size 1, where the absolute tolerance means something.
@@ -125,22 +125,26 @@ def backward(
     scale = problem.group.max(jnp.max(jnp.stack(parts)))
     needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)  # a NaN seed spoils all
     unit = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
-    back, size, ok = _Backward(problem, data, wanted, outputs, unit), len(data.y0), ending.report.status <= Status.EVENT
+    back, size, ok = (
+        _Backward(problem, data, wanted, outputs, unit),
+        len(data.y0),
+        termination.report.status <= Status.EVENT,
+    )
     z = jnp.concatenate([outputs.y, unit.y, jnp.zeros(back.extra, data.y0.dtype)])
     by_jumps = None if data.jumps is None else jnp.zeros_like(data.jumps)
-    fine = ending.report._replace(status=jnp.int32(Status.SUCCESS))
-    walk = _Walk(outputs.t, z, ending.saved, jnp.zeros_like(back.ts), by_jumps, fine, ok & needed)
-    walk = repeat(lambda walk: walk.going, back.to_next_break, walk, data.y0)
+    fine = termination.report._replace(status=jnp.int32(Status.SUCCESS))
+    walk = _Walk(outputs.t, z, termination.saved, jnp.zeros_like(back.ts), by_jumps, fine, ok & needed)
+    walk = while_any(lambda walk: walk.running, back.to_next_break, walk, data.y0)
 
     by_y0, time = scale * walk.z[size : 2 * size], data.t0.dtype
-    arrival = back.system.field_from(outputs.t - gap(outputs.t))(outputs.t, outputs.y)
+    arrival = back.system.field_from(outputs.t - resolution(outputs.t))(outputs.t, outputs.y)
     by_constants: list[Any] = [None] * len(data.constants)
     for number, leaf in zip(back.numbers, back.layout.leaves(scale * walk.z[2 * size :]), strict=True):
         by_constants[number] = leaf
     found = jax.tree.map(lambda _: None, data)._replace(
         y0=by_y0,
         t0=-jnp.sum(by_y0 * back.system.field_from(data.t0)(data.t0, data.y0)).astype(time),
-        t1=jnp.where(ending.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * arrival).astype(time), 0),
+        t1=jnp.where(termination.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * arrival).astype(time), 0),
         ts=None if data.ts is None else scale.astype(time) * walk.by_ts[1:],
         jumps=None if walk.by_jumps is None else scale.astype(time) * walk.by_jumps,
         constants=by_constants,

@@ -16,14 +16,14 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.control_flow import row, select, with_row
-from densor.ode.driver import Ending, Observer, Outputs, interpolant_if
-from densor.ode.loops import own_turn, repeat
+from densor.ode.driver import Observer, interpolant_if
+from densor.ode.lockstep import member_is_active, while_any
 from densor.ode.options import CheckpointAdjoint, ConstantStep
-from densor.ode.probes import extended, with_direction
+from densor.ode.probes import extended, with_perturbation
 from densor.ode.problem import Data, Inputs, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
-from densor.ode.status import Status
-from densor.ode.stepping import Attempt, Point, after, attempt, take_step
+from densor.ode.status import Outputs, Status, Termination
+from densor.ode.stepping import Attempt, Point, advance, attempt_step, take_step
 
 _BUDGET_BYTES, _FEWEST, _MOST = 8 << 20, 24, 512
 
@@ -69,13 +69,13 @@ def observer(problem: Problem) -> Observer:
             jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t)), jnp.int32(1)
         )
 
-    def observe(store: Store, point: Point, tried: Attempt, counts: Array) -> Store:
+    def observe(store: Store, point: Point, attempt: Attempt, counts: Array) -> Store:
         point = stored(point)
         first, slots = _sizes(problem, point)
         stride = jnp.where(counts & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
         keeps = counts & (point.taken & (stride - 1) == 0)
         slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(first)), slots - 1)
-        return Store(_put(store.slots, slot, Checkpoint(point, tried.end)), stride)
+        return Store(_put(store.slots, slot, Checkpoint(point, attempt.end)), stride)
 
     return Observer(start, observe)
 
@@ -112,7 +112,7 @@ class _Backward:
         self, system_for: Callable[[Any], System], inputs: Any, timed: bool, store: Store, seeds: Outputs
     ) -> None:
         self.system_for, self.inputs, self.timed, self.seeds = system_for, inputs, timed, seeds
-        self.system, points = with_direction(system_for(inputs)), store.slots.point
+        self.system, points = with_perturbation(system_for(inputs)), store.slots.point
         self.first, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
         probing = self.system.problem.probing
         if points.probes and probing and probing.order > 1:  # a rerun starts the probes of higher order anew
@@ -143,21 +143,21 @@ class _Backward:
             return point.taken + _spacing(jnp.maximum(stack.taken - point.taken, 2), self.size - 3 - stack.top)
 
         def body(carry: tuple[_Stack, Point, Array, Array]) -> tuple[_Stack, Point, Array, Array]:
-            stack, point, due, going = *carry[:3], own_turn(carry[3])
-            tried = attempt(self.system, point)
-            last = tried.accepted & self._is_last(stack, point.t, tried.end)
+            stack, point, due, running = *carry[:3], member_is_active(carry[3])
+            attempt = attempt_step(self.system, point)
+            last = attempt.accepted & self._is_last(stack, point.t, attempt.end)
             first = point.taken == top.point.taken  # which replaces itself
-            pushes = going & tried.accepted & (last | first | (point.taken >= due))
+            pushes = running & attempt.accepted & (last | first | (point.taken >= due))
             position = stack.top + (pushes & ~first).astype(jnp.int32)
             slots = _put(
-                stack.slots, jnp.where(pushes, self._slot(position), self.size - 1), Checkpoint(point, tried.end)
+                stack.slots, jnp.where(pushes, self._slot(position), self.size - 1), Checkpoint(point, attempt.end)
             )
-            point_after, stuck = after(self.system, point, tried, going)
-            stack = stack._replace(slots=slots, top=position, lost=stack.lost | (going & stuck & ~last))
-            return stack, point_after, jnp.where(pushes, next_push(stack, point), due), going & ~last & ~stuck
+            point_after, stuck = advance(self.system, point, attempt, running)
+            stack = stack._replace(slots=slots, top=position, lost=stack.lost | (running & stuck & ~last))
+            return stack, point_after, jnp.where(pushes, next_push(stack, point), due), running & ~last & ~stuck
 
-        going = (stack.top >= 0) & ~self._is_last(stack, top.point.t, top.end)
-        return repeat(lambda carry: carry[3], body, (stack, top.point, top.point.taken, going), top.point.y)[0]
+        running = (stack.top >= 0) & ~self._is_last(stack, top.point.t, top.end)
+        return while_any(lambda carry: carry[3], body, (stack, top.point, top.point.taken, running), top.point.y)[0]
 
     def _saves(self, adjoint: _Adjoint, active: Array, point: Point) -> Callable[[Array], Array]:
         ts = self.system.data.ts
@@ -180,16 +180,20 @@ class _Backward:
 
         def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             total, by_time, saved = carry
-            due, number = own_turn(is_due(saved)), jnp.maximum(saved - 1, 0)
+            due, number = member_is_active(is_due(saved)), jnp.maximum(saved - 1, 0)
             part, slope = jax.vjp(value, step, row(ts, number))[1](row(seeds, number))
             total = select(due, jax.tree.map(jnp.add, total, part), total)
             return total, with_row(by_time, jnp.where(due, number, len(ts)), slope), saved - due.astype(jnp.int32)
 
-        return repeat(lambda carry: is_due(carry[2]), body, (zeros, adjoint.ts, adjoint.saved), step[1])
+        return while_any(lambda carry: is_due(carry[2]), body, (zeros, adjoint.ts, adjoint.saved), step[1])
 
     def reverse(self, stack: _Stack, adjoint: _Adjoint) -> tuple[_Stack, _Adjoint]:
         """Reverse the step on top, and pop it."""
-        point, active, problem = self._top(stack).point, own_turn((stack.top >= 0) & ~stack.lost), self.system.problem
+        point, active, problem = (
+            self._top(stack).point,
+            member_is_active((stack.top >= 0) & ~stack.lost),
+            self.system.problem,
+        )
         is_due = self._saves(adjoint, active, point)
         interpolates = self.seeds.ys is not None or problem.dense
 
@@ -215,7 +219,7 @@ class _Backward:
 
 
 def backward(
-    problem: Problem, data: Data, wanted: Any, outputs: Outputs, ending: Ending, store: Store, seeds: Outputs
+    problem: Problem, data: Data, wanted: Any, outputs: Outputs, termination: Termination, store: Store, seeds: Outputs
 ) -> tuple[Data, None]:
     """The cotangents of the leaves of `data` that are true in `wanted`, given `seeds` for `outputs`."""
     timed = Inputs.of(wanted).any_time
@@ -231,14 +235,14 @@ def backward(
         t = t if timed else data.t0
         return problem.solver.start(system_for(inputs).context(t, y), t, y)
 
-    walk, report = _Backward(system_for, inputs, timed, store, seeds), ending.report
+    walk, report = _Backward(system_for, inputs, timed, store, seeds), termination.report
     count = report.accepted - (report.status == Status.EVENT).astype(jnp.int32)
     top = jnp.where(report.status <= Status.EVENT, (count - 1) // store.stride, -1)
     memory, pull = jax.vjp(start, inputs, data.t0, data.y0)
     by_ts = None if data.ts is None else jnp.zeros(len(data.ts) + 1, data.ts.dtype)
     by_memory, by_inputs = jax.tree.map(jnp.zeros_like, (memory, inputs))
-    adjoint = _Adjoint(seeds.t, seeds.y, by_memory, by_inputs, by_ts, ending.saved)
-    stack, adjoint = repeat(
+    adjoint = _Adjoint(seeds.t, seeds.y, by_memory, by_inputs, by_ts, termination.saved)
+    stack, adjoint = while_any(
         lambda carry: (carry[0].top >= 0) & ~carry[0].lost,
         lambda carry: walk.reverse(walk.refill(carry[0]), carry[1]),
         (_Stack(walk.store.slots, top, outputs.t, count, jnp.array(False)), adjoint),

@@ -14,13 +14,12 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from densor._common.control_flow import select
 from densor._common.errors import warn
-from densor.ode import backsolve, checkpoints, jumps, opaque, probes, stability
-from densor.ode.driver import Ending, Outputs, integrate
-from densor.ode.failure import raise_if_failed
-from densor.ode.messages import Subject
+from densor.ode import backsolve, checkpoints, primitive, probes
+from densor.ode.derivative_warnings import jump_observer, stability_observer, warn_if_crossed, warn_if_unstable
+from densor.ode.driver import integrate
 from densor.ode.options import BacksolveAdjoint, ConstantStep
 from densor.ode.problem import Data, Inputs, Probing, Problem, system_of
-from densor.ode.status import Status
+from densor.ode.status import Outputs, SolveDescription, Status, Termination, raise_if_failed
 
 
 class _Flat:
@@ -38,9 +37,9 @@ class _Flat:
         results, self.result = jax.tree.flatten(found)
         return results
 
-    def differentiated(self, moving: tuple[bool, ...]) -> "_Flat":
+    def differentiated(self, perturbed: tuple[bool, ...]) -> "_Flat":
         """Return this function with one more probe, to control the error of its derivative by the `moving` leaves."""
-        data = jax.tree.unflatten(self.structure, moving[: self.structure.num_leaves])[0]
+        data = jax.tree.unflatten(self.structure, perturbed[: self.structure.num_leaves])[0]
         if not any(jax.tree.leaves(data)):  # it is linear in the tangents and the cotangents
             return self
         problem = _nested(_with_probe(self.problem, Inputs.of(data)))
@@ -53,25 +52,25 @@ _flat = functools.lru_cache(maxsize=256)(_Flat)
 def _call(function: Callable[..., Any], problem: Problem, statics: tuple, *trees: Any) -> Any:
     leaves, structure = jax.tree.flatten(trees)
     flat = _flat(function, problem, statics, structure)
-    results = opaque.call(flat, problem.axis_names, *leaves)
+    results = primitive.call(flat, problem.group.axes, *leaves)
     return jax.tree.unflatten(flat.result, results)
 
 
-def _with_probe(problem: Problem, moving: Inputs) -> Problem:
+def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
     """The problem with its probes for one more derivative, by the `moving` inputs."""
     before = problem.probing
     if isinstance(problem.controller, ConstantStep):  # whose probe only tests the stability of an explicit method
-        only_y0 = Probing(1, jax.tree.map(lambda _: False, moving)._replace(y0=True))
+        only_y0 = Probing(1, jax.tree.map(lambda _: False, perturbed)._replace(y0=True))
         return problem if problem.solver.is_implicit else dataclasses.replace(problem, probing=only_y0)
     if before is None:
-        return dataclasses.replace(problem, probing=Probing(1, moving))
-    either = jax.tree.map(operator.or_, before.moving, moving)
+        return dataclasses.replace(problem, probing=Probing(1, perturbed))
+    either = jax.tree.map(operator.or_, before.perturbed, perturbed)
     return dataclasses.replace(problem, probing=Probing(before.order + 1, either))
 
 
-def _with_first_probe(problem: Problem, moving: Inputs, data: Data) -> Problem:
+def _with_first_probe(problem: Problem, perturbed: Inputs, data: Data) -> Problem:
     """As `_with_probe`, for a field that may have a reverse mode only."""
-    probed = _with_probe(problem, moving)
+    probed = _with_probe(problem, perturbed)
     if probed.probing is None or not problem.field.has_custom_vjp:
         return probed
     probed = dataclasses.replace(probed, probing=dataclasses.replace(probed.probing, lacks_forward_mode=True))
@@ -102,84 +101,88 @@ def _adjoint(problem: Problem) -> Any:
     return backsolve if isinstance(problem.adjoint, BacksolveAdjoint) else checkpoints
 
 
-def _plain(problem: Problem, data: Data) -> tuple[Outputs, Ending]:
+def _plain(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
     return integrate(system_of(_for_values(problem), data))[:2]
 
 
-def _forward(problem: Problem, moving: Inputs, data: Data) -> tuple[Outputs, Ending, list[Any]]:
+def _forward(problem: Problem, perturbed: Inputs, data: Data) -> tuple[Outputs, Termination, list[Any]]:
     """The solve for a derivative by the `moving` inputs, with the adjoint's store and the grounds for warnings."""
     system = system_of(problem, data)
     store = _adjoint(problem).observer(problem)
-    return integrate(system, store, stability.observer(system), jumps.observer(system, moving))
+    return integrate(system, store, stability_observer(system), jump_observer(system, perturbed))
 
 
-def _tangents(problem: Problem, moving: tuple[bool, ...], data: Data, solved: tuple, tangents: list[Array]) -> Outputs:
-    (outputs, ending, _), (leaves, structure), problem = solved, jax.tree.flatten(data), _nested(problem)
-    solve = opaque.Tangent(lambda *x: jax.tree.leaves(_plain(problem, jax.tree.unflatten(structure, x))[0]), moving)
+def _tangents(
+    problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, tangents: list[Array]
+) -> Outputs:
+    (outputs, termination, _), (leaves, structure), problem = solved, jax.tree.flatten(data), _nested(problem)
+    solve = primitive.Tangent(
+        lambda *x: jax.tree.leaves(_plain(problem, jax.tree.unflatten(structure, x))[0]), perturbed
+    )
     found = jax.tree.unflatten(jax.tree.structure(outputs), solve(*leaves, *tangents))
-    return select(ending.report.status <= Status.EVENT, found, jax.tree.map(jnp.zeros_like, found))
+    return select(termination.report.status <= Status.EVENT, found, jax.tree.map(jnp.zeros_like, found))
 
 
-def _cotangents(problem: Problem, moving: tuple[bool, ...], data: Data, solved: tuple, seeds: list[Array]) -> Any:
-    (outputs, ending, store), problem = solved, _for_values(problem)
+def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, seeds: list[Array]) -> Any:
+    (outputs, termination, store), problem = solved, _for_values(problem)
     structure: Any = jax.tree.structure(data)
     # What was not reached is NaN, and so its seed may be too.
     cleaned = [jnp.where(jnp.isnan(x), 0, seed) for x, seed in zip(jax.tree.leaves(outputs), seeds, strict=True)]
     found, report = _adjoint(problem).backward(
-        problem, data, jax.tree.unflatten(structure, moving), outputs, ending, store,
+        problem, data, jax.tree.unflatten(structure, perturbed), outputs, termination, store,
         jax.tree.unflatten(jax.tree.structure(outputs), cleaned),
     )  # fmt: skip
-    ok, leaves = ending.report.status <= Status.EVENT, jax.tree.leaves(data)
-    triples = zip(moving, structure.flatten_up_to(found), leaves, strict=True)
+    ok, leaves = termination.report.status <= Status.EVENT, jax.tree.leaves(data)
+    triples = zip(perturbed, structure.flatten_up_to(found), leaves, strict=True)
     return [jnp.zeros_like(x) if part is None else jnp.where(ok, part, 0) for m, part, x in triples if m], report
 
 
 @dataclass(frozen=True)
 class _Transpose:
     problem: Problem
-    moving: tuple[bool, ...]
+    perturbed: tuple[bool, ...]
     structure: Any
 
     def __call__(self, *leaves: Array) -> list[Array]:
         count = self.structure.num_leaves
         fixed = jax.tree.unflatten(self.structure, leaves[:count])
-        found, report = _call(_cotangents, self.problem, (self.moving,), *fixed, list(leaves[count:]))
+        found, report = _call(_cotangents, self.problem, (self.perturbed,), *fixed, list(leaves[count:]))
         if report is None or not self.problem.throw:
             return found
-        return raise_if_failed(found, report, Subject.of(self.problem, backward=True), self.problem.throw)
+        return raise_if_failed(found, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def run(problem: Problem, data: Data) -> tuple[Outputs, Ending]:
+def run(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
     return _call(_plain, problem, (), data)
 
 
 def _run_jvp(problem: Problem, primals: Sequence[Data], tangents: Sequence[Data]) -> tuple[Any, Any]:
     (data,), given = primals, jax.tree.leaves(tangents[0])
-    moving = tuple(not isinstance(t, SymbolicZero) and jax.typeof(t).dtype != jax.dtypes.float0 for t in given)
-    given = [t for t, m in zip(given, moving, strict=True) if m]
-    inputs = Inputs.of(jax.tree.unflatten(jax.tree.structure(data), moving))
+    perturbed = tuple(not isinstance(t, SymbolicZero) and jax.typeof(t).dtype != jax.dtypes.float0 for t in given)
+    given = [t for t, m in zip(given, perturbed, strict=True) if m]
+    inputs = Inputs.of(jax.tree.unflatten(jax.tree.structure(data), perturbed))
     problem = _with_first_probe(problem, inputs, data)
-    outputs, ending, (store, growth, jump) = _call(_forward, problem, (inputs,), data)
-    ok = ending.report.status <= Status.EVENT
-    y = stability.warn_if_unstable(growth, ok, system_of(problem, data), outputs.y)
-    outputs = outputs._replace(y=jumps.warn_if_crossed(jump, ok, problem.layout, y))
-    fixed = data, (outputs, ending, store)
+    outputs, termination, (store, growth, jump) = _call(_forward, problem, (inputs,), data)
+    ok = termination.report.status <= Status.EVENT
+    y = warn_if_unstable(growth, ok, system_of(problem, data), outputs.y)
+    outputs = outputs._replace(y=warn_if_crossed(jump, ok, problem.layout, y))
+    fixed = data, (outputs, termination, store)
     leaves, structure = jax.tree.flatten(fixed)
-    forwards = _flat(_tangents, problem, (moving,), jax.tree.structure((*fixed, given)))
+    forwards = _flat(_tangents, problem, (perturbed,), jax.tree.structure((*fixed, given)))
     effects = frozenset().union(*(f.jaxpr.effects for f in (problem.field, problem.event) if f))
-    found = opaque.linear_call(
+    found = primitive.linear_call(
         forwards,
-        _Transpose(problem, moving, structure),
+        _Transpose(problem, perturbed, structure),
         leaves,
         given,
         jax.tree.leaves(outputs),
         effects,
-        problem.axis_names,
+        problem.group.axes,
     )
-    return (outputs, ending), (
+    return (outputs, termination), (
         jax.tree.unflatten(jax.tree.structure(outputs), found),
-        zero_from_primal(ending, symbolic_zeros=True),
+        zero_from_primal(termination, symbolic_zeros=True),
     )
 
 

@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from densor._common.control_flow import row, select
 from densor._common.jax_compat import vary_like
-from densor.ode.collectives import Group
-from densor.ode.options import ConstantStep
-from densor.ode.problem import System, gap
-from densor.ode.status import Cause, Evidence
+from densor.ode.lockstep import DeviceGroup, compute_if
+from densor.ode.options import ConstantStep, PIDController
+from densor.ode.problem import System, resolution
+from densor.ode.status import RUNNING, STATUS_OF, STUCK, Cause, Evidence, Status
+from densor.ode.stepping import Point
 
 _HALVINGS, _POWERS, _REACH = 14, 6, 4
 _HOPELESS_TOLERANCE = 0.01  # of the state's own rounding
@@ -40,7 +41,7 @@ def no_evidence(y: Array) -> Evidence:
     return Evidence(jnp.int32(Cause.NONE), jnp.int32(0), *[jnp.zeros((), y.dtype)] * 2)
 
 
-def first_of(findings: list[Finding], y: Array, group: Group) -> Evidence:
+def first_evidence(findings: list[Finding], y: Array, group: DeviceGroup) -> Evidence:
     """The evidence of the first finding that holds, on any device of `group`."""
     found = jnp.int32(Cause.NONE), jnp.zeros_like(y), jnp.zeros_like(y)
     for holds, cause, *vectors in reversed(findings):
@@ -50,7 +51,7 @@ def first_of(findings: list[Finding], y: Array, group: Group) -> Evidence:
         found = select(holds, (jnp.int32(cause), size, measure), found)
     component = lax.argmax(jnp.abs(found[1]), 0, jnp.int32)
     evidence = Evidence(found[0], component, row(y, component), row(found[2], component))
-    return group.from_least(jnp.where(evidence.cause == Cause.NONE, len(Cause), evidence.cause), evidence)
+    return group.from_lowest_rank(jnp.where(evidence.cause == Cause.NONE, len(Cause), evidence.cause), evidence)
 
 
 def nonfinite_in(cause: Cause, values: Array, provided: Any = True) -> Finding:
@@ -70,7 +71,7 @@ class _Neighbourhood:
 
     def __init__(self, system: System, t: Array, y: Array, h: Array) -> None:
         self.field, self.t, self.y, self.scale = system.field_from(t), t, y, system.scale(y)
-        self.h, self.group = jnp.maximum(h, gap(t)), system.problem.group
+        self.h, self.group = jnp.maximum(h, resolution(t)), system.problem.group
         self.dt = self.h.astype(y.dtype)
         self.slope = self.field(t, y)
         # Just before and after in time, and then ahead along the slope, ever further.
@@ -163,6 +164,69 @@ def diagnose(system: System, t: Array, y: Array, symptoms: Symptoms) -> Evidence
             else around.fastest_mode()
         ),
         Finding(symptoms.nonfinite, Cause.BAD_STAGE),
-        Finding(symptoms.stuck, Cause.TIME, 0, gap(t)),
+        Finding(symptoms.stuck, Cause.TIME, 0, resolution(t)),
     ]
-    return first_of(findings, y, system.problem.group)
+    return first_evidence(findings, y, system.problem.group)
+
+
+WINDOW = 256  # attempts
+_MIN_STREAK = 4 * WINDOW
+# The steps to go that count as huge, and the product of those with the steps spent that ends the waiting.
+# Stiffness gets more patience, since it often passes and its steps are at least right.
+_LIMITS, _STIFF_LIMITS = (1e5, 1e9), (1e7, 1e14)
+_ENDLESS = 1e12, 256 * WINDOW  # so many steps to go, for so long, need no cause
+
+
+class Window(NamedTuple):
+    t: Array  # at its start
+    attempts: Array
+    nonfinite: Array
+    unconverged: Array
+
+
+class StallMonitor(NamedTuple):
+    slow: Array  # attempts in a row with a huge number to go
+    first_h: Array  # the mean size when they began
+    streak: Array  # roughly, those of them with a cause
+    evidence: Evidence
+
+
+def start_monitor(point: Point) -> StallMonitor:
+    zero = jnp.zeros((), jnp.float32)
+    return StallMonitor(zero, jnp.zeros_like(point.t), zero, no_evidence(point.y))
+
+
+def status_of(cause: Array) -> Array:
+    return row(jnp.asarray(np.array([STATUS_OF[each] for each in Cause], np.int32)), cause)
+
+
+def check(
+    system: System, watch: StallMonitor, window: Window, point: Point, last: Symptoms, status: Array
+) -> tuple[StallMonitor, Array]:
+    """The watch and the status after a window. `last` is what its last attempt showed."""
+    problem, (t, y, t1) = system.problem, lax.stop_gradient((point.t, point.y, system.data.t1))
+    running, attempts = status == RUNNING, window.attempts.astype(jnp.float32)
+    h = lax.stop_gradient(t - window.t) / jnp.maximum(window.attempts, 1).astype(t.dtype)
+    first_h = jnp.where(watch.slow > 0, watch.first_h, h)
+    growth = (h / first_h - 1).astype(jnp.float32)
+    to_go = jnp.minimum(((t1 - t) / h).astype(jnp.float32), jnp.where(growth > 0, 2 * watch.slow / growth, jnp.inf))
+    watched = problem.detect_stalls and isinstance(problem.controller, PIDController)
+    slow = running & watched & ((t1 - t) > _LIMITS[0] * h)
+
+    stuck = status == STUCK
+    often = Symptoms(h, stuck, 10 * window.nonfinite > window.attempts, 10 * window.unconverged > window.attempts)
+    ended = (window.attempts > 0) & (stuck | (status == Status.MAX_STEPS) | (status == Status.MIN_STEP))
+    symptoms = select(ended & (status != Status.MAX_STEPS), last._replace(stuck=stuck), often)
+    found = compute_if(slow | ended, lambda: lax.stop_gradient(diagnose(system, t, y, symptoms)), no_evidence(y))
+
+    caused = slow & (found.cause != Cause.NONE)
+    streak = jnp.where(caused, watch.streak + attempts, 0.9 * watch.streak)
+    huge, patience = (jnp.where(found.cause == Cause.STIFF, *pair) for pair in zip(_STIFF_LIMITS, _LIMITS, strict=True))
+    stalled = caused & (streak >= _MIN_STREAK) & (to_go > huge) & (streak * to_go > patience)
+    endless = slow & ~caused & (to_go > _ENDLESS[0]) & (watch.slow > _ENDLESS[1])
+    found = select(endless, found._replace(cause=jnp.int32(Cause.ENDLESS)), found)
+
+    # A state can outgrow its absolute tolerance.
+    fails = (stuck & ended) | stalled | endless | (slow & (found.cause == Cause.TOLERANCE))
+    watch_after = StallMonitor(jnp.where(slow, watch.slow + attempts, 0), first_h, streak, found)
+    return select(running | ended, watch_after, watch), jnp.where(fails, status_of(found.cause), status)

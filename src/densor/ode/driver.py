@@ -7,18 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from densor._common.control_flow import row, select, with_row
-from densor.ode import watch
-from densor.ode.diagnosis import Finding, Symptoms, first_of, nonfinite_in, tolerance_too_fine
-from densor.ode.loops import own_turn, repeat, when
+from densor.ode import diagnosis, events
+from densor.ode.diagnosis import Finding, Symptoms, Window, first_evidence, nonfinite_in, tolerance_too_fine
+from densor.ode.lockstep import compute_if, member_is_active, while_any
 from densor.ode.options import ConstantStep, PIDController
-from densor.ode.probes import with_direction
-from densor.ode.problem import System, gap
+from densor.ode.probes import with_perturbation
+from densor.ode.problem import System, resolution
 from densor.ode.solvers.base import Step, interpolate
-from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Report, Status
-from densor.ode.stepping import Attempt, Point, after, attempt, first_point
+from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Outputs, Report, Status, Termination
+from densor.ode.stepping import Attempt, Point, advance, attempt_step, first_point
 
 _RECENT = 5
-_ROUNDINGS = 2  # how far from 0 the event function may be at the start, and still count as 0
 
 
 class Observer(NamedTuple):
@@ -29,30 +28,6 @@ class Observer(NamedTuple):
 
 
 _NO_OBSERVER = Observer(lambda _: None, lambda *_: None)
-
-
-class Outputs(NamedTuple):
-    """What has derivatives. After an event, all stops before the step that holds it. The rest is NaN."""
-
-    t: Array
-    y: Array
-    ys: Array | None  # at the save times
-    step_ts: Array | None  # at the end of each step
-    step_ys: Array | None
-    step_rows: Array | None
-
-    def with_step(self, place: Array, t: Array, y: Array, rows: Array) -> "Outputs":
-        """With a step recorded at `place`, in those buffers that are kept."""
-        pairs = zip((self.step_ts, self.step_ys, self.step_rows), (t, y, rows), strict=True)
-        ts, ys, all_rows = (None if buffer is None else with_row(buffer, place, value) for buffer, value in pairs)
-        return self._replace(step_ts=ts, step_ys=ys, step_rows=all_rows)
-
-
-class Ending(NamedTuple):
-    report: Report
-    event_end: Array  # the end of the step that holds the event
-    event_sign: Array  # the event function's value before that step
-    saved: Array  # how many save times were passed
 
 
 class _Loop(NamedTuple):
@@ -66,7 +41,7 @@ class _Loop(NamedTuple):
     last: Symptoms
     rejected: Array
     evaluations: Array
-    window: watch.Window
+    window: Window
     observed: list[Any]
 
 
@@ -76,55 +51,36 @@ def interpolant_if(needed: Array, system: System, t: Array, y: Array, h: Array, 
     def compute() -> Array:
         return solver.interpolant(system.context(t, y), t, y, h, step.stages)
 
-    return compute() if system.problem.dense else when(needed, compute, jnp.zeros((solver.degree, len(y)), y.dtype))
+    return (
+        compute() if system.problem.dense else compute_if(needed, compute, jnp.zeros((solver.degree, len(y)), y.dtype))
+    )
 
 
-def _save(system: System, loop: _Loop, tried: Attempt, counts: Array) -> tuple[Outputs, Array, Any]:
+def _save(system: System, loop: _Loop, attempt: Attempt, counts: Array) -> tuple[Outputs, Array, Any]:
     """The outputs after a step, how many save times have been passed, and the evaluations that this took."""
     problem, ts, point, outputs = system.problem, system.data.ts, loop.point, loop.outputs
-    h, saved, dtype = tried.end - point.t, loop.saved, point.y.dtype
+    h, saved, dtype = attempt.end - point.t, loop.saved, point.y.dtype
 
     def is_due(number: Array) -> Array:
-        return jnp.array(False) if ts is None else counts & (number < len(ts)) & (row(ts, number) <= tried.end)
+        return jnp.array(False) if ts is None else counts & (number < len(ts)) & (row(ts, number) <= attempt.end)
 
     def save_one(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         assert ts is not None
         ys, number = carry
-        due = own_turn(is_due(number))
+        due = member_is_active(is_due(number))
         value = interpolate(rows, point.y, h.astype(dtype), (row(ts, number) - point.t).astype(dtype))
         return with_row(ys, jnp.where(due, number, len(ts)), value), number + due.astype(jnp.int32)
 
     due = is_due(saved)
-    rows = interpolant_if(due, system, point.t, point.y, h, tried.step) if ts is not None or problem.dense else point.y
+    rows = (
+        interpolant_if(due, system, point.t, point.y, h, attempt.step) if ts is not None or problem.dense else point.y
+    )
     if ts is not None:
-        ys, saved = repeat(lambda carry: is_due(carry[1]), save_one, (outputs.ys, saved), point.y)
+        ys, saved = while_any(lambda carry: is_due(carry[1]), save_one, (outputs.ys, saved), point.y)
         outputs = outputs._replace(ys=ys)
     place = jnp.where(counts, point.taken, problem.capacity)
     evaluations = problem.solver.interpolant_evaluations * (due | problem.dense).astype(jnp.int32)
-    return outputs.with_step(place, tried.end, tried.step.y, rows), saved, evaluations
-
-
-def crosses(system: System, before: Array, now: Array) -> Array:
-    """Whether the event fires as its function goes from the value `before` to the value `now`."""
-    rises, falls = (before < 0) & (now >= 0), (before > 0) & (now <= 0)
-    return {1: rises, -1: falls, 0: rises | falls}[system.problem.event_direction]
-
-
-def _event_at_start(system: System, point: Point) -> tuple[Array, Array]:
-    """The event function's value at the start, and the size below which rounding leaves its sign open.
-
-    A solve that is restarted from an event begins within rounding of the zero, on either side. The function is tried on
-    states that are a few roundings away, in three patterns since any one of them might leave it unchanged.
-    """
-    t, y, h, slope = lax.stop_gradient((point.t, point.y, point.h, system.problem.solver.slope(point.memory)))
-    h = jnp.minimum(h, lax.stop_gradient(system.data.t1) - t).astype(y.dtype)
-    alternating = 1 - 2 * (jnp.arange(len(y)) % 2).astype(y.dtype)
-    nudges = jnp.stack([0 * y, y, alternating * y, jnp.sign(slope) * jnp.abs(y) + h * slope])
-    states = y[None] + _ROUNDINGS * jnp.finfo(y.dtype).eps * nudges
-    values = lax.stop_gradient(lax.map(lambda state: system.event(t, state), states))
-    changes = jnp.abs(values - values[0])
-    noise = jnp.max(jnp.where(jnp.isfinite(changes), changes, 0))
-    return jnp.where(jnp.abs(values[0]) <= noise, 0, values[0]), noise
+    return outputs.with_step(place, attempt.end, attempt.step.y, rows), saved, evaluations
 
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
@@ -142,40 +98,42 @@ def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: A
 
 
 def _is_active(loop: _Loop) -> Array:
-    return (loop.status == RUNNING) & (loop.window.attempts < watch.WINDOW)
+    return (loop.status == RUNNING) & (loop.window.attempts < diagnosis.WINDOW)
 
 
-def _advance(system: System, observers: Sequence[Observer], noise: Array, loop: _Loop) -> _Loop:
-    point, active, window = loop.point, own_turn(_is_active(loop)), loop.window
-    tried, sign, fires = attempt(system, point), loop.sign, jnp.array(False)
+def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: _Loop) -> _Loop:
+    point, active, window = loop.point, member_is_active(_is_active(loop)), loop.window
+    attempt, sign, fires = attempt_step(system, point), loop.sign, jnp.array(False)
     if system.problem.event is not None:
-        value, group = lax.stop_gradient(system.event(tried.end, tried.step.y)), system.problem.group
+        value, group = lax.stop_gradient(system.event(attempt.end, attempt.step.y)), system.problem.group
         defined = group.all(~jnp.isnan(value))
-        tried = tried._replace(accepted=tried.accepted & defined, finite=tried.finite & defined)
-        fires = tried.accepted & group.any(crosses(system, sign, value))
+        attempt = attempt._replace(accepted=attempt.accepted & defined, finite=attempt.finite & defined)
+        fires = attempt.accepted & group.any(events.crosses(system, sign, value))
         # A function with a jump, such as a sign, may never exceed its noise. A few steps on, it is trusted anyway.
         has_left = (sign != 0) | (jnp.abs(value) >= noise) | (point.taken >= 8)
-        sign = jnp.where(tried.accepted & ~fires & has_left, value, sign)
-    counts = active & tried.accepted & ~fires
-    outputs, saved, evaluations = _save(system, loop, tried, counts)
-    point_after, stuck = after(system, point, tried, active & ~fires)
-    h, unconverged = lax.stop_gradient(tried.end - point.t), ~jnp.asarray(tried.step.converged)
+        sign = jnp.where(attempt.accepted & ~fires & has_left, value, sign)
+    counts = active & attempt.accepted & ~fires
+    outputs, saved, evaluations = _save(system, loop, attempt, counts)
+    point_after, stuck = advance(system, point, attempt, active & ~fires)
+    h, unconverged = lax.stop_gradient(attempt.end - point.t), ~jnp.asarray(attempt.step.converged)
     changed = loop._replace(
-        status=_status(system, loop, tried.accepted & (tried.end >= system.data.t1), fires, stuck),
+        status=_status(system, loop, attempt.accepted & (attempt.end >= system.data.t1), fires, stuck),
         sign=sign,
-        end=lax.stop_gradient(tried.end),
+        end=lax.stop_gradient(attempt.end),
         recent=(*loop.recent[1:], h),
-        last=Symptoms(h, stuck, ~tried.finite, unconverged),
-        rejected=loop.rejected + (~tried.accepted).astype(jnp.int32),
-        evaluations=loop.evaluations + tried.evaluations + evaluations,
-        window=watch.Window(
+        last=Symptoms(h, stuck, ~attempt.finite, unconverged),
+        rejected=loop.rejected + (~attempt.accepted).astype(jnp.int32),
+        evaluations=loop.evaluations + attempt.evaluations + evaluations,
+        window=Window(
             window.t,
             window.attempts + 1,
-            window.nonfinite + (~tried.finite).astype(jnp.int32),
+            window.nonfinite + (~attempt.finite).astype(jnp.int32),
             window.unconverged + unconverged.astype(jnp.int32),
         ),
     )
-    observed = [each.observe(state, point, tried, counts) for each, state in zip(observers, loop.observed, strict=True)]
+    observed = [
+        each.observe(state, point, attempt, counts) for each, state in zip(observers, loop.observed, strict=True)
+    ]
     return select(active, changed, loop)._replace(point=point_after, outputs=outputs, saved=saved, observed=observed)
 
 
@@ -201,7 +159,7 @@ def _refusal(system: System, point: Point, sign: Array) -> Evidence:
         Finding(jnp.isnan(sign), Cause.BAD_EVENT),
         tolerance_too_fine(system, point.y),
     ]
-    return lax.stop_gradient(first_of(findings, point.y, group))
+    return lax.stop_gradient(first_evidence(findings, point.y, group))
 
 
 def _buffers(system: System, point: Point) -> Outputs:
@@ -220,41 +178,41 @@ def _buffers(system: System, point: Point) -> Outputs:
     )
 
 
-def _ending(system: System, loop: _Loop, found: Evidence) -> Ending:
+def _ending(system: System, loop: _Loop, found: Evidence) -> Termination:
     data, point = system.data, loop.point
     t, t0, t1 = (data.direction * t for t in (point.t, data.t0, data.t1))
     accepted = point.taken + (loop.status == Status.EVENT).astype(jnp.int32)
     report = Report(loop.status, found, t, t0, t1, jnp.stack(loop.recent), accepted, loop.rejected, loop.evaluations)
-    return lax.stop_gradient(Ending(report, loop.end, loop.sign, loop.saved))
+    return lax.stop_gradient(Termination(report, loop.end, loop.sign, loop.saved))
 
 
-def integrate(system: System, *observers: Observer | None) -> tuple[Outputs, Ending, list[Any]]:
+def integrate(system: System, *observers: Observer | None) -> tuple[Outputs, Termination, list[Any]]:
     """Solve, and also return the last state of each observer."""
-    system, present = with_direction(system), [observer or _NO_OBSERVER for observer in observers]
+    system, present = with_perturbation(system), [observer or _NO_OBSERVER for observer in observers]
     point, evaluations = first_point(system)
     t, zero, no = lax.stop_gradient(point.t), jnp.int32(0), jnp.array(False)
     sign = noise = jnp.zeros((), point.y.dtype)
     if system.problem.event is not None:
-        sign, noise = _event_at_start(system, point)
+        sign, noise = events.value_at_start(system, point)
         if isinstance(system.problem.controller, PIDController) and system.data.dt0 is not None:
             # From a zero, a long first step could pass the next one unseen. Steps soon grow back.
-            short = jnp.maximum(1e-4 * jnp.minimum(point.h, lax.stop_gradient(system.data.t1) - t), 4 * gap(t))
+            short = jnp.maximum(1e-4 * jnp.minimum(point.h, lax.stop_gradient(system.data.t1) - t), 4 * resolution(t))
             point = point._replace(h=jnp.where(system.problem.group.any(sign == 0), short, point.h))
     refusal = _refusal(system, point, sign)
-    status = jnp.where(refusal.cause == Cause.NONE, jnp.int32(RUNNING), watch.status_of(refusal.cause))
+    status = jnp.where(refusal.cause == Cause.NONE, jnp.int32(RUNNING), diagnosis.status_of(refusal.cause))
     loop = _Loop(
         point, status, _buffers(system, point), zero, sign, t, (jnp.zeros_like(t),) * _RECENT, Symptoms(t, no, no, no),
-        zero, jnp.int32(evaluations), watch.Window(t, zero, zero, zero), [each.start(point) for each in present],
+        zero, jnp.int32(evaluations), Window(t, zero, zero, zero), [each.start(point) for each in present],
     )  # fmt: skip
 
-    def run_window(carry: tuple[_Loop, watch.Watch]) -> tuple[_Loop, watch.Watch]:
+    def run_window(carry: tuple[_Loop, diagnosis.StallMonitor]) -> tuple[_Loop, diagnosis.StallMonitor]:
         loop, watched = carry
-        loop = loop._replace(window=watch.Window(lax.stop_gradient(loop.point.t), zero, zero, zero))
-        loop = repeat(_is_active, lambda loop: _advance(system, present, noise, loop), loop, point.y)
-        watched, status = watch.check(system, watched, loop.window, loop.point, loop.last, loop.status)
+        loop = loop._replace(window=Window(lax.stop_gradient(loop.point.t), zero, zero, zero))
+        loop = while_any(_is_active, lambda loop: _iterate(system, present, noise, loop), loop, point.y)
+        watched, status = diagnosis.check(system, watched, loop.window, loop.point, loop.last, loop.status)
         return loop._replace(status=status), watched
 
-    watched = watch.start_watch(point)._replace(evidence=refusal)
-    loop, watched = repeat(lambda carry: carry[0].status == RUNNING, run_window, (loop, watched), point.y)
+    watched = diagnosis.start_monitor(point)._replace(evidence=refusal)
+    loop, watched = while_any(lambda carry: carry[0].status == RUNNING, run_window, (loop, watched), point.y)
     outputs = Outputs(loop.point.t, loop.point.y, *(x if x is None else x[:-1] for x in loop.outputs[2:]))
     return outputs, _ending(system, loop, watched.evidence), loop.observed

@@ -25,9 +25,9 @@ from jax import Array, lax
 
 from densor._common.jax_compat import vary_like
 from densor._common.pytrees import subtrees
-from densor.ode.loops import when
+from densor.ode.lockstep import compute_if
 from densor.ode.options import ConstantStep
-from densor.ode.problem import Inputs, System, gap
+from densor.ode.problem import Inputs, Perturbation, System, resolution
 from densor.ode.solvers.base import Step
 
 Extra = TypeVar("Extra")
@@ -47,20 +47,12 @@ _NOISE, _NOISE_PERIOD = 1e-3, 509
 _STABILITY_MARGIN = 0.8
 
 
-class Probe(NamedTuple):
+class StepState(NamedTuple):
     """A derivative of the time, the state and the solver's memory."""
 
     t: Any  # None if no time is differentiated, since the field need not have a derivative by time
     y: Array
     memory: Any
-
-
-class Direction(NamedTuple):
-    """What is constant about the probes of one solve."""
-
-    inputs: Inputs  # None for an input that is not differentiated
-    noise: Array  # random numbers, of which each step takes a window as long as the state
-    unit: Array  # the least size of a differentiated parameter, or 1 if that is more
 
 
 def _random_like(x: Array, seed: int) -> Array:
@@ -72,19 +64,19 @@ def _random_like(x: Array, seed: int) -> Array:
     return vary_like(jnp.resize(numbers, x.shape) if x.size > len(numbers) else numbers.reshape(x.shape), x)
 
 
-def with_direction(system: System) -> System:
+def with_perturbation(system: System) -> System:
     """Choose the direction of the probes, if the solve has any."""
     if system.problem.probing is None:
         return system
-    moving, structure = jax.tree.flatten(system.problem.probing.moving)
+    perturbed, structure = jax.tree.flatten(system.problem.probing.perturbed)
     values = jax.tree.leaves(Inputs.of(system.data))
-    parts = [_random_like(x, n) if moves else None for n, (moves, x) in enumerate(zip(moving, values, strict=True))]
+    parts = [_random_like(x, n) if moves else None for n, (moves, x) in enumerate(zip(perturbed, values, strict=True))]
     inputs, dtype = jax.tree.unflatten(structure, parts), system.data.y0.dtype
     pairs = zip(inputs.constants, lax.stop_gradient(system.data.constants), strict=True)
     sizes = [jnp.min(jnp.abs(x)).astype(dtype) for part, x in pairs if part is not None and part.size]
     unit = jnp.maximum(jnp.min(jnp.stack(sizes)), 1) if sizes else jnp.ones((), dtype)
     noise = _random_like(jnp.pad(system.data.y0, (0, _NOISE_PERIOD)), len(parts))
-    return dataclasses.replace(system, direction=Direction(inputs, noise, unit))
+    return dataclasses.replace(system, perturbation=Perturbation(inputs, noise, unit))
 
 
 def _derivatives(function: Callable[[Any], tuple[Any, Extra]], path: Sequence[Any]) -> tuple[list[Any], Extra]:
@@ -110,26 +102,26 @@ def _differentiate(
 
 
 def _along_probes(
-    function: Callable[[System, Probe], tuple[Any, Extra]], system: System, path: Sequence[Probe]
+    function: Callable[[System, StepState], tuple[Any, Extra]], system: System, path: Sequence[StepState]
 ) -> tuple[list[Any], Extra]:
     """The value and the derivatives of `function`, where `path` is a point and then its probes."""
     assert system.problem.probing is not None
     t, is_timed = path[0].t, system.problem.probing.is_timed
-    direction = system.direction.inputs._replace(y0=None, t0=None)  # those two act through the point
-    moving, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
+    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # those two act through the point
+    perturbed, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
     values = subtrees(structure, Inputs.of(system.data))
 
-    def moved(arguments: tuple[list[Array], Probe]) -> tuple[Any, Extra]:
+    def moved(arguments: tuple[list[Array], StepState]) -> tuple[Any, Extra]:
         given = iter(arguments[0])
-        merged = [x if part is None else next(given) for part, x in zip(moving, values, strict=True)]
+        merged = [x if part is None else next(given) for part, x in zip(perturbed, values, strict=True)]
         data = system.data._replace(**jax.tree.unflatten(structure, merged)._asdict())
         point = arguments[1] if is_timed else arguments[1]._replace(t=t)
         return function(dataclasses.replace(system, data=data), point)
 
-    speeds = [part for part in moving if part is not None]
-    start = [x for part, x in zip(moving, values, strict=True) if part is not None]
+    speeds = [part for part in perturbed if part is not None]
+    start = [x for part, x in zip(perturbed, values, strict=True) if part is not None]
     straight_line = [start, speeds, *[list(map(jnp.zeros_like, speeds))] * (len(path) - 2)]
-    points = [Probe(point.t if is_timed else None, point.y, point.memory) for point in path]
+    points = [StepState(point.t if is_timed else None, point.y, point.memory) for point in path]
     return _differentiate(system, moved, vary_like(list(zip(straight_line, points, strict=True))))
 
 
@@ -143,41 +135,41 @@ def _tolerance(system: System, y: Array, size: Array) -> Array:
     Its absolute part is the state's, for a change in the parameters of their own size or of 1, whichever is more.
     """
     data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.problem.solver.probe_tolerance
-    absolute = (strictness * _ABSOLUTE_FRACTION * data.atol + eps * jnp.abs(y)) / system.direction.unit
+    absolute = (strictness * _ABSOLUTE_FRACTION * data.atol + eps * jnp.abs(y)) / system.perturbation.unit
     return absolute + jnp.maximum(strictness * data.rtol, _FEWEST_ROUNDINGS * eps) * size
 
 
-def first_probes(system: System) -> tuple[Probe, ...]:
+def first_probes(system: System) -> tuple[StepState, ...]:
     """The probes at the start of the solve."""
     if system.problem.probing is None:
         return ()
     system = _fixed(system)
-    t, y, direction = system.data.t0, system.data.y0, system.direction.inputs
+    t, y, direction = system.data.t0, system.data.y0, system.perturbation.inputs
     start = jnp.zeros_like(y) if direction.y0 is None else direction.y0
-    return extended(system, t, y, (Probe(direction.t0, start, None),))
+    return extended(system, t, y, (StepState(direction.t0, start, None),))
 
 
 def can_probe(system: System) -> bool:
     """Whether the field's derivative can be taken along a probe. A `custom_vjp` rule that is not linear prevents it."""
     try:
-        jax.eval_shape(lambda: first_probes(with_direction(system)))
+        jax.eval_shape(lambda: first_probes(with_perturbation(system)))
     except Exception:  # JAX has no one error for a transpose that it lacks
         return False
     return True
 
 
-def extended(system: System, t: Array, y: Array, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
+def extended(system: System, t: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
     """Add the probes of higher order that the solve needs, starting from 0, and give a memory to any that has none."""
     system, (t, y), probing = _fixed(system), lax.stop_gradient((t, y)), system.problem.probing
     assert probing is not None
-    probes = (*probes, *[Probe(None, jnp.zeros_like(y), None)] * (probing.order - len(probes)))
+    probes = (*probes, *[StepState(None, jnp.zeros_like(y), None)] * (probing.order - len(probes)))
     if probing.is_timed:
         probes = tuple(probe._replace(t=jnp.zeros_like(t)) if probe.t is None else probe for probe in probes)
 
-    def memory(system: System, at: Probe) -> tuple[Any, None]:
+    def memory(system: System, at: StepState) -> tuple[Any, None]:
         return system.problem.solver.start(system.context(at.t, at.y), at.t, at.y), None
 
-    path = [Probe(t, y, None), *(probe._replace(memory=None) for probe in probes)]
+    path = [StepState(t, y, None), *(probe._replace(memory=None) for probe in probes)]
     # The field may have no derivative at the start alone, as sqrt(y) has none at 0.
     found = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
     complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, found, strict=True))
@@ -187,24 +179,24 @@ def extended(system: System, t: Array, y: Array, probes: tuple[Probe, ...]) -> t
 Taken = tuple[Array, Step, Any, Any]  # the end of a step, the step, the memory after it, and its evaluations
 
 
-class Probed(NamedTuple):
+class ProbeUpdate(NamedTuple):
     """What a step has done to the probes."""
 
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[StepState, ...] = ()
     error: Array | None = None  # the largest, in tolerances
     longest: Array | None = None  # a bound on the size of the next step
 
 
 def step_with_probes(
-    take_step: Callable[..., Taken], system: System, start: Probe, probes: tuple[Probe, ...], end: Array
-) -> tuple[Taken, Probed]:
+    take_step: Callable[..., Taken], system: System, start: StepState, probes: tuple[StepState, ...], end: Array
+) -> tuple[Taken, ProbeUpdate]:
     """Take the step from `start` to `end`, and carry the probes along it."""
     probing = system.problem.probing
     assert probing is not None
 
-    def advance(system: System, at: Probe) -> tuple[tuple[Probe, tuple[Array, ...]], Taken]:
+    def advance(system: System, at: StepState) -> tuple[tuple[StepState, tuple[Array, ...]], Taken]:
         taken = reached, step, memory, _ = take_step(system, *at, end)
-        return (Probe(reached if probing.is_timed else None, step.y, memory), step.errors), taken
+        return (StepState(reached if probing.is_timed else None, step.y, memory), step.errors), taken
 
     # When this solve is itself differentiated, the probes must stay out of that derivative. So the step is taken twice.
     if probing.is_nested:
@@ -215,14 +207,14 @@ def step_with_probes(
         (_, *found), taken = _along_probes(advance, system, [start, *probes])
     moved = tuple(probe for probe, _ in found)
     if isinstance(system.problem.controller, ConstantStep):
-        return taken, Probed(moved)
+        return taken, ProbeUpdate(moved)
     errors = [_error(system, start, end, before, *after) for before, after in zip(probes, found, strict=True)]
     y, (first, estimates) = lax.stop_gradient(taken[1].y), found[0]
     longest = _damping_size(system, start.t, end, y, probes[0], first, estimates[0])
-    return taken, Probed(moved, jnp.max(jnp.stack(errors)), longest)
+    return taken, ProbeUpdate(moved, jnp.max(jnp.stack(errors)), longest)
 
 
-def for_next_step(system: System, number: Array, y: Array, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
+def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
     """Add fresh noise to the first probe after step `number`, so that every mode stays excited in it.
 
     Otherwise a fast mode would decay below the probe's rounding, or never be reached by the parameters. Steps could
@@ -238,7 +230,7 @@ def for_next_step(system: System, number: Array, y: Array, probes: tuple[Probe, 
     else:
         size = _NOISE * _tolerance(system, y, jnp.abs(first.y)) + jnp.finfo(y.dtype).eps * jnp.abs(first.y)
     offset = lax.rem(number, jnp.int32(_NOISE_PERIOD))
-    noise = lax.dynamic_slice_in_dim(system.direction.noise, offset, len(y), allow_negative_indices=False)
+    noise = lax.dynamic_slice_in_dim(system.perturbation.noise, offset, len(y), allow_negative_indices=False)
     return first._replace(y=first.y + size * noise), *others
 
 
@@ -253,16 +245,18 @@ def _slack(system: System) -> Array:
     return by_size * jnp.clip((1e-5 / system.data.rtol) ** 0.125, 0.5, 2)
 
 
-def _error(system: System, start: Probe, end: Array, before: Probe, after: Probe, errors: Sequence[Array]) -> Array:
+def _error(
+    system: System, start: StepState, end: Array, before: StepState, after: StepState, errors: Sequence[Array]
+) -> Array:
     """The error of one probe over the step from `start` to `end`, in tolerances."""
     data, solver, info = system.data, system.problem.solver, jnp.finfo(start.y.dtype)
     size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
     # A probe's slope jumps at a kink of the field, and no step can place that jump more finely than time is resolved.
     speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
-    scale = _tolerance(system, start.y, _slack(system) * size) + gap(end).astype(size.dtype) * speed
+    scale = _tolerance(system, start.y, _slack(system) * size) + resolution(end).astype(size.dtype) * speed
     # A long step may overflow, and must be shortened. But if even the shortest step leaves a component that is not
     # finite, that derivative does not exist. It then shows in the result, and no longer counts here.
-    shortest = jnp.maximum(4 * gap(end), info.eps**2 * (data.t1 - data.t0))
+    shortest = jnp.maximum(4 * resolution(end), info.eps**2 * (data.t1 - data.t0))
     existed = jnp.isfinite(before.y) & jnp.isfinite(solver.slope(before.memory))
     penalty = jnp.where(existed & (end - start.t > shortest), math.inf, 0).astype(size.dtype)
     ratios = [error / jnp.maximum(scale, info.tiny) for error in errors]
@@ -271,7 +265,9 @@ def _error(system: System, start: Probe, end: Array, before: Probe, after: Probe
     )
 
 
-def _damping_size(system: System, t: Array, end: Array, y: Array, probe: Probe, after: Probe, error: Array) -> Array:
+def _damping_size(
+    system: System, t: Array, end: Array, y: Array, probe: StepState, after: StepState, error: Array
+) -> Array:
     """A bound on the next step's size, if the probe's `error` from `t` to `(end, y)` is that of a fast mode.
 
     Error control alone settles on steps at the edge of stability, which leave a decaying mode at the size of the
@@ -296,4 +292,4 @@ def _damping_size(system: System, t: Array, end: Array, y: Array, probe: Probe, 
         # A Jacobian that is far from normal can feign a fast mode, so a step is shortened only a little at a time.
         return jnp.where(cosine < -0.9, jnp.maximum(_STABILITY_MARGIN * limit / rate, 0.75 * h), unlimited)
 
-    return when(group.rms(still) < 0.1, bound, unlimited)
+    return compute_if(group.rms(still) < 0.1, bound, unlimited)

@@ -1,7 +1,7 @@
-"""A solve as a static `Problem` and arrays of `Data`, and the flat, forward-running `System` that they make."""
+"""The user's functions as jaxprs, with all the arrays that they hold or close over made explicit."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +9,57 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor._common import jax_compat, jaxprs
+from densor._common.arguments import call_user_function
 from densor._common.flattening import FlatLayout
-from densor.ode.collectives import Group
-from densor.ode.loops import with_tangent
+from densor._common.pytrees import StaticPart, partition
+from densor.ode.lockstep import DeviceGroup, with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, PIDController
 from densor.ode.solvers.base import Context, Solver
-from densor.ode.tracing import Traced
+from densor.whole_loops.limits import equations
+
+
+class TracedFunction(NamedTuple):
+    """A function of `(constants, t, leaves of y)`. The constants are its own, and then those of `args`."""
+
+    jaxpr: Any
+    output: FlatLayout
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(self.jaxpr))
+
+    def __call__(self, constants: Sequence[Array], t: Array, leaves: Sequence[Array]) -> list[Array]:
+        closed = len(self.jaxpr.constvars)
+        found = jax_compat.evaluate(self.jaxpr, constants[:closed], *constants[closed:], t, *leaves)
+        return list(map(jax_compat.unsharded, found))
+
+
+@functools.lru_cache(maxsize=128)
+def _jitted(name: str, skeleton: StaticPart, y_structure: Any) -> Any:
+    def traced(arrays: list[Array], t: Array, y: list[Array]) -> Any:
+        function, args = skeleton.fill(arrays)
+        form = f"{name}(t, y, args), with `args` as one argument"
+        found = call_user_function(name, form, function, t, jax.tree.unflatten(y_structure, y), args)
+        return _as_arrays(found, jax.tree.unflatten(y_structure, y))
+
+    return jax.jit(traced, keep_unused=True)
+
+
+def _as_arrays(output: Any, y: Any) -> Any:
+    """A list may stand for an array, as it does in SciPy."""
+    return jnp.asarray(output) if isinstance(output, list | tuple) and isinstance(y, jax.Array) else output
+
+
+def trace_function(
+    name: str, function: Callable[..., Any], args: Any, t: Array, y: Any
+) -> tuple[TracedFunction, list[Array]]:
+    """`function` and its constants. Tracing is cached as `jax.jit` caches it, unless an argument may have changed."""
+    packed, (y_leaves, y_structure) = partition((function, args)), jax.tree.flatten(y)
+    jitted = (_jitted.__wrapped__ if packed.static.is_mutable else _jitted)(name, packed.static, y_structure)
+    arrays = jax_compat.vary_like(list(map(jax_compat.unsharded, packed.leaves)), t)
+    jaxpr, closed, output = jax_compat.closure_of(jitted, arrays, t, y_leaves)
+    return TracedFunction(jaxprs.interned(jaxpr), FlatLayout.of(output, "y")), [*closed, *arrays]
 
 
 class Inputs(NamedTuple):
@@ -36,25 +81,33 @@ class Inputs(NamedTuple):
         return any(jax.tree.leaves((self.t0, self.t1, self.jumps)))
 
 
+class Perturbation(NamedTuple):
+    """What is constant about the probes of one solve."""
+
+    inputs: Inputs  # None for an input that is not differentiated
+    noise: Array  # random numbers, of which each step takes a window as long as the state
+    unit: Array  # the least size of a differentiated parameter, or 1 if that is more
+
+
 @dataclass(frozen=True)
 class Probing:
     """Which derivatives of a solve have their error controlled. See `probes.py`."""
 
     order: int
-    moving: Inputs  # whether each input is differentiated
+    perturbed: Inputs  # whether each input is differentiated
     is_nested: bool = False  # whether the loop that carries the probes is itself differentiated
     lacks_forward_mode: bool = False  # whether the field holds a `custom_vjp`
 
     @property
     def is_timed(self) -> bool:
-        return self.moving.any_time
+        return self.perturbed.any_time
 
 
 @dataclass(frozen=True)
 class Problem:
     layout: FlatLayout
-    field: Traced
-    event: Traced | None
+    field: TracedFunction
+    event: TracedFunction | None
     event_direction: int
     solver: Solver
     controller: PIDController | ConstantStep
@@ -64,12 +117,8 @@ class Problem:
     dense: bool
     detect_stalls: bool
     throw: bool | str
-    group: Group
+    group: DeviceGroup
     probing: Probing | None = None
-
-    @property
-    def axis_names(self) -> frozenset:
-        return frozenset(self.group.axes)
 
 
 class Data(NamedTuple):
@@ -88,7 +137,7 @@ class Data(NamedTuple):
     atol: Array
 
 
-def gap(t: Array) -> Array:
+def resolution(t: Array) -> Array:
     """Between one and two times the distance from `t` to the next number."""
     info = jnp.finfo(t.dtype)
     return jnp.maximum(jnp.abs(lax.stop_gradient(t)) * info.eps, 4 * info.tiny)
@@ -99,7 +148,7 @@ class System:
     problem: Problem
     data: Data
     slope: Callable[[Data, Array, Array], Array]  # the field, for any data
-    direction: Any = None  # of the probes, as a `probes.Direction`
+    perturbation: Perturbation | None = None  # set by `probes.with_perturbation`
 
     def field(self, t: Array, y: Array) -> Array:
         return self.slope(self.data, t, y)
@@ -134,7 +183,9 @@ class System:
             return lambda s: s
         low = jnp.max(jnp.where(self.data.jumps <= t, self.data.jumps, jnp.finfo(t.dtype).min))
         high = self._jump_after(t)
-        return lambda s: with_tangent(jnp.clip(s, low + roundings * gap(low), high - roundings * gap(high)), s)
+        return lambda s: with_tangent(
+            jnp.clip(s, low + roundings * resolution(low), high - roundings * resolution(high)), s
+        )
 
     def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
         """The field as a step from `t` sees it."""
@@ -148,7 +199,9 @@ class System:
 
 # Jitted, so that all the stages of all the passes share one trace, one derivative and one lowering.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _slope(field: Traced, layout: FlatLayout, constants: list[Array], direction: Array, t: Array, y: Array) -> Array:
+def _slope(
+    field: TracedFunction, layout: FlatLayout, constants: list[Array], direction: Array, t: Array, y: Array
+) -> Array:
     return direction.astype(y.dtype) * layout.pack(field(constants, direction * t, layout.leaves(y)))
 
 

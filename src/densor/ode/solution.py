@@ -10,9 +10,8 @@ from jax import Array
 
 from densor._common import printing
 from densor._common.jax_compat import is_traced
-from densor.ode import messages
 from densor.ode.solvers.base import interpolate
-from densor.ode.status import Report, Status
+from densor.ode.status import Report, SolveDescription, Status, explain
 
 
 class Dense(NamedTuple):
@@ -57,7 +56,7 @@ class Solution:
     last_y: Any
     _report: Report
     _dense: Dense | None
-    _subject: messages.Subject = dataclasses.field(metadata={"static": True})
+    _description: SolveDescription = dataclasses.field(metadata={"static": True})
     _has_steps: bool = dataclasses.field(metadata={"static": True})  # whether `ts` and `ys` are the steps
 
     @property
@@ -88,13 +87,13 @@ class Solution:
             raise ValueError("evaluate needs a solve with saveat=dn.ode.SaveAt(dense=True).")
         if np.ndim(self._report.status):
             raise ValueError("This is a batch of solutions. Use jax.vmap(lambda sol: sol.evaluate(t))(sol).")
-        return self._subject.layout.unpack(_evaluate(self._dense, jnp.asarray(t)))
+        return self._description.layout.unpack(_evaluate(self._dense, jnp.asarray(t)))
 
     def explain(self) -> str:
         """How the solve ended. For a failure: when, the recent steps, the evidence and one thing to try."""
         if is_traced(self._report.status):
             raise ValueError("explain needs concrete values. Return the solution from jit or vmap, and explain that.")
-        return messages.explain(self._report, self._subject)
+        return explain(self._report, self._description)
 
     def _step_times(self) -> np.ndarray | None:
         """The start and the end of each accepted step of one concrete solve, or None if they were not saved."""

@@ -1,9 +1,20 @@
 """How a solve ended, and the evidence for it."""
 
 import enum
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax import Array
+
+from densor._common.control_flow import with_row
+from densor._common.errors import SolveError
+from densor._common.flattening import FlatLayout
+from densor._common.raising import raise_if, warn_if
+from densor.ode.lockstep import Tree
+from densor.ode.options import ConstantStep
+from densor.ode.problem import Problem
 
 
 class Status(enum.IntEnum):
@@ -46,7 +57,7 @@ class Cause(enum.IntEnum):
     TIME = enum.auto()
     ENDLESS = enum.auto()
     TOLERANCE = enum.auto()
-    STRAYED = enum.auto()
+    DRIFTED = enum.auto()
     NEWTON = enum.auto()
 
 
@@ -56,7 +67,7 @@ STATUS_OF = {cause: Status.NONFINITE for cause in Cause if cause.name.startswith
     Cause.STIFF: Status.STIFF,
     Cause.NEWTON: Status.NEWTON,
     **dict.fromkeys((Cause.KINK, Cause.JUMP, Cause.SINGULAR), Status.DISCONTINUOUS),
-    **dict.fromkeys((Cause.TIME, Cause.ENDLESS, Cause.TOLERANCE, Cause.STRAYED), Status.PRECISION),
+    **dict.fromkeys((Cause.TIME, Cause.ENDLESS, Cause.TOLERANCE, Cause.DRIFTED), Status.PRECISION),
 }
 
 
@@ -79,3 +90,195 @@ class Report(NamedTuple):
     accepted: Array
     rejected: Array
     evaluations: Array
+
+
+class Outputs(NamedTuple):
+    """What has derivatives. After an event, all stops before the step that holds it. The rest is NaN."""
+
+    t: Array
+    y: Array
+    ys: Array | None  # at the save times
+    step_ts: Array | None  # at the end of each step
+    step_ys: Array | None
+    step_rows: Array | None
+
+    def with_step(self, place: Array, t: Array, y: Array, rows: Array) -> "Outputs":
+        """With a step recorded at `place`, in those buffers that are kept."""
+        pairs = zip((self.step_ts, self.step_ys, self.step_rows), (t, y, rows), strict=True)
+        ts, ys, all_rows = (None if buffer is None else with_row(buffer, place, value) for buffer, value in pairs)
+        return self._replace(step_ts=ts, step_ys=ys, step_rows=all_rows)
+
+
+class Termination(NamedTuple):
+    report: Report
+    event_end: Array  # the end of the step that holds the event
+    event_sign: Array  # the event function's value before that step
+    saved: Array  # how many save times were passed
+
+
+_TITLES = {
+    Status.NONFINITE: "a value is not finite",
+    Status.BLOW_UP: "the solution blows up",
+    Status.STIFF: "the problem is stiff",
+    Status.DISCONTINUOUS: "the field is discontinuous or not Lipschitz",
+    Status.PRECISION: "there is too little precision",
+    Status.NEWTON: "Newton's iteration does not converge",
+    Status.MIN_STEP: "a step of dtmin was rejected",
+    Status.MAX_STEPS: "max_steps was reached",
+}
+# For each cause, the evidence and the thing to try.
+_CAUSES = {
+    Cause.BAD_TIME: ("t0, t1 or one of jump_ts is not finite.", "Check the code that computes the times."),
+    Cause.BAD_SAVES: (
+        "The times in saveat are unsorted, or not between t0 and t1.",
+        "Sort them in the order of the solve.",
+    ),
+    Cause.BAD_SETTING: ("rtol or atol is negative, both are 0, or dt0 is 0.", "Check the code that computes them."),
+    Cause.BAD_GROUP: (
+        "The field or the event uses a collective, so its devices share their steps. But their times differ.",
+        "Give them all the same t0, t1, dt0, saveat and jump_ts.",
+    ),
+    Cause.BAD_STATE: ("{name} is {measure} at the start.", "Check the code that computes the initial state."),
+    Cause.BAD_FIELD: (
+        "The derivative of {name} is {measure} at t0, where {name} = {value}.",
+        "Call f(t0, y0, args) yourself, and look for a sqrt, log or division outside its domain, or a NaN in args.",
+    ),
+    Cause.BAD_FIELD_AHEAD: (
+        "The derivative of {name} becomes {measure} just ahead of here, where {name} = {value}.",
+        "The solution is leaving the field's domain. Stop there with an event, or clamp the sqrt's or log's argument.",
+    ),
+    Cause.BAD_STAGE: (
+        "The field is finite here, but every step gives a value that is not: in a stage, the Jacobian or the event.",
+        "Check those functions near this state; sqrt and norms have no derivative at 0.",
+    ),
+    Cause.BAD_EVENT: ("The event function is NaN at t0.", "Call it on (t0, y0, args) yourself."),
+    Cause.BLOW_UP: (
+        "{name} has reached {value}, and its derivative {measure}.",
+        "Check the field's signs and parameters. If the blow-up is real, end earlier or stop at a bound with an event.",
+    ),
+    Cause.STIFF: (
+        "The field has a mode with rate {measure}, mostly in {name}. That holds {solver} to these steps, though the "
+        "solution hardly changes over them.",
+        "Use solver=dn.ode.Rodas5P(), or Kvaerno5() if the Jacobian is costly.",
+    ),
+    Cause.KINK: (
+        "The derivative of {name} changes by {measure} across a surface, near {name} = {value}, and points back at it "
+        "from both sides. The solution is trapped there.",
+        "Smooth the field (tanh for sign; softplus for ReLU or abs under a gradient), or stop there with an event.",
+    ),
+    Cause.JUMP: ("The derivative of {name} jumps by {measure} at this time.", "List the time in jump_ts."),
+    Cause.SINGULAR: (
+        "The derivative of {name} has grown to {measure} while {name} = {value}, as it does at a singularity.",
+        "Stop before it with an event, or soften the denominator that goes to 0.",
+    ),
+    Cause.TIME: (
+        "The resolution of time here is about {measure} in {time}, and the step must be smaller than that.",
+        "Shift time so that it starts at 0, loosen the tolerances, or use float64.",
+    ),
+    Cause.ENDLESS: (
+        "So many steps are still to go that they could not be counted, or told apart in time.",
+        "Check t1, dt0 and the units of time, and that the field is not noisy.",
+    ),
+    Cause.TOLERANCE: (
+        "One rounding of {name} = {value} in {state} is {measure} times its tolerance.",
+        "Loosen rtol to {rtol} or more, or use float64.",
+    ),
+    Cause.DRIFTED: (
+        "It has drifted from the forward solution: {name} is {value}, and was {measure}. The gradient would be wrong.",
+        "Use adjoint=dn.ode.CheckpointAdjoint(). A system that decays forwards is unstable backwards.",
+    ),
+    Cause.NEWTON: (
+        "The iteration diverged or ran out of iterations, with a fresh Jacobian too.",
+        "Use smaller steps or solver=dn.ode.Rodas5P(), which does not iterate, and check that the field is smooth.",
+    ),
+}
+_WITHOUT_CAUSE = {
+    Status.MIN_STEP: ("The tolerances need a smaller step here.", "Lower dtmin, or loosen the tolerances."),
+    Status.MAX_STEPS: (
+        "The steps look healthy; the solve is simply longer.",
+        "Raise max_steps, or leave it out. A differentiated solve needs more steps than a plain one.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class SolveDescription:
+    """What a report is about."""
+
+    layout: FlatLayout
+    solver: str
+    constant_steps: bool
+    backward: bool
+
+    @staticmethod
+    def of(problem: Problem, backward: bool = False) -> "SolveDescription":
+        constant = isinstance(problem.controller, ConstantStep)
+        return SolveDescription(problem.layout, type(problem.solver).__name__, constant, backward)
+
+    def name(self, component: int) -> str:
+        part, place = divmod(component, sum(self.layout.sizes))
+        return "a parameter's gradient" if part > 1 else ("", "the adjoint of ")[part] + self.layout.name(place)
+
+
+def _failure(report: Report, description: SolveDescription) -> str:
+    status, cause = Status(int(report.status)), Cause(int(report.evidence.cause))
+    evidence, advice = _CAUSES.get(cause) or _WITHOUT_CAUSE[status]
+    values = {
+        "name": description.name(int(report.evidence.component)),
+        "value": f"{report.evidence.value:.6g}",
+        "measure": f"{report.evidence.measure:.{6 if cause == Cause.STRAYED else 3}g}",
+        "solver": description.solver,
+        "time": report.t.dtype,
+        "state": report.evidence.value.dtype,
+        "rtol": f"{10 * np.finfo(report.evidence.value.dtype).eps:.0e}",
+    }
+    if description.constant_steps and cause in (Cause.BLOW_UP, Cause.BAD_STAGE, Cause.BAD_FIELD_AHEAD):
+        advice = "Constant steps may be unstable here. Use a smaller dt0, or leave the steps to PIDController."
+    if report.t.dtype == np.float32 and cause in (Cause.BLOW_UP, Cause.SINGULAR):
+        evidence += " A transient too fast for the resolution of time in float32 looks the same; float64 tells which."
+    if description.backward and cause not in (Cause.KINK, Cause.DRIFTED):
+        advice = "Use adjoint=dn.ode.CheckpointAdjoint(), which does not solve backwards."
+    which = "The backward pass of BacksolveAdjoint" if description.backward else "The forward pass of the ODE solve"
+    lines = [
+        f"{which} failed at t = {report.t:.9g}, on the way from {report.t0:.9g} to {report.t1:.9g}: "
+        f"{_TITLES[status]} ({status.name}).",
+        evidence.format(**values),
+    ]
+    if sizes := [h for h in report.recent if h > 0]:
+        to_go = abs(float(report.t1) - float(report.t)) / float(np.mean(sizes))
+        lines.append(
+            f"After {report.accepted:,} accepted and {report.rejected:,} rejected steps, the last step sizes were "
+            f"{', '.join(f'{h:.2g}' for h in sizes)}; {to_go:.2g} more like them were to go."
+        )
+    return "\n".join([*lines, f"Try this: {advice.format(**values)}"])
+
+
+def _success(report: Report) -> str:
+    end = "An event ended the solve at" if report.status == Status.EVENT else "The solve reached"
+    return (
+        f"{end} t = {report.t:.9g} after {report.accepted:,} accepted and {report.rejected:,} rejected steps, "
+        f"with {report.evaluations:,} evaluations of the field."
+    )
+
+
+def explain(report: Report, description: SolveDescription) -> str:
+    """Of a batch, this tells how many members failed, and about the first that did."""
+    report = jax.tree.map(np.asarray, report)
+    failed = np.argwhere(report.status > Status.EVENT)
+    if not len(failed):
+        return f"All {report.status.size} solves succeeded." if report.status.ndim else _success(report)
+    member = tuple(failed[0].tolist())
+    heading = (
+        f"{len(failed)} of {report.status.size} solves failed. The first is member {', '.join(map(str, member))}.\n"
+    )
+    return heading * bool(member) + _failure(jax.tree.map(lambda x: x[member], report), description)
+
+
+def _error(report: Report, description: SolveDescription) -> SolveError:
+    return SolveError(explain(report, description))
+
+
+def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
+    return (warn_if if throw == "warn" else raise_if)(
+        report.status > Status.EVENT, results, _error, report, description
+    )

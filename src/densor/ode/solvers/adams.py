@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.jax_compat import vary_like
-from densor.ode.loops import when
-from densor.ode.solvers.base import Context, Solver, Step, settled
+from densor.ode.lockstep import compute_if
+from densor.ode.solvers.base import Context, Solver, Step, materialize
 from densor.ode.solvers.explicit import Dop853, RungeKutta, Tsit5
 
 
@@ -51,7 +51,7 @@ def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
         skips = (rows == n) | ((rows == count + 1) & (n == count - 1))
         raised = jnp.pad(found[:, :-1], ((0, 0), (1, 0))) - nodes[n] * found
         found = jnp.where(skips[:, None], found, raised / jnp.where(skips, 1, anchors - nodes[n])[:, None])
-        found = settled(found)
+        found = materialize(found)
     return found[:count], found[count], found[count + 1]
 
 
@@ -115,7 +115,7 @@ class Adams(Solver):
         basis, newest, lower = _polynomials(-nodes)
         powers = np.arange(1, self.order + 1, dtype=y.dtype)
         predicted = dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
-        surprise = settled(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
+        surprise = materialize(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
         increment = predicted + dt * jnp.sum(newest / powers) * surprise
         y1, errors = y + increment, self._as_errors(dt * jnp.sum((newest - lower) / powers) * surprise)
         rows = (_weighted(basis.T, slopes) + newest[:, None] * surprise[None]) / powers[:, None]
@@ -124,8 +124,8 @@ class Adams(Solver):
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
         ready, rows = memory.taken >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
         outcome = _Outcome(y, y, self._as_errors(y), y, rows, jnp.int32(0))
-        outcome = when(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
-        outcome = when(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
+        outcome = compute_if(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
+        outcome = compute_if(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
         history = _History(
             jnp.concatenate([outcome.slope[None], memory.slopes[:-1]]),
             jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0)),

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from densor.ode.collectives import Group
+from densor.ode.lockstep import DeviceGroup
 
 
 class Context(NamedTuple):
     field: Callable[[Array, Array], Array]
     norm: Callable[[Array, Array], Array]  # the size of an error beside a step's new state, in tolerances
     interpolates: bool  # whether anyone will look inside the step
-    group: Group  # the devices that hold the other parts of the state
+    group: DeviceGroup  # the devices that hold the other parts of the state
 
 
 class Step(NamedTuple):
@@ -83,7 +83,7 @@ def combine(weights: Iterable[float], vectors: Sequence[Array]) -> Array:
     return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(vectors[0])
 
 
-def settled(stage: Array) -> Array:
+def materialize(stage: Array) -> Array:
     """`stage`, computed once. XLA would fuse it into every later stage, at a cost exponential in their number."""
     return lax.optimization_barrier(stage)
 

@@ -11,7 +11,7 @@ from jax import Array
 from numpy.polynomial import polynomial
 
 from densor.ode.solvers import coefficients
-from densor.ode.solvers.base import Context, Solver, Step, combine, settled
+from densor.ode.solvers.base import Context, Solver, Step, combine, materialize
 from densor.ode.solvers.tableau import Rows, Tableau
 
 
@@ -21,8 +21,8 @@ def _more_stages(
     """Append a stage for each of `rows`. Return the state that the last one was evaluated at, and its increment."""
     for weights in rows:
         increment = h.astype(y.dtype) * combine(weights, stages)
-        at = settled(y + increment)
-        stages.append(settled(context.field(t + round(math.fsum(weights), 14) * h, at)))
+        at = materialize(y + increment)
+        stages.append(materialize(context.field(t + round(math.fsum(weights), 14) * h, at)))
     return at, increment
 
 

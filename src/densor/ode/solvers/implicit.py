@@ -1,4 +1,4 @@
-"""Methods for stiff problems. They take the field's Jacobian by forward-mode differentiation."""
+"""Linear systems for the implicit methods. Small ones avoid LAPACK, whose call costs more than they do."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +10,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor._common.control_flow import select, with_row
+from densor._common.control_flow import row, select, with_row
 from densor._common.jax_compat import vary_like
-from densor.ode.loops import repeat, when
+from densor.ode.lockstep import DeviceGroup, compute_if, while_any
 from densor.ode.solvers import coefficients
-from densor.ode.solvers.base import Context, Solver, Step, combine, interpolate, settled
-from densor.ode.solvers.linear import solver_for
+from densor.ode.solvers.base import Context, Solver, Step, combine, interpolate, materialize
 from densor.ode.solvers.tableau import order_conditions, square
+
+SMALL = 16
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.sum(a[:, :, None] * b[None], axis=1)
+
+
+@jax.custom_jvp
+def _inverse(matrix: Array) -> Array:
+    """Gauss-Jordan elimination with partial pivoting."""
+    size = len(matrix)
+    numbers = np.arange(size, dtype=np.int32)
+
+    def eliminate(k: Array, both: Array) -> Array:
+        column = row(both.T, k)
+        best = lax.argmax(jnp.where(numbers >= k, jnp.abs(column), -1), 0, jnp.int32)
+        pivot = materialize(row(both, best) / row(column, best))
+        swapped = jnp.where((numbers == best)[:, None], row(both, k)[None], both)
+        factors = jnp.where(numbers == best, row(column, k), column)
+        return jnp.where((numbers == k)[:, None], pivot[None], swapped - factors[:, None] * pivot[None])
+
+    both = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(size), eliminate, both)[:, size:]
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_product(_product(inverse, *tangents), inverse)
+
+
+def solver_for(jacobian: Array, h: Array | float, group: DeviceGroup) -> Callable[[Array], Array]:
+    """The function that solves (I - h jacobian) x = b, where each device of `group` has its part of x and of b."""
+    solve = _factored(jnp.eye(len(jacobian), dtype=jacobian.dtype) - h * jacobian)
+    return lambda b: group.local_part(solve(group.gather(b)))
+
+
+def _factored(matrix: Array) -> Callable[[Array], Array]:
+    if len(matrix) > SMALL:
+        return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
+    inverse = _inverse(matrix)
+    return lambda b: jnp.sum(inverse * b[None, :], axis=1)
 
 
 def _with_inner_error(
@@ -53,9 +95,9 @@ def _at_the_end(
     """
     found = context.field(t, y)
     t, y, dt, miss = lax.stop_gradient((t, y, dt, dt * (found - slope)))
-    first = settled(solve(miss))
+    first = materialize(solve(miss))
     change = _finite(jax.jvp(lambda y: context.field(t, y), (y,), (first,))[1])
-    second = solve(settled(miss - first + dt * change))
+    second = solve(materialize(miss - first + dt * change))
     return found, jnp.where(jnp.abs(second - first) < 0.1 * jnp.abs(first), miss, 0)
 
 
@@ -73,14 +115,16 @@ class Rodas5P(Solver):
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         gamma, dt = coefficients.RODAS5P_GAMMA, h.astype(y.dtype)
-        solve = solver_for(settled(_jacobian(context, t, y)), gamma * dt, context.group)
+        solve = solver_for(materialize(_jacobian(context, t, y)), gamma * dt, context.group)
         drift = dt * _finite(jax.jvp(lambda t: context.field(t, y), (t,), (jnp.ones_like(t),))[1])
-        stages = [settled(gamma * solve(memory + coefficients.RODAS5P_D[0] * drift))]
+        stages = [materialize(gamma * solve(memory + coefficients.RODAS5P_D[0] * drift))]
         for n, (a, c) in enumerate(zip(coefficients.RODAS5P_A, coefficients.RODAS5P_C, strict=True), 1):
-            at = settled(y + dt * combine(a, stages))
+            at = materialize(y + dt * combine(a, stages))
             slope = context.field(t + coefficients.RODAS5P_TIMES[n] * h, at)
             stages.append(
-                settled(gamma * solve(settled(slope + combine([*c, coefficients.RODAS5P_D[n]], [*stages, drift]))))
+                materialize(
+                    gamma * solve(materialize(slope + combine([*c, coefficients.RODAS5P_D[n]], [*stages, drift])))
+                )
             )
         y1, increment = at + dt * stages[-1], dt * combine([*a, 1], stages)
         arrival = combine(np.arange(1, 5) @ _RODAS_DENSE, stages)
@@ -130,7 +174,7 @@ class _Newton(NamedTuple):
     change: Array  # in tolerances
     iterations: Array
     converged: Array
-    going: Array
+    running: Array
 
 
 @dataclass(frozen=True)
@@ -177,17 +221,19 @@ class Kvaerno5(Solver):
 
         def iterate(residual: Callable[[Array], Array], guess: Array) -> tuple[Array, Array]:
             def body(old: _Newton) -> _Newton:
-                update = solve(settled(residual(old.slope)))
+                update = solve(materialize(residual(old.slope)))
                 slope, count = old.slope - update, old.iterations + 1
                 change = context.norm(dt * update, base + dt * slope)
                 rate = jnp.where(count > 1, change / old.change, 0.9)
                 noise = context.norm(4 * jnp.finfo(base.dtype).eps * (jnp.abs(base) + jnp.abs(dt * slope)), base)
                 converged = (change <= noise) | ((rate < 1) & (change * rate < self.newton_tol * (1 - rate)))
-                going = ~converged & (rate < 1) & jnp.isfinite(change) & (count < self.max_iterations)
-                return select(old.going, _Newton(slope, change, count, converged, going), old)
+                running = ~converged & (rate < 1) & jnp.isfinite(change) & (count < self.max_iterations)
+                return select(old.running, _Newton(slope, change, count, converged, running), old)
 
             zero = jnp.zeros((), base.dtype)
-            done = repeat(lambda s: s.going, body, _Newton(guess, zero, zero, jnp.array(False), jnp.array(True)), base)
+            done = while_any(
+                lambda s: s.running, body, _Newton(guess, zero, zero, jnp.array(False), jnp.array(True)), base
+            )
             return done.slope, jnp.where(done.converged, done.iterations, -done.iterations)
 
         def solve_tangent(linear: Callable[[Array], Array], b: Array) -> Array:
@@ -198,7 +244,7 @@ class Kvaerno5(Solver):
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _Memory) -> Step:
         dt, fresh = h.astype(y.dtype), memory.is_stale > 0
         at = lax.stop_gradient((t, y))
-        jacobian = when(fresh, lambda: lax.stop_gradient(_jacobian(context, *at)), memory.jacobian)
+        jacobian = compute_if(fresh, lambda: lax.stop_gradient(_jacobian(context, *at)), memory.jacobian)
         implicit = coefficients.KVAERNO5_GAMMA * dt
         solve = solver_for(lax.stop_gradient(jacobian), lax.stop_gradient(implicit), context.group)
 

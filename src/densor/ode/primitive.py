@@ -36,7 +36,7 @@ def _jitted(function: Function) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(function: Function) -> Any:
-    return jax.jit(lambda *args: _bind(function, args, frozenset()))
+    return jax.jit(lambda *args: _bind(function, args, ()))
 
 
 @jax.disable_jit(False)  # which would unroll loops whose conditions are traced
@@ -54,7 +54,7 @@ def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Calla
     return lambda: traced
 
 
-def _bind(function: Function, args: Sequence[Array], axis_names: frozenset, transpose: Any = None) -> list[Array]:
+def _bind(function: Function, args: Sequence[Array], axis_names: tuple, transpose: Any = None) -> list[Array]:
     sizes = frozenset((name, lax.axis_size(name)) for name in axis_names)
     context = jax.dtypes.canonicalize_dtype(int), jax.sharding.get_abstract_mesh(), sizes
     traced = _hidden_trace(function, tuple(map(jax.typeof, args)), context)
@@ -70,7 +70,7 @@ def _bind(function: Function, args: Sequence[Array], axis_names: frozenset, tran
     )
 
 
-def call(function: Function, axis_names: frozenset, *args: Array) -> list[Array]:
+def call(function: Function, axis_names: tuple, *args: Array) -> list[Array]:
     """`function(*args)`, whose collectives use the axes in `axis_names`."""
     if not axis_names and not any(map(jax_compat.is_traced, args)):
         return _impl(*args, function=function)
@@ -84,7 +84,7 @@ def linear_call(
     tangents: Sequence[Array],
     like: Sequence[Array],
     effects: frozenset,
-    axis_names: frozenset,
+    axis_names: tuple,
 ) -> list[Array]:
     """`function(*fixed, *tangents)`, typed as tangents of `like`. It is not traced unless it is run.
 
@@ -103,13 +103,13 @@ def linear_call(
     )
 
 
-def _differentiated(function: Function, moving: tuple[bool, ...]) -> Function:
+def _differentiated(function: Function, perturbed: tuple[bool, ...]) -> Function:
     """The function to run in place of `function` when its `moving` arguments are differentiated.
 
     A function may offer one, with results of the same types, through a method `differentiated`. A solve does so to take
     steps that also suit the new derivative.
     """
-    return function.differentiated(moving) if hasattr(function, "differentiated") else function
+    return function.differentiated(perturbed) if hasattr(function, "differentiated") else function
 
 
 def is_inexact(x: Any) -> bool:
@@ -121,20 +121,22 @@ class Tangent:
     """The tangents of a function's inexact results, from its arguments and the tangents of the `moving` ones."""
 
     function: Function
-    moving: tuple[bool, ...]
+    perturbed: tuple[bool, ...]
 
-    def differentiated(self, moving: tuple[bool, ...]) -> "Tangent":
-        return Tangent(_differentiated(self.function, moving[: len(self.moving)]), self.moving)
+    def differentiated(self, perturbed: tuple[bool, ...]) -> "Tangent":
+        return Tangent(_differentiated(self.function, perturbed[: len(self.perturbed)]), self.perturbed)
 
     def __call__(self, *args: Array) -> list[Array]:
-        primals, tangents = args[: len(self.moving)], args[len(self.moving) :]
+        primals, tangents = args[: len(self.perturbed)], args[len(self.perturbed) :]
 
         def partial(*moved: Array) -> list[Array]:
             remaining = iter(moved)
-            results = self.function(*(next(remaining) if m else x for m, x in zip(self.moving, primals, strict=True)))
+            results = self.function(
+                *(next(remaining) if m else x for m, x in zip(self.perturbed, primals, strict=True))
+            )
             return list(filter(is_inexact, results))
 
-        return jax.jvp(partial, tuple(x for m, x in zip(self.moving, primals, strict=True) if m), tangents)[1]
+        return jax.jvp(partial, tuple(x for m, x in zip(self.perturbed, primals, strict=True) if m), tangents)[1]
 
 
 @dataclass(frozen=True)
@@ -144,8 +146,8 @@ class _Batched:
     size: int
     name: Hashable | None  # of the batch's axis, if the function's collectives use it
 
-    def differentiated(self, moving: tuple[bool, ...]) -> "_Batched":
-        return dataclasses.replace(self, function=_differentiated(self.function, moving))
+    def differentiated(self, perturbed: tuple[bool, ...]) -> "_Batched":
+        return dataclasses.replace(self, function=_differentiated(self.function, perturbed))
 
     def __call__(self, *args: Array) -> list[Array]:
         axes = (*self.axes, *[0] * (len(args) - len(self.axes)))
@@ -153,15 +155,15 @@ class _Batched:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
-    moving = tuple(not isinstance(t, ad.Zero) for t in tangents)
-    function = _differentiated(params["function"], moving)
+    perturbed = tuple(not isinstance(t, ad.Zero) for t in tangents)
+    function = _differentiated(params["function"], perturbed)
     if params["traced"]:
         results = _bind(function, primals, params["axis_names"], params["transpose"])
     else:
         results = _call_p.bind(*primals, **{**params, "function": function})
     tangents = [t for t in tangents if not isinstance(t, ad.Zero)]
     inexact = list(filter(is_inexact, results))
-    function = Tangent(function, moving)
+    function = Tangent(function, perturbed)
     found = iter(linear_call(function, None, primals, tangents, inexact, params["side_effects"], params["axis_names"]))
     return results, [next(found) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
@@ -192,7 +194,7 @@ def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **para
         _Batched(function, tuple(axes[:count]), size, name),
     )
     transpose = transpose and (dataclasses.replace(batched, function=transpose[0]), count)
-    results = _bind(batched, args, params["axis_names"] - {name}, transpose)
+    results = _bind(batched, args, tuple(axis for axis in params["axis_names"] if axis != name), transpose)
     return [jax_compat.split_as_batch(x, batch) for x in results], [0] * len(results)
 
 

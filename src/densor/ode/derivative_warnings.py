@@ -1,18 +1,19 @@
-"""The warning for a differentiated solve that crosses a jump of its field.
+"""The warning for constant steps that are unstable for the derivative of a solve.
 
-If the place of a jump depends on the differentiated inputs, the true derivative has a term for the shift of that place
-(the saltation matrix of hybrid systems). The derivative of the steps leaves that term out, however short they are.
+A state at rest stays at rest in steps of any size, so the solution can be right while a perturbation of it, and with
+that the derivative, grows in every step. The solve therefore carries a probe, which here is a perturbation of `y0`.
 
-A jump is looked for where one of the field's discrete decisions changes, and those are read from its jaxpr. When one
-differs between the ends of a step, bisection brackets a place where it changes on the straight line between them. The
-field jumps there if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)` from the
-continuous `where(y > 0, y, 0)`. A field that makes no such decision costs nothing.
+The trapezoidal rule, applied to the probe's slopes at both ends of a step, predicts its change. If that misses by more
+than the probe's own size, the step does not resolve the mode that dominates the probe, and growth in such steps is the
+method's. A first-order method also amplifies oscillations that it does resolve. For it the miss is the local error, and
+the part of that along the probe is the spurious growth.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +27,63 @@ from densor._common.flattening import FlatLayout
 from densor._common.jaxprs import scan_counts
 from densor._common.raising import warn_if
 from densor.ode.driver import Observer
-from densor.ode.loops import when
+from densor.ode.lockstep import Tree, compute_if
+from densor.ode.options import ConstantStep
 from densor.ode.problem import Inputs, System
 from densor.ode.stepping import Attempt, Point
 
-Tree = TypeVar("Tree")
+_HARMFUL_GROWTH = math.log(2)  # A derivative that may have doubled is worth a warning.
+
+
+class Growth(NamedTuple):
+    """Logarithms of the factors by which a perturbation of the state has grown."""
+
+    total: Array
+    spurious: Array  # the recent growth that the method made, and not the equation
+    is_unstable: Array
+
+
+def stability_observer(system: System) -> Observer | None:
+    """Watch the probe of a solve with constant steps. None for any other solve."""
+    problem, solver = system.problem, system.problem.solver
+    if not isinstance(problem.controller, ConstantStep) or problem.probing is None:
+        return None
+
+    def start(point: Point) -> Growth:
+        zero = jnp.zeros((), point.y.dtype)
+        return Growth(zero, zero, jnp.array(False))
+
+    def observe(growth: Growth, point: Point, attempt: Attempt, counts: Array) -> Growth:
+        before, after, h = lax.stop_gradient((point.probes[0], attempt.probed.probes[0], attempt.end - point.t))
+        slope = (solver.slope(before.memory) + solver.slope(after.memory)) / 2
+        miss = after.y - before.y - h.astype(slope.dtype) * slope
+        old, new = problem.group.rms(before.y), problem.group.rms(after.y)
+        change = jnp.log(new / old)
+        total, resolved = growth.total + change, jnp.zeros_like(change)
+        if solver.order == 1:
+            resolved = jnp.where(total > 0, problem.group.mean(jnp.mean(miss * after.y)) / new**2, 0)
+        unresolved = problem.group.rms(miss) > jnp.maximum(old, new)
+        spurious = jnp.maximum(growth.spurious + jnp.where(unresolved, change, resolved), 0)
+        return select(counts, Growth(total, spurious, growth.is_unstable | (spurious > _HARMFUL_GROWTH)), growth)
+
+    return Observer(start, observe)
+
+
+def _unstable_steps(dt0: Array, solver: str) -> Exception:
+    return DensorWarning(
+        f"Constant steps of {np.max(dt0):.3g} with {solver} are unstable for the derivative of this ODE solve, so the "
+        "derivative may be far off even where the solution is right. Use a smaller `dt0`, or leave the steps to "
+        "PIDController, which controls the derivative's error."
+    )
+
+
+def warn_if_unstable(growth: Growth | None, ok: Array, system: System, results: Tree) -> Tree:
+    """Warn if the observer saw instability in a solve that was `ok`. Return `results`, made to depend on the check."""
+    if growth is None:
+        return results
+    solver = type(system.problem.solver).__name__
+    return warn_if(ok & growth.is_unstable, results, _unstable_steps, system.data.dt0, solver)
+
 
 _STEP_FUNCTIONS = ("ceil", "floor", "round", "sign")
 # After so many halvings a continuous field changes across the bracket by 1/16,000 of its change over the step.
@@ -170,25 +223,27 @@ def _jumps_between(system: System, field: Callable[[Array, Array], Array], low: 
     return (size > 4 * smooth) & matters
 
 
-def observer(system: System, moving: Inputs) -> Observer | None:
+def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
     """Watch for jumps of the field at places that may move with the `moving` inputs. None if it can have none."""
     system = dataclasses.replace(system, data=lax.stop_gradient(system.data))
     jaxpr, layout, data = system.problem.field.jaxpr, system.problem.layout, system.data
     leaves = len(layout.shapes)
-    by_inputs = _decisions(jaxpr, [*moving.constants, False, *[True] * leaves])
+    by_inputs = _decisions(jaxpr, [*perturbed.constants, False, *[True] * leaves])
     # The steps move with `t0` and with the listed jumps, and so seem to carry any other jump in time along with them.
-    by_time = _decisions(jaxpr, [*[False] * len(moving.constants), moving.t0 or bool(moving.jumps), *[False] * leaves])
+    by_time = _decisions(
+        jaxpr, [*[False] * len(perturbed.constants), perturbed.t0 or bool(perturbed.jumps), *[False] * leaves]
+    )
     if by_inputs is None and by_time is None:
         return None
 
     def start(point: Point) -> Jump:
         return Jump(jnp.array(False), jnp.zeros_like(point.t), jnp.int32(0))
 
-    def observe(jump: Jump, point: Point, tried: Attempt, counts: Array) -> Jump:
-        t, y, end, last = lax.stop_gradient((point.t, point.y, tried.end, tried.step.y))
+    def observe(jump: Jump, point: Point, attempt: Attempt, counts: Array) -> Jump:
+        t, y, end, last = lax.stop_gradient((point.t, point.y, attempt.end, attempt.step.y))
         # A jump at a listed time is accounted for, unless it moves with the inputs and the listed times do not.
         inside = system.clamp_from(t, _LISTED_WITHIN)
-        for_inputs = inside if moving.jumps else lambda s: s
+        for_inputs = inside if perturbed.jumps else lambda s: s
 
         def field(s: Array, state: Array) -> Array:
             return system.field(for_inputs(s), state)
@@ -213,9 +268,9 @@ def observer(system: System, moving: Inputs) -> Observer | None:
             # A solve may well start or end on a jump, as it does when it is restarted after an event.
             at_an_end = ((low.fraction == 0) & (t == data.t0)) | ((high.fraction == 1) & (end == data.t1))
             found = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
-            return system.problem.group.from_least(~found.found, found)
+            return system.problem.group.from_lowest_rank(~found.found, found)
 
-        return when(counts & ~jump.found & _differ(system, *ends()), locate, jump)
+        return compute_if(counts & ~jump.found & _differ(system, *ends()), locate, jump)
 
     return Observer(start, observe)
 

@@ -1,0 +1,135 @@
+"""Control flow that stays cheap under `vmap` and well typed under `shard_map`.
+
+A batched `lax.while_loop` copies all that it carries at every step, and a batched `lax.cond` runs both branches.
+Here the batch decides together, and a member that has nothing to do ignores the result.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.interpreters import batching, mlir
+
+from densor._common.control_flow import select, while_loop
+from densor._common.jax_compat import vary_like
+
+Tree = TypeVar("Tree")
+
+_any_member_p = Primitive("any_member")
+
+
+def any_member(flag: Array) -> Array:
+    """Whether the scalar `flag` holds for any member of any `vmap` around this."""
+    return _any_member_p.bind(flag)
+
+
+_any_member_p.def_impl(lambda flag: flag)
+_any_member_p.def_abstract_eval(lambda flag: flag)
+batching.primitive_batchers[_any_member_p] = lambda flags, axes: (any_member(jnp.any(flags[0])), None)
+mlir.register_lowering(_any_member_p, lambda ctx, flag: [flag])
+
+
+_member_is_active_p = Primitive("own_turn")
+
+
+def member_is_active(active: Array) -> Array:
+    """`active`, inside a loop that runs while it holds for any member. With no batch that is a constant."""
+    return _member_is_active_p.bind(active)
+
+
+_member_is_active_p.def_abstract_eval(lambda active: active)
+batching.primitive_batchers[_member_is_active_p] = lambda flags, axes: (flags[0], axes[0])
+mlir.register_lowering(_member_is_active_p, lambda ctx, active: [mlir.ir_constant(np.True_)])
+
+
+def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Any) -> Tree:
+    """Run `body` while any member is `active`. It must leave the others unchanged. `like` is any of the inputs."""
+    return while_loop(lambda carry: any_member(active(carry)), body, start, like)
+
+
+def compute_if(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute()` where `condition` holds. It runs only if some member needs it."""
+    otherwise = vary_like(otherwise, condition)
+    return lax.cond(
+        any_member(condition), lambda: vary_like(select(condition, compute(), otherwise), otherwise), lambda: otherwise
+    )
+
+
+def with_tangent(value: Array, source: Array) -> Array:
+    """`value`, with the derivative of `source`."""
+    return lax.stop_gradient(value) + (source - lax.stop_gradient(source))
+
+
+_WITHOUT_COMMUNICATION = ("axis_index", "pvary")
+
+
+@functools.lru_cache(maxsize=256)
+def collective_axes(jaxpr: Jaxpr) -> frozenset[Hashable]:
+    """The named axes, bound outside `jaxpr`, along which it communicates."""
+    names: set[Hashable] = set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in _WITHOUT_COMMUNICATION:
+            axes = eqn.params.get("axis_name", eqn.params.get("axes")) or ()
+            names.update(axis for axis in (axes if isinstance(axes, tuple | list) else [axes]) if type(axis) is not int)
+        bound = eqn.params["mesh"].axis_names if eqn.primitive.name == "shard_map" else ()
+        for inner in jaxprs_in_params(eqn.params):
+            names.update(collective_axes(inner).difference(bound))
+    return frozenset(names)
+
+
+@dataclass(frozen=True)
+class DeviceGroup:
+    """The devices that share their steps. With no axes a solve is alone, and no method communicates."""
+
+    axes: tuple[Hashable, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return lax.axis_size(self.axes) if self.axes else 1
+
+    def _reduce(self, collective: Callable[..., Array], x: Array) -> Array:
+        return vary_like(collective(x, self.axes), x) if self.axes else x
+
+    def mean(self, x: Array) -> Array:
+        return self._reduce(lax.pmean, x)
+
+    def min(self, x: Array) -> Array:
+        return self._reduce(lax.pmin, lax.stop_gradient(x))
+
+    def max(self, x: Array) -> Array:
+        return self._reduce(lax.pmax, lax.stop_gradient(x))
+
+    def any(self, flag: Array) -> Array:
+        return self.max(flag.astype(jnp.int32)) > 0 if self.axes else flag
+
+    def all(self, flag: Array) -> Array:
+        return ~self.any(~flag) if self.axes else flag
+
+    def rms(self, x: Array) -> Array:
+        """The root mean square over the components of all devices."""
+        return jnp.sqrt(self.mean(jnp.mean(jnp.square(x))))
+
+    def from_lowest_rank(self, rank: Array, tree: Tree) -> Tree:
+        """The `tree` of the first device whose `rank` is least."""
+        if not self.axes:
+            return tree
+        chosen = jnp.argmin(self.gather(rank[None]))
+        return jax.tree.map(lambda x: self.gather(x[None])[chosen], tree)
+
+    def gather(self, part: Array) -> Array:
+        """Join the devices' parts along their first axis."""
+        return lax.all_gather(part, self.axes, tiled=True) if self.axes else part
+
+    def local_part(self, full: Array) -> Array:
+        """This device's part of a vector that `gather` has joined."""
+        return full.reshape(self.size, -1)[lax.axis_index(self.axes)] if self.axes else full
+
+    def jacobian(self, function: Callable[[Array], Array], y: Array) -> Array:
+        """The Jacobian of the whole system, on every device, where `function` maps a device's part to its part."""
+        return jax.jacfwd(lambda full: self.gather(function(self.local_part(full))))(self.gather(y))
