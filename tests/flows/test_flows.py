@@ -26,7 +26,7 @@ CLOSE = {"rtol": 0, "atol": 3e-4}  # some tens of times the solves' tolerance
 
 
 def linear(t, x, shift=0.0):
-    """Its map is expm(A), since 2 t integrates to 1."""
+    """Return a linear velocity whose flow from 0 to 1 is expm(A), since 2 t integrates to 1."""
     return 2 * t * A @ (x - shift * t) + shift
 
 
@@ -34,12 +34,12 @@ def gaussian(x, mean=0):
     return multivariate_normal(cov=expm(A) @ expm(A).T).logpdf(x - mean)
 
 
-def lively(module):
+def with_doubled_weights(module):
     return jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, module)
 
 
 def potential_flow(**options):
-    return CNF(GradientField(lively(MLPPotential(2, 8, 2, key=KEY))), 2, **options)
+    return CNF(GradientField(with_doubled_weights(MLPPotential(2, 8, 2, key=KEY))), 2, **options)
 
 
 def flat(tree):
@@ -95,7 +95,7 @@ def test_a_stiff_solver_and_the_score(x64):
     assert_allclose(score, -np.linalg.solve(expm(A) @ expm(A).T, POINTS[0]), atol=1e-3)
 
 
-@pytest.mark.parametrize("make", [potential_flow, lambda: CNF(lively(MLPField(2, 8, 2, key=KEY)), 2)])
+@pytest.mark.parametrize("make", [potential_flow, lambda: CNF(with_doubled_weights(MLPField(2, 8, 2, key=KEY)), 2)])
 def test_the_density_integrates_to_one_and_the_maps_invert(make):
     flow, axis = make(), np.arange(-12, 12.1, 0.2, dtype=np.float32)
     assert np.exp(flow.log_prob(np.stack(np.meshgrid(axis, axis), -1))).sum() * 0.2**2 == pytest.approx(1, abs=1e-3)
@@ -103,14 +103,14 @@ def test_the_density_integrates_to_one_and_the_maps_invert(make):
     assert_allclose(flow.inverse(flow.forward(POINTS)), POINTS, **CLOSE)
 
 
-def test_a_point_does_not_feel_the_others():
+def test_a_point_does_not_depend_on_the_others():
     flow, others = potential_flow(), np.concatenate([POINTS[:1], 30 * POINTS[1:]])
     assert flow.log_prob(others)[0] == flow.log_prob(POINTS)[0]
 
 
 @pytest.mark.parametrize(("depth", "activation"), [(1, jnp.tanh), (2, jax.nn.softplus), (4, jax.nn.silu)])
 def test_the_fast_laplacian_is_the_hessians_trace(depth, activation, x64):
-    potential = lively(MLPPotential(5, 7, depth, key=KEY, activation=activation, condition_dim=2))
+    potential = with_doubled_weights(MLPPotential(5, 7, depth, key=KEY, activation=activation, condition_dim=2))
     x, condition = jax.random.normal(KEY, (5,)), jnp.array([0.3, -1])
     gradient, laplacian = eqx.filter_jit(potential.gradient_and_laplacian)(0.4, x, condition)
     assert_allclose(gradient, jax.jit(jax.grad(lambda x: potential(0.4, x, condition)))(x), rtol=1e-11)
@@ -178,12 +178,12 @@ def test_a_kink_in_a_conditional_potential_is_warned_of_at_its_first_use(potenti
         lambda t, x: jax.nn.relu(t - 0.5) * jnp.sum(jax.nn.softmax(x) * x),
     ],
 )
-def test_a_smooth_potential_is_not(potential):
+def test_a_smooth_potential_gives_no_warning(potential):
     assert CNF(GradientField(potential), 2).dim == 2  # a warning would be an error here
 
 
 class Root(eqx.Module):
-    """Not finite where the first coordinate is above 5."""
+    """A field that is not finite where the first coordinate is above 5."""
 
     rate: jax.Array
 
@@ -299,7 +299,7 @@ def test_a_network_can_be_pickled(activation):
 def test_a_flow_can_start_as_the_identity_and_has_the_right_gradient_there():
     potential = MLPPotential(2, 8, 2, key=KEY, start_at_zero=True)
     assert not np.any(jax.grad(potential, 1)(0.5, POINTS[0]))
-    flow = CNF(lively(MLPField(2, 8, 2, key=KEY, start_at_zero=True)), 2)
+    flow = CNF(with_doubled_weights(MLPField(2, 8, 2, key=KEY, start_at_zero=True)), 2)
     assert_allclose(flow.forward(POINTS), POINTS, atol=1e-7)
     gradient = eqx.filter_jit(eqx.filter_grad(likelihood_loss))
     found, wanted = (flat(gradient(each, POINTS, KEY)) for each in (flow, flow.with_options(**FIXED)))

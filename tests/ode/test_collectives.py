@@ -48,7 +48,7 @@ def as_batch(function):
         (as_batch, {}),
     ],
 )
-def test_the_devices_share_their_steps(split, options):
+def test_the_devices_take_the_same_steps(split, options):
     solved = split(lambda y0, k: ode.solve(coupled, y0, 0, 1, k, **options).y1)
     found, wanted = (jax.jit(jax.value_and_grad(lambda k, f=f: f(Y0, k) @ Y0))(RATES) for f in (solved, exact))
     assert_allclose(exact(Y0, RATES), [0.6905, 0.0384], atol=1e-4)

@@ -59,7 +59,7 @@ def test_hessian(adjoint):
     assert_allclose(jax.jit(hessian)(jnp.array([0.5, 2.0])), np.array([[4, 0], [0, 0.25]]) / np.e, atol=1e-5)
 
 
-def test_reverse_mode_over_a_derivative_names_the_way():
+def test_reverse_mode_over_a_derivative_suggests_the_hessian():
     with pytest.raises(dn.SolveError, match=r"jax\.hessian"):
         jax.eval_shape(jax.grad(jax.grad(lambda k: ode.solve(decay, 1.0, 0, 2, k).y1)), 0.5)
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 RTOL, ATOL = 1e-5, 1e-7  # the defaults
 ADAPTIVE = [ode.Tsit5(), ode.Dopri5(), ode.Dop853(), ode.Adams(), ode.Rodas5P(), ode.Kvaerno5()]
-KINDS = ["at rest", "settling", "oscillating", "mildly stiff", "all zero"]
+KINDS = ["at rest", "decaying", "oscillating", "mildly stiff", "all zero"]
 
 
 def assert_within_tolerance(found, exact):
@@ -22,9 +22,9 @@ def assert_within_tolerance(found, exact):
 
 
 def linear_system(rng, kind):
-    """A, b, y0 and the span for y' = A y + b in four dimensions. Rates are drawn in units of the span."""
+    """Return A, b, y0 and the span for y' = A y + b in four dimensions. Rates are drawn in units of the span."""
     span = 10 ** rng.uniform(-3, 4)
-    rates = 10 ** (rng.uniform(0, 3, 4) if kind in ("at rest", "settling") else rng.uniform(-1, 1.5, 4))
+    rates = 10 ** (rng.uniform(0, 3, 4) if kind in ("at rest", "decaying") else rng.uniform(-1, 1.5, 4))
     if kind == "mildly stiff":
         rates[0] = 10 ** rng.uniform(2, 3.5)
     modes = -np.diag(rates)
@@ -39,7 +39,7 @@ def linear_system(rng, kind):
 
 
 def exact_gradients(a, b, y0, span):
-    """Those of the first component at the end, by A, b and y0, from the Frechet derivative of the exponential."""
+    """Return the gradients of the first final component by A, b and y0, from the exponential's Frechet derivative."""
     matrix = np.block([[a, b[:, None]], [np.zeros(5)]]) * span
     exponential, by_matrix = scipy.linalg.expm_frechet(matrix.T, np.outer(np.eye(5)[0], [*y0, 1]))
     return span * by_matrix[:4, :4], span * by_matrix[:4, 4], exponential[:4, 0]
@@ -62,15 +62,15 @@ def test_a_family_of_250_systems(solver, mode, argument):
         assert_within_tolerance(gradient(*system), exact_gradients(*system)[argument])
 
 
-def settled(p, **options):
-    """It settles to sqrt(p0 / p1)."""
+def steady_state(p, **options):
+    """Solve a system whose second component tends to sqrt(p0 / p1)."""
     return ode.solve(
         lambda t, y, p: jnp.array([p[0] - p[1] * y[0], y[0] - y[1] ** 2]), np.ones(2), 0, 1e4, p, **options
     )
 
 
 def test_a_steady_state_in_both_modes_and_for_any_seed():
-    p, end = jnp.array([2.0, 0.5]), lambda p: settled(p).y1[1]
+    p, end = jnp.array([2.0, 0.5]), lambda p: steady_state(p).y1[1]
     pull, push = jax.jit(lambda seed: jax.vjp(end, p)[1](seed)[0]), jax.jit(lambda v: jax.jvp(end, (p,), (v,))[1])
     gradient = pull(1.0)
     assert_within_tolerance(gradient, [0.5, -2])
@@ -80,7 +80,9 @@ def test_a_steady_state_in_both_modes_and_for_any_seed():
 
 
 def test_the_hessian_of_a_steady_state_over_more_steps_than_checkpoints():
-    assert_within_tolerance(jax.hessian(lambda p: settled(p).y1[1])(np.array([2, 0.5])), [[-1 / 8, -0.5], [-0.5, 6]])
+    assert_within_tolerance(
+        jax.hessian(lambda p: steady_state(p).y1[1])(np.array([2, 0.5])), [[-1 / 8, -0.5], [-0.5, 6]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_constant_steps_that_are_unstable_for_the_derivative_warn(solver, field,
     [
         (lambda t, y, s: jnp.where(y < 1, 1.0, 3.0) + s, {}),
         (lambda t, y, s: jnp.where(t < s, 1.0, 3.0), {}),
-        (lambda t, y, s: jnp.where(t < s, 1.0, 3.0), {"jump_ts": [0.4]}),  # which does not move with s
+        (lambda t, y, s: jnp.where(t < s, 1.0, 3.0), {"jump_ts": [0.4]}),  # The listed time does not move with s.
         (lambda t, y, s: jax.lax.cond(y < 1, lambda: s + 1, lambda: s + 1.01), {"adjoint": ode.BacksolveAdjoint()}),
         (
             lambda t, y, s: jnp.array([1.0, 3, 2, 2])[(y + s).astype(int)],

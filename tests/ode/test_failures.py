@@ -77,7 +77,7 @@ FAILURES = {
     ),
     "budget": (lambda t, y, _: jnp.cos(t), 0.0, 1e3, {"max_steps": 50}, Status.MAX_STEPS, None, "healthy"),
     "stiff budget": (ROBER.field, np.array([1.0, 0, 0]), 40, {"max_steps": 3000}, Status.MAX_STEPS, None, "Rodas5P"),
-    "unwatched": (
+    "without stall detection": (
         lambda t, y, _: -jnp.sign(y),
         1.0,
         1e4,
@@ -196,6 +196,6 @@ def test_a_backward_pass_that_drifts_is_reported():
 
 
 def test_a_pole_is_never_taken_for_stiffness():
-    """Where the steps stand when they are probed is chance, so many starts are tried."""
+    """The state at which the diagnosis runs is a matter of chance, so this tries many starts."""
     status = jax.jit(lambda y: ode.solve(lambda t, y, _: -1 / y, y, 0, 2, throw=False).status)
     assert {int(status(y)) for y in np.linspace(0.5, 1.5, 40)} == {Status.DISCONTINUOUS}

@@ -35,14 +35,14 @@ def test_measured_orders(solver):
     h = STEPS[solver]
 
     def errors(h):
-        """The greatest over the whole solve at the ends of steps, and that which a step adds inside it."""
+        """Return the largest error at the ends of steps, and the largest that the interpolant adds inside a step."""
         ts = np.linspace(0, 2, 1025)
         wrong = np.asarray(constant_steps(solver, h, 0.0, 2.0, ts).ys - exact(ts))
         per_step = round(512 * h)
         ends = wrong[::per_step]
         inside = wrong[per_step // 4 :: per_step] - 0.75 * ends[:-1] - 0.25 * ends[1:]
-        own = solver.order if isinstance(solver, ode.Adams) else 0  # its first steps are another method's
-        return np.abs(ends).max(), np.abs(inside[own:]).max()
+        skipped = solver.order if isinstance(solver, ode.Adams) else 0  # Its first steps are another method's.
+        return np.abs(ends).max(), np.abs(inside[skipped:]).max()
 
     orders = np.log2(np.divide(errors(h), errors(h / 2)))
     assert orders[0] == pytest.approx(solver.order, abs=0.3)
@@ -122,7 +122,7 @@ def test_a_jacobian_that_is_too_stiff_hides_no_error(solver):
     switched = (np.cos(5) + np.sin(5)) / 2 + (np.cos(1) - np.sin(1)) / 2 * np.exp(-4)
     for strength, start in [(1e9, 0.0), (1e12, 1e-20)]:
         y = ode.solve(f, np.array([1, 1, start]), 0, 5, strength, solver=solver).y1
-        time = -2 * (np.sqrt(y[2]) + np.log(1 - np.sqrt(y[2])))  # that y' = 1 - sqrt(y) takes to get there
+        time = -2 * (np.sqrt(y[2]) + np.log(1 - np.sqrt(y[2])))  # the time that y' = 1 - sqrt(y) takes to reach y
         np.testing.assert_allclose([y[0], y[1], time], [0.3821, switched, 5], rtol=2e-3)
         alone = ode.solve(lambda t, y, a: f(t, jnp.stack([y, y, 1.0]), a)[0], 1.0, 0, 5, strength, solver=solver)
         assert alone.y1 == pytest.approx(0.3821, rel=2e-3)

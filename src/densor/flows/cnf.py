@@ -1,9 +1,15 @@
-"""The continuous normalizing flow (Chen et al., 2018; Grathwohl et al., 2019)."""
+"""The continuous normalizing flow (Chen et al., 2018; Grathwohl et al., 2019), and the checks of its input.
+
+A point x moves with the velocity f(t, x). By the instantaneous change of variables formula, the log-density along its
+path changes at the rate -div f. So the log-density of a data point is that of the standard normal at the path's other
+end, minus the integral of the divergence from t = 0 to 1. Hutchinson's estimator replaces the divergence by v . (df/dx)
+v for a random vector v of signs, whose mean it is.
+"""
 
 import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,41 +17,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from densor import ode
 from densor._common import printing
 from densor._common.arguments import as_array, as_count, as_key, check_callable, check_choice, check_finite
 from densor._common.jax_compat import unsharded
-from densor._common.pytrees import is_array, is_inexact, named_leaves
-from densor.flows.dynamics import Dynamics, Ends, Given, integrate, velocity_at
+from densor._common.pytrees import PyTree, is_array, is_inexact, named_leaves
+from densor.flows.dynamics import Dynamics, Ends, PointArgs, Time, integrate, velocity_at
 from densor.flows.fields import GradientField
 from densor.flows.smoothness import find_kink, warn_of_kink, warning_when_differentiated
 from densor.flows.units import Units
 from densor.ode.api import check_options
 
-_DIVERGENCES = ("exact", "hutchinson")
-_PARAMETERS = inspect.signature(ode.solve).parameters.values()
-_OPTIONS = [
-    each.name for each in _PARAMETERS if each.kind is each.KEYWORD_ONLY and each.name not in ("saveat", "event")
-]
-_DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}  # a log-density matters absolutely, and starts from 0
+Points = tuple[Array, tuple[int, ...]]  # the points as rows, and the leading shape that they came in
+
+_OPTIONS = [name for name in inspect.unwrap(ode.solve).__kwdefaults__ if name not in ("saveat", "event")]
+# `atol` is looser than a solve's default, because a log-density starts from 0 and only its absolute error matters.
+_DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}
 
 
 class CNF(eqx.Module):
     """The density at t = 1 of points that start as a standard normal at t = 0 and move with `field`.
 
     Every method takes points of shape (..., dim), and each point's result is independent of the others. A `condition`
-    is passed on as `field(t, x, condition)`: one for each point if its shape starts like theirs, or else one for all.
+    is passed on as `field(t, x, condition)`. If its shape starts with the points' leading shape, each point gets its
+    own entry. Otherwise all points get the whole of it.
 
     Args:
         field: `field(t, x)` gives the velocity of one point. Its arrays are the flow's parameters.
         dim: The dimension of a point.
         divergence: "exact", or "hutchinson" for an unbiased estimate, which needs a key and suits many dimensions.
-        mean, scale: Roughly the data's, as a number or one for each axis. The field then moves `(x - mean) / scale`,
-            while points and densities stay in the data's units. They are not trained.
+        mean, scale: Roughly the data's mean and standard deviation, each a number or one for each axis. The field then
+            moves `(x - mean) / scale`, while points and densities stay in the data's units. They are not trained.
         solve_options: Options of `dn.ode.solve`, such as `solver`, `rtol` and `adjoint`.
 
-    >>> flow = CNF(lambda t, x: x, 1)  # which stretches by e
+    >>> flow = CNF(lambda t, x: x, 1)  # This flow stretches space by a factor of e.
     >>> round(float(flow.log_prob(jnp.zeros(1))), 3)
     -1.919
     """
@@ -55,7 +62,7 @@ class CNF(eqx.Module):
     divergence: str = eqx.field(static=True)
     units: Units = eqx.field(static=True)
     _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
-    _checked: bool = eqx.field(static=True)
+    _checked: bool = eqx.field(static=True)  # whether the field could be searched for kinks without a condition
     _kink: str | None = eqx.field(static=True)  # the operation that makes the potential not smooth, if one was found
 
     def __init__(
@@ -64,37 +71,37 @@ class CNF(eqx.Module):
         dim: int,
         *,
         divergence: Literal["exact", "hutchinson"] = "exact",
-        mean: Any = 0.0,
-        scale: Any = 1.0,
+        mean: ArrayLike | Sequence[float] = 0.0,
+        scale: ArrayLike | Sequence[float] = 1.0,
         **solve_options: Any,
     ):
         check_callable("field", field)
-        check_choice("divergence", divergence, _DIVERGENCES)
+        check_choice("divergence", divergence, ("exact", "hutchinson"))
         _check_names(solve_options)
         check_options(solve_options)
         self.field, self.dim, self.divergence = field, as_count("dim", dim, 1), divergence
         self.units = Units.of(mean, scale, self.dim)
         self._options = tuple(sorted((name, _hashable(x)) for name, x in {**_DEFAULTS, **solve_options}.items()))
-        self._checked, self._kink = _check_now(field, dim)
+        self._checked, self._kink = _check_without_condition(field, dim)
 
     @property
     def solve_options(self) -> dict[str, Any]:
-        """What the flow passes to `dn.ode.solve`."""
+        """The keyword arguments that the flow passes to `dn.ode.solve`."""
         return dict(self._options)
 
     def with_options(self, **options: Any) -> "CNF":
-        """The same field with some keyword arguments of `CNF` changed."""
-        own = {"divergence": self.divergence, "mean": self.units.mean, "scale": self.units.scale}
-        return CNF(self.field, self.dim, **{**own, **self.solve_options, **options})
+        """Return a flow with the same field, and with some keyword arguments of `CNF` changed."""
+        current = {"divergence": self.divergence, "mean": self.units.mean, "scale": self.units.scale}
+        return CNF(self.field, self.dim, **{**current, **self.solve_options, **options})
 
-    def log_prob(self, x: Any, *, key: Array | None = None, condition: Any = None) -> Array:
-        """The log-density at `x`. Hutchinson's estimate needs `key`."""
+    def log_prob(self, x: ArrayLike, *, key: Array | None = None, condition: PyTree = None) -> Array:
+        """Return the log-density at `x`. Hutchinson's estimate needs `key`."""
         return self.integrals(x, key=key, condition=condition)["log_prob"]
 
     def integrals(
-        self, x: Any, *extra: str, key: Array | None = None, condition: Any = None, **options: Any
+        self, x: ArrayLike, *extra: str, key: Array | None = None, condition: PyTree = None, **options: Any
     ) -> dict[str, Array]:
-        """For each point "log_prob", "num_evaluations" of the field, and each of `extra` along its path.
+        """Return a dict with each point's "log_prob", its "num_evaluations" of the field, and each integral in `extra`.
 
         "kinetic" is the integral of the squared speed, and "jacobian" that of the Jacobian's squared Frobenius norm.
         `options` override the flow's solve options.
@@ -102,42 +109,46 @@ class CNF(eqx.Module):
         for name in set(extra) - {"kinetic", "jacobian"}:
             raise ValueError(f'An integral is "kinetic" or "jacobian", not {name!r}.')
         _check_names(options)
-        state, evaluations = self._solve("x", x, 1.0, 0.0, condition, ("divergence", *extra), key, **options)
+        integrals = ("divergence", *extra)
+        state, evaluations = self._solve(self._standardised(x), 1.0, 0.0, condition, integrals, key, **options)
         log_prob = _log_density(state["x"], state["divergence"], self.units.log_volume)
-        found = {"log_prob": log_prob, "num_evaluations": evaluations}
-        return found | {name: -state[name] for name in extra}
+        # The solve ran from t = 1 to 0, so the integrals have the opposite sign.
+        return {"log_prob": log_prob, "num_evaluations": evaluations} | {name: -state[name] for name in extra}
 
-    def sample(self, n: int, *, key: Array, condition: Any = None) -> Array:
-        """`n` draws, of shape (n, dim)."""
-        return self.forward(self._base(n, key)[0], condition=condition)
+    def sample(self, n: int, *, key: Array, condition: PyTree = None) -> Array:
+        """Return `n` draws, of shape (n, dim)."""
+        return self.forward(self._draw_normal(n, key)[0], condition=condition)
 
-    def sample_and_log_prob(self, n: int, *, key: Array, condition: Any = None) -> tuple[Array, Array]:
-        """The draws of `sample` with their log-densities, from one solve."""
-        z, key = self._base(n, key)
-        state, _ = self._solve("z", z, 0.0, 1.0, condition, ("divergence",), key)
+    def sample_and_log_prob(self, n: int, *, key: Array, condition: PyTree = None) -> tuple[Array, Array]:
+        """Return the draws of `sample` and their log-densities, from one solve."""
+        z, key = self._draw_normal(n, key)
+        state, _ = self._solve(as_rows("z", z, self.dim), 0.0, 1.0, condition, ("divergence",), key)
         return self.units.to_data(state["x"]), _log_density(z, -state["divergence"], self.units.log_volume)
 
-    def forward(self, z: Any, *, condition: Any = None) -> Array:
-        """From the normal at t = 0 to the data at t = 1."""
-        return self.units.to_data(self._solve("z", z, 0.0, 1.0, condition).state["x"])
+    def forward(self, z: ArrayLike, *, condition: PyTree = None) -> Array:
+        """Move points from the normal at t = 0 to the data at t = 1."""
+        return self.units.to_data(self._solve(as_rows("z", z, self.dim), 0.0, 1.0, condition).state["x"])
 
-    def inverse(self, x: Any, *, condition: Any = None) -> Array:
-        """From the data at t = 1 to the normal at t = 0."""
-        return self._solve("x", x, 1.0, 0.0, condition).state["x"]
+    def inverse(self, x: ArrayLike, *, condition: PyTree = None) -> Array:
+        """Move points from the data at t = 1 to the normal at t = 0."""
+        return self._solve(self._standardised(x), 1.0, 0.0, condition).state["x"]
 
-    def trajectory(self, x: Any, ts: Any, *, condition: Any = None) -> Array:
-        """Where points that are at `x` at time `ts[0]` are at each of `ts`, rising or falling. Time comes first."""
+    def trajectory(self, x: ArrayLike, ts: Sequence[float] | Array, *, condition: PyTree = None) -> Array:
+        """Return the positions at each of `ts` of the points that are at `x` at time `ts[0]`.
+
+        The times may rise or fall. Time is the first axis of the result.
+        """
         if np.ndim(ts) != 1 or not len(ts):
             raise ValueError(f"`ts` must be a list of times, not of shape {np.shape(ts)}.")
-        paths = self._solve("x", x, ts[0], ts[-1], condition, saveat=jnp.asarray(ts)).state["x"]
+        paths = self._solve(self._standardised(x), ts[0], ts[-1], condition, saveat=jnp.asarray(ts)).state["x"]
         return self.units.to_data(jnp.moveaxis(paths, -2, 0))
 
-    def velocity(self, t: Any, x: Any, *, condition: Any = None) -> Array:
-        """The rate at which `trajectory` moves the points `x` at time `t`."""
-        rows, leading = as_rows("x", x, self.dim)
+    def velocity(self, t: ArrayLike, x: ArrayLike, *, condition: PyTree = None) -> Array:
+        """Return the rate at which `trajectory` moves the points `x` at time `t`."""
+        rows, leading = self._standardised(x)
         t, conditions = jnp.asarray(t, rows.dtype), conditions_for(condition, leading)
-        found = jax.vmap(lambda *point: velocity_at(self.field, t, *point))(self.units.to_standard(rows), conditions)
-        return self.units.scaled(found).reshape(*leading, self.dim)
+        velocities = jax.vmap(lambda *point: velocity_at(self.field, t, *point))(rows, conditions)
+        return self.units.scaled(velocities).reshape(*leading, self.dim)
 
     def __repr__(self) -> str:
         field = getattr(self.field, "__name__", type(self.field).__name__)
@@ -145,39 +156,37 @@ class CNF(eqx.Module):
         where = f"{field} in {printing.counted(self.dim, 'dimension')}"
         return printing.one_line(self, where, printing.counted(count, "parameter"), f"{self.divergence} divergence")
 
-    def _base(self, n: int, key: Array) -> tuple[Array, Array]:
+    def _draw_normal(self, n: int, key: Array) -> tuple[Array, Array]:
+        """Return `n` standard normal points, and a fresh key."""
         for_points, rest = jax.random.split(as_key(key))
         return jax.random.normal(for_points, (as_count("n", n), self.dim)), rest
 
+    def _standardised(self, x: ArrayLike) -> Points:
+        rows, leading = as_rows("x", x, self.dim)
+        return self.units.to_standard(rows), leading
+
     def _solve(
-        self,
-        name: str,
-        x: Any,
-        t0: Any,
-        t1: Any,
-        condition: Any,
-        integrals: tuple[str, ...] = (),
-        key: Any = None,
-        **options: Any,
-    ) -> Ends:
-        """From "x" in the data's units, or from the standard "z". The ends are standardised."""
-        rows, leading = as_rows(name, x, self.dim)
-        rows = self.units.to_standard(rows) if name == "x" else rows
-        given = Given(conditions_for(condition, leading), self._probes(rows, key) if integrals else None)
+        self, points: Points, t0: Time, t1: Time, condition: PyTree, integrals: tuple[str, ...] = (),
+        key: Array | None = None, **options: object,
+    ) -> Ends:  # fmt: skip
+        """Move standardised points from `t0` to `t1`. The results are standardised too, and have the points' shape."""
+        rows, leading = points
+        given = PointArgs(conditions_for(condition, leading), self._random_signs(rows, key) if integrals else None)
         kink = self._check_field(rows, given.condition)
         ends = integrate(Dynamics(self.field, integrals), rows, given, t0, t1, {**self.solve_options, **options})
         if kink and integrals:
             ends.state["divergence"] = warning_when_differentiated(kink, ends.state["divergence"])
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
 
-    def _check_field(self, rows: Array, conditions: Any) -> str | None:
-        """The potential's kink, if it has one. This warns if the potential could not be read without a condition."""
+    def _check_field(self, rows: Array, conditions: PyTree) -> str | None:
+        """Return the potential's kink, if it has one. If the search needs a condition, it is made here and may warn."""
         if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
             point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions))
-            return _check(self.field, *point)
+            return _find_and_warn(self.field, *point)
         return self._kink
 
-    def _probes(self, rows: Array, key: Any) -> Array | None:
+    def _random_signs(self, rows: Array, key: Array | None) -> Array | None:
+        """Return each point's vector for Hutchinson's estimate, or None for the exact divergence."""
         if self.divergence == "exact":
             return None
         if key is None:
@@ -185,9 +194,9 @@ class CNF(eqx.Module):
         return jax.random.rademacher(as_key(key), rows.shape, rows.dtype)
 
 
-@jax.jit  # one compilation for a new shape, and not one for each operation
+@jax.jit  # A new shape then costs one compilation, and not one for each operation.
 def _log_density(z: Array, change: Array, log_volume: float) -> Array:
-    """At the end of the path from `z`, along which it grew by `change`."""
+    """Return the log-density at the end of the path from the normal point `z`, along which it grew by `change`."""
     return change - jnp.sum(z**2, -1) / 2 - z.shape[-1] * math.log(2 * math.pi) / 2 - log_volume
 
 
@@ -197,35 +206,38 @@ def _check_names(options: dict[str, Any]) -> None:
             raise TypeError(f"`{name}` is not an option of a flow's solves. They are {', '.join(_OPTIONS)}.")
 
 
-def _hashable(option: Any) -> Any:
-    """Options are static, so that times and tolerances are not trained."""
+def _hashable(option: PyTree) -> PyTree:
+    """Turn an array or a list into a tuple. Options are static, so that times and tolerances are not trained.
+
+    They stay plain values that compare by content, so that a flow is the same pytree after it has been pickled.
+    """
     option = option.tolist() if is_array(option) else option
     return tuple(option) if isinstance(option, list) else option
 
 
-def _check(field: Any, x: Any, condition: Any) -> str | None:
+def _find_and_warn(field: Callable[..., Array], x: jax.ShapeDtypeStruct, condition: PyTree) -> str | None:
     kink = find_kink(lambda *args: velocity_at(field, *args), jax.ShapeDtypeStruct((), x.dtype), x, condition)
     if kink:
         warn_of_kink(kink)
     return kink
 
 
-def _check_now(field: Any, dim: int) -> tuple[bool, str | None]:
-    """Whether the field could be checked without a condition, and the kink that was found."""
+def _check_without_condition(field: Callable[..., Array], dim: int) -> tuple[bool, str | None]:
+    """Return whether the field could be searched without a condition, and the kink that was found."""
     if not isinstance(field, GradientField):
         return True, None
-    # It needs a condition, or its first use will say what is wrong.
+    # If the call fails, the potential needs a condition, or else its first use will say what is wrong.
     with contextlib.suppress(TypeError, ValueError, AttributeError, AssertionError):
-        return True, _check(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
+        return True, _find_and_warn(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
     return False, None
 
 
-def as_rows(name: str, x: Any, dim: int) -> tuple[Array, tuple[int, ...]]:
-    """Points of shape (..., dim) as rows, and their leading shape."""
+def as_rows(name: str, x: ArrayLike, dim: int) -> Points:
+    """Check points of shape (..., dim). Return them as the rows of a matrix, with their leading shape."""
     x = as_array(name, x)
     shape = x.shape
     if shape[-1:] != (dim,):
-        hint = f" For points on a line, pass {name}[..., None]." * (dim == 1)
+        hint = f" For points on a line, pass {name}[..., None]." if dim == 1 else ""
         raise ValueError(f"`{name}` has shape {shape}, but its last axis must be the flow's dimension, {dim}.{hint}")
     if np.iscomplexobj(x):
         raise TypeError(f"`{name}` must be real.")
@@ -235,15 +247,15 @@ def as_rows(name: str, x: Any, dim: int) -> tuple[Array, tuple[int, ...]]:
     return unsharded(jnp.asarray(x, dtype)).reshape(-1, dim), shape[:-1]
 
 
-def conditions_for(condition: Any, leading: tuple[int, ...]) -> Any:
-    """One for each row. A leaf has one for each point if its shape starts with `leading`, and is otherwise shared."""
+def conditions_for(condition: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """Return a condition for each row. A leaf whose shape does not start with `leading` is repeated for every row."""
     count, leaves = math.prod(leading), []
     for name, leaf in named_leaves("condition", condition):
         leaf = leaf if isinstance(leaf, int | float) else as_array(name, leaf)  # A number keeps its weak type.
         check_finite(name, leaf)
         leaf = unsharded(jnp.asarray(leaf))
-        each = leaf.shape[: len(leading)] == leading
-        leaves.append(
-            leaf.reshape(count, *leaf.shape[len(leading) :]) if each else jnp.broadcast_to(leaf, (count, *leaf.shape))
-        )
+        if leaf.shape[: len(leading)] == leading:
+            leaves.append(leaf.reshape(count, *leaf.shape[len(leading) :]))
+        else:
+            leaves.append(jnp.broadcast_to(leaf, (count, *leaf.shape)))
     return jax.tree.unflatten(jax.tree.structure(condition), leaves)

@@ -1,6 +1,11 @@
-"""The ODE of one point: where it goes, and the integrals that are wanted along its way."""
+"""The ODE of one point of a flow, and its solution for a batch of points.
 
-from collections.abc import Mapping
+The ODE moves the point, and accumulates the integrals that are wanted along its path. A batch is normally a `vmap` of
+`ode.solve`. With a few constant steps it is one scan from `ode/constant_steps.py`. Either way, no point's result
+depends on the others.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,31 +13,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from densor import ode
 from densor._common.arguments import call_user_function
 from densor._common.errors import SolveError
 from densor._common.jax_compat import is_traced, is_tracing
+from densor._common.pytrees import Partitioned, PyTree, partition
 from densor._common.raising import raise_if, warn_if
-from densor.flows import fixed_steps
 from densor.flows.fields import GradientField
 from densor.flows.potential import MLPPotential
+from densor.ode import constant_steps
+from densor.ode.status import batch_heading
+
+Time = float | Array
 
 
-class Given(NamedTuple):
-    """What a point has beside its position."""
+class PointArgs(NamedTuple):
+    """The arguments of one point's ODE."""
 
-    condition: Any
-    probe: Array | None  # for Hutchinson's estimate
+    condition: PyTree
+    signs: Array | None  # the random vector of Hutchinson's estimate, or None for the exact divergence
 
 
 class Dynamics(eqx.Module):
-    """The state is a dict of "x" and of each of `integrals`: "divergence", "kinetic" and "jacobian"."""
+    """The field of one point's ODE.
 
-    field: Any
+    Its state is a dict with the position "x" and each of `integrals`, which may be "divergence", "kinetic" and
+    "jacobian".
+    """
+
+    field: Callable[..., Array]
     integrals: tuple[str, ...] = eqx.field(static=True)
 
-    def __call__(self, t: Array, state: dict[str, Array], given: Given) -> dict[str, Array]:
+    def __call__(self, t: Array, state: dict[str, Array], given: PointArgs) -> dict[str, Array]:
         # By default a GPU rounds a product's factors to 11 bits, which is noise far above a solve's tolerance.
         chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         with jax.default_matmul_precision(chosen or "highest"):
@@ -40,11 +54,11 @@ class Dynamics(eqx.Module):
         rates["kinetic"] = jnp.sum(rates["x"] ** 2)
         return {name: rates[name].astype(state[name].dtype) for name in state}
 
-    def _rates(self, t: Array, x: Array, given: Given) -> dict[str, Array]:
-        condition, probe = () if given.condition is None else (given.condition,), given.probe
+    def _rates(self, t: Array, x: Array, given: PointArgs) -> dict[str, Array]:
+        signs = given.signs
         potential = self.field.potential if type(self.field) is GradientField else None
-        if isinstance(potential, MLPPotential) and probe is None and "jacobian" not in self.integrals:
-            gradient, laplacian = potential.gradient_and_laplacian(t, x, *condition)
+        if isinstance(potential, MLPPotential) and signs is None and "jacobian" not in self.integrals:
+            gradient, laplacian = potential.gradient_and_laplacian(t, x, given.condition)
             return {"x": -gradient, "divergence": -laplacian}
 
         def velocity(x: Array) -> Array:
@@ -52,12 +66,13 @@ class Dynamics(eqx.Module):
 
         if not self.integrals:
             return {"x": velocity(x)}
-        probes = jnp.eye(len(x), dtype=x.dtype) if probe is None else probe[None]
-        value, pushed = jax.vmap(lambda probe: jax.jvp(velocity, (x,), (probe,)), out_axes=(None, 0))(probes)
-        return {"x": value, "divergence": jnp.sum(probes * pushed), "jacobian": jnp.sum(pushed**2)}
+        vectors = jnp.eye(len(x), dtype=x.dtype) if signs is None else signs[None]
+        value, pushed = jax.vmap(lambda signs: jax.jvp(velocity, (x,), (signs,)), out_axes=(None, 0))(vectors)
+        return {"x": value, "divergence": jnp.sum(vectors * pushed), "jacobian": jnp.sum(pushed**2)}
 
 
-def velocity_at(field: Any, t: Any, x: Array, condition: Any) -> Array:
+def velocity_at(field: Callable[..., Array], t: ArrayLike, x: Array, condition: PyTree) -> Array:
+    """Call the user's field on one point, and check the shape of the result."""
     form, given = ("field(t, x)", ()) if condition is None else ("field(t, x, condition)", (condition,))
     velocity = jnp.asarray(call_user_function("field", form, field, t, x, *given))
     if velocity.shape != x.shape:
@@ -66,56 +81,70 @@ def velocity_at(field: Any, t: Any, x: Array, condition: Any) -> Array:
 
 
 class Ends(NamedTuple):
-    """For each point, NaN if its solve failed. With save times, a state has them on its second axis."""
+    """The results of a batch. A point's state is NaN if its solve failed. Save times are a state's second axis."""
 
     state: dict[str, Array]
     num_evaluations: Array
 
 
-def integrate(dynamics: Dynamics, x: Array, given: Given, t0: float, t1: float, options: Mapping[str, Any]) -> Ends:
+def integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time, options: Mapping[str, Any]) -> Ends:
+    """Solve the ODE of each row of `x` from `t0` to `t1`, with the keyword arguments `options` of `ode.solve`."""
     if is_tracing() or any(map(is_traced, jax.tree.leaves((dynamics, x, given, t0, t1, options)))):
         return _integrate(dynamics, x, given, t0, t1, options)
-    # One compiled call is far quicker than an eager `vmap`, but only that can raise a plain SolveError.
+    # One compiled call is far quicker than an eager `vmap`, but only the eager one can raise a plain SolveError. So the
+    # compiled call is made first, and the eager one only if a point has failed.
     start, end, throw = jnp.asarray(t0, x.dtype), jnp.asarray(t1, x.dtype), options.get("throw", True)
-    ends = _compiled(dynamics, x, given, start, end, {**options, "throw": False})
+    ends = _compiled(partition((dynamics, x, given, start, end, {**options, "throw": False})))
     if is_traced(ends.state["x"]) or (throw and np.isnan(ends.state["x"]).any()):
         return _integrate(dynamics, x, given, t0, t1, options)
     return ends
 
 
-def _integrate(dynamics: Dynamics, x: Array, given: Given, t0: Any, t1: Any, options: Mapping[str, Any]) -> Ends:
+def _integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time, options: Mapping[str, Any]) -> Ends:
     state = {"x": x, **{name: jnp.zeros(len(x), x.dtype) for name in dynamics.integrals}}
-    return (_together if fixed_steps.applies(options) else _each_alone)(dynamics, state, given, t0, t1, options)
+    if num_steps := _count_constant_steps(options):
+        return _scan_batch(dynamics, state, given, t0, t1, num_steps, options)
 
-
-_compiled = eqx.filter_jit(_integrate)
-
-
-def _each_alone(dynamics: Dynamics, state: Any, given: Given, t0: float, t1: float, options: Mapping[str, Any]) -> Ends:
-    def one(state: Any, given: Given) -> Ends:
+    def solve_point(state: PyTree, given: PointArgs) -> Ends:
         solution = ode.solve(dynamics, state, t0, t1, given, **options)
         return Ends(solution.ys if "saveat" in options else solution.y1, solution.stats["num_evaluations"])
 
-    return jax.vmap(one)(state, given)
+    return jax.vmap(solve_point)(state, given)
 
 
-def _together(dynamics: Dynamics, state: Any, given: Given, t0: float, t1: float, options: Mapping[str, Any]) -> Ends:
-    broken = ~jnp.isfinite(state["x"]).all(1)
-    ends, count = fixed_steps.run(lambda t, y: jax.vmap(dynamics, (None, 0, 0))(t, y, given), state, t0, t1, options)
+@jax.jit
+def _compiled(arguments: Partitioned) -> Ends:
+    return _integrate(*arguments.combine())
+
+
+def _count_constant_steps(options: Mapping[str, Any]) -> int | None:
+    """Return the number of steps in a span of 1, or None unless `options` ask for nothing that a scan lacks."""
+    dt0, solver = options.get("dt0"), options.get("solver", ode.Tsit5())
+    if not (isinstance(dt0, int | float) and 0 < dt0 < np.inf) or options.keys() & {"saveat", "jump_ts", "max_steps"}:
+        return None
+    adjoint = options.get("adjoint", ode.CheckpointAdjoint())
+    return constant_steps.count_steps(solver, options.get("controller"), adjoint, 1, dt0)
+
+
+def _scan_batch(
+    dynamics: Dynamics, state: PyTree, given: PointArgs, t0: Time, t1: Time, num_steps: int, options: Mapping[str, Any]
+) -> Ends:
+    """Take constant steps with the whole batch, from `t0` to a `t1` that is 1 away. The last step may be shorter."""
+    bad_start, solver = ~jnp.isfinite(state["x"]).all(1), options.get("solver", ode.Tsit5())
+    grid = t0 + (t1 - t0) * np.append(np.arange(num_steps) * options["dt0"], 1).astype(state["x"].dtype)
+    field = jax.vmap(dynamics, (None, 0, 0))
+    ends, _ = constant_steps.scan_steps(lambda t, y: field(t, y, given), state, grid, solver)
     failed = ~jnp.isfinite(jnp.column_stack(list(ends.values()))).all(1)
     ends = jax.tree.map(lambda x: jnp.where(failed.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x), ends)
     if throw := options.get("throw", True):
-        ends = (warn_if if throw == "warn" else raise_if)(failed.any(), ends, _not_finite, (failed, broken))
-    return Ends(ends, jnp.full(len(failed), count))
+        ends = (warn_if if throw == "warn" else raise_if)(failed.any(), ends, _not_finite, (failed, bad_start))
+    return Ends(ends, jnp.full(len(failed), num_steps * constant_steps.count_stages(solver)))
 
 
-def _not_finite(evidence: tuple[Array, Array]) -> SolveError:
-    failed, broken = map(np.asarray, evidence)
-    first = tuple(np.argwhere(failed)[0].tolist())
-    cause = (
-        "It is not finite to begin with." if broken[first] else "The field or its divergence is not finite on its way."
-    )
-    return SolveError(
-        f"{failed.sum()} of {failed.size} solves failed. The first is member {', '.join(map(str, first))}.\n"
-        f"{cause} Check the data, or leave out ConstantStep() to have the solver find out where and why."
-    )
+def _not_finite(evidence: tuple[np.ndarray, np.ndarray]) -> SolveError:
+    failed, bad_start = evidence
+    cause = "The field or its divergence is not finite on its way."
+    if bad_start[failed][0]:
+        cause = "It is not finite to begin with."
+    advice = "Check the data, or leave out ConstantStep() to have the solver find out where and why."
+    return SolveError(f"{batch_heading(failed)}\n{cause} {advice}")

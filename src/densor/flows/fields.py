@@ -1,21 +1,23 @@
-"""Velocity fields: functions of a time, one point, and perhaps a condition."""
+"""Velocity fields, which are functions of a time, one point, and optionally a condition."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from densor._common.arguments import call_user_function, check_callable
+from densor._common.pytrees import PyTree
 from densor.flows.network import Network
 
 
 class MLPField(eqx.Module):
-    """A velocity from a network with `depth` hidden layers of `width`, which also takes `condition_dim` numbers.
+    """A velocity given by a network with `depth` hidden layers of `width` units.
 
-    With `start_at_zero` its last layer starts at 0, and so a flow starts as the identity.
+    The network also takes a condition of `condition_dim` numbers. With `start_at_zero`, its last layer starts at 0, so
+    that a flow starts as the identity.
     """
 
     network: Network
@@ -27,13 +29,13 @@ class MLPField(eqx.Module):
         depth: int,
         *,
         key: Array,
-        activation: Any = jax.nn.silu,
+        activation: Callable[[Array], Array] = jax.nn.silu,
         condition_dim: int = 0,
         start_at_zero: bool = False,
     ):
         self.network = Network(dim, width, depth, dim, key, activation, condition_dim, start_at_zero)
 
-    def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
+    def __call__(self, t: ArrayLike, x: Array, condition: ArrayLike | None = None) -> Array:
         return self.network(t, x, condition)
 
 
@@ -46,11 +48,10 @@ class GradientField(eqx.Module):
         check_callable("potential", potential)
         self.potential = potential
 
-    def __call__(self, t: Any, x: Array, *condition: Any) -> Array:
+    def __call__(self, t: ArrayLike, x: Array, *condition: PyTree) -> Array:
         def scalar(x: Array) -> Array:
-            value = call_user_function(
-                "potential", f"potential(t, x{', condition' * len(condition)})", self.potential, t, x, *condition
-            )
+            form = "potential(t, x, condition)" if condition else "potential(t, x)"
+            value = call_user_function("potential", form, self.potential, t, x, *condition)
             if jnp.size(value) != 1:
                 raise ValueError(f"`potential` must return a scalar, not an array of shape {jnp.shape(value)}.")
             return jnp.reshape(value, ())

@@ -3,8 +3,6 @@
 A batch is an array of points, or a pair of that and their conditions.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,26 +10,28 @@ from jax import Array
 
 from densor._common.arguments import as_key, as_positive
 from densor._common.jax_compat import is_traced
+from densor._common.pytrees import PyTree
 from densor.flows.cnf import CNF, as_rows, conditions_for
 from densor.flows.dynamics import velocity_at
 
 
-def _unpacked(flow: CNF, batch: Any) -> tuple[Array, Any]:
+def _unpacked(flow: CNF, batch: PyTree) -> tuple[Array, PyTree]:
+    """Check a batch, and return its points as rows with a condition for each row."""
     if not isinstance(flow, CNF):
         raise TypeError(f"`flow` must be a CNF, not {type(flow).__name__}.")
     pair = isinstance(batch, tuple | list)
-    if len(batch) not in (1, 2) if pair else not hasattr(batch, "shape"):
-        hint = " Make named arrays its columns. For a sampler's result, `as_matrix()` does that." * (not pair)
+    if not (len(batch) in (1, 2) if pair else hasattr(batch, "shape")):
+        hint = "" if pair else " Make named arrays its columns. For a sampler's result, `as_matrix()` does that."
         raise TypeError(f"`batch` must be an array of points, or a pair (points, conditions).{hint}")
-    x, condition = (*batch, None)[:2] if pair else (batch, None)
+    x, condition = (batch[0], batch[1] if len(batch) == 2 else None) if pair else (batch, None)
     rows, leading = as_rows("batch", x, flow.dim)
     return rows, conditions_for(condition, leading)
 
 
 def likelihood_loss(
-    flow: CNF, batch: Any, key: Array, *, kinetic: float = 0.0, jacobian: float = 0.0, with_metrics: bool = False
-) -> Any:
-    """The mean negative log-likelihood, in nats. A failed solve gives NaN and a warning that says which and why.
+    flow: CNF, batch: PyTree, key: Array, *, kinetic: float = 0.0, jacobian: float = 0.0, with_metrics: bool = False
+) -> Array | tuple[Array, dict[str, Array]]:
+    """Return the mean negative log-likelihood, in nats. A failed solve gives NaN, and a warning with the cause.
 
     Args:
         kinetic, jacobian: Weights of the integrals of the squared speed and of the Jacobian's squared norm. They keep
@@ -41,18 +41,19 @@ def likelihood_loss(
     x, condition = _unpacked(flow, batch)
     given = {"kinetic": kinetic, "jacobian": jacobian}
     weights = {name: as_positive(name, w) for name, w in given.items() if is_traced(w) or not np.array_equal(w, 0)}
-    found = flow.integrals(x, *weights, key=key, condition=condition, throw="warn")
-    metrics = {"nll": -jnp.mean(found.pop("log_prob"))} | {name: jnp.mean(each) for name, each in found.items()}
+    results = flow.integrals(x, *weights, key=key, condition=condition, throw="warn")
+    metrics = {"nll": -jnp.mean(results.pop("log_prob"))} | {name: jnp.mean(each) for name, each in results.items()}
     loss = sum((weight * metrics[name] for name, weight in weights.items()), metrics["nll"])
     return (loss, metrics) if with_metrics else loss
 
 
-def flow_matching_loss(flow: CNF, batch: Any, key: Array, *, pairing: float | None = None) -> Array:
-    """The mean squared gap between the field and straight paths from noise to the points (Lipman et al., 2023).
+def flow_matching_loss(flow: CNF, batch: PyTree, key: Array, *, pairing: float | None = None) -> Array:
+    """Return the mean squared error of the field against straight paths from noise to the points.
 
-    It solves no ODE. With `pairing`, each point's noise is drawn from an entropic transport plan between the batch and
-    as much noise, which straightens the flow (Tong et al., 2024). `pairing` is that plan's epsilon, as a share of the
-    mean squared distance; 0.05 is a good start.
+    This is flow matching (Lipman et al., 2023), which solves no ODE. With `pairing`, each point's noise is drawn from
+    an entropic transport plan between the batch and as many noise points, which straightens the flow (Tong et al.,
+    2024). `pairing` is that plan's epsilon, as a fraction of the mean squared distance. A good value to start with is
+    0.05.
     """
     x, condition = _unpacked(flow, batch)
     x = flow.units.to_standard(x)
@@ -67,8 +68,9 @@ def flow_matching_loss(flow: CNF, batch: Any, key: Array, *, pairing: float | No
     return jnp.mean(jnp.sum((velocity - (x - z)) ** 2, 1))
 
 
-def _partners(x: Array, z: Array, share: float, key: Array) -> Array:
-    from densor import transport  # which loads the compiler
+def _partners(x: Array, z: Array, fraction: float, key: Array) -> Array:
+    """Return, for each point of `x`, the index of a noise point of `z` that is drawn from the transport plan."""
+    from densor import transport  # This is imported late, because it loads the kernel compiler.
 
-    epsilon = share * (jnp.sum(jnp.var(x, 0)) + x.shape[1])
+    epsilon = fraction * (jnp.sum(jnp.var(x, 0)) + x.shape[1])
     return transport.sinkhorn(transport.Cloud(x), transport.Cloud(z), epsilon=epsilon, tol=1e-2).plan.sample(key)

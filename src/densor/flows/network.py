@@ -3,18 +3,18 @@
 import itertools
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from densor._common.arguments import as_count, as_key, check_callable
 
 
 class Network(eqx.Module):
-    """`depth` hidden layers of `width`. The first layer's columns are x, t, and then the condition."""
+    """A perceptron with `depth` hidden layers of `width` units. Its inputs are x, then t, then the condition."""
 
     layers: tuple[eqx.nn.Linear, ...]
     activation: Callable[[Array], Array]
@@ -28,7 +28,7 @@ class Network(eqx.Module):
         depth: int,
         outputs: int,
         key: Array,
-        activation: Any,
+        activation: Callable[[Array], Array],
         condition_dim: int,
         start_at_zero: bool,
     ):
@@ -40,32 +40,32 @@ class Network(eqx.Module):
         self.layers = (*hidden, jax.tree.map(jnp.zeros_like, last) if start_at_zero else last)
         self.activation = activation
 
-    def __getstate__(self) -> dict[str, Any]:
-        """JAX's activations are jitted, which `pickle` cannot store. So they are stored by their names."""
+    def __getstate__(self) -> dict[str, object]:
+        """Store one of JAX's activations by its name, because they are jitted and `pickle` cannot store them."""
         name = getattr(self.activation, "__name__", "")
         module = next((each for each in (jax.nn, jnp) if getattr(each, name, None) is self.activation), None)
         return vars(self) | ({"activation": f"{module.__name__}:{name}"} if module else {})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        activation = state["activation"]
-        vars(self).update(
-            state, activation=pkgutil.resolve_name(activation) if isinstance(activation, str) else activation
-        )
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if isinstance(state["activation"], str):
+            vars(self)["activation"] = pkgutil.resolve_name(state["activation"])
 
-    def inputs(self, t: Any, x: Array, condition: Any) -> Array:
+    def inputs(self, t: ArrayLike, x: Array, condition: ArrayLike | None) -> Array:
+        """Check the point and the condition, and join them with the time into the first layer's input."""
         x, given = jnp.asarray(x), jnp.ravel(jnp.asarray([] if condition is None else condition))
         if x.shape != (self.dim,):
-            hint = " For several points, use vmap." * (x.ndim > 1)
+            hint = " For several points, use vmap." if x.ndim > 1 else ""
             raise ValueError(f"`x` has shape {x.shape}, but the network's `dim` is {self.dim}.{hint}")
         if given.size != self.condition_dim:
             raise ValueError(
                 f"`condition` has {given.size} numbers for each point, but the network's `condition_dim` is "
                 f"{self.condition_dim}. To be sure that it is read as meant, give it a row for each point."
             )
-        parts = [x, jnp.reshape(t, 1), *[given] * bool(given.size)]
+        parts = [x, jnp.reshape(t, 1), given] if given.size else [x, jnp.reshape(t, 1)]
         return jnp.concatenate([part.astype(jnp.result_type(x, 0.0)) for part in parts])
 
-    def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
+    def __call__(self, t: ArrayLike, x: Array, condition: ArrayLike | None = None) -> Array:
         hidden = self.inputs(t, x, condition)
         for layer in self.layers[:-1]:
             hidden = jax.vmap(self.activation)(layer(hidden))

@@ -1,28 +1,33 @@
-"""A neural potential, with its gradient and exact Laplacian in one pass."""
+"""A neural potential, whose gradient and exact Laplacian take one pass forwards and one backwards through the network.
+
+The activations are the network's only curvature. So by the chain rule, the Laplacian is a sum over the hidden units
+(Onken et al., "OT-Flow", 2021). Each unit contributes the potential's slope by the unit's value, times the activation's
+second derivative, times the squared length of the gradient of the unit's input. No Hessian is formed.
+"""
 
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from densor.flows.network import Network
-
-Scalar = Callable[[Array], Array]
 
 
 @jax.custom_jvp
 def _softplus(x: Array) -> Array:
-    """With the sigmoid as its slope, which costs less than that of `jax.nn.softplus`."""
+    """Compute softplus with the sigmoid as its derivative, which costs less than that of `jax.nn.softplus`."""
     return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
 _softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
 
-def _with_derivatives(activation: Scalar, z: Array) -> tuple[Array, Array, Array]:
+def _with_derivatives(activation: Callable[[Array], Array], z: Array) -> tuple[Array, Array, Array]:
+    """Return the activation of each entry of `z`, and its first and second derivatives."""
     function = jax.vmap(_softplus if activation is jax.nn.softplus else activation)
     ones = jnp.ones_like(z)
     (value, slope), (_, curvature) = jax.jvp(lambda z: jax.jvp(function, (z,), (ones,)), (z,), (ones,))
@@ -31,10 +36,10 @@ def _with_derivatives(activation: Scalar, z: Array) -> tuple[Array, Array, Array
 
 @final
 class MLPPotential(eqx.Module):
-    """A scalar from a network with `depth` hidden layers of `width`, which also takes `condition_dim` numbers.
+    """A scalar given by a network with `depth` hidden layers of `width` units.
 
-    `activation` acts on one number, and must be twice differentiable. With `start_at_zero` the last layer starts at 0,
-    and so a flow starts as the identity.
+    The network also takes a condition of `condition_dim` numbers. `activation` acts on one number, and must be twice
+    differentiable. With `start_at_zero`, the last layer starts at 0, so that a flow starts as the identity.
     """
 
     network: Network
@@ -46,21 +51,17 @@ class MLPPotential(eqx.Module):
         depth: int,
         *,
         key: Array,
-        activation: Any = jax.nn.softplus,
+        activation: Callable[[Array], Array] = jax.nn.softplus,
         condition_dim: int = 0,
         start_at_zero: bool = False,
     ):
         self.network = Network(dim, width, depth, 1, key, activation, condition_dim, start_at_zero)
 
-    def __call__(self, t: Any, x: Array, condition: Any = None) -> Array:
+    def __call__(self, t: ArrayLike, x: Array, condition: ArrayLike | None = None) -> Array:
         return self.network(t, x, condition)[0]
 
-    def gradient_and_laplacian(self, t: Any, x: Array, condition: Any = None) -> tuple[Array, Array]:
-        """Both with respect to `x`, without forming the Hessian.
-
-        The Laplacian is a sum over the hidden units: the potential's slope by a unit's value, times the activation's
-        curvature, times the squared length of the gradient of the unit's input (Onken et al., "OT-Flow", 2021).
-        """
+    def gradient_and_laplacian(self, t: ArrayLike, x: Array, condition: ArrayLike | None = None) -> tuple[Array, Array]:
+        """Return the gradient and the Laplacian with respect to `x`, without forming the Hessian."""
         network = self.network
         *layers, last = network.layers
         hidden, slopes, curvatures = network.inputs(t, x, condition), [], []
@@ -68,20 +69,20 @@ class MLPPotential(eqx.Module):
             hidden, slope, curvature = _with_derivatives(network.activation, layer(hidden))
             slopes.append(slope)
             curvatures.append(curvature)
-        back, laplacian = last.weight[0], jnp.zeros((), hidden.dtype)
+        cotangent, laplacian = last.weight[0], jnp.zeros((), hidden.dtype)
         lengths = _squared_lengths([layer.weight for layer in layers], slopes, network.dim)
         for n in reversed(range(len(layers))):
-            laplacian += jnp.sum(back * curvatures[n] * lengths[n])
-            back = (back * slopes[n]) @ layers[n].weight
-        return back[: network.dim], laplacian
+            laplacian += jnp.sum(cotangent * curvatures[n] * lengths[n])
+            cotangent = (cotangent * slopes[n]) @ layers[n].weight
+        return cotangent[: network.dim], laplacian
 
 
 def _squared_lengths(weights: list[Array], slopes: list[Array], dim: int) -> list[Array]:
-    """For each hidden unit, of the gradient of its input."""
+    """Return, for each hidden unit, the squared length of the gradient of its input by x."""
     jacobian = weights[0][:, :dim].T
     lengths = [jnp.sum(jacobian**2, 0)]
     for n, weight in enumerate(weights[1:]):
-        if n == 0:  # the first Jacobian is the same for all points, so under `vmap` this is one matrix product
+        if n == 0:  # The first Jacobian is the same for all points, so under `vmap` this is one matrix product.
             jacobian = jnp.tensordot(slopes[0], jacobian.T[:, :, None] * weight.T[:, None, :], 1)
         else:
             jacobian = (jacobian * slopes[n][None]) @ weight.T

@@ -1,49 +1,55 @@
 """Finding the kinks of a potential, by reading the jaxpr of its gradient.
 
-The gradient can jump where it depends on a comparison or a rounding of something that depends on x.
+The gradient can jump where it depends on a comparison or a rounding of something that depends on x. The search is an
+abstract interpretation, which follows one `Fact` for each variable of the jaxpr. It ignores comparisons that cannot
+change, such as the tests for NaN inside `jax.nn.softplus`. It is a heuristic, and can err both ways.
 """
 
 import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from densor._common.errors import warn
 from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES
 
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-_STEPS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})
+_STEP_FUNCTIONS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})
 _COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient"})
 _KEEP_POSITIVE = _COPIES | {"add", "mul", "reduce_sum"}
 _PLAIN_NAMES = {"gt": "ReLU or a comparison", "ge": "abs or a comparison", "eq": "max or min"}
 
 
 class _Kind(enum.Enum):
-    """What is known of a value. A float is that constant, and a string names the operation that makes it jump."""
+    """How a value depends on x."""
 
-    FIXED = enum.auto()
+    FIXED = enum.auto()  # independent of x
     VARYING = enum.auto()
-    POSITIVE = enum.auto()  # and varying
+    POSITIVE = enum.auto()  # varying, and always above 0
 
 
-def _varies(fact: Any) -> bool:
+# A float is the value of a known constant. A string names the operation that makes the value jump.
+Fact = _Kind | float | str
+
+
+def _varies(fact: Fact) -> bool:
     return fact in (_Kind.VARYING, _Kind.POSITIVE)
 
 
-def _never_changes(eqn: Any, facts: Sequence[Any]) -> bool:
-    """Of a comparison: it tests for NaN or infinity, or the sign of a sum of exponentials."""
+def _never_changes(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
+    """Return whether a comparison only tests for NaN or infinity, or for the sign of a sum of exponentials."""
     constants = [fact for fact in facts if isinstance(fact, float)]
-    settled = any(not math.isfinite(c) or (c <= 0 and _Kind.POSITIVE in facts) for c in constants)
-    return settled or eqn.invars[0] is eqn.invars[1]
+    is_decided = any(not math.isfinite(c) or (c <= 0 and _Kind.POSITIVE in facts) for c in constants)
+    return is_decided or eqn.invars[0] is eqn.invars[1]
 
 
-def _result(eqn: Any, facts: Sequence[Any], inside: str | None) -> Any:
+def _result(eqn: JaxprEqn, facts: Sequence[Fact], caller: str | None) -> Fact:
+    """Return the fact about an equation's results, from the `facts` about its operands."""
     name = eqn.primitive.name
     if jump := next((fact for fact in facts if isinstance(fact, str)), None):
         return jump
@@ -51,16 +57,17 @@ def _result(eqn: Any, facts: Sequence[Any], inside: str | None) -> Any:
         return facts[0] if name in _COPIES else _Kind.FIXED
     if name == "is_finite" or (name in _COMPARISONS and _never_changes(eqn, facts)):
         return _Kind.FIXED
-    if name in _COMPARISONS or (name in _STEPS and _Kind.POSITIVE not in facts):
-        return inside or _PLAIN_NAMES.get(name, "a comparison" if name in _COMPARISONS else name)
+    if name in _COMPARISONS or (name in _STEP_FUNCTIONS and _Kind.POSITIVE not in facts):
+        return caller or _PLAIN_NAMES.get(name, "a comparison" if name in _COMPARISONS else name)
     positive = name == "exp" or (name in _KEEP_POSITIVE and all(fact is _Kind.POSITIVE for fact in facts))
     return _Kind.POSITIVE if positive else _Kind.VARYING
 
 
-def _follow(jaxpr: Any, given: Sequence[Any], inside: str | None = None) -> list[Any]:
+def _follow(jaxpr: Jaxpr, given: Sequence[Fact], caller: str | None = None) -> list[Fact]:
+    """Return the facts about a jaxpr's results. `caller` names the outermost call around it, for the warning."""
     known = dict(zip(jaxpr.invars, given, strict=True))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Var | Literal) -> Fact:
         if isinstance(atom, Literal):
             return float(np.real(atom.val)) if np.ndim(atom.val) == 0 else _Kind.FIXED
         return known.get(atom, _Kind.FIXED)
@@ -68,18 +75,20 @@ def _follow(jaxpr: Any, given: Sequence[Any], inside: str | None = None) -> list
     for eqn in jaxpr.eqns:
         facts, inner = list(map(read, eqn.invars)), list(jaxprs_in_params(eqn.params))
         if eqn.primitive.name in CALLS | CUSTOM_DERIVATIVES and len(inner) == 1 and len(inner[0].invars) == len(facts):
-            results = _follow(inner[0], facts, inside or eqn.params.get("name"))
+            results = _follow(inner[0], facts, caller or eqn.params.get("name"))
         else:
             # In a loop or a branch, any input is taken to reach any other.
-            fact = _result(eqn, facts, inside)
-            found = [x for each in inner if _varies(fact) for x in _follow(each, [_Kind.VARYING] * len(each.invars))]
-            results = [next((x for x in found if isinstance(x, str)), fact)] * len(eqn.outvars)
+            fact = _result(eqn, facts, caller)
+            inner_facts = [
+                x for each in inner if _varies(fact) for x in _follow(each, [_Kind.VARYING] * len(each.invars))
+            ]
+            results = [next((x for x in inner_facts if isinstance(x, str)), fact)] * len(eqn.outvars)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
 @jax.disable_jit(False)  # The names of inner calls tell which function has the kink.
-def find_kink(velocity: Callable[..., Any], t: Any, x: Any, condition: Any) -> str | None:
+def find_kink(velocity: Callable[..., Array], t: object, x: object, condition: object) -> str | None:
     """Name the operation that makes `velocity(t, x, condition)` jump, if one does. The arguments may be shapes."""
     jaxpr = jax.make_jaxpr(lambda x, *rest: velocity(rest[0], x, rest[1]))(x, t, condition).jaxpr
     (fact,) = _follow(jaxpr, [_Kind.VARYING, *[_Kind.FIXED] * (len(jaxpr.invars) - 1)])

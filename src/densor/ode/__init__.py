@@ -1,4 +1,17 @@
-"""Differentiable ODE solvers that need no step bound, always end, and say why they failed."""
+"""Differentiable ODE solvers that need no step bound, always end, and say why they failed.
+
+For contributors, a solve passes through these files:
+
+- `api.py` checks the arguments (`inputs.py`, `options.py`) and turns them into a static `Problem` and arrays of `Data`
+  (`problem.py`). From there on, the state is one real vector and time runs forwards.
+- `driver.py` is the loop. It takes attempts from `stepping.py`, which calls a method from `solvers/`. `events.py`
+  locates an event, and `diagnosis.py` stops a solve that has stalled and finds the cause.
+- `status.py` holds what the loop returns and puts it into words. `solution.py` is the user's result.
+- `derivatives.py` makes the loop differentiable through `primitive.py`. The adjoints are in `checkpoints.py`,
+  `backsolve.py` and `constant_steps.py`. `probes.py` controls the error of derivatives, and `derivative_warnings.py`
+  reports two errors that shorter steps cannot be relied on to mend.
+- `lockstep.py` keeps the members of a batch, and devices that communicate, in step with each other.
+"""
 
 from densor.ode.api import solve
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, Event, PIDController, SaveAt

@@ -1,51 +1,53 @@
-"""`solve`."""
+"""The function `solve`, which checks its arguments, runs the loop and builds the `Solution`."""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from types import UnionType
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from densor._common import jax_compat
 from densor._common.arguments import check_callable, check_choice
 from densor._common.control_flow import select
 from densor._common.flattening import FlatLayout
-from densor._common.pytrees import numbers_as_arrays, partition
+from densor._common.pytrees import PyTree, numbers_as_arrays, partition
 from densor._common.raising import is_throw_forced
-from densor.ode import derivatives, events, inputs
+from densor.ode import constant_steps, derivatives, events, inputs
 from densor.ode.lockstep import DeviceGroup, collective_axes, with_tangent
-from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, Event, PIDController, SaveAt
+from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, Event, PIDController, SaveAt, Times
 from densor.ode.problem import Data, Problem, TracedFunction, resolution, trace_function
 from densor.ode.solution import Dense, Solution
 from densor.ode.solvers.base import Solver
 from densor.ode.solvers.explicit import Tsit5
-from densor.ode.status import Outputs, SolveDescription, Status, Termination, raise_if_failed
+from densor.ode.status import Outputs, SolveDescription, Termination, raise_if_failed
 
 
 @jax.disable_jit(False)  # A solve is always compiled, since its loops have no Python form.
 @jax.transfer_guard("allow")  # Times and tolerances are usually Python numbers.
 def solve(
-    f: Callable[..., Any],
-    y0: Any,
-    t0: Any,
-    t1: Any,
-    args: Any = None,
+    f: Callable[..., PyTree],
+    y0: PyTree,
+    t0: ArrayLike,
+    t1: ArrayLike,
+    args: PyTree = None,
     *,
     solver: Solver = Tsit5(),
-    rtol: Any = 1e-5,
-    atol: Any = 1e-7,
+    rtol: PyTree = 1e-5,
+    atol: PyTree = 1e-7,
     controller: PIDController | ConstantStep = PIDController(),
-    dt0: Any = None,
-    saveat: Any = None,
+    dt0: ArrayLike | None = None,
+    saveat: Times | SaveAt | None = None,
     max_steps: int | None = None,
     adjoint: CheckpointAdjoint | BacksolveAdjoint = CheckpointAdjoint(),
-    event: Any = None,
-    jump_ts: Any = None,
+    event: Callable[..., ArrayLike] | Event | None = None,
+    jump_ts: Times | None = None,
     detect_stalls: bool = True,
     throw: bool | Literal["warn"] = True,
 ) -> Solution:
@@ -58,7 +60,7 @@ def solve(
     0.3679
 
     Args:
-        f: returns a pytree shaped like `y`. As under `jax.jit`, it is traced once for each set of shapes.
+        f: the field, which returns a pytree shaped like `y`. As under `jax.jit`, it is traced once for given shapes.
         y0: a pytree of real or complex arrays or Python numbers.
         args: any pytree, passed on to `f` and to the event.
         solver: the method. For a stiff problem, use `Rodas5P()` or `Kvaerno5()`.
@@ -67,13 +69,13 @@ def solve(
         controller: `PIDController()`, or `ConstantStep()` with `dt0`.
         dt0: the size of the first step. By default it is chosen from the field.
         saveat: an array of times, or a `SaveAt`.
-        max_steps: a bound on accepted and rejected steps together. None is needed.
-        adjoint: how reverse mode works.
+        max_steps: a bound on accepted and rejected steps together. No bound is needed.
+        adjoint: how reverse mode computes gradients: `CheckpointAdjoint()` or `BacksolveAdjoint()`.
         event: a function `g(t, y, args)` or an `Event`, which ends the solve where it changes sign.
         jump_ts: times at which `f` is discontinuous. No step crosses one.
-        detect_stalls: whether to end a solve whose steps have collapsed for a reason that can be shown.
+        detect_stalls: whether to end a solve whose steps have become tiny, if a cause can be shown.
         throw: whether a failure raises `SolveError`. If not, it shows in `ok`, `status` and `explain()`, values not
-            reached are NaN, and the solve adds nothing to gradients. "warn" is False with a warning.
+            reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a warning.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)
@@ -93,28 +95,32 @@ def solve(
     axes = frozenset().union(*(collective_axes(each.jaxpr) for each in (field, condition) if each))
     problem = Problem(
         layout, field, condition, event.direction if event else 0, solver, controller, adjoint,
-        None if max_steps is None else int(max_steps), 0, False, bool(detect_stalls),
-        throw if throw == "warn" else bool(throw), DeviceGroup(tuple(sorted(axes, key=str))),
+        None if max_steps is None else int(max_steps), capacity=0, dense=bool(save.dense),
+        detect_stalls=bool(detect_stalls), throw=throw if throw == "warn" else bool(throw),
+        group=DeviceGroup(tuple(sorted(axes, key=str))),
     )  # fmt: skip
     tolerances = inputs.tolerance("rtol", rtol, layout), inputs.tolerance("atol", atol, layout)
     if all(isinstance(x, float) and x == 0 for x in tolerances):
         raise ValueError("`rtol` and `atol` cannot both be 0.")
-    # The devices of a `shard_map` may each take their own steps, so all that is in the loop varies among them.
-    data = jax_compat.vary_like(
-        _data(layout, y, times, *tolerances)._replace(constants=constants, event_constants=event_constants)
-    )
+    # The devices of a `shard_map` may each take their own steps, so all the data is typed as varying among them.
+    data = _data(layout, y, times, *tolerances)._replace(constants=constants, event_constants=event_constants)
+    data = jax_compat.vary_like(data)
     if save.steps or save.dense:
-        problem = dataclasses.replace(problem, dense=bool(save.dense))
-        problem = dataclasses.replace(problem, capacity=problem.max_steps or _count_steps(problem, data))
-    with jax.debug_nans(False):  # NaN marks what was not reached
-        solution = _solution(problem, bool(save.steps), data, times["saveat"], *derivatives.run(problem, data))
+        problem = dataclasses.replace(problem, capacity=problem.max_steps or _capacity(problem, data))
+    num_steps = None
+    if isinstance(controller, ConstantStep) and inputs.is_concrete(t0, t1, dt0):
+        start, end, size = (float(np.asarray(t, data.t0.dtype)) for t in (t0, t1, dt0))
+        num_steps = constant_steps.count_steps(solver, controller, adjoint, abs(end - start), abs(size))
+    with jax.debug_nans(False):  # NaN marks the values that were not reached.
+        results = derivatives.run(problem, num_steps, data)
+        solution = _solution(problem, bool(save.steps), data, times["saveat"], *results)
     if throw:
         solution = raise_if_failed(solution, solution._report, solution._description, throw)
     return _trimmed(solution) if save.steps else solution
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    """What can be told of keyword arguments of `solve` before there is a state."""
+def check_options(options: Mapping[str, object]) -> None:
+    """Raise if keyword arguments of `solve` are wrong in a way that can be told before there is a state."""
     given = {**inspect.unwrap(solve).__kwdefaults__, **options}
     _check_settings(*(given[name] for name in ("solver", "controller", "adjoint", "max_steps", "dt0", "throw")))
     for name in ("rtol", "atol"):
@@ -122,9 +128,11 @@ def check_options(options: Mapping[str, Any]) -> None:
             inputs.checked_tolerance(name, given[name], ())
 
 
-def _check_settings(solver: Any, controller: Any, adjoint: Any, max_steps: Any, dt0: Any, throw: Any) -> None:
+def _check_settings(
+    solver: Solver, controller: object, adjoint: object, max_steps: int | None, dt0: object, throw: object
+) -> None:
     check_choice("throw", throw, (True, False, "warn"))
-    kinds: list[tuple[str, Any, Any, str]] = [
+    kinds: list[tuple[str, object, type | UnionType, str]] = [
         ("solver", solver, Solver, "a solver such as dn.ode.Tsit5()"),
         ("controller", controller, PIDController | ConstantStep, "PIDController() or ConstantStep()"),
         ("adjoint", adjoint, CheckpointAdjoint | BacksolveAdjoint, "CheckpointAdjoint() or BacksolveAdjoint()"),
@@ -141,50 +149,48 @@ def _check_settings(solver: Any, controller: Any, adjoint: Any, max_steps: Any, 
         raise ValueError(f"{type(solver).__name__} has no error estimate. Pass controller=ConstantStep() and `dt0`.")
 
 
-def _trace_field(f: Any, y0: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], TracedFunction, list]:
-    """The state and the times in their types, and the field traced for those."""
+def _trace_field(f: Callable, y0: PyTree, args: PyTree, given: dict) -> tuple[PyTree, dict, TracedFunction, list]:
+    """Return the state and the `given` times in their final types, the field traced for those, and its constants."""
     leaves, structure = inputs.state_leaves(y0)
 
-    def traced_for(dtypes: list[np.dtype]) -> tuple[Any, dict[str, Any], TracedFunction, list]:
+    def traced_for(dtypes: list[np.dtype]) -> tuple[PyTree, dict, TracedFunction, list]:
         y = jax.tree.unflatten(structure, list(map(inputs.as_type, leaves, dtypes)))
         times = inputs.times(given, FlatLayout.of(y, "y").dtype)
         y, times = jax_compat.vary_like((y, times), partition((f, args)).leaves)
         return y, times, *trace_function("f", f, args, times["t0"], y)
 
     dtypes = inputs.state_types(leaves)
-    found = traced_for(dtypes)
-    if found[2].output.tree == structure:  # a Python number becomes complex if its derivative is
-        triples = zip(leaves, dtypes, found[2].output.dtypes, strict=True)
-        wider = [
-            np.promote_types(d, np.complex64) if o.kind == "c" and inputs.is_untyped(x) else d for x, d, o in triples
-        ]
-        found = found if wider == dtypes else traced_for(wider)
-    return found
+    y, times, field, constants = traced_for(dtypes)
+    wider = list(dtypes)
+    if field.output.tree == structure:  # A Python number becomes complex if its derivative is complex.
+        for n, dtype in enumerate(field.output.dtypes):
+            if dtype.kind == "c" and inputs.is_untyped(leaves[n]):
+                wider[n] = np.promote_types(dtypes[n], np.complex64)
+    return (y, times, field, constants) if wider == dtypes else traced_for(wider)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _data(layout: FlatLayout, y: Any, times: dict[str, Any], rtol: Any, atol: Any) -> Data:
+def _data(layout: FlatLayout, y: PyTree, times: dict, rtol: PyTree, atol: PyTree) -> Data:
+    """Return the solve's `Data`, with a flat state and increasing times, but without the constants."""
     direction = jnp.where(times["t1"] < times["t0"], -1, 1).astype(times["t0"].dtype)
     t0, t1 = direction * times["t0"], direction * times["t1"]
     ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))
-    if ts is not None:  # a save time that is outside only by rounding counts as the end
+    if ts is not None:  # A save time that is outside the span only by rounding counts as the span's end.
         clipped = jnp.clip(ts, t0, t1)
-        ts = jnp.where(
-            jnp.abs(clipped - ts) <= 4 * jnp.maximum(resolution(t0), resolution(t1)), with_tangent(clipped, ts), ts
-        )
+        is_near = jnp.abs(clipped - ts) <= 4 * jnp.maximum(resolution(t0), resolution(t1))
+        ts = jnp.where(is_near, with_tangent(clipped, ts), ts)
     dt0 = None if times["dt0"] is None else jnp.abs(times["dt0"])
     tolerances = [layout.spread(x) if isinstance(x, list) else jnp.asarray(x, layout.dtype) for x in (rtol, atol)]
-    fixed: Any = lax.stop_gradient((direction, dt0, *tolerances))
-    return Data(layout.pack(jax.tree.leaves(y)), t0, t1, ts, jumps, [], [], *fixed)
+    direction, dt0, (rtol, atol) = lax.stop_gradient((direction, dt0, tolerances))
+    return Data(layout.pack(jax.tree.leaves(y)), t0, t1, ts, jumps, [], [], direction, dt0, rtol, atol)
 
 
-def _count_steps(problem: Problem, data: Data) -> int:
-    """Room for the steps of a concrete solve. A power of two, so that similar solves share their code."""
-    accepted = (
-        None
-        if any(map(jax_compat.is_traced, jax.tree.leaves(data)))
-        else derivatives.run(problem, data)[1].report.accepted
-    )
+def _capacity(problem: Problem, data: Data) -> int:
+    """Count the steps of a concrete solve, and return the size of a buffer that has room for them.
+
+    The size has a margin, and is a power of two so that similar solves share their compiled code.
+    """
+    accepted = derivatives.run(problem, None, data)[1].report.accepted if inputs.is_concrete(data) else None
     if accepted is None or jax_compat.is_traced(accepted):
         raise ValueError("Under jit, grad or vmap, SaveAt(steps=True) and SaveAt(dense=True) need max_steps.")
     return 1 << (int(accepted) * 9 // 8 + 32).bit_length()
@@ -194,10 +200,14 @@ def _count_steps(problem: Problem, data: Data) -> int:
 def _solution(
     problem: Problem, steps: bool, data: Data, ts: Array | None, outputs: Outputs, termination: Termination
 ) -> Solution:
+    """Build the user's result from what the loop returned. `steps` says whether `ys` is to hold every step."""
     outputs = events.end_at_event(problem, data, outputs, termination) if problem.event else outputs
-    layout, ok, t1 = problem.layout, termination.report.status <= Status.EVENT, data.direction * outputs.t
+    layout, ok, t1 = problem.layout, termination.report.ok, data.direction * outputs.t
     y1, dense = jnp.where(ok, outputs.y, jnp.nan), None
-    ts, ys = (t1[None], y1[None]) if ts is None else (ts, y1[None][:0] if outputs.ys is None else outputs.ys)
+    if ts is None:
+        ts, ys = t1[None], y1[None]
+    else:
+        ys = y1[None][:0] if outputs.ys is None else outputs.ys  # The loop saves nothing for an empty `ts`.
     if outputs.step_ts is not None and outputs.step_ys is not None:
         t0, y0 = select(ok, (data.t0, data.y0), lax.stop_gradient((data.t0, data.y0)))
         step_ts, step_ys = jnp.concatenate([t0[None], outputs.step_ts]), jnp.concatenate([y0[None], outputs.step_ys])
@@ -209,8 +219,8 @@ def _solution(
 
 
 def _trimmed(solution: Solution) -> Solution:
-    """A concrete solution without the room for steps that it did not take."""
-    if any(map(jax_compat.is_traced, jax.tree.leaves(solution))):
+    """Cut the unused entries from the saved steps of a concrete solution. A traced one is returned as it is."""
+    if not inputs.is_concrete(solution):
         return solution
     ts, ys = jax.tree.map(lambda x: x[: int(solution._report.accepted) + 1], (solution.ts, solution.ys))
     return dataclasses.replace(solution, ts=ts, ys=ys)

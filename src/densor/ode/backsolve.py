@@ -1,7 +1,15 @@
-"""Reverse mode by the continuous adjoint: the state, its adjoint and the gradients are solved backwards together."""
+"""Reverse mode by the continuous adjoint method (Chen et al., 2018).
+
+The adjoint a is the cotangent of the state. It obeys a' = -a df/dy, and the gradient by the parameters p is the
+integral of a df/dp over time. The state, the adjoint and that gradient are solved backwards together as one system, so
+the forward pass stores nothing. The backward solve stops at each *break*, which is a save time, a listed jump or the
+start. The state may be unstable backwards, so it is checked against the forward solution wherever that is known.
+
+A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,55 +20,52 @@ from densor._common.flattening import FlatLayout
 from densor.ode.diagnosis import Finding, first_evidence
 from densor.ode.driver import integrate
 from densor.ode.lockstep import while_any
-from densor.ode.options import ConstantStep
 from densor.ode.problem import Data, Inputs, Probing, Problem, System, resolution, system_of
 from densor.ode.status import Cause, Outputs, Report, Status, Termination
 
 
-class _Walk(NamedTuple):
-    """Backwards from one break to the next. Breaks are save times, jumps and the start."""
+class _Carry(NamedTuple):
+    """The state of the backward pass at a break."""
 
     t: Array
     z: Array  # the state, its adjoint and the constants' cotangents
-    saved: Array
-    by_ts: Array
-    by_jumps: Array | None
+    saved: Array  # the number of save times that are still ahead of the backward pass
+    ts_bar: Array
+    jumps_bar: Array | None
     report: Report
     running: Array
 
 
-def observer(problem: Problem) -> None:
-    """The forward pass stores nothing."""
-
-
 class _Backward:
-    def __init__(self, problem: Problem, data: Data, wanted: Data, outputs: Outputs, seeds: Outputs) -> None:
+    """The backward system of one solve. Its `ts` are the start and then the save times."""
+
+    def __init__(self, problem: Problem, data: Data, perturbed: Data, outputs: Outputs, seeds: Outputs) -> None:
         self.problem, self.data, self.outputs, self.seeds = problem, data, outputs, seeds
         self.system, self.size = system_of(problem, data), len(data.y0)
-        self.numbers = [n for n, want in enumerate(wanted.constants) if want]
-        self.layout = FlatLayout.of([data.constants[n] for n in self.numbers], "constants")
-        self.extra = sum(self.layout.sizes)
+        self.positions = [n for n, want in enumerate(perturbed.constants) if want]
+        self.layout = FlatLayout.of([data.constants[n] for n in self.positions], "constants")
+        self.num_parameters = sum(self.layout.sizes)
         self.ts = jnp.concatenate([data.t0[None], *([] if data.ts is None else [data.ts])])
 
     def _field(self, back: Data, s: Array, z: Array) -> Array:
-        """In the time s = -t."""
+        """Return the field of the backward system, in the reversed time s = -t."""
 
         def field(y: Array, constants: list[Array]) -> Array:
-            merged = dict(enumerate(back.constants)) | dict(zip(self.numbers, constants, strict=True))
+            merged = dict(enumerate(back.constants)) | dict(zip(self.positions, constants, strict=True))
             return system_of(self.problem, self.data._replace(constants=list(merged.values()))).field(-s, y)
 
-        slope, pull = jax.vjp(field, z[: self.size], [back.constants[n] for n in self.numbers])
-        by_y, by_constants = pull(z[self.size : 2 * self.size])
-        return jnp.concatenate([-slope, by_y, self.layout.pack(by_constants).astype(z.dtype)])
+        slope, pullback = jax.vjp(field, z[: self.size], [back.constants[n] for n in self.positions])
+        y_bar, constants_bar = pullback(z[self.size : 2 * self.size])
+        return jnp.concatenate([-slope, y_bar, self.layout.pack(constants_bar).astype(z.dtype)])
 
     def _tolerance(self, given: Array) -> Array:
-        """Each of the three parts is held to the tolerance, however much longer another is."""
-        total, tightest = 2 * self.size + self.extra, jnp.min(given)
-        parts = [(given, self.size), (tightest, self.size), (tightest, self.extra)]
+        """Return tolerances that hold each of the three parts to `given`, however much longer another part is."""
+        total, tightest = 2 * self.size + self.num_parameters, jnp.min(given)
+        parts = [(given, self.size), (tightest, self.size), (tightest, self.num_parameters)]
         return jnp.concatenate([jnp.broadcast_to(x * (size / total) ** 0.5, (size,)) for x, size in parts])
 
     def _probing(self) -> Probing | None:
-        """The adjoint is part of the backward state, so only derivatives of the gradient need probes."""
+        """Return the backward solve's probing. The adjoint is in its state, so it needs one probe fewer."""
         probing = self.problem.probing
         if probing is None or probing.order == 1:
             return None
@@ -68,6 +73,7 @@ class _Backward:
         return Probing(probing.order - 1, perturbed, is_nested=True)
 
     def _solve(self, t: Array, z: Array, stop: Array) -> tuple[Array, Report]:
+        """Solve the backward system from `t` to the earlier time `stop`."""
         data = self.data
         problem = dataclasses.replace(self.problem, event=None, probing=self._probing())
         back = data._replace(
@@ -77,76 +83,77 @@ class _Backward:
         outputs, termination, _ = integrate(System(problem, back, self._field))
         return outputs.y, termination.report
 
-    def _stray(self, y: Array, expected: Array, report: Report) -> Report:
-        """The report, as a failure if the state is too far from the forward pass's to trust the gradient."""
+    def _check_drift(self, y: Array, expected: Array, report: Report) -> Report:
+        """Return `report`, turned into a failure if `y` is too far from the forward solution to trust the gradient.
+
+        The limits are judgements. They trade false alarms against gradients that are wrong without a warning.
+        """
         data, group = self.data, self.problem.group
         size = jnp.maximum(jnp.abs(expected), group.rms(expected))
-        relative = 0.05 if isinstance(self.problem.controller, ConstantStep) else jnp.sqrt(data.rtol)
+        relative = 0.05 if self.problem.has_constant_steps else jnp.sqrt(data.rtol)
         misses = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
-        found = first_evidence([Finding(jnp.array(True), Cause.DRIFTED, misses, expected)], y, group)
-        strayed = report._replace(status=jnp.int32(Status.PRECISION), evidence=found)
-        return select(
-            (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, misses)) > 1), strayed, report
-        )
+        evidence = first_evidence([Finding(jnp.array(True), Cause.DRIFTED, misses, expected)], y, group)
+        drifted = report._replace(status=jnp.int32(Status.PRECISION), evidence=evidence)
+        has_drifted = (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, misses)) > 1)
+        return select(has_drifted, drifted, report)
 
-    def to_next_break(self, walk: _Walk) -> _Walk:
+    def to_next_break(self, carry: _Carry) -> _Carry:
+        """Solve back to the next break, and add the terms that the break contributes."""
         data, size = self.data, self.size
-        save_time = stop = row(self.ts, walk.saved)
+        save_time = stop = row(self.ts, carry.saved)
         if data.jumps is not None:
-            stop = jnp.maximum(stop, jnp.max(jnp.where(data.jumps < walk.t, data.jumps, -jnp.inf)))
-        z, report = self._solve(walk.t, walk.z, jnp.where(walk.running, stop, walk.t))
-        y, adjoint, by_jumps = z[:size], z[size : 2 * size], walk.by_jumps
-        if data.jumps is not None and by_jumps is not None:
-            step = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
-            here = (data.jumps == stop) & (stop < walk.t) & (stop > data.t0)
-            by_jumps = jnp.where(here, (jnp.sum(adjoint * step) / jnp.sum(here)).astype(stop.dtype), by_jumps)
-        # At a save time the forward state is known: check against it, go on from it, and take in its seed.
-        known, number = stop == save_time, jnp.maximum(walk.saved - 1, 0)
+            stop = jnp.maximum(stop, jnp.max(jnp.where(data.jumps < carry.t, data.jumps, -jnp.inf)))
+        z, report = self._solve(carry.t, carry.z, jnp.where(carry.running, stop, carry.t))
+        y, adjoint, jumps_bar = z[:size], z[size : 2 * size], carry.jumps_bar
+        if data.jumps is not None and jumps_bar is not None:
+            change = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
+            here = (data.jumps == stop) & (stop < carry.t) & (stop > data.t0)
+            jumps_bar = jnp.where(here, (jnp.sum(adjoint * change) / jnp.sum(here)).astype(stop.dtype), jumps_bar)
+        # The forward state is known at a save time. Check against it, continue from it, and add its seed.
+        known, number = stop == save_time, jnp.maximum(carry.saved - 1, 0)
         expected, seed = data.y0, jnp.zeros_like(y)
         if self.outputs.ys is not None and self.seeds.ys is not None:
-            expected, seed = select(
-                walk.saved > 0, (row(self.outputs.ys, number), row(self.seeds.ys, number)), (expected, seed)
-            )
-        report = select(known, self._stray(y, expected, report), report)
+            at_save = row(self.outputs.ys, number), row(self.seeds.ys, number)
+            expected, seed = select(carry.saved > 0, at_save, (expected, seed))
+        report = select(known, self._check_drift(y, expected, report), report)
         z = jnp.where(known, jnp.concatenate([expected, adjoint + seed, z[2 * size :]]), z)
-        by_time = jnp.sum(seed * self.system.field_from(stop)(stop, expected)).astype(stop.dtype)
-        by_ts = with_row(walk.by_ts, jnp.where(known & walk.running, walk.saved, 0), by_time)
-        running = (report.status == Status.SUCCESS) & ~(known & (walk.saved == 0))
-        moved = _Walk(stop, z, jnp.where(known, number, walk.saved), walk.by_ts, by_jumps, report, running)
-        return select(walk.running, moved, walk)._replace(by_ts=by_ts)
+        time_bar = jnp.sum(seed * self.system.field_from(stop)(stop, expected)).astype(stop.dtype)
+        ts_bar = with_row(carry.ts_bar, jnp.where(known & carry.running, carry.saved, 0), time_bar)
+        running = (report.status == Status.SUCCESS) & ~(known & (carry.saved == 0))
+        moved = _Carry(stop, z, jnp.where(known, number, carry.saved), carry.ts_bar, jumps_bar, report, running)
+        return select(carry.running, moved, carry)._replace(ts_bar=ts_bar)
 
 
 def backward(
-    problem: Problem, data: Data, wanted: Data, outputs: Outputs, termination: Termination, _: None, seeds: Outputs
+    problem: Problem, data: Data, perturbed: Data, outputs: Outputs, termination: Termination, seeds: Outputs
 ) -> tuple[Data, Report]:
-    """The cotangents of `data` given `seeds` for `outputs`, and the report of the backward pass."""
-    # The adjoint is solved at size 1, where the absolute tolerance means something.
+    """Return the cotangents of `data` given `seeds` for `outputs`, and the report of the backward solve."""
+    # The seeds are scaled to size 1, where the absolute tolerance means something. A NaN seed makes the whole result
+    # NaN.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]
     scale = problem.group.max(jnp.max(jnp.stack(parts)))
-    needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)  # a NaN seed spoils all
+    needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)
     unit = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
-    back, size, ok = (
-        _Backward(problem, data, wanted, outputs, unit),
-        len(data.y0),
-        termination.report.status <= Status.EVENT,
+    back, size = _Backward(problem, data, perturbed, outputs, unit), len(data.y0)
+    z = jnp.concatenate([outputs.y, unit.y, jnp.zeros(back.num_parameters, data.y0.dtype)])
+    jumps_bar = None if data.jumps is None else jnp.zeros_like(data.jumps)
+    no_failure = termination.report._replace(status=jnp.int32(Status.SUCCESS))
+    carry = _Carry(
+        outputs.t, z, termination.saved, jnp.zeros_like(back.ts), jumps_bar, no_failure, termination.report.ok & needed
     )
-    z = jnp.concatenate([outputs.y, unit.y, jnp.zeros(back.extra, data.y0.dtype)])
-    by_jumps = None if data.jumps is None else jnp.zeros_like(data.jumps)
-    fine = termination.report._replace(status=jnp.int32(Status.SUCCESS))
-    walk = _Walk(outputs.t, z, termination.saved, jnp.zeros_like(back.ts), by_jumps, fine, ok & needed)
-    walk = while_any(lambda walk: walk.running, back.to_next_break, walk, data.y0)
+    carry = while_any(lambda carry: carry.running, back.to_next_break, carry, data.y0)
 
-    by_y0, time = scale * walk.z[size : 2 * size], data.t0.dtype
+    y0_bar, dtype = scale * carry.z[size : 2 * size], data.t0.dtype
     arrival = back.system.field_from(outputs.t - resolution(outputs.t))(outputs.t, outputs.y)
-    by_constants: list[Any] = [None] * len(data.constants)
-    for number, leaf in zip(back.numbers, back.layout.leaves(scale * walk.z[2 * size :]), strict=True):
-        by_constants[number] = leaf
-    found = jax.tree.map(lambda _: None, data)._replace(
-        y0=by_y0,
-        t0=-jnp.sum(by_y0 * back.system.field_from(data.t0)(data.t0, data.y0)).astype(time),
-        t1=jnp.where(termination.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * arrival).astype(time), 0),
-        ts=None if data.ts is None else scale.astype(time) * walk.by_ts[1:],
-        jumps=None if walk.by_jumps is None else scale.astype(time) * walk.by_jumps,
-        constants=by_constants,
+    constants_bar = dict(zip(back.positions, back.layout.leaves(scale * carry.z[2 * size :]), strict=True))
+    data_bar = jax.tree.map(lambda _: None, data)._replace(
+        y0=y0_bar,
+        t0=-jnp.sum(y0_bar * back.system.field_from(data.t0)(data.t0, data.y0)).astype(dtype),
+        t1=jnp.where(
+            termination.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * arrival).astype(dtype), 0
+        ),
+        ts=None if data.ts is None else scale.astype(dtype) * carry.ts_bar[1:],
+        jumps=None if carry.jumps_bar is None else scale.astype(dtype) * carry.jumps_bar,
+        constants=[constants_bar.get(n) for n in range(len(data.constants))],
     )
-    return jax.tree.map(lambda x: jnp.where(walk.report.status == Status.SUCCESS, x, jnp.nan), found), walk.report
+    return jax.tree.map(lambda x: jnp.where(carry.report.status == Status.SUCCESS, x, jnp.nan), data_bar), carry.report

@@ -1,14 +1,17 @@
-"""Reverse mode through a loop of unknown length, in fixed memory.
+"""Reverse mode through a loop of unknown length in fixed memory, by checkpointing.
 
-Going forwards, every `stride`-th step is stored, and the stride doubles when the store is full. Going backwards, the
-store is a stack: the step on top is reversed if it is the last one left, and otherwise the solve is run again from
-it, pushing steps at the spacing of Griewank's binomial scheme. "Last" is judged by time and not by count, so a rerun
-that rounds differently, and takes slightly different steps, still meets the part that has been reversed.
+This is the discrete adjoint: it gives the exact gradient of the steps that were taken. The forward pass stores every
+`stride`-th step, and doubles the stride when the store is full. The backward pass treats the store as a stack. If the
+step on top is the last one left, it is reversed. Otherwise the solve is run again from that step, and pushes new
+checkpoints at the spacing of Griewank's binomial scheme. The last step is recognised by its time and not by its number.
+So a rerun that rounds differently, and takes slightly different steps, still meets the part that has been reversed.
+
+A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output.
 """
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +19,43 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.control_flow import row, select, with_row
+from densor._common.pytrees import PyTree
 from densor.ode.driver import Observer, interpolant_if
 from densor.ode.lockstep import member_is_active, while_any
-from densor.ode.options import CheckpointAdjoint, ConstantStep
-from densor.ode.probes import extended, with_perturbation
+from densor.ode.options import CheckpointAdjoint
+from densor.ode.probes import complete_probes, with_perturbation
 from densor.ode.problem import Data, Inputs, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Outputs, Status, Termination
 from densor.ode.stepping import Attempt, Point, advance, attempt_step, take_step
 
-_BUDGET_BYTES, _FEWEST, _MOST = 8 << 20, 24, 512
+# By default the store has as many checkpoints as fit in the budget, within these bounds. The numbers are judgements
+# that trade memory against recomputation.
+BUDGET_BYTES, _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 8 << 20, 24, 512
 
 
 class Checkpoint(NamedTuple):
     point: Point
-    end: Array  # of the step that was accepted from there
+    end: Array  # the end time of the step that was accepted from `point`
 
 
 class Store(NamedTuple):
-    """Step n of the first pass is in slot n modulo an odd number, so doubling the stride moves nothing."""
+    """The checkpoints of the forward pass.
 
-    slots: Checkpoint  # the last is spare
+    Step n is in slot n modulo an odd number, so doubling the stride moves no checkpoint.
+    """
+
+    slots: Checkpoint  # The last slot is spare. It takes the writes of members that have nothing to store.
     stride: Array
 
 
 def _sizes(problem: Problem, point: Point) -> tuple[int, int]:
-    """The slots of the first pass, and all of them."""
-    if problem.capacity:  # outputs are indexed by step, so nothing may be rerun
+    """Return the number of slots that the forward pass uses, and the number of all slots."""
+    if problem.capacity:  # Recorded outputs are indexed by step, so no step may be rerun.
         return problem.capacity | 1, (problem.capacity | 1) + 2
     assert isinstance(problem.adjoint, CheckpointAdjoint)
-    each = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
-    total = problem.adjoint.checkpoints or min(max(_BUDGET_BYTES // each, _FEWEST), _MOST)
+    bytes_each = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
+    total = problem.adjoint.checkpoints or min(max(BUDGET_BYTES // bytes_each, _MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
     return (2 * total // 3 - 1) | 1, total + 1
 
 
@@ -55,25 +64,24 @@ def _put(slots: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def observer(problem: Problem) -> Observer:
-    """What fills the store during the forward pass."""
+    """Return the observer that fills the store during the forward pass."""
 
     def stored(point: Point) -> Point:
-        # Constant steps do not depend on the probe. And the store's type must not change when a gradient that has been
-        # traced is differentiated again, so it has no room for probes of higher order.
-        return point._replace(probes=() if isinstance(problem.controller, ConstantStep) else point.probes[:1])
+        # Constant steps do not depend on the probe, so it is not stored. Nor are probes of higher order, because the
+        # store's type must not change when a gradient that has been traced is differentiated again.
+        return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
 
     def start(point: Point) -> Store:
         point = stored(point)
-        slots = _sizes(problem, point)[1]
-        return Store(
-            jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t)), jnp.int32(1)
-        )
+        _, slots = _sizes(problem, point)
+        empty = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t))
+        return Store(empty, jnp.int32(1))
 
-    def observe(store: Store, point: Point, attempt: Attempt, counts: Array) -> Store:
+    def observe(store: Store, point: Point, attempt: Attempt, committed: Array) -> Store:
         point = stored(point)
         first, slots = _sizes(problem, point)
-        stride = jnp.where(counts & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
-        keeps = counts & (point.taken & (stride - 1) == 0)
+        stride = jnp.where(committed & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
+        keeps = committed & (point.taken & (stride - 1) == 0)
         slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(first)), slots - 1)
         return Store(_put(store.slots, slot, Checkpoint(point, attempt.end)), stride)
 
@@ -81,50 +89,61 @@ def observer(problem: Problem) -> Observer:
 
 
 def _spacing(steps: Array, free: Array) -> Array:
-    """How far to go before the next checkpoint, with `steps` to reverse and `free` slots."""
+    """Return how many steps to take before the next checkpoint, with `steps` to reverse and `free` slots."""
     steps, free = steps.astype(jnp.float32), free.astype(jnp.float32)
     counts = np.arange(1, 12, dtype=np.float32)
-    # With so many passes, (free + passes) choose passes steps can be reversed.
+    # With p passes, the binomial coefficient (free + p choose p) is the number of steps that can be reversed.
     log_reach = jnp.sum(np.tri(11, dtype=np.float32) * jnp.log1p(free / counts)[None], 1)
     passes = 1 + jnp.sum(log_reach < jnp.log(steps) - 1e-4, dtype=jnp.float32)
     return jnp.where(free > 0, jnp.ceil(steps * passes / (free + passes)), 2**30).astype(jnp.int32)
 
 
 class _Stack(NamedTuple):
+    """The store as the backward pass uses it."""
+
     slots: Checkpoint
-    top: Array
-    t: Array  # all after this has been reversed
-    taken: Array  # the steps before it
-    lost: Array  # whether a rerun has failed
+    top: Array  # the position of the top checkpoint, or -1 if the stack is empty
+    t: Array  # the time after which all steps have been reversed
+    taken: Array  # the number of steps before `t`
+    failed: Array  # whether a rerun has failed
+
+    @property
+    def has_steps(self) -> Array:
+        return (self.top >= 0) & ~self.failed
 
 
 class _Adjoint(NamedTuple):
+    """The cotangents that the backward pass carries."""
+
     t: Array
     y: Array
-    memory: Any
-    inputs: Any
+    memory: PyTree
+    inputs: Data
     ts: Array | None
-    saved: Array  # the save times not yet reversed
+    saved: Array  # the number of save times that have not been reversed yet
 
 
 class _Backward:
+    """The backward pass of one solve. `system_for` makes its system from the differentiated `inputs`."""
+
     def __init__(
-        self, system_for: Callable[[Any], System], inputs: Any, timed: bool, store: Store, seeds: Outputs
+        self, system_for: Callable[[Data], System], inputs: Data, any_time: bool, store: Store, seeds: Outputs
     ) -> None:
-        self.system_for, self.inputs, self.timed, self.seeds = system_for, inputs, timed, seeds
+        self.system_for, self.inputs, self.any_time, self.seeds = system_for, inputs, any_time, seeds
         self.system, points = with_perturbation(system_for(inputs)), store.slots.point
         self.first, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
         probing = self.system.problem.probing
-        if points.probes and probing and probing.order > 1:  # a rerun starts the probes of higher order anew
-            probes = lax.map(lambda point: extended(self.system, point.t, point.y, point.probes), points)
+        if points.probes and probing and probing.order > 1:  # A rerun restarts the probes of higher order.
+            probes = lax.map(lambda point: complete_probes(self.system, point.t, point.y, point.probes), points)
             points = points._replace(probes=probes)
         self.store = store._replace(slots=store.slots._replace(point=points))
 
     def _slot(self, position: Array) -> Array:
+        """Return the slot that holds a position of the stack."""
+        if self.system.problem.capacity:
+            return position
         first = jnp.int32(self.first)
-        wrapped = (
-            position if self.system.problem.capacity else lax.rem(position * lax.rem(self.store.stride, first), first)
-        )
+        wrapped = lax.rem(position * lax.rem(self.store.stride, first), first)
         return jnp.where(position < first, wrapped, position)
 
     def _top(self, stack: _Stack) -> Checkpoint:
@@ -133,42 +152,44 @@ class _Backward:
 
     @staticmethod
     def _is_last(stack: _Stack, t: Array, end: Array) -> Array:
+        """Return whether the step from `t` to `end` meets the reversed part, to within 5% of its size."""
         return end + 0.05 * (end - t) >= stack.t
 
-    def refill(self, stack: _Stack) -> _Stack:
-        """Run again from the top, until the last step is on top."""
+    def _refill(self, stack: _Stack) -> _Stack:
+        """Run the solve again from the top checkpoint, until the last step that is left is on top."""
         top = self._top(stack)
 
         def next_push(stack: _Stack, point: Point) -> Array:
             return point.taken + _spacing(jnp.maximum(stack.taken - point.taken, 2), self.size - 3 - stack.top)
 
         def body(carry: tuple[_Stack, Point, Array, Array]) -> tuple[_Stack, Point, Array, Array]:
-            stack, point, due, running = *carry[:3], member_is_active(carry[3])
-            attempt = attempt_step(self.system, point)
+            stack, point, due, running = carry
+            running, attempt = member_is_active(running), attempt_step(self.system, point)
             last = attempt.accepted & self._is_last(stack, point.t, attempt.end)
-            first = point.taken == top.point.taken  # which replaces itself
+            first = point.taken == top.point.taken  # This step overwrites its own checkpoint.
             pushes = running & attempt.accepted & (last | first | (point.taken >= due))
             position = stack.top + (pushes & ~first).astype(jnp.int32)
-            slots = _put(
-                stack.slots, jnp.where(pushes, self._slot(position), self.size - 1), Checkpoint(point, attempt.end)
-            )
+            slot = jnp.where(pushes, self._slot(position), self.size - 1)
+            slots = _put(stack.slots, slot, Checkpoint(point, attempt.end))
             point_after, stuck = advance(self.system, point, attempt, running)
-            stack = stack._replace(slots=slots, top=position, lost=stack.lost | (running & stuck & ~last))
+            stack = stack._replace(slots=slots, top=position, failed=stack.failed | (running & stuck & ~last))
             return stack, point_after, jnp.where(pushes, next_push(stack, point), due), running & ~last & ~stuck
 
         running = (stack.top >= 0) & ~self._is_last(stack, top.point.t, top.end)
         return while_any(lambda carry: carry[3], body, (stack, top.point, top.point.taken, running), top.point.y)[0]
 
-    def _saves(self, adjoint: _Adjoint, active: Array, point: Point) -> Callable[[Array], Array]:
+    def _is_due(self, active: Array, point: Point, saved: Array) -> Array:
+        """Return whether the latest of the `saved` save times lies in the step from `point`."""
         ts = self.system.data.ts
         if ts is None:
-            return lambda _: jnp.array(False)
-        return lambda saved: (
-            active & (saved > 0) & ((row(ts, jnp.maximum(saved - 1, 0)) > point.t) | (point.taken == 0))
-        )
+            return jnp.array(False)
+        return active & (saved > 0) & ((row(ts, jnp.maximum(saved - 1, 0)) > point.t) | (point.taken == 0))
 
-    def _reverse_saves(self, adjoint: _Adjoint, is_due: Callable[[Array], Array], step: tuple) -> tuple[Any, ...]:
-        """The cotangents that the save times inside a step give to `step`: its rows, start, and both its times."""
+    def _reverse_saves(self, adjoint: _Adjoint, is_due: Callable[[Array], Array], step: tuple) -> tuple:
+        """Reverse the saves inside a step, which is given as its interpolant's rows, its state and its two times.
+
+        Return the cotangents of `step`, those of the save times, and the number of saves that are left.
+        """
         ts, seeds = self.system.data.ts, self.seeds.ys
         zeros = jax.tree.map(jnp.zeros_like, step)
         if ts is None or seeds is None:
@@ -178,76 +199,73 @@ class _Backward:
             rows, y, t, end = step
             return interpolate(rows, y, (end - t).astype(y.dtype), (at - t).astype(y.dtype))
 
-        def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            total, by_time, saved = carry
+        def body(carry: tuple) -> tuple:
+            total, ts_bar, saved = carry
             due, number = member_is_active(is_due(saved)), jnp.maximum(saved - 1, 0)
             part, slope = jax.vjp(value, step, row(ts, number))[1](row(seeds, number))
             total = select(due, jax.tree.map(jnp.add, total, part), total)
-            return total, with_row(by_time, jnp.where(due, number, len(ts)), slope), saved - due.astype(jnp.int32)
+            return total, with_row(ts_bar, jnp.where(due, number, len(ts)), slope), saved - due.astype(jnp.int32)
 
         return while_any(lambda carry: is_due(carry[2]), body, (zeros, adjoint.ts, adjoint.saved), step[1])
 
-    def reverse(self, stack: _Stack, adjoint: _Adjoint) -> tuple[_Stack, _Adjoint]:
-        """Reverse the step on top, and pop it."""
-        point, active, problem = (
-            self._top(stack).point,
-            member_is_active((stack.top >= 0) & ~stack.lost),
-            self.system.problem,
-        )
-        is_due = self._saves(adjoint, active, point)
-        interpolates = self.seeds.ys is not None or problem.dense
+    def reverse(self, carry: tuple[_Stack, _Adjoint]) -> tuple[_Stack, _Adjoint]:
+        """Bring the last step that is left to the top, reverse it, and pop it."""
+        stack, adjoint = self._refill(carry[0]), carry[1]
+        point, active = self._top(stack).point, member_is_active(stack.has_steps)
+        is_due = functools.partial(self._is_due, active, point)
+        interpolates = self.seeds.ys is not None or self.system.problem.dense
 
-        def step_from(inputs: Any, t: Array, y: Array, memory: Any) -> tuple[Any, ...]:
-            system, t = self.system_for(inputs), t if self.timed else point.t
+        def step_from(inputs: Data, t: Array, y: Array, memory: PyTree) -> tuple:
+            system, t = self.system_for(inputs), t if self.any_time else point.t
             end, step, memory, _ = take_step(system, t, y, memory, stack.t)
             rows = interpolant_if(is_due(adjoint.saved), system, t, y, end - t, step) if interpolates else None
             return end, step.y, memory, rows
 
-        (end, _, _, rows), pull = jax.vjp(step_from, self.inputs, point.t, point.y, point.memory)
-        (by_rows, by_y, by_t, by_end), by_ts, saved = self._reverse_saves(
-            adjoint, is_due, (rows, point.y, point.t, end)
-        )
+        (end, _, _, rows), pullback = jax.vjp(step_from, self.inputs, point.t, point.y, point.memory)
+        step_bar, ts_bar, saved = self._reverse_saves(adjoint, is_due, (rows, point.y, point.t, end))
+        rows_bar, y_bar, t_bar, end_bar = step_bar
+        # If steps are recorded, this step's end, state and interpolant have seeds of their own.
         recorded = (self.seeds.step_ts, self.seeds.step_ys, self.seeds.step_rows)
-        by_end, by_y1, by_rows = (
-            total if seeds is None else total + row(seeds, point.taken)
-            for total, seeds in zip((adjoint.t + by_end, adjoint.y, by_rows), recorded, strict=True)
-        )
-        inputs, t, y, memory = pull((by_end, by_y1, adjoint.memory, by_rows))
-        moved = _Adjoint(t + by_t, y + by_y, memory, jax.tree.map(jnp.add, adjoint.inputs, inputs), adjoint.ts, saved)
+        pairs = zip((adjoint.t + end_bar, adjoint.y, rows_bar), recorded, strict=True)
+        end_bar, y1_bar, rows_bar = (x if seeds is None else x + row(seeds, point.taken) for x, seeds in pairs)
+        inputs, t, y, memory = pullback((end_bar, y1_bar, adjoint.memory, rows_bar))
+        moved = _Adjoint(t + t_bar, y + y_bar, memory, jax.tree.map(jnp.add, adjoint.inputs, inputs), adjoint.ts, saved)
         stack = select(active, stack._replace(top=stack.top - 1, t=point.t, taken=point.taken), stack)
-        return stack, select(active, moved, adjoint)._replace(ts=by_ts)
+        return stack, select(active, moved, adjoint)._replace(ts=ts_bar)
 
 
 def backward(
-    problem: Problem, data: Data, wanted: Any, outputs: Outputs, termination: Termination, store: Store, seeds: Outputs
-) -> tuple[Data, None]:
-    """The cotangents of the leaves of `data` that are true in `wanted`, given `seeds` for `outputs`."""
-    timed = Inputs.of(wanted).any_time
-    inputs = jax.tree.map(
-        lambda want, x: x if want else None, wanted._replace(y0=False, t0=False, ts=None), data._replace(ts=None)
-    )
+    problem: Problem,
+    data: Data,
+    perturbed: Data,
+    outputs: Outputs,
+    termination: Termination,
+    store: Store,
+    seeds: Outputs,
+) -> Data:
+    """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for `outputs`."""
+    any_time = Inputs.of(perturbed).any_time
+    # A step sees `y0` and `t0` only through its own start, and the save times are reversed separately.
+    flags = perturbed._replace(y0=False, t0=False, ts=None)  # type: ignore[arg-type]
+    inputs = jax.tree.map(lambda flag, x: x if flag else None, flags, data._replace(ts=None))
 
     def system_for(inputs: Data) -> System:
         merged = jax.tree.map(lambda new, old: old if new is None else new, inputs, data, is_leaf=lambda x: x is None)
         return system_of(problem, merged)
 
-    def start(inputs: Data, t: Array, y: Array) -> Any:
-        t = t if timed else data.t0
+    def start(inputs: Data, t: Array, y: Array) -> PyTree:
+        t = t if any_time else data.t0
         return problem.solver.start(system_for(inputs).context(t, y), t, y)
 
-    walk, report = _Backward(system_for, inputs, timed, store, seeds), termination.report
+    backward_pass, report = _Backward(system_for, inputs, any_time, store, seeds), termination.report
     count = report.accepted - (report.status == Status.EVENT).astype(jnp.int32)
-    top = jnp.where(report.status <= Status.EVENT, (count - 1) // store.stride, -1)
-    memory, pull = jax.vjp(start, inputs, data.t0, data.y0)
-    by_ts = None if data.ts is None else jnp.zeros(len(data.ts) + 1, data.ts.dtype)
-    by_memory, by_inputs = jax.tree.map(jnp.zeros_like, (memory, inputs))
-    adjoint = _Adjoint(seeds.t, seeds.y, by_memory, by_inputs, by_ts, termination.saved)
-    stack, adjoint = while_any(
-        lambda carry: (carry[0].top >= 0) & ~carry[0].lost,
-        lambda carry: walk.reverse(walk.refill(carry[0]), carry[1]),
-        (_Stack(walk.store.slots, top, outputs.t, count, jnp.array(False)), adjoint),
-        data.y0,
-    )
-    by_inputs, by_t0, by_y0 = jax.tree.map(jnp.add, pull(adjoint.memory), (adjoint.inputs, adjoint.t, adjoint.y))
-    found = by_inputs._replace(y0=by_y0, t0=by_t0, ts=None if adjoint.ts is None else adjoint.ts[:-1])
-    return jax.tree.map(lambda x: jnp.where(stack.lost, math.nan, x), found), None
+    top = jnp.where(report.ok, (count - 1) // store.stride, -1)
+    memory, pullback = jax.vjp(start, inputs, data.t0, data.y0)
+    ts_bar = None if data.ts is None else jnp.zeros(len(data.ts) + 1, data.ts.dtype)
+    memory_bar, inputs_bar = jax.tree.map(jnp.zeros_like, (memory, inputs))
+    adjoint = _Adjoint(seeds.t, seeds.y, memory_bar, inputs_bar, ts_bar, termination.saved)
+    stack = _Stack(backward_pass.store.slots, top, outputs.t, count, jnp.array(False))
+    stack, adjoint = while_any(lambda carry: carry[0].has_steps, backward_pass.reverse, (stack, adjoint), data.y0)
+    inputs_bar, t0_bar, y0_bar = jax.tree.map(jnp.add, pullback(adjoint.memory), (adjoint.inputs, adjoint.t, adjoint.y))
+    data_bar = inputs_bar._replace(y0=y0_bar, t0=t0_bar, ts=None if adjoint.ts is None else adjoint.ts[:-1])
+    return jax.tree.map(lambda x: jnp.where(stack.failed, jnp.nan, x), data_bar)

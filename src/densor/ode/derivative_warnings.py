@@ -1,16 +1,26 @@
-"""The warning for constant steps that are unstable for the derivative of a solve.
+"""Warnings for two errors in the derivative of a solve that the control of its steps cannot prevent.
 
-A state at rest stays at rest in steps of any size, so the solution can be right while a perturbation of it, and with
-that the derivative, grows in every step. The solve therefore carries a probe, which here is a perturbation of `y0`.
+Each has an `Observer`, which gathers evidence during the forward pass, and a function that warns of that evidence.
 
-The trapezoidal rule, applied to the probe's slopes at both ends of a step, predicts its change. If that misses by more
-than the probe's own size, the step does not resolve the mode that dominates the probe, and growth in such steps is the
-method's. A first-order method also amplifies oscillations that it does resolve. For it the miss is the local error, and
-the part of that along the probe is the spurious growth.
+**Unstable constant steps.** A state at rest stays at rest in steps of any size. So the solution can be right while a
+perturbation of it, and with that the derivative, grows in every step. The solve therefore carries a probe
+(`probes.py`), which here is a perturbation of `y0`. The trapezoidal rule, applied to the probe's slopes at both ends of
+a step, predicts its change. If the prediction misses by more than the probe's own size, the step does not resolve the
+mode that dominates the probe, and growth in that step comes from the method. A first-order method also amplifies
+oscillations that it does resolve. For such a method the miss is the local error, and the part of it along the probe is
+the spurious growth.
+
+**Jumps of the field.** If the place of a jump depends on the differentiated inputs, the true derivative has a term for
+the shift of that place (the saltation matrix of hybrid systems). The derivative of the steps leaves that term out,
+however short they are. A jump is sought where one of the field's *decisions* changes. A decision is a discrete value,
+such as a comparison, a sign or an index, and the decisions are read from the field's jaxpr. When one differs between
+the ends of a step, bisection brackets a place where it changes on the straight line between them. The field jumps there
+if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)` from the continuous `where(y
+> 0, y, 0)`. A field that makes no decision costs nothing.
 """
 
-import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,7 +38,6 @@ from densor._common.jaxprs import scan_counts
 from densor._common.raising import warn_if
 from densor.ode.driver import Observer
 from densor.ode.lockstep import Tree, compute_if
-from densor.ode.options import ConstantStep
 from densor.ode.problem import Inputs, System
 from densor.ode.stepping import Attempt, Point
 
@@ -44,16 +53,16 @@ class Growth(NamedTuple):
 
 
 def stability_observer(system: System) -> Observer | None:
-    """Watch the probe of a solve with constant steps. None for any other solve."""
-    problem, solver = system.problem, system.problem.solver
-    if not isinstance(problem.controller, ConstantStep) or problem.probing is None:
+    """Return the observer of the probe's growth, or None unless the solve has constant steps and a probe."""
+    problem, solver = system.problem, system.solver
+    if not problem.has_constant_steps or problem.probing is None:
         return None
 
     def start(point: Point) -> Growth:
         zero = jnp.zeros((), point.y.dtype)
         return Growth(zero, zero, jnp.array(False))
 
-    def observe(growth: Growth, point: Point, attempt: Attempt, counts: Array) -> Growth:
+    def observe(growth: Growth, point: Point, attempt: Attempt, committed: Array) -> Growth:
         before, after, h = lax.stop_gradient((point.probes[0], attempt.probed.probes[0], attempt.end - point.t))
         slope = (solver.slope(before.memory) + solver.slope(after.memory)) / 2
         miss = after.y - before.y - h.astype(slope.dtype) * slope
@@ -64,7 +73,7 @@ def stability_observer(system: System) -> Observer | None:
             resolved = jnp.where(total > 0, problem.group.mean(jnp.mean(miss * after.y)) / new**2, 0)
         unresolved = problem.group.rms(miss) > jnp.maximum(old, new)
         spurious = jnp.maximum(growth.spurious + jnp.where(unresolved, change, resolved), 0)
-        return select(counts, Growth(total, spurious, growth.is_unstable | (spurious > _HARMFUL_GROWTH)), growth)
+        return select(committed, Growth(total, spurious, growth.is_unstable | (spurious > _HARMFUL_GROWTH)), growth)
 
     return Observer(start, observe)
 
@@ -81,71 +90,69 @@ def warn_if_unstable(growth: Growth | None, ok: Array, system: System, results: 
     """Warn if the observer saw instability in a solve that was `ok`. Return `results`, made to depend on the check."""
     if growth is None:
         return results
-    solver = type(system.problem.solver).__name__
+    solver = type(system.solver).__name__
     return warn_if(ok & growth.is_unstable, results, _unstable_steps, system.data.dt0, solver)
 
 
 _STEP_FUNCTIONS = ("ceil", "floor", "round", "sign")
 # After so many halvings a continuous field changes across the bracket by 1/16,000 of its change over the step.
 _HALVINGS = 14
-_LISTED_WITHIN = 4  # roundings, by which `jump_ts` may differ from the times that the field computes
+_LISTED_WITHIN = 4  # An entry of `jump_ts` may differ by so many roundings from the time that the field computes.
 
 Decisions = Callable[[Sequence[Array]], list[Array]]
 
 
-def _holds(kind: type, atom: Var | Literal) -> bool:
-    """Whether the atom is an array whose type is of that kind."""
+def _has_kind(kind: type, atom: Var | Literal) -> bool:
+    """Return whether the atom is an array whose type is of that kind, such as `np.floating`."""
     return jnp.issubdtype(getattr(atom.aval, "dtype", object), kind)
 
 
 def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence, Decisions | None]:
-    """The atoms that an equation's decisions are read from, and the function that reads them."""
+    """Return the atoms that an equation's decisions are read from, and the function that reads them, if any."""
     name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-    if name in jax_compat.CUSTOM_DERIVATIVES or not any(
-        v and _holds(np.inexact, x) for v, x in zip(varies, eqn.invars, strict=True)
-    ):
+    varying_reals = [x for x in itertools.compress(eqn.invars, varies) if _has_kind(np.inexact, x)]
+    if name in jax_compat.CUSTOM_DERIVATIVES or not varying_reals:
         return (), None
     if name in (*jax_compat.CALLS, "cond") and not any(jaxpr.constvars for jaxpr in inner):
-        skipped = int(name == "cond")  # its first operand picks the branch
+        skipped = 1 if name == "cond" else 0  # The first operand of a `cond` picks the branch.
         parts = list(filter(None, (_decisions(jaxpr, varies[skipped:]) for jaxpr in inner)))
         return eqn.invars[skipped:], (lambda values: [x for part in parts for x in part(values)]) if parts else None
     if name == "scan" and not inner[0].constvars:
         return eqn.invars, _decisions_of_scan(eqn, inner[0], varies)
-    if name in ("abs", "atan2") and _holds(np.floating, eqn.invars[0]):  # for y / abs(y), and for the branch cut
+    if name in ("abs", "atan2") and _has_kind(np.floating, eqn.invars[0]):  # as in y / abs(y), or at a branch cut
         return eqn.invars[:1], lambda values: [values[0] < 0]
     if name == "rem":
         return eqn.invars, lambda values: [jnp.trunc(values[0] / values[1])]
     is_nan_test = name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
-    discrete = [x for x in eqn.outvars if _holds(np.bool_, x) or _holds(np.integer, x)]
-    if name in _STEP_FUNCTIONS and _holds(np.floating, eqn.outvars[0]):
+    discrete = [x for x in eqn.outvars if _has_kind(np.bool_, x) or _has_kind(np.integer, x)]
+    if name in _STEP_FUNCTIONS and _has_kind(np.floating, eqn.outvars[0]):
         discrete = list(eqn.outvars)
     return discrete, list if discrete and not is_nan_test else None
 
 
 def _decisions_of_scan(eqn: JaxprEqn, body: Jaxpr, varies: list[bool]) -> Decisions | None:
-    """The decisions of all the iterations, stacked. Anything that varies is taken to reach the carried values."""
-    shared, carried = scan_counts(eqn)
-    stacked = shared + carried
-    decide = _decisions(body, [*varies[:shared], *[True] * carried, *varies[stacked:]])
+    """Return a reader of the stacked decisions of all iterations. Every carried value is taken to vary."""
+    num_consts, num_carry = scan_counts(eqn)
+    first_sliced = num_consts + num_carry
+    decide = _decisions(body, [*varies[:num_consts], *[True] * num_carry, *varies[first_sliced:]])
     if decide is None:
         return None
 
     def evaluate(values: Sequence[Array]) -> list[Array]:
         def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
-            inputs = [*values[:shared], *carry, *slices]
-            return jax_compat.evaluate(body, [], *inputs)[:carried], decide(inputs)
+            inputs = [*values[:num_consts], *carry, *slices]
+            return jax_compat.evaluate(body, [], *inputs)[:num_carry], decide(inputs)
 
-        start = jax_compat.vary_like(list(values[shared:stacked]), values)
-        return lax.scan(iteration, start, list(values[stacked:]), eqn.params["length"], eqn.params["reverse"])[1]
+        start = jax_compat.vary_like(list(values[num_consts:first_sliced]), values)
+        return lax.scan(iteration, start, list(values[first_sliced:]), eqn.params["length"], eqn.params["reverse"])[1]
 
     return evaluate
 
 
 def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
-    """A function from the jaxpr's constants and arguments to its decisions, or None if it makes none.
+    """Return a function from the jaxpr's constants and arguments to its decisions, or None if it makes none.
 
-    A decision is a discrete value, such as a comparison, a sign or an index, that is computed from a real number which
-    depends on the inputs marked in `varies`.
+    A decision counts only if it is computed from a real number that depends on the inputs marked in `varies`.
     """
     varying = {var for var, flag in zip([*jaxpr.constvars, *jaxpr.invars], varies, strict=True) if flag}
     readers = []
@@ -171,7 +178,7 @@ def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
 class Jump(NamedTuple):
     """The first jump of the field that the solution has crossed."""
 
-    found: Array
+    crossed: Array
     t: Array
     component: Array
 
@@ -187,8 +194,9 @@ class _Place(NamedTuple):
 
 
 def _differ(system: System, a: _Place, b: _Place) -> Array:
+    """Return whether any decision differs between two places, on any device."""
     changes = (jnp.any(x != y) for x, y in zip(a.decisions, b.decisions, strict=True))
-    return system.problem.group.any(functools.reduce(jnp.logical_or, changes))
+    return system.group.any(functools.reduce(jnp.logical_or, changes))
 
 
 def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
@@ -198,25 +206,25 @@ def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Plac
     """
     scale = system.scale(ends[0].y, ends[1].y)
 
-    def promise(a: _Place, b: _Place) -> Array:
-        return jnp.where(_differ(system, a, b), system.problem.group.rms((b.slope - a.slope) / scale), -1)
+    def score(a: _Place, b: _Place) -> Array:
+        return jnp.where(_differ(system, a, b), system.group.rms((b.slope - a.slope) / scale), -1)
 
     def halve(_: int, ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
         low, high = ends
         middle = place((low.fraction + high.fraction) / 2)
-        to_the_left = ~_differ(system, middle, high) | (promise(low, middle) >= promise(middle, high))
+        to_the_left = ~_differ(system, middle, high) | (score(low, middle) >= score(middle, high))
         return jax_compat.vary_like(select(to_the_left, (low, middle), (middle, high)))
 
     return lax.fori_loop(0, _HALVINGS, halve, jax_compat.vary_like(ends))
 
 
 def _jumps_between(system: System, field: Callable[[Array, Array], Array], low: _Place, high: _Place) -> Array:
-    """Whether each component of the field jumps across a bracket, by enough to matter."""
+    """Return whether each component of the field jumps across a bracket, by enough to matter."""
     # The bracket may be a single rounding wide, so the places beside it are measured from its own ends.
     beside = [jnp.stack([a - 4 * (b - a), b + 4 * (b - a)]) for a, b in ((low.t, high.t), (low.y, high.y))]
     outer = lax.map(lambda at: field(*at), beside)
     inner = jnp.stack([low.slope, high.slope])
-    inner = jnp.where(jnp.isnan(inner), outer, inner)  # as y / abs(y) is at 0
+    inner = jnp.where(jnp.isnan(inner), outer, inner)  # The field may be NaN at the jump, as y / abs(y) is at 0.
     size, smooth = jnp.abs(inner[1] - inner[0]), jnp.sum(jnp.abs(outer - inner), 0)
     span = (system.data.t1 - system.data.t0).astype(size.dtype)
     matters = (size > system.data.rtol * jnp.max(jnp.abs(inner), 0)) & (size * span > system.scale(low.y))
@@ -224,22 +232,21 @@ def _jumps_between(system: System, field: Callable[[Array, Array], Array], low: 
 
 
 def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
-    """Watch for jumps of the field at places that may move with the `moving` inputs. None if it can have none."""
-    system = dataclasses.replace(system, data=lax.stop_gradient(system.data))
+    """Return the observer of jumps whose place may move with the `perturbed` inputs, or None if there can be none."""
+    system = system.without_gradient()
     jaxpr, layout, data = system.problem.field.jaxpr, system.problem.layout, system.data
     leaves = len(layout.shapes)
-    by_inputs = _decisions(jaxpr, [*perturbed.constants, False, *[True] * leaves])
+    input_decisions = _decisions(jaxpr, [*perturbed.constants, False, *[True] * leaves])
     # The steps move with `t0` and with the listed jumps, and so seem to carry any other jump in time along with them.
-    by_time = _decisions(
-        jaxpr, [*[False] * len(perturbed.constants), perturbed.t0 or bool(perturbed.jumps), *[False] * leaves]
-    )
-    if by_inputs is None and by_time is None:
+    steps_move = perturbed.t0 or bool(perturbed.jumps)
+    time_decisions = _decisions(jaxpr, [*[False] * len(perturbed.constants), steps_move, *[False] * leaves])
+    if input_decisions is None and time_decisions is None:
         return None
 
     def start(point: Point) -> Jump:
         return Jump(jnp.array(False), jnp.zeros_like(point.t), jnp.int32(0))
 
-    def observe(jump: Jump, point: Point, attempt: Attempt, counts: Array) -> Jump:
+    def observe(jump: Jump, point: Point, attempt: Attempt, committed: Array) -> Jump:
         t, y, end, last = lax.stop_gradient((point.t, point.y, attempt.end, attempt.step.y))
         # A jump at a listed time is accounted for, unless it moves with the inputs and the listed times do not.
         inside = system.clamp_from(t, _LISTED_WITHIN)
@@ -249,12 +256,10 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
             return system.field(for_inputs(s), state)
 
         def place(fraction: Array) -> _Place:
-            s, state = (
-                jnp.where(fraction == 1, end, t + fraction.astype(t.dtype) * (end - t)),
-                y + fraction * (last - y),
-            )
+            s = jnp.where(fraction == 1, end, t + fraction.astype(t.dtype) * (end - t))
+            state = y + fraction * (last - y)
             decisions = []
-            for decide, clamp in ((by_inputs, for_inputs), (by_time, inside)):
+            for decide, clamp in ((input_decisions, for_inputs), (time_decisions, inside)):
                 if decide is not None:
                     decisions += decide([*data.constants, data.direction * clamp(s), *layout.leaves(state)])
             return _Place(fraction, s, state, field(s, state), decisions)
@@ -267,16 +272,16 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
             jumps = _jumps_between(system, field, low, high)
             # A solve may well start or end on a jump, as it does when it is restarted after an event.
             at_an_end = ((low.fraction == 0) & (t == data.t0)) | ((high.fraction == 1) & (end == data.t1))
-            found = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
-            return system.problem.group.from_lowest_rank(~found.found, found)
+            located = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
+            return system.group.from_lowest_rank(~located.crossed, located)
 
-        return compute_if(counts & ~jump.found & _differ(system, *ends()), locate, jump)
+        return compute_if(committed & ~jump.crossed & _differ(system, *ends()), locate, jump)
 
     return Observer(start, observe)
 
 
 def _crossed_jump(jump: Jump, layout: FlatLayout) -> Exception:
-    first = np.argmax(np.ravel(jump.found))
+    first = np.argmax(np.ravel(jump.crossed))
     t, component = np.ravel(jump.t)[first], int(np.ravel(jump.component)[first])
     return DensorWarning(
         f"The field of a differentiated ODE solve jumps in {layout.name(component)} near t = {t:.2g}, at a place that "
@@ -291,5 +296,5 @@ def warn_if_crossed(jump: Jump | None, ok: Array, layout: FlatLayout, results: T
     """Warn if the observer saw a jump in a solve that was `ok`. Return `results`, made to depend on the check."""
     if jump is None:
         return results
-    jump = jump._replace(found=ok & jump.found)
-    return warn_if(jump.found, results, _crossed_jump, jump, layout)
+    jump = jump._replace(crossed=ok & jump.crossed)
+    return warn_if(jump.crossed, results, _crossed_jump, jump, layout)

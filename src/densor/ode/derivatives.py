@@ -1,55 +1,72 @@
-"""The solve as a JAX function. Its tangent is one linear call: the loop's jvp, or if transposed the adjoint."""
+"""The solve as a differentiable JAX function.
+
+`run` has a `custom_jvp` rule. The rule first makes a forward pass, which controls the error of the derivative
+(`probes.py`) and stores what the adjoint will need. The tangent is then one linear call of the primitive in
+`primitive.py`. In forward mode, that call runs the jvp of the loop. In reverse mode, JAX transposes it to an adjoint
+from `checkpoints.py` or `backsolve.py`, or for some batches from `constant_steps.py`.
+
+The forward pass, the tangent pass and the reruns between checkpoints all carry the same probe, so they take the same
+steps. When one of those calls is differentiated again, the primitive replaces it by a call with one more probe.
+
+An input is *perturbed* if the solve is differentiated by it. A *seed* is the cotangent of an output.
+"""
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.tree_util import PyTreeDef
 
 from densor._common.control_flow import select
 from densor._common.errors import warn
-from densor.ode import backsolve, checkpoints, primitive, probes
+from densor._common.pytrees import PyTree, subtrees
+from densor.ode import backsolve, checkpoints, constant_steps, primitive, probes
 from densor.ode.derivative_warnings import jump_observer, stability_observer, warn_if_crossed, warn_if_unstable
 from densor.ode.driver import integrate
-from densor.ode.options import BacksolveAdjoint, ConstantStep
+from densor.ode.options import BacksolveAdjoint
 from densor.ode.problem import Data, Inputs, Probing, Problem, system_of
-from densor.ode.status import Outputs, SolveDescription, Status, Termination, raise_if_failed
+from densor.ode.status import Outputs, SolveDescription, Termination, raise_if_failed
 
 
-class _Flat:
-    """`function(problem, *statics, data, *trees)` on the leaves of `data` and of the trees.
+class _FlatFunction:
+    """The call `function(problem, *statics, data, *trees)` as a function from leaves to leaves.
 
-    Tracing it notes the structure of its result.
+    Tracing it records the structure of its result in `result`.
     """
 
-    def __init__(self, function: Callable[..., Any], problem: Problem, statics: tuple, structure: Any) -> None:
+    def __init__(self, function: Callable[..., PyTree], problem: Problem, statics: tuple, structure: PyTreeDef) -> None:
         self.function, self.problem, self.statics, self.structure = function, problem, statics, structure
-        self.result: Any = None
+        self.result = structure  # a placeholder until the first trace
 
     def __call__(self, *leaves: Array) -> list[Array]:
-        found = self.function(self.problem, *self.statics, *jax.tree.unflatten(self.structure, leaves))
-        results, self.result = jax.tree.flatten(found)
+        result = self.function(self.problem, *self.statics, *jax.tree.unflatten(self.structure, leaves))
+        results, self.result = jax.tree.flatten(result)
         return results
 
-    def differentiated(self, perturbed: tuple[bool, ...]) -> "_Flat":
-        """Return this function with one more probe, to control the error of its derivative by the `moving` leaves."""
+    def differentiated(self, perturbed: tuple[bool, ...]) -> "_FlatFunction":
+        """Return this function with one more probe, to control the error of its derivative by those leaves."""
         data = jax.tree.unflatten(self.structure, perturbed[: self.structure.num_leaves])[0]
-        if not any(jax.tree.leaves(data)):  # it is linear in the tangents and the cotangents
+        if not any(jax.tree.leaves(data)):  # It is linear in tangents and seeds, so the same steps will do.
             return self
         problem = _nested(_with_probe(self.problem, Inputs.of(data)))
         return _flat(self.function, problem, self.statics, self.structure)
 
 
-_flat = functools.lru_cache(maxsize=256)(_Flat)
+_flat = functools.lru_cache(maxsize=256)(_FlatFunction)
 
 
-def _call(function: Callable[..., Any], problem: Problem, statics: tuple, *trees: Any) -> Any:
+def _like(tree: PyTree, leaves: Sequence[object]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _call(function: Callable[..., PyTree], problem: Problem, statics: tuple, *trees: PyTree) -> PyTree:
+    """Return `function(problem, *statics, *trees)`, computed inside the primitive. The first tree is the `Data`."""
     leaves, structure = jax.tree.flatten(trees)
     flat = _flat(function, problem, statics, structure)
     results = primitive.call(flat, problem.group.axes, *leaves)
@@ -57,9 +74,9 @@ def _call(function: Callable[..., Any], problem: Problem, statics: tuple, *trees
 
 
 def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
-    """The problem with its probes for one more derivative, by the `moving` inputs."""
+    """Return the problem with the probes for one more derivative, by the `perturbed` inputs."""
     before = problem.probing
-    if isinstance(problem.controller, ConstantStep):  # whose probe only tests the stability of an explicit method
+    if problem.has_constant_steps:  # The probe then only tests the stability of an explicit method.
         only_y0 = Probing(1, jax.tree.map(lambda _: False, perturbed)._replace(y0=True))
         return problem if problem.solver.is_implicit else dataclasses.replace(problem, probing=only_y0)
     if before is None:
@@ -69,7 +86,7 @@ def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
 
 
 def _with_first_probe(problem: Problem, perturbed: Inputs, data: Data) -> Problem:
-    """As `_with_probe`, for a field that may have a reverse mode only."""
+    """Add a probe as `_with_probe` does, but allow for a field that has only a reverse mode."""
     probed = _with_probe(problem, perturbed)
     if probed.probing is None or not problem.field.has_custom_vjp:
         return probed
@@ -87,103 +104,128 @@ def _with_first_probe(problem: Problem, perturbed: Inputs, data: Data) -> Proble
 
 def _nested(problem: Problem) -> Problem:
     """Mark the problem's loop as one that is itself differentiated, so that its probes stay out of that derivative."""
-    return dataclasses.replace(
-        problem, probing=problem.probing and dataclasses.replace(problem.probing, is_nested=True)
-    )
+    probing = problem.probing and dataclasses.replace(problem.probing, is_nested=True)
+    return dataclasses.replace(problem, probing=probing)
 
 
-def _for_values(problem: Problem) -> Problem:
+def _without_stability_probe(problem: Problem) -> Problem:
     """Drop the probe of a solve with constant steps. It only tests stability, which the forward pass has done."""
-    return dataclasses.replace(problem, probing=None) if isinstance(problem.controller, ConstantStep) else problem
+    return dataclasses.replace(problem, probing=None) if problem.has_constant_steps else problem
 
 
-def _adjoint(problem: Problem) -> Any:
-    return backsolve if isinstance(problem.adjoint, BacksolveAdjoint) else checkpoints
+def _primal(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
+    return integrate(system_of(_without_stability_probe(problem), data))[:2]
 
 
-def _plain(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
-    return integrate(system_of(_for_values(problem), data))[:2]
-
-
-def _forward(problem: Problem, perturbed: Inputs, data: Data) -> tuple[Outputs, Termination, list[Any]]:
-    """The solve for a derivative by the `moving` inputs, with the adjoint's store and the grounds for warnings."""
+def _forward(problem: Problem, perturbed: Inputs, data: Data) -> tuple[Outputs, Termination, list[PyTree]]:
+    """Solve for a derivative. Also return the adjoint's checkpoints and the evidence for the two warnings."""
     system = system_of(problem, data)
-    store = _adjoint(problem).observer(problem)
+    store = None if isinstance(problem.adjoint, BacksolveAdjoint) else checkpoints.observer(problem)
     return integrate(system, store, stability_observer(system), jump_observer(system, perturbed))
 
 
-def _tangents(
-    problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, tangents: list[Array]
-) -> Outputs:
-    (outputs, termination, _), (leaves, structure), problem = solved, jax.tree.flatten(data), _nested(problem)
-    solve = primitive.Tangent(
-        lambda *x: jax.tree.leaves(_plain(problem, jax.tree.unflatten(structure, x))[0]), perturbed
-    )
-    found = jax.tree.unflatten(jax.tree.structure(outputs), solve(*leaves, *tangents))
-    return select(termination.report.status <= Status.EVENT, found, jax.tree.map(jnp.zeros_like, found))
+def _tangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, tangents: list) -> Outputs:
+    """Return the tangents of the outputs, by forward mode through the loop. They are 0 if the solve failed."""
+    outputs, termination, _ = solved
+    leaves, structure = jax.tree.flatten(data)
+
+    def solve(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(_primal(_nested(problem), jax.tree.unflatten(structure, leaves))[0])
+
+    result = _like(outputs, primitive.Tangent(solve, perturbed)(*leaves, *tangents))
+    return select(termination.report.ok, result, jax.tree.map(jnp.zeros_like, result))
 
 
-def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, seeds: list[Array]) -> Any:
-    (outputs, termination, store), problem = solved, _for_values(problem)
-    structure: Any = jax.tree.structure(data)
-    # What was not reached is NaN, and so its seed may be too.
-    cleaned = [jnp.where(jnp.isnan(x), 0, seed) for x, seed in zip(jax.tree.leaves(outputs), seeds, strict=True)]
-    found, report = _adjoint(problem).backward(
-        problem, data, jax.tree.unflatten(structure, perturbed), outputs, termination, store,
-        jax.tree.unflatten(jax.tree.structure(outputs), cleaned),
-    )  # fmt: skip
-    ok, leaves = termination.report.status <= Status.EVENT, jax.tree.leaves(data)
-    triples = zip(perturbed, structure.flatten_up_to(found), leaves, strict=True)
-    return [jnp.zeros_like(x) if part is None else jnp.where(ok, part, 0) for m, part, x in triples if m], report
+def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, seeds: Outputs) -> tuple:
+    """Return the cotangents of the `perturbed` leaves of `data`, and the report of any backward solve."""
+    outputs, termination, store = solved
+    problem, flags = _without_stability_probe(problem), _like(data, perturbed)
+    # An output that was not reached is NaN, and so its seed may be too.
+    seeds = jax.tree.map(lambda x, seed: jnp.where(jnp.isnan(x), 0, seed), outputs, seeds)
+    if isinstance(problem.adjoint, BacksolveAdjoint):
+        result, report = backsolve.backward(problem, data, flags, outputs, termination, seeds)
+    else:
+        result, report = checkpoints.backward(problem, data, flags, outputs, termination, store, seeds), None
+    pairs = zip(jax.tree.leaves(data), subtrees(jax.tree.structure(data), result), strict=True)
+    ok, pairs_wanted = termination.report.ok, itertools.compress(pairs, perturbed)
+    return [jnp.zeros_like(x) if x_bar is None else jnp.where(ok, x_bar, 0) for x, x_bar in pairs_wanted], report
 
 
-@dataclass(frozen=True)
-class _Transpose:
+@dataclasses.dataclass(frozen=True)
+class _BackwardPass:
+    """The transpose of `_tangents`. Its arguments are the leaves of the data, of the forward pass and of the seeds."""
+
     problem: Problem
     perturbed: tuple[bool, ...]
-    structure: Any
+    structure: PyTreeDef  # of the data and the forward pass
+    num_steps: int | None
+
+    def _unflatten(self, leaves: Sequence[Array]) -> tuple[Data, tuple, Outputs]:
+        data, solved = jax.tree.unflatten(self.structure, leaves[: self.structure.num_leaves])
+        return data, solved, _like(solved[0], leaves[self.structure.num_leaves :])
 
     def __call__(self, *leaves: Array) -> list[Array]:
-        count = self.structure.num_leaves
-        fixed = jax.tree.unflatten(self.structure, leaves[:count])
-        found, report = _call(_cotangents, self.problem, (self.perturbed,), *fixed, list(leaves[count:]))
+        result, report = _call(_cotangents, self.problem, (self.perturbed,), *self._unflatten(leaves))
         if report is None or not self.problem.throw:
-            return found
-        return raise_if_failed(found, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
+            return result
+        return raise_if_failed(result, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
+
+    def for_batch(self, fixed: list[Array], axes: list[int | None], size: int) -> primitive.Function | None:
+        """Return the backward pass of a whole batch as one scan, or None if each member is to run its own adjoint.
+
+        `axes` are the batch axes of the `fixed` operands, followed by those of the tangents.
+        """
+        axes, tangent_axes = axes[: len(fixed)], axes[len(fixed) :]
+        data_axes = tuple(None if axis is None else 0 for axis in axes[: len(self.perturbed)])
+        inputs = list(zip(itertools.compress(range(len(fixed)), self.perturbed), tangent_axes, strict=True))
+        # The scan needs a batch of data, in which a shared input has a shared tangent.
+        if not self.num_steps or 0 not in data_axes or any(axes[n] is None and axis is not None for n, axis in inputs):
+            return None
+        num_shared = sum(fixed[n].size for n, _ in inputs if axes[n] is None)
+        data = jax.tree.unflatten(self.structure, fixed)[0]
+        if not constant_steps.suits_batch(self.problem, data, self.num_steps, size, num_shared):
+            return None
+
+        def backward(*leaves: Array) -> list[Array]:
+            moved = [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in itertools.zip_longest(leaves, axes)]
+            data, (_, termination, _), seeds = self._unflatten(moved)
+            problem, statics = _without_stability_probe(self.problem), (self.num_steps, self.perturbed, data_axes)
+            result = _call(constant_steps.batch_cotangents, problem, statics, data, termination.report.ok, seeds)
+            # A batched input may have a shared tangent, as `y0 + offset` does.
+            pairs = zip(result, inputs, strict=True)
+            return [x.sum(0) if axis is None and axes[n] is not None else x for x, (n, axis) in pairs]
+
+        return backward
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def run(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
-    return _call(_plain, problem, (), data)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def run(problem: Problem, num_steps: int | None, data: Data) -> tuple[Outputs, Termination]:
+    """Solve `problem`. `num_steps` is the count from `constant_steps.count_steps`, or None if it is not known.
+
+    The count is no part of `problem`, so that a solve need not be compiled again when only its times change.
+    """
+    return _call(_primal, problem, (), data)
 
 
-def _run_jvp(problem: Problem, primals: Sequence[Data], tangents: Sequence[Data]) -> tuple[Any, Any]:
-    (data,), given = primals, jax.tree.leaves(tangents[0])
+def _run_jvp(problem: Problem, num_steps: int | None, primals: tuple[Data], tangents: tuple[Data]) -> tuple:
+    (data,), given = primals, jax.tree.leaves(tangents)
     perturbed = tuple(not isinstance(t, SymbolicZero) and jax.typeof(t).dtype != jax.dtypes.float0 for t in given)
-    given = [t for t, m in zip(given, perturbed, strict=True) if m]
-    inputs = Inputs.of(jax.tree.unflatten(jax.tree.structure(data), perturbed))
+    given, inputs = list(itertools.compress(given, perturbed)), Inputs.of(_like(data, perturbed))
     problem = _with_first_probe(problem, inputs, data)
     outputs, termination, (store, growth, jump) = _call(_forward, problem, (inputs,), data)
-    ok = termination.report.status <= Status.EVENT
+    ok = termination.report.ok
     y = warn_if_unstable(growth, ok, system_of(problem, data), outputs.y)
     outputs = outputs._replace(y=warn_if_crossed(jump, ok, problem.layout, y))
+
     fixed = data, (outputs, termination, store)
     leaves, structure = jax.tree.flatten(fixed)
-    forwards = _flat(_tangents, problem, (perturbed,), jax.tree.structure((*fixed, given)))
+    forward = _flat(_tangents, problem, (perturbed,), jax.tree.structure((*fixed, given)))
+    backward = primitive.Transpose(_BackwardPass(problem, perturbed, structure, num_steps), len(leaves))
     effects = frozenset().union(*(f.jaxpr.effects for f in (problem.field, problem.event) if f))
-    found = primitive.linear_call(
-        forwards,
-        _Transpose(problem, perturbed, structure),
-        leaves,
-        given,
-        jax.tree.leaves(outputs),
-        effects,
-        problem.group.axes,
+    result = primitive.linear_call(
+        forward, backward, leaves + given, jax.tree.leaves(outputs), effects, problem.group.axes
     )
-    return (outputs, termination), (
-        jax.tree.unflatten(jax.tree.structure(outputs), found),
-        zero_from_primal(termination, symbolic_zeros=True),
-    )
+    return (outputs, termination), (_like(outputs, result), zero_from_primal(termination, symbolic_zeros=True))
 
 
 run.defjvp(_run_jvp, symbolic_zeros=True)

@@ -1,13 +1,19 @@
-"""Control flow that stays cheap under `vmap` and well typed under `shard_map`.
+"""Control flow and collectives that keep the members of a batch, or a group of devices, in lockstep.
 
-A batched `lax.while_loop` copies all that it carries at every step, and a batched `lax.cond` runs both branches.
-Here the batch decides together, and a member that has nothing to do ignores the result.
+A *member* is one of the solves of a `vmap`. A batched `lax.while_loop` copies all that it carries at every iteration,
+and a batched `lax.cond` runs both branches. In `while_any` and `compute_if` the batch decides together instead, and a
+member that has nothing to do ignores the result. Both stay well typed under `shard_map`.
+
+If a field uses a collective such as `lax.pmean`, several devices hold the parts of one system. A collective waits until
+every device along its axes has reached it. Those devices must therefore evaluate the field equally often and at the
+same times. They do so because the solve makes every decision from values that a `DeviceGroup` has agreed on. The
+members of a `vmap` with an `axis_name` need the same agreement, or a collective would mix different times.
 """
 
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +31,7 @@ _any_member_p = Primitive("any_member")
 
 
 def any_member(flag: Array) -> Array:
-    """Whether the scalar `flag` holds for any member of any `vmap` around this."""
+    """Return whether the scalar `flag` holds for any member of any enclosing `vmap`."""
     return _any_member_p.bind(flag)
 
 
@@ -39,7 +45,11 @@ _member_is_active_p = Primitive("own_turn")
 
 
 def member_is_active(active: Array) -> Array:
-    """`active`, inside a loop that runs while it holds for any member. With no batch that is a constant."""
+    """Return `active`, for use in the body of a `while_any` with that condition.
+
+    Without a batch, the body runs only while `active` holds. The result is then the constant True, and XLA removes the
+    selections that depend on it.
+    """
     return _member_is_active_p.bind(active)
 
 
@@ -48,21 +58,23 @@ batching.primitive_batchers[_member_is_active_p] = lambda flags, axes: (flags[0]
 mlir.register_lowering(_member_is_active_p, lambda ctx, active: [mlir.ir_constant(np.True_)])
 
 
-def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Any) -> Tree:
-    """Run `body` while any member is `active`. It must leave the others unchanged. `like` is any of the inputs."""
+def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Array) -> Tree:
+    """Run `body` while any member is `active`. The body must leave the other members unchanged.
+
+    Under `shard_map`, the carry is typed as varying among devices wherever `like` does.
+    """
     return while_loop(lambda carry: any_member(active(carry)), body, start, like)
 
 
 def compute_if(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """`compute()` where `condition` holds. It runs only if some member needs it."""
-    otherwise = vary_like(otherwise, condition)
-    return lax.cond(
-        any_member(condition), lambda: vary_like(select(condition, compute(), otherwise), otherwise), lambda: otherwise
-    )
+    """Return `compute()` where `condition` holds and `otherwise` elsewhere. It computes only if a member needs it."""
+    default = vary_like(otherwise, condition)
+    needed = any_member(condition)
+    return lax.cond(needed, lambda: vary_like(select(condition, compute(), default), default), lambda: default)
 
 
 def with_tangent(value: Array, source: Array) -> Array:
-    """`value`, with the derivative of `source`."""
+    """Return `value`, but with the derivative of `source`."""
     return lax.stop_gradient(value) + (source - lax.stop_gradient(source))
 
 
@@ -71,7 +83,7 @@ _WITHOUT_COMMUNICATION = ("axis_index", "pvary")
 
 @functools.lru_cache(maxsize=256)
 def collective_axes(jaxpr: Jaxpr) -> frozenset[Hashable]:
-    """The named axes, bound outside `jaxpr`, along which it communicates."""
+    """Return the named axes, bound outside `jaxpr`, along which it communicates."""
     names: set[Hashable] = set()
     for eqn in jaxpr.eqns:
         if eqn.primitive.name not in _WITHOUT_COMMUNICATION:
@@ -85,7 +97,7 @@ def collective_axes(jaxpr: Jaxpr) -> frozenset[Hashable]:
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    """The devices that share their steps. With no axes a solve is alone, and no method communicates."""
+    """The devices that hold one system and take the same steps. With no axes, no method communicates."""
 
     axes: tuple[Hashable, ...] = ()
 
@@ -112,11 +124,11 @@ class DeviceGroup:
         return ~self.any(~flag) if self.axes else flag
 
     def rms(self, x: Array) -> Array:
-        """The root mean square over the components of all devices."""
+        """Return the root mean square over the components of all devices."""
         return jnp.sqrt(self.mean(jnp.mean(jnp.square(x))))
 
     def from_lowest_rank(self, rank: Array, tree: Tree) -> Tree:
-        """The `tree` of the first device whose `rank` is least."""
+        """Return, on every device, the `tree` of the first device whose `rank` is lowest."""
         if not self.axes:
             return tree
         chosen = jnp.argmin(self.gather(rank[None]))
@@ -127,9 +139,9 @@ class DeviceGroup:
         return lax.all_gather(part, self.axes, tiled=True) if self.axes else part
 
     def local_part(self, full: Array) -> Array:
-        """This device's part of a vector that `gather` has joined."""
+        """Return this device's part of a vector that `gather` has joined."""
         return full.reshape(self.size, -1)[lax.axis_index(self.axes)] if self.axes else full
 
     def jacobian(self, function: Callable[[Array], Array], y: Array) -> Array:
-        """The Jacobian of the whole system, on every device, where `function` maps a device's part to its part."""
+        """Return the whole system's Jacobian on every device. `function` maps a local part to a local part."""
         return jax.jacfwd(lambda full: self.gather(function(self.local_part(full))))(self.gather(y))

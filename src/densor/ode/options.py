@@ -1,21 +1,26 @@
 """The settings of a solve: step control, output, events and the way to take gradients."""
 
 import math
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from jax.typing import ArrayLike
+
+from densor._common.arguments import is_real_number
+
+Times = ArrayLike | Sequence[ArrayLike]
 
 
 @dataclass(frozen=True)
 class PIDController:
-    """Steps that keep the estimated error within the tolerances (Soderlind's digital filters).
+    """Adaptive steps that keep the estimated error within the tolerances, by Soderlind's digital filters.
 
     Attributes:
-        pcoeff, icoeff, dcoeff: the gains, with the solver's own for any left out. (0, 1, 0) is the classical
-            controller. A larger `pcoeff` and a smaller `icoeff` give smoother steps and fewer rejections.
+        pcoeff, icoeff, dcoeff: the proportional, integral and derivative gains. A gain that is left out takes the
+            solver's default. (0, 1, 0) is the classical controller. A larger `pcoeff` and a smaller `icoeff` give
+            smoother steps and fewer rejections.
         dtmin: the solve fails with `MIN_STEP` if a step this short is rejected.
-        dtmax: no step is longer.
+        dtmax: the longest step that may be taken.
     """
 
     pcoeff: float | None = None
@@ -26,7 +31,8 @@ class PIDController:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not isinstance(value, numbers.Real):
+            # The controller is part of the key of a compiled solve, so an array will not do even if it has no axes.
+            if not isinstance(value, bool | None) and (not is_real_number(value) or value.__hash__ is None):
                 raise TypeError(f"`{name}` must be a Python number or None, not {type(value).__name__}.")
             if value is not None and not (math.isfinite(value) or (name, value) == ("dtmax", math.inf)):
                 raise ValueError(f"`{name}` must be finite, not {value!r}.")
@@ -39,22 +45,22 @@ class PIDController:
 
 @dataclass(frozen=True)
 class ConstantStep:
-    """Steps of `dt0`, with no control of the error. Those that end at `t1` or at a jump may be shorter."""
+    """Steps of size `dt0`, with no control of the error. A step that ends at `t1` or at a jump may be shorter."""
 
 
 @dataclass(frozen=True, eq=False)
 class SaveAt:
-    """What to keep besides the end.
+    """The output that a solve keeps besides its last state.
 
     Attributes:
-        ts: times in the order of the solve, from the method's interpolant.
-        steps: the start and the end of every accepted step.
-        dense: the interpolants, for `Solution.evaluate`.
+        ts: times, in the order of the solve, at which to save the state. The method's interpolant gives the values.
+        steps: whether to save the start and the end of every accepted step.
+        dense: whether to keep every step's interpolant, for `Solution.evaluate`.
 
-    Under tracing, `steps` and `dense` need `max_steps`.
+    Under `jit`, `grad` or `vmap`, `steps` and `dense` need `max_steps`.
     """
 
-    ts: Any = None
+    ts: Times | None = None
     steps: bool = False
     dense: bool = False
 
@@ -65,12 +71,13 @@ class SaveAt:
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """The solve ends where the real number `g(t, y, args)` changes sign.
+    """A condition that ends the solve: the real number `g(t, y, args)` changes sign.
 
-    With `direction` 1 only a rise counts, and with -1 only a fall, as the solve goes. A zero at `t0` does not count.
+    With `direction` 1 only a rise counts, and with -1 only a fall, in the order of the solve. A zero at `t0` does not
+    count.
     """
 
-    g: Callable[..., Any]
+    g: Callable[..., ArrayLike]
     direction: int = 0
 
     def __post_init__(self) -> None:
@@ -85,7 +92,7 @@ class CheckpointAdjoint:
     """Gradients of the steps that were taken, from a fixed number of stored states and recomputation between them.
 
     Attributes:
-        checkpoints: how many states to store. By default as many as fit in 8 MiB, from 24 to 512.
+        checkpoints: how many states to store. The default is as many as fit in 8 MiB, but from 24 to 512.
     """
 
     checkpoints: int | None = None

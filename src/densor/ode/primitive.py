@@ -1,33 +1,55 @@
-"""A primitive that runs a function with unbounded loops, which JAX may batch and push tangents through.
+"""The primitive `ode_loop`, which calls a function that contains unbounded loops.
 
-JAX cannot transpose such a loop. A call that is linear in its last operands may carry its own transpose, and any other
-attempt at reverse mode gets an error that says what to do.
+JAX can batch such a function and push tangents through it, but cannot transpose it. So a call that is linear in its
+last operands may carry a transpose of its own. Any other attempt at reverse mode gets an error that says what to do.
+The primitive also keeps each loop in one piece until lowering, where a small one is compiled as one native function.
+
+The parameters of the primitive are:
+
+- `function`: a `Function`. The rules for `jvp` and `vmap` wrap it in `Tangent` and `_Batched`.
+- `traced`: a function that returns its jaxpr, or None if it has not been traced yet.
+- `types`, `side_effects`, `axis_names`: its result types, its effects, and the axes that its collectives use.
+- `transpose`: None, or the transpose and the number of leading operands in which the call is not linear.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from densor._common import jax_compat
 from densor._common.errors import SolveError
+from densor._common.pytrees import is_inexact
+from densor.ode.lockstep import Tree
 from densor.whole_loops import as_one_function
 
-Function = Callable[..., list[Array]]  # from arrays to arrays; equal ones share their compiled code
+Function = Callable[..., list[Array]]  # It maps arrays to arrays. Functions that are equal share their compiled code.
+
+
+class Transpose(NamedTuple):
+    """The transpose of a call that is linear in all its operands after the first `num_fixed`.
+
+    `function(*fixed, *cotangents)` gives a cotangent for each linear operand. It may have a method `for_batch`, which
+    can return a transpose for a whole batch that sums the cotangents of unbatched operands by itself.
+    """
+
+    function: Function
+    num_fixed: int
+
 
 _call_p = Primitive("ode_loop")
 _call_p.multiple_results = True
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(function: Function) -> Any:
+def _jitted(function: Function) -> Function:
     def ode_loop(*args: Array) -> list[Array]:
         return jax_compat.vary_like(function(*args), args)
 
@@ -35,76 +57,59 @@ def _jitted(function: Function) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(function: Function) -> Any:
+def _compiled(function: Function) -> Function:
     return jax.jit(lambda *args: _bind(function, args, ()))
 
 
-@jax.disable_jit(False)  # which would unroll loops whose conditions are traced
-def _trace(function: Function, args: Sequence[Any]) -> Any:
+@jax.disable_jit(False)  # With `jit` disabled, JAX would try to unroll loops whose conditions are traced.
+def _trace(function: Function, args: Sequence[object]) -> ClosedJaxpr:
     return jax.make_jaxpr(_jitted(function))(*args)
 
 
 @functools.lru_cache(maxsize=256)
-def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Callable[[], Any]:
-    """The function's jaxpr, which is kept even under `jaxprs.fresh_traces`, since it reads no data of the user's.
+def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Callable[[], ClosedJaxpr]:
+    """Return a function that gives the jaxpr of `function`.
 
-    JAX looks inside any jaxpr among a primitive's parameters, and expects rules for what it finds. So it is hidden.
+    JAX looks inside any jaxpr among a primitive's parameters, and expects rules for what it finds. The closure hides
+    the jaxpr from that search. The trace is reused even under `jaxprs.fresh_traces`, since it reads no data of the
+    user's.
     """
     traced = _trace(function, types)
     return lambda: traced
 
 
-def _bind(function: Function, args: Sequence[Array], axis_names: tuple, transpose: Any = None) -> list[Array]:
-    sizes = frozenset((name, lax.axis_size(name)) for name in axis_names)
+def _bind(function: Function, args: Sequence[Array], axes: tuple, transpose: Transpose | None = None) -> list[Array]:
+    """Trace `function`, whose collectives use the named `axes`, and apply the primitive."""
+    sizes = frozenset((name, lax.axis_size(name)) for name in axes)
     context = jax.dtypes.canonicalize_dtype(int), jax.sharding.get_abstract_mesh(), sizes
     traced = _hidden_trace(function, tuple(map(jax.typeof, args)), context)
-    types, effects = tuple(traced().out_avals), frozenset(traced().effects)
-    return _call_p.bind(
-        *args,
-        function=function,
-        traced=traced,
-        types=types,
-        side_effects=effects,
-        axis_names=axis_names,
-        transpose=transpose,
-    )
+    signature = {"types": tuple(traced().out_avals), "side_effects": frozenset(traced().effects), "axis_names": axes}
+    return _call_p.bind(*args, function=function, traced=traced, transpose=transpose, **signature)
 
 
 def call(function: Function, axis_names: tuple, *args: Array) -> list[Array]:
-    """`function(*args)`, whose collectives use the axes in `axis_names`."""
+    """Return `function(*args)`, whose collectives use the axes in `axis_names`."""
     if not axis_names and not any(map(jax_compat.is_traced, args)):
         return _impl(*args, function=function)
     return _bind(function, jax_compat.unify_sharding(args), axis_names)
 
 
 def linear_call(
-    function: Function,
-    transpose: Function | None,
-    fixed: Sequence[Array],
-    tangents: Sequence[Array],
-    like: Sequence[Array],
-    effects: frozenset,
-    axis_names: tuple,
+    function: Function, transpose: Transpose | None, args: list[Array], like: list[Array], effects: Set, axes: tuple
 ) -> list[Array]:
-    """`function(*fixed, *tangents)`, typed as tangents of `like`. It is not traced unless it is run.
+    """Return `function(*args)`, typed as tangents of `like`. The function is traced only if it is run.
 
-    `transpose(*fixed, *cotangents)` gives a cotangent for each of `tangents`. It is called as it is.
+    In reverse mode it never is, because `transpose` is called in its place.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
-    args = jax_compat.unify_sharding([*fixed, *tangents])
+    signature = {"types": types, "side_effects": effects, "axis_names": axes}
     return _call_p.bind(
-        *args,
-        function=function,
-        traced=None,
-        types=types,
-        side_effects=effects,
-        axis_names=axis_names,
-        transpose=transpose and (transpose, len(fixed)),
+        *jax_compat.unify_sharding(args), function=function, traced=None, transpose=transpose, **signature
     )
 
 
 def _differentiated(function: Function, perturbed: tuple[bool, ...]) -> Function:
-    """The function to run in place of `function` when its `moving` arguments are differentiated.
+    """Return the function to run in place of `function` when its `perturbed` arguments are differentiated.
 
     A function may offer one, with results of the same types, through a method `differentiated`. A solve does so to take
     steps that also suit the new derivative.
@@ -112,13 +117,22 @@ def _differentiated(function: Function, perturbed: tuple[bool, ...]) -> Function
     return function.differentiated(perturbed) if hasattr(function, "differentiated") else function
 
 
-def is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
+def vary_only(function: Callable[..., Tree], args: Sequence[Array], chosen: Sequence[bool]) -> Callable[..., Tree]:
+    """Return `function` as a function of its `chosen` arguments alone. The others keep their values in `args`."""
+
+    def partial(*values: Array) -> Tree:
+        remaining = iter(values)
+        return function(*(next(remaining) if is_chosen else x for is_chosen, x in zip(chosen, args, strict=True)))
+
+    return partial
 
 
 @dataclass(frozen=True)
 class Tangent:
-    """The tangents of a function's inexact results, from its arguments and the tangents of the `moving` ones."""
+    """A function that gives the tangents of the inexact results of `function`.
+
+    Its arguments are those of `function`, followed by the tangents of the `perturbed` ones.
+    """
 
     function: Function
     perturbed: tuple[bool, ...]
@@ -128,23 +142,18 @@ class Tangent:
 
     def __call__(self, *args: Array) -> list[Array]:
         primals, tangents = args[: len(self.perturbed)], args[len(self.perturbed) :]
-
-        def partial(*moved: Array) -> list[Array]:
-            remaining = iter(moved)
-            results = self.function(
-                *(next(remaining) if m else x for m, x in zip(self.perturbed, primals, strict=True))
-            )
-            return list(filter(is_inexact, results))
-
-        return jax.jvp(partial, tuple(x for m, x in zip(self.perturbed, primals, strict=True) if m), tangents)[1]
+        function = vary_only(lambda *x: list(filter(is_inexact, self.function(*x))), primals, self.perturbed)
+        return jax.jvp(function, tuple(itertools.compress(primals, self.perturbed)), tangents)[1]
 
 
 @dataclass(frozen=True)
 class _Batched:
+    """The `vmap` of `function`, as a value that can be compared and hashed."""
+
     function: Function
-    axes: tuple[int | None, ...]  # any further arguments are batched along their first
+    axes: tuple[int | None, ...]  # Any further arguments are batched along their first axis.
     size: int
-    name: Hashable | None  # of the batch's axis, if the function's collectives use it
+    name: Hashable | None  # the name of the batch axis, if the function's collectives use it
 
     def differentiated(self, perturbed: tuple[bool, ...]) -> "_Batched":
         return dataclasses.replace(self, function=_differentiated(self.function, perturbed))
@@ -154,64 +163,63 @@ class _Batched:
         return jax.vmap(self.function, axes, axis_size=self.size, axis_name=self.name)(*args)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], **params: Any) -> tuple[list[Array], list]:
     perturbed = tuple(not isinstance(t, ad.Zero) for t in tangents)
     function = _differentiated(params["function"], perturbed)
     if params["traced"]:
         results = _bind(function, primals, params["axis_names"], params["transpose"])
     else:
         results = _call_p.bind(*primals, **{**params, "function": function})
-    tangents = [t for t in tangents if not isinstance(t, ad.Zero)]
+    args: list = [*primals, *itertools.compress(tangents, perturbed)]
     inexact = list(filter(is_inexact, results))
     function = Tangent(function, perturbed)
-    found = iter(linear_call(function, None, primals, tangents, inexact, params["side_effects"], params["axis_names"]))
-    return results, [next(found) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    outputs = iter(linear_call(function, None, args, inexact, params["side_effects"], params["axis_names"]))
+    return results, [next(outputs) if is_inexact(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, transpose: Any, **_: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Array], *args: Array, transpose: Transpose | None, **_: object) -> list:
     if transpose is None:
         raise SolveError(
             "Reverse mode cannot differentiate a derivative of an ODE solve, as in jax.grad of jax.grad.\n"
             "Put forward mode outside: use jax.hessian, or jax.jvp of jax.grad for its product with a vector."
         )
     function, count = transpose
-    found = function(*args[:count], *map(ad.instantiate_zeros, cotangents))
-    return [None] * count + [
-        x if ad.is_undefined_primal(arg) else None for x, arg in zip(found, args[count:], strict=True)
-    ]
+    results = [*[None] * count, *function(*args[:count], *map(ad.instantiate_zeros, cotangents))]
+    return [x if ad.is_undefined_primal(arg) else None for x, arg in zip(results, args, strict=True)]
 
 
-def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-    function, transpose, size = params["function"], params["transpose"], batch.size
+def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list]:
+    transpose, size = params["transpose"], batch.size
     name = batch.name if batch.name in params["axis_names"] else None
     if name is None and all(axis is None for axis in axes):
         return _call_p.bind(*args, **params), [None] * len(params["types"])
-    count = len(args) if transpose is None else transpose[1]
-    # Each member gets a tangent of its own. JAX transposes that to a sum over the members.
-    tangents = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args[count:], axes[count:], strict=True)]
-    args, batched = (
-        jax_compat.unify_sharding([*args[:count], *tangents]),
-        _Batched(function, tuple(axes[:count]), size, name),
-    )
-    transpose = transpose and (dataclasses.replace(batched, function=transpose[0]), count)
-    results = _bind(batched, args, tuple(axis for axis in params["axis_names"] if axis != name), transpose)
+    if transpose:
+        function, count = transpose
+        args, axes = list(args), list(axes)
+        summing = function.for_batch(args[:count], axes, size) if hasattr(function, "for_batch") else None
+        transpose = Transpose(summing or _Batched(function, tuple(axes[:count]), size, name), count)
+        # Unless the transpose does the summing, each member gets a copy of an unbatched tangent. JAX transposes that
+        # broadcast to a sum over the members.
+        for n in range(count, len(args)):
+            if axes[n] is not None or not summing:
+                args[n], axes[n] = batching.bdim_at_front(args[n], axes[n], size), 0
+    batched = _Batched(params["function"], tuple(axes), size, name)
+    other_axes = tuple(axis for axis in params["axis_names"] if axis != name)
+    results = _bind(batched, jax_compat.unify_sharding(args), other_axes, transpose)
     return [jax_compat.split_as_batch(x, batch) for x in results], [0] * len(results)
 
 
-def _impl(*args: Array, function: Function, **_: Any) -> list[Array]:
+def _impl(*args: Array, function: Function, **_: object) -> list[Array]:
     with jax.disable_jit(False), jax.debug_nans(False):
         return _compiled(function)(*args)
 
 
-def _lower(on_cpu: bool, ctx: Any, *args: Any, function: Function, traced: Any, **_: Any) -> Any:
+def _lower(on_cpu: bool, ctx: mlir.LoweringRuleContext, *args: object, **params: Any) -> Sequence:
     def run(*args: Array) -> list[Array]:
-        jaxpr = traced() if traced else _trace(function, args)
-        # On jax 0.10, XLA loses the one function's symbol when it partitions a program among devices.
-        return (
-            as_one_function(jaxpr, *args)
-            if on_cpu and not jax_compat.is_partitioned(ctx)
-            else jaxpr_as_fun(jaxpr)(*args)
-        )
+        jaxpr = params["traced"]() if params["traced"] else _trace(params["function"], args)
+        # On jax 0.10, XLA loses the symbol of the native function when it partitions a program among devices.
+        is_native = on_cpu and not jax_compat.is_partitioned(ctx)
+        return as_one_function(jaxpr, *args) if is_native else jaxpr_as_fun(jaxpr)(*args)
 
     return mlir.lower_fun(run)(ctx, *args)
 

@@ -14,9 +14,10 @@ and so on for higher orders.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,8 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.jax_compat import vary_like
-from densor._common.pytrees import subtrees
+from densor._common.pytrees import PyTree, subtrees
 from densor.ode.lockstep import compute_if
-from densor.ode.options import ConstantStep
 from densor.ode.problem import Inputs, Perturbation, System, resolution
 from densor.ode.solvers.base import Step
 
@@ -36,27 +36,32 @@ Extra = TypeVar("Extra")
 # so that the repetition does not line up with the rows of a matrix.
 _RANDOM_NUMBERS = 8191
 # A probe's relative tolerance is at least so many roundings. Its error estimate is noise below a few of them.
-_FEWEST_ROUNDINGS = 8
-# A probe's absolute tolerance as a fraction of `atol`. A derivative that has decayed to 0 is left with an error of
-# several tolerances, because steps at the edge of stability underestimate theirs. This keeps it under `atol`.
+_MIN_ROUNDINGS = 8
+# A probe's absolute tolerance is this fraction of `atol`. A derivative that has decayed to 0 is left with an error of
+# several tolerances, because steps at the edge of stability underestimate their error. The fraction keeps that error
+# under `atol`.
 _ABSOLUTE_FRACTION = 1 / 32
-# The noise that is added to a probe after each step, in tolerances: too small to shorten a stable step, and large
-# enough that an unstable mode shows before it has grown more than a thousandfold.
+# Noise of this size, in units of the tolerance, is added to a probe after each step. It is too small to shorten a
+# stable step, and large enough that an unstable mode shows before it has grown more than a thousandfold. The noise
+# repeats after a prime number of steps.
 _NOISE, _NOISE_PERIOD = 1e-3, 509
 # Steps stay within this fraction of a method's stability limit, where Tsit5 and Dopri5 damp a mode to a third.
 _STABILITY_MARGIN = 0.8
 
 
 class StepState(NamedTuple):
-    """A derivative of the time, the state and the solver's memory."""
+    """The time, the state and the solver's memory, from which a step is computed.
 
-    t: Any  # None if no time is differentiated, since the field need not have a derivative by time
+    A probe is a derivative of these three. It has the same type, as JAX requires of a tangent.
+    """
+
+    t: PyTree  # It is None in a probe if no time is differentiated, since the field need not have a derivative by time.
     y: Array
-    memory: Any
+    memory: PyTree
 
 
 def _random_like(x: Array, seed: int) -> Array:
-    """Numbers of random sign and of size from 0.5 to 1.5, so that no input is left out."""
+    """Return numbers of random sign and of magnitude from 0.5 to 1.5, so that no input is left out."""
     x, rng = jnp.asarray(x), np.random.default_rng(seed)
     shape = 2, min(x.size, _RANDOM_NUMBERS)
     real, imaginary = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
@@ -65,7 +70,7 @@ def _random_like(x: Array, seed: int) -> Array:
 
 
 def with_perturbation(system: System) -> System:
-    """Choose the direction of the probes, if the solve has any."""
+    """Return the system with the random direction of its probes, if the solve has any."""
     if system.problem.probing is None:
         return system
     perturbed, structure = jax.tree.flatten(system.problem.probing.perturbed)
@@ -79,138 +84,143 @@ def with_perturbation(system: System) -> System:
     return dataclasses.replace(system, perturbation=Perturbation(inputs, noise, unit))
 
 
-def _derivatives(function: Callable[[Any], tuple[Any, Extra]], path: Sequence[Any]) -> tuple[list[Any], Extra]:
-    """The value and the derivatives of `function` along a path, from the path's own value and derivatives."""
+def _derivatives(function: Callable[..., tuple[PyTree, Extra]], path: Sequence[PyTree]) -> tuple[list[PyTree], Extra]:
+    """Return the value and the derivatives of `function` along a path, and the function's second result.
+
+    `path` holds the path's own value, followed by its derivatives in rising order.
+    """
     if len(path) == 1:
         value, extra = function(path[0])
         return [value], extra
-    lower, higher, extra = jax.jvp(
-        lambda shorter: _derivatives(function, shorter), (list(path[:-1]),), (list(path[1:]),), has_aux=True
-    )
+    lower_orders = functools.partial(_derivatives, function)
+    lower, higher, extra = jax.jvp(lower_orders, (list(path[:-1]),), (list(path[1:]),), has_aux=True)
     return [*lower, higher[-1]], extra
 
 
-def _differentiate(
-    system: System, function: Callable[[Any], tuple[Any, Extra]], path: Sequence[Any]
-) -> tuple[list[Any], Extra]:
-    """As `_derivatives`. A field with a `custom_vjp` has no forward mode, so its reverse mode is transposed instead."""
+def _differentiate(system: System, function: Callable[..., tuple[PyTree, Extra]], path: list) -> tuple[list, Extra]:
+    """Return what `_derivatives` does. A `custom_vjp` has no forward mode, so then transpose the reverse mode."""
     if not (system.problem.probing and system.problem.probing.lacks_forward_mode):
         return _derivatives(function, path)
     point, tangent = path
-    value, pull, extra = jax.vjp(function, point, has_aux=True)
-    return [value, *jax.linear_transpose(pull, value)((tangent,))], extra
+    value, pullback, extra = jax.vjp(function, point, has_aux=True)
+    return [value, *jax.linear_transpose(pullback, value)((tangent,))], extra
 
 
-def _along_probes(
-    function: Callable[[System, StepState], tuple[Any, Extra]], system: System, path: Sequence[StepState]
-) -> tuple[list[Any], Extra]:
-    """The value and the derivatives of `function`, where `path` is a point and then its probes."""
-    assert system.problem.probing is not None
-    t, is_timed = path[0].t, system.problem.probing.is_timed
-    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # those two act through the point
+def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System, path: list) -> tuple[list, Extra]:
+    """Return the value and the derivatives of `function(system, state)` along the perturbation.
+
+    `path` holds a `StepState`, followed by its probes.
+    """
+    assert system.problem.probing and system.perturbation
+    t, any_time = path[0].t, system.problem.probing.perturbed.any_time
+    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # These two act through the probes.
     perturbed, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
     values = subtrees(structure, Inputs.of(system.data))
 
-    def moved(arguments: tuple[list[Array], StepState]) -> tuple[Any, Extra]:
-        given = iter(arguments[0])
+    def moved(arguments: tuple[list[Array], StepState]) -> tuple[PyTree, Extra]:
+        inputs, point = arguments
+        given = iter(inputs)
         merged = [x if part is None else next(given) for part, x in zip(perturbed, values, strict=True)]
         data = system.data._replace(**jax.tree.unflatten(structure, merged)._asdict())
-        point = arguments[1] if is_timed else arguments[1]._replace(t=t)
-        return function(dataclasses.replace(system, data=data), point)
+        return function(dataclasses.replace(system, data=data), point if any_time else point._replace(t=t))
 
     speeds = [part for part in perturbed if part is not None]
     start = [x for part, x in zip(perturbed, values, strict=True) if part is not None]
     straight_line = [start, speeds, *[list(map(jnp.zeros_like, speeds))] * (len(path) - 2)]
-    points = [StepState(point.t if is_timed else None, point.y, point.memory) for point in path]
+    points = [StepState(point.t if any_time else None, point.y, point.memory) for point in path]
     return _differentiate(system, moved, vary_like(list(zip(straight_line, points, strict=True))))
 
 
-def _fixed(system: System) -> System:
-    return dataclasses.replace(system, data=lax.stop_gradient(system.data))
-
-
 def _tolerance(system: System, y: Array, size: Array) -> Array:
-    """The tolerance of each component of a probe with that `size`, at the state `y`.
+    """Return the tolerance of each component of a probe with that `size`, at the state `y`.
 
-    Its absolute part is the state's, for a change in the parameters of their own size or of 1, whichever is more.
+    The absolute part is the state's own, for a change in the parameters by their own size or by 1, whichever is more.
     """
-    data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.problem.solver.probe_tolerance
+    assert system.perturbation
+    data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.solver.probe_tolerance
     absolute = (strictness * _ABSOLUTE_FRACTION * data.atol + eps * jnp.abs(y)) / system.perturbation.unit
-    return absolute + jnp.maximum(strictness * data.rtol, _FEWEST_ROUNDINGS * eps) * size
+    return absolute + jnp.maximum(strictness * data.rtol, _MIN_ROUNDINGS * eps) * size
 
 
 def first_probes(system: System) -> tuple[StepState, ...]:
-    """The probes at the start of the solve."""
-    if system.problem.probing is None:
+    """Return the probes at the start of the solve."""
+    if system.perturbation is None:
         return ()
-    system = _fixed(system)
-    t, y, direction = system.data.t0, system.data.y0, system.perturbation.inputs
+    direction, system = system.perturbation.inputs, system.without_gradient()
+    t, y = system.data.t0, system.data.y0
     start = jnp.zeros_like(y) if direction.y0 is None else direction.y0
-    return extended(system, t, y, (StepState(direction.t0, start, None),))
+    return complete_probes(system, t, y, (StepState(direction.t0, start, None),))
 
 
 def can_probe(system: System) -> bool:
-    """Whether the field's derivative can be taken along a probe. A `custom_vjp` rule that is not linear prevents it."""
+    """Return whether a probe can be carried through the field. A `custom_vjp` rule that is not linear prevents it."""
     try:
         jax.eval_shape(lambda: first_probes(with_perturbation(system)))
-    except Exception:  # JAX has no one error for a transpose that it lacks
+    except Exception:  # JAX has no single type of error for a transpose that it lacks.
         return False
     return True
 
 
-def extended(system: System, t: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
+def complete_probes(system: System, t: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
     """Add the probes of higher order that the solve needs, starting from 0, and give a memory to any that has none."""
-    system, (t, y), probing = _fixed(system), lax.stop_gradient((t, y)), system.problem.probing
+    system, (t, y), probing = system.without_gradient(), lax.stop_gradient((t, y)), system.problem.probing
     assert probing is not None
     probes = (*probes, *[StepState(None, jnp.zeros_like(y), None)] * (probing.order - len(probes)))
-    if probing.is_timed:
+    if probing.perturbed.any_time:
         probes = tuple(probe._replace(t=jnp.zeros_like(t)) if probe.t is None else probe for probe in probes)
 
-    def memory(system: System, at: StepState) -> tuple[Any, None]:
-        return system.problem.solver.start(system.context(at.t, at.y), at.t, at.y), None
+    def memory(system: System, at: StepState) -> tuple[PyTree, None]:
+        return system.solver.start(system.context(at.t, at.y), at.t, at.y), None
 
     path = [StepState(t, y, None), *(probe._replace(memory=None) for probe in probes)]
     # The field may have no derivative at the start alone, as sqrt(y) has none at 0.
-    found = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
-    complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, found, strict=True))
+    derivatives = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
+    complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, derivatives, strict=True))
     return lax.stop_gradient(vary_like(tuple(complete), y))
 
 
-Taken = tuple[Array, Step, Any, Any]  # the end of a step, the step, the memory after it, and its evaluations
+class TakenStep(NamedTuple):
+    """The result of `stepping.take_step`."""
+
+    end: Array
+    step: Step
+    memory: PyTree  # the solver's memory at the end, after any jump
+    evaluations: Array | int
 
 
 class ProbeUpdate(NamedTuple):
-    """What a step has done to the probes."""
+    """The probes after a step, and what they say about the step's size."""
 
     probes: tuple[StepState, ...] = ()
-    error: Array | None = None  # the largest, in tolerances
+    error: Array | None = None  # the largest error of any probe, in units of the tolerance
     longest: Array | None = None  # a bound on the size of the next step
 
 
 def step_with_probes(
-    take_step: Callable[..., Taken], system: System, start: StepState, probes: tuple[StepState, ...], end: Array
-) -> tuple[Taken, ProbeUpdate]:
+    take_step: Callable[..., TakenStep], system: System, start: StepState, probes: tuple[StepState, ...], end: Array
+) -> tuple[TakenStep, ProbeUpdate]:
     """Take the step from `start` to `end`, and carry the probes along it."""
     probing = system.problem.probing
     assert probing is not None
 
-    def advance(system: System, at: StepState) -> tuple[tuple[StepState, tuple[Array, ...]], Taken]:
-        taken = reached, step, memory, _ = take_step(system, *at, end)
-        return (StepState(reached if probing.is_timed else None, step.y, memory), step.errors), taken
+    def advance(system: System, at: StepState) -> tuple[tuple[StepState, tuple[Array, ...]], TakenStep]:
+        taken = take_step(system, *at, end)
+        t = taken.end if probing.perturbed.any_time else None
+        return (StepState(t, taken.step.y, taken.memory), taken.step.errors), taken
 
     # When this solve is itself differentiated, the probes must stay out of that derivative. So the step is taken twice.
     if probing.is_nested:
         _, taken = advance(system, start)
-        system, (start, end) = _fixed(system), lax.stop_gradient((start, end))
-        (_, *found), _ = _along_probes(advance, system, [start, *lax.stop_gradient(probes)])
+        system, (start, end) = system.without_gradient(), lax.stop_gradient((start, end))
+        (_, *derivatives), _ = _along_probes(advance, system, [start, *lax.stop_gradient(probes)])
     else:
-        (_, *found), taken = _along_probes(advance, system, [start, *probes])
-    moved = tuple(probe for probe, _ in found)
-    if isinstance(system.problem.controller, ConstantStep):
+        (_, *derivatives), taken = _along_probes(advance, system, [start, *probes])
+    moved = tuple(probe for probe, _ in derivatives)
+    if system.problem.has_constant_steps:
         return taken, ProbeUpdate(moved)
-    errors = [_error(system, start, end, before, *after) for before, after in zip(probes, found, strict=True)]
-    y, (first, estimates) = lax.stop_gradient(taken[1].y), found[0]
-    longest = _damping_size(system, start.t, end, y, probes[0], first, estimates[0])
+    errors = [_error(system, start, end, before, *after) for before, after in zip(probes, derivatives, strict=True)]
+    y, (first, estimates) = lax.stop_gradient(taken.step.y), derivatives[0]
+    longest = _damping_size(system, start.t, end, y, probes[0].y, first.y, estimates[0])
     return taken, ProbeUpdate(moved, jnp.max(jnp.stack(errors)), longest)
 
 
@@ -221,35 +231,34 @@ def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepSta
     then pass its stability limit unnoticed, and the user's tangents and cotangents, which round differently, would
     grow. The noise is fresh because the controller can balance a steady push with unstable steps.
     """
-    if not probes or system.problem.solver.is_implicit:
+    if not probes or system.perturbation is None or system.solver.is_implicit:
         return probes
-    (first, *others), system, y = probes, _fixed(system), lax.stop_gradient(y)
-    if isinstance(system.problem.controller, ConstantStep):  # only its growth matters there, and it could overflow
-        norm = system.problem.group.rms(first.y)
+    (first, *others), noise = probes, system.perturbation.noise
+    system, y = system.without_gradient(), lax.stop_gradient(y)
+    if system.problem.has_constant_steps:  # Only the probe's growth matters then. Normalising it prevents an overflow.
+        norm = system.group.rms(first.y)
         first, size = jax.tree.map(lambda x: x / norm.astype(x.dtype), first), jnp.full_like(y, _NOISE)
     else:
         size = _NOISE * _tolerance(system, y, jnp.abs(first.y)) + jnp.finfo(y.dtype).eps * jnp.abs(first.y)
     offset = lax.rem(number, jnp.int32(_NOISE_PERIOD))
-    noise = lax.dynamic_slice_in_dim(system.perturbation.noise, offset, len(y), allow_negative_indices=False)
+    noise = lax.dynamic_slice_in_dim(noise, offset, len(y), allow_negative_indices=False)
     return first._replace(y=first.y + size * noise), *others
 
 
 def _slack(system: System) -> Array:
-    """The factor on a probe's relative tolerance, which aims at a gradient within 100 `rtol` at the least cost.
+    """Return the factor on a probe's relative tolerance. It aims at a gradient within 100 `rtol` at the least cost.
 
-    A large system gets more, because its root mean square error is inflated by the components that are passing through
-    0. So do tight tolerances, because short steps overestimate their error. The numbers were chosen on thousands of
-    random linear systems of the kinds in tests/ode/test_ode_error_control.py, and on a neural field.
+    The factor is larger for a large system, whose root mean square error is inflated by the components that are passing
+    through 0. It is also larger for tight tolerances, because short steps overestimate their error. The numbers were
+    chosen on thousands of random linear systems of the kinds in tests/ode/test_error_control.py, and on a neural field.
     """
     by_size = float(np.clip((len(system.data.y0) / 4) ** 0.3, 1, 10))
     return by_size * jnp.clip((1e-5 / system.data.rtol) ** 0.125, 0.5, 2)
 
 
-def _error(
-    system: System, start: StepState, end: Array, before: StepState, after: StepState, errors: Sequence[Array]
-) -> Array:
-    """The error of one probe over the step from `start` to `end`, in tolerances."""
-    data, solver, info = system.data, system.problem.solver, jnp.finfo(start.y.dtype)
+def _error(system: System, start: StepState, end: Array, before: StepState, after: StepState, errors: tuple) -> Array:
+    """Return the error of one probe over the step from `start` to `end`, in units of the tolerance."""
+    data, solver, info = system.data, system.solver, jnp.finfo(start.y.dtype)
     size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
     # A probe's slope jumps at a kink of the field, and no step can place that jump more finely than time is resolved.
     speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
@@ -260,27 +269,26 @@ def _error(
     existed = jnp.isfinite(before.y) & jnp.isfinite(solver.slope(before.memory))
     penalty = jnp.where(existed & (end - start.t > shortest), math.inf, 0).astype(size.dtype)
     ratios = [error / jnp.maximum(scale, info.tiny) for error in errors]
-    return solver.error_size(
-        [system.problem.group.rms(jnp.where(jnp.isfinite(x) & jnp.isfinite(scale), x, penalty)) for x in ratios]
-    )
+    norms = [system.group.rms(jnp.where(jnp.isfinite(x) & jnp.isfinite(scale), x, penalty)) for x in ratios]
+    return solver.error_size(norms)
 
 
-def _damping_size(
-    system: System, t: Array, end: Array, y: Array, probe: StepState, after: StepState, error: Array
-) -> Array:
-    """A bound on the next step's size, if the probe's `error` from `t` to `(end, y)` is that of a fast mode.
+def _damping_size(system: System, t: Array, end: Array, y: Array, before: Array, after: Array, error: Array) -> Array:
+    """Return a bound on the next step's size, if the probe's `error` from `t` to `(end, y)` is that of a fast mode.
 
-    Error control alone settles on steps at the edge of stability, which leave a decaying mode at the size of the
+    `before` and `after` are the probe's values at the ends of the step.
+
+    Error control alone leads to steps at the edge of stability, which leave a decaying mode at the size of the
     tolerance. The mode may happen to be a hundred times weaker in the probe than in the user's derivative, so steps are
     kept short enough to damp it away. Such a mode dominates the error estimate, which is then an eigenvector of the
-    field's Jacobian, and its rate is the Rayleigh quotient. It is only looked for while the probe changes slowly.
+    field's Jacobian, and its rate is the Rayleigh quotient. It is sought only while the probe changes slowly.
     """
-    limit, group = system.problem.solver.stability_limit, system.problem.group
+    limit, group = system.solver.stability_limit, system.group
     h, unlimited = end - t, jnp.full_like(t, math.inf)
     if limit is None:
         return unlimited
-    scale = _tolerance(system, y, jnp.abs(after.y))
-    still = system.data.rtol * (after.y - probe.y) / scale
+    scale = _tolerance(system, y, jnp.abs(after))
+    relative_change = system.data.rtol * (after - before) / scale
 
     def bound() -> Array:
         def field(state: Array) -> tuple[Array, None]:
@@ -292,4 +300,4 @@ def _damping_size(
         # A Jacobian that is far from normal can feign a fast mode, so a step is shortened only a little at a time.
         return jnp.where(cosine < -0.9, jnp.maximum(_STABILITY_MARGIN * limit / rate, 0.75 * h), unlimited)
 
-    return compute_if(group.rms(still) < 0.1, bound, unlimited)
+    return compute_if(group.rms(relative_change) < 0.1, bound, unlimited)

@@ -1,28 +1,41 @@
-"""The user's functions as jaxprs, with all the arrays that they hold or close over made explicit."""
+"""The inner form of a solve: a static `Problem`, arrays of `Data`, and the `System` that joins the two.
 
+The user's functions are traced to jaxprs, and every array that they hold or close over becomes an explicit *constant*
+in `Data`. Derivative rules can then reach those arrays. A `System` hides the user's pytree and direction of time: its
+state is one real vector, and its time always increases.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Jaxpr
+from jax.tree_util import PyTreeDef
 
 from densor._common import jax_compat, jaxprs
 from densor._common.arguments import call_user_function
 from densor._common.flattening import FlatLayout
-from densor._common.pytrees import StaticPart, partition
+from densor._common.pytrees import PyTree, StaticPart, partition
 from densor.ode.lockstep import DeviceGroup, with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, PIDController
 from densor.ode.solvers.base import Context, Solver
 from densor.whole_loops.limits import equations
 
+Entry = TypeVar("Entry")
+
 
 class TracedFunction(NamedTuple):
-    """A function of `(constants, t, leaves of y)`. The constants are its own, and then those of `args`."""
+    """A user's function as a jaxpr of `(constants, t, leaves of y)`.
 
-    jaxpr: Any
+    The constants are the arrays that the function closes over, followed by those in the function's pytree and in
+    `args`.
+    """
+
+    jaxpr: Jaxpr
     output: FlatLayout
 
     @property
@@ -31,30 +44,28 @@ class TracedFunction(NamedTuple):
 
     def __call__(self, constants: Sequence[Array], t: Array, leaves: Sequence[Array]) -> list[Array]:
         closed = len(self.jaxpr.constvars)
-        found = jax_compat.evaluate(self.jaxpr, constants[:closed], *constants[closed:], t, *leaves)
-        return list(map(jax_compat.unsharded, found))
+        results = jax_compat.evaluate(self.jaxpr, constants[:closed], *constants[closed:], t, *leaves)
+        return list(map(jax_compat.unsharded, results))
 
 
 @functools.lru_cache(maxsize=128)
-def _jitted(name: str, skeleton: StaticPart, y_structure: Any) -> Any:
-    def traced(arrays: list[Array], t: Array, y: list[Array]) -> Any:
-        function, args = skeleton.fill(arrays)
+def _jitted(name: str, static: StaticPart, y_structure: PyTreeDef) -> Callable[..., PyTree]:
+    def traced(arrays: list[Array], t: Array, leaves: list[Array]) -> PyTree:
+        function, args = static.fill(arrays)
         form = f"{name}(t, y, args), with `args` as one argument"
-        found = call_user_function(name, form, function, t, jax.tree.unflatten(y_structure, y), args)
-        return _as_arrays(found, jax.tree.unflatten(y_structure, y))
+        output = call_user_function(name, form, function, t, jax.tree.unflatten(y_structure, leaves), args)
+        is_one_array = jax.tree_util.treedef_is_leaf(y_structure)
+        # A list may stand for an array, as it does in SciPy.
+        return jnp.asarray(output) if is_one_array and isinstance(output, list | tuple) else output
 
     return jax.jit(traced, keep_unused=True)
 
 
-def _as_arrays(output: Any, y: Any) -> Any:
-    """A list may stand for an array, as it does in SciPy."""
-    return jnp.asarray(output) if isinstance(output, list | tuple) and isinstance(y, jax.Array) else output
+def trace_function(name: str, function: Callable, args: PyTree, t: Array, y: PyTree) -> tuple[TracedFunction, list]:
+    """Return `function` as a jaxpr, and its constants.
 
-
-def trace_function(
-    name: str, function: Callable[..., Any], args: Any, t: Array, y: Any
-) -> tuple[TracedFunction, list[Array]]:
-    """`function` and its constants. Tracing is cached as `jax.jit` caches it, unless an argument may have changed."""
+    The trace is cached as `jax.jit` caches it, unless `function` or `args` holds a mutable object.
+    """
     packed, (y_leaves, y_structure) = partition((function, args)), jax.tree.flatten(y)
     jitted = (_jitted.__wrapped__ if packed.static.is_mutable else _jitted)(name, packed.static, y_structure)
     arrays = jax_compat.vary_like(list(map(jax_compat.unsharded, packed.leaves)), t)
@@ -62,14 +73,14 @@ def trace_function(
     return TracedFunction(jaxprs.interned(jaxpr), FlatLayout.of(output, "y")), [*closed, *arrays]
 
 
-class Inputs(NamedTuple):
-    """One value for each of the entries of `Data` that the steps can be differentiated by."""
+class Inputs(NamedTuple, Generic[Entry]):
+    """One entry, such as a flag or a tangent, for each part of `Data` that the steps can be differentiated by."""
 
-    y0: Any
-    t0: Any
-    t1: Any
-    jumps: Any
-    constants: tuple[Any, ...]
+    y0: Entry
+    t0: Entry
+    t1: Entry
+    jumps: Entry | None
+    constants: tuple[Entry, ...]
 
     @staticmethod
     def of(data: "Data") -> "Inputs":
@@ -77,34 +88,32 @@ class Inputs(NamedTuple):
 
     @property
     def any_time(self) -> bool:
-        """Where the values are flags: whether that of `t0`, `t1` or the jumps is set."""
+        """Whether the flag of `t0`, of `t1` or of the jumps is set."""
         return any(jax.tree.leaves((self.t0, self.t1, self.jumps)))
 
 
 class Perturbation(NamedTuple):
-    """What is constant about the probes of one solve."""
+    """The fixed random direction along which the probes of a solve are derivatives. See `probes.py`."""
 
-    inputs: Inputs  # None for an input that is not differentiated
+    inputs: Inputs[Array | None]  # None for an input that is not differentiated
     noise: Array  # random numbers, of which each step takes a window as long as the state
-    unit: Array  # the least size of a differentiated parameter, or 1 if that is more
+    unit: Array  # the smallest magnitude of a differentiated parameter, but at least 1
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Probing:
-    """Which derivatives of a solve have their error controlled. See `probes.py`."""
+    """A description of the derivatives whose error a solve controls. See `probes.py`."""
 
     order: int
-    perturbed: Inputs  # whether each input is differentiated
+    perturbed: Inputs[bool]  # whether each input is differentiated
     is_nested: bool = False  # whether the loop that carries the probes is itself differentiated
     lacks_forward_mode: bool = False  # whether the field holds a `custom_vjp`
 
-    @property
-    def is_timed(self) -> bool:
-        return self.perturbed.any_time
 
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
+    """Everything about a solve that is static. Solves with equal problems share their compiled code."""
+
     layout: FlatLayout
     field: TracedFunction
     event: TracedFunction | None
@@ -113,42 +122,59 @@ class Problem:
     controller: PIDController | ConstantStep
     adjoint: CheckpointAdjoint | BacksolveAdjoint
     max_steps: int | None
-    capacity: int  # how many steps are recorded
-    dense: bool
+    capacity: int  # the number of steps that can be recorded, or 0 if steps are not saved
+    dense: bool  # whether the interpolants of those steps are recorded too
     detect_stalls: bool
     throw: bool | str
     group: DeviceGroup
     probing: Probing | None = None
 
+    @property
+    def has_constant_steps(self) -> bool:
+        return isinstance(self.controller, ConstantStep)
+
 
 class Data(NamedTuple):
-    """Times are multiplied by `direction`, so that they increase. An input that was not given is None."""
+    """The arrays of a solve. Times are multiplied by `direction`, so they increase. An omitted input is None."""
 
     y0: Array
     t0: Array
     t1: Array
-    ts: Array | None
-    jumps: Array | None
+    ts: Array | None  # the save times
+    jumps: Array | None  # the user's `jump_ts`
     constants: list[Array]
     event_constants: list[Array]
-    direction: Array
+    direction: Array  # -1 if the user's `t1` is before `t0`, and otherwise 1
     dt0: Array | None
     rtol: Array
     atol: Array
 
 
 def resolution(t: Array) -> Array:
-    """Between one and two times the distance from `t` to the next number."""
+    """Return the resolution of time at `t`: between one and two times the distance to the next float."""
     info = jnp.finfo(t.dtype)
     return jnp.maximum(jnp.abs(lax.stop_gradient(t)) * info.eps, 4 * info.tiny)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class System:
+    """A problem with its data, as the solvers see it: the state is flat, and time runs forwards."""
+
     problem: Problem
     data: Data
-    slope: Callable[[Data, Array, Array], Array]  # the field, for any data
+    slope: Callable[[Data, Array, Array], Array]  # the field as a function of the data too, for the probes
     perturbation: Perturbation | None = None  # set by `probes.with_perturbation`
+
+    @property
+    def group(self) -> DeviceGroup:
+        return self.problem.group
+
+    @property
+    def solver(self) -> Solver:
+        return self.problem.solver
+
+    def without_gradient(self) -> "System":
+        return dataclasses.replace(self, data=lax.stop_gradient(self.data))
 
     def field(self, t: Array, y: Array) -> Array:
         return self.slope(self.data, t, y)
@@ -159,17 +185,17 @@ class System:
         return jnp.reshape(value, ()).astype(y.dtype)
 
     def norm(self, error: Array, y0: Array, y1: Array) -> Array:
-        """The size in tolerances of an error in the step from `y0` to `y1`."""
+        """Return the size of an error in the step from `y0` to `y1`, in units of the tolerance."""
         error, *ends = lax.stop_gradient((error, y0, y1))
         return self.problem.group.rms(error / self.scale(*ends))
 
     def scale(self, *states: Array) -> Array:
-        """The tolerance of each component."""
+        """Return the tolerance of each component, at one state or at the larger of two."""
         size = jnp.abs(states[0]) if len(states) == 1 else jnp.maximum(*map(jnp.abs, states))
         return jnp.maximum(self.data.atol + self.data.rtol * size, jnp.finfo(size.dtype).tiny)
 
     def stop_after(self, t: Array) -> Array:
-        """The next time that a step must end at."""
+        """Return the next *stop*, which is a time that a step must end at: a listed jump, or `t1`."""
         jumps, t1 = self.data.jumps, self.data.t1
         return t1 if jumps is None else jnp.where((jump := self._jump_after(t)) < t1, jump, t1)
 
@@ -177,27 +203,26 @@ class System:
         assert self.data.jumps is not None
         return jnp.min(jnp.where(self.data.jumps > t, self.data.jumps, jnp.finfo(t.dtype).max))
 
-    def clamp_from(self, t: Array, roundings: int = 1) -> Callable[[Array], Array]:
-        """The function that keeps the times of a step from `t` strictly between the jumps on either side."""
+    def clamp_from(self, t: Array, margin: int = 1) -> Callable[[Array], Array]:
+        """Return a function that keeps the times of a step from `t` strictly between the jumps around it."""
         if self.data.jumps is None:
             return lambda s: s
         low = jnp.max(jnp.where(self.data.jumps <= t, self.data.jumps, jnp.finfo(t.dtype).min))
         high = self._jump_after(t)
-        return lambda s: with_tangent(
-            jnp.clip(s, low + roundings * resolution(low), high - roundings * resolution(high)), s
-        )
+        return lambda s: with_tangent(jnp.clip(s, low + margin * resolution(low), high - margin * resolution(high)), s)
 
     def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
-        """The field as a step from `t` sees it."""
+        """Return the field as a step from `t` sees it, which is never from the far side of a listed jump."""
         clamp = self.clamp_from(t)
         return lambda s, y: self.field(clamp(s), y)
 
     def context(self, t: Array, y: Array) -> Context:
+        """Return what a solver needs for a step from `(t, y)`."""
         interpolates = self.data.ts is not None or self.problem.dense or self.problem.event is not None
         return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.problem.group)
 
 
-# Jitted, so that all the stages of all the passes share one trace, one derivative and one lowering.
+# This is jitted so that all the stages of all the passes share one trace, one derivative and one lowering.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _slope(
     field: TracedFunction, layout: FlatLayout, constants: list[Array], direction: Array, t: Array, y: Array

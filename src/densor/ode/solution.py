@@ -1,7 +1,7 @@
-"""The result of a solve."""
+"""The result of a solve, and the dense output that it may hold."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,17 @@ from jax import Array
 
 from densor._common import printing
 from densor._common.jax_compat import is_traced
+from densor._common.pytrees import PyTree
+from densor.ode.options import Times
 from densor.ode.solvers.base import interpolate
 from densor.ode.status import Report, SolveDescription, Status, explain
 
 
 class Dense(NamedTuple):
-    """Every step's interpolant. Times increase, and those of steps not taken are NaN."""
+    """The interpolants of all steps. The times `ts` increase, and are NaN for steps that were not taken.
+
+    Step n goes from `ts[n]` to `ts[n + 1]`, starts at `ys[n]`, and has the coefficients `rows[n]`.
+    """
 
     direction: Array
     ts: Array
@@ -23,6 +28,7 @@ class Dense(NamedTuple):
     rows: Array
 
     def at(self, t: Array) -> Array:
+        """Return the flat state at the user's time `t`, or NaN if that is outside the steps."""
         t, last = self.direction * t, jnp.sum(~jnp.isnan(self.ts)) - 1
         step = jnp.clip(jnp.searchsorted(jnp.where(jnp.isnan(self.ts), jnp.inf, self.ts), t) - 1, 0, last - 1)
         inside = (last > 0) & (self.ts[0] <= t) & (t <= self.ts[last])
@@ -40,35 +46,36 @@ def _evaluate(dense: Dense, t: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
-    """What `solve` returns. It is a pytree, so it can leave `jit` and `vmap`.
+    """The result of `solve`. It is a pytree, so it can leave `jit` and `vmap`.
 
     Attributes:
         t1: where the solve ended: at `t1`, at an event, or at a failure.
         y1: the state there. It is NaN after a failure.
-        ts, ys: what `saveat` asked for, time axis first, and by default only the end. What was not reached is NaN.
+        ts, ys: the times and states that `saveat` asked for, or by default only the last. The time axis comes first.
+            A value that was not reached is NaN.
         last_y: the last state that was accepted, even if the solve then failed.
     """
 
     t1: Array
-    y1: Any
+    y1: PyTree
     ts: Array
-    ys: Any
-    last_y: Any
+    ys: PyTree
+    last_y: PyTree
     _report: Report
     _dense: Dense | None
     _description: SolveDescription = dataclasses.field(metadata={"static": True})
     _has_steps: bool = dataclasses.field(metadata={"static": True})  # whether `ts` and `ys` are the steps
 
     @property
-    def status(self) -> Any:
-        """A `Status`, or an array of their numbers under tracing or for a batch."""
+    def status(self) -> Status | Array:
+        """How the solve ended: a `Status`, or an array of their numbers under tracing or for a batch."""
         status = self._report.status
         return status if is_traced(status) or np.ndim(status) else Status(int(status))
 
     @property
     def ok(self) -> Array:
         """Whether the solve reached `t1` or an event."""
-        return self._report.status <= Status.EVENT
+        return self._report.ok
 
     @property
     def stats(self) -> dict[str, Array]:
@@ -81,8 +88,8 @@ class Solution:
             "num_evaluations": report.evaluations,
         }
 
-    def evaluate(self, t: Any) -> Any:
-        """The state at a time, or at an array of times, whose axes come first. It is NaN outside the solved span."""
+    def evaluate(self, t: Times) -> PyTree:
+        """Return the state at a time, or at an array of times, whose axes come first. Outside the span it is NaN."""
         if self._dense is None:
             raise ValueError("evaluate needs a solve with saveat=dn.ode.SaveAt(dense=True).")
         if np.ndim(self._report.status):
@@ -90,13 +97,13 @@ class Solution:
         return self._description.layout.unpack(_evaluate(self._dense, jnp.asarray(t)))
 
     def explain(self) -> str:
-        """How the solve ended. For a failure: when, the recent steps, the evidence and one thing to try."""
+        """Say how the solve ended. For a failure, give the time, the evidence, the last steps and a thing to try."""
         if is_traced(self._report.status):
             raise ValueError("explain needs concrete values. Return the solution from jit or vmap, and explain that.")
         return explain(self._report, self._description)
 
     def _step_times(self) -> np.ndarray | None:
-        """The start and the end of each accepted step of one concrete solve, or None if they were not saved."""
+        """Return the boundaries of the accepted steps of one concrete solve, or None if they were not saved."""
         if self._dense is None and not self._has_steps:
             return None
         ts = np.asarray(self.ts if self._dense is None else self._dense.ts * self._dense.direction, np.float64)
@@ -107,7 +114,7 @@ class Solution:
         if reason := printing.why_no_values(report.status, report.t, report.accepted, report.rejected):
             return printing.one_line(self, reason)
         status, steps = np.asarray(report.status), np.asarray(report.accepted) + np.asarray(report.rejected)
-        advice = "see explain()" * bool(np.any(status > Status.EVENT))
+        advice = "see explain()" if np.any(status > Status.EVENT) else ""
         if status.ndim:
             counts = (f"{count} {each.name}" for each in Status if (count := np.sum(status == each)))
             return printing.one_line(self, printing.format_batch(status.shape), *counts, advice)

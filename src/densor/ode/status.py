@@ -1,4 +1,8 @@
-"""How a solve ended, and the evidence for it."""
+"""What the loop of a solve returns, and the explanation of that in words.
+
+A failure has a public `Status`, and may have a finer `Cause` with `Evidence` for it. Its explanation says what happened
+and when, gives the evidence, and suggests one thing to try.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -13,7 +17,6 @@ from densor._common.errors import SolveError
 from densor._common.flattening import FlatLayout
 from densor._common.raising import raise_if, warn_if
 from densor.ode.lockstep import Tree
-from densor.ode.options import ConstantStep
 from densor.ode.problem import Problem
 
 
@@ -32,12 +35,12 @@ class Status(enum.IntEnum):
     MAX_STEPS = 9
 
 
-# Phases of the loop that are never the result.
+# The loop uses these two codes beside those of `Status`. A solve never ends with either.
 RUNNING, STUCK = -1, -2
 
 
 class Cause(enum.IntEnum):
-    """What was seen. Several causes share a status."""
+    """The reason for a failure. Several causes share a status, and `_CAUSES` describes each."""
 
     NONE = 0
     BAD_TIME = enum.auto()
@@ -72,14 +75,16 @@ STATUS_OF = {cause: Status.NONFINITE for cause in Cause if cause.name.startswith
 
 
 class Evidence(NamedTuple):
+    """A cause, and the component of the state in which it showed."""
+
     cause: Array
-    component: Array  # of the flat state
-    value: Array  # of that component
-    measure: Array  # what it is depends on the cause
+    component: Array  # an index into the flat state
+    value: Array  # the value of that component
+    measure: Array  # a number whose meaning depends on the cause, as `_CAUSES` shows
 
 
 class Report(NamedTuple):
-    """All that an explanation needs. Times are the user's."""
+    """Everything that an explanation needs. Its times are in the user's direction."""
 
     status: Array
     evidence: Evidence
@@ -91,27 +96,38 @@ class Report(NamedTuple):
     rejected: Array
     evaluations: Array
 
+    @property
+    def ok(self) -> Array:
+        """Whether the solve reached `t1` or an event."""
+        return self.status <= Status.EVENT
+
 
 class Outputs(NamedTuple):
-    """What has derivatives. After an event, all stops before the step that holds it. The rest is NaN."""
+    """The differentiable results of the loop.
+
+    After an event they stop before the step that contains it, and `events.end_at_event` adds the rest. Entries that
+    were not reached are NaN.
+    """
 
     t: Array
     y: Array
-    ys: Array | None  # at the save times
-    step_ts: Array | None  # at the end of each step
+    ys: Array | None  # the states at the save times
+    step_ts: Array | None  # the end time of each step
     step_ys: Array | None
-    step_rows: Array | None
+    step_rows: Array | None  # the coefficients of each step's interpolant
 
     def with_step(self, place: Array, t: Array, y: Array, rows: Array) -> "Outputs":
-        """With a step recorded at `place`, in those buffers that are kept."""
+        """Return the outputs with a step recorded at index `place`, in those buffers that exist."""
         pairs = zip((self.step_ts, self.step_ys, self.step_rows), (t, y, rows), strict=True)
         ts, ys, all_rows = (None if buffer is None else with_row(buffer, place, value) for buffer, value in pairs)
         return self._replace(step_ts=ts, step_ys=ys, step_rows=all_rows)
 
 
 class Termination(NamedTuple):
+    """The results of the loop that have no derivative."""
+
     report: Report
-    event_end: Array  # the end of the step that holds the event
+    event_end: Array  # the end of the step that contains the event
     event_sign: Array  # the event function's value before that step
     saved: Array  # how many save times were passed
 
@@ -126,7 +142,7 @@ _TITLES = {
     Status.MIN_STEP: "a step of dtmin was rejected",
     Status.MAX_STEPS: "max_steps was reached",
 }
-# For each cause, the evidence and the thing to try.
+# For each cause, these are the sentence that gives the evidence and the advice.
 _CAUSES = {
     Cause.BAD_TIME: ("t0, t1 or one of jump_ts is not finite.", "Check the code that computes the times."),
     Cause.BAD_SAVES: (
@@ -135,7 +151,7 @@ _CAUSES = {
     ),
     Cause.BAD_SETTING: ("rtol or atol is negative, both are 0, or dt0 is 0.", "Check the code that computes them."),
     Cause.BAD_GROUP: (
-        "The field or the event uses a collective, so its devices share their steps. But their times differ.",
+        "The field or the event uses a collective, so its devices take the same steps. But their times differ.",
         "Give them all the same t0, t1, dt0, saveat and jump_ts.",
     ),
     Cause.BAD_STATE: ("{name} is {measure} at the start.", "Check the code that computes the initial state."),
@@ -203,7 +219,7 @@ _WITHOUT_CAUSE = {
 
 @dataclass(frozen=True)
 class SolveDescription:
-    """What a report is about."""
+    """The static facts about a solve that its explanation needs."""
 
     layout: FlatLayout
     solver: str
@@ -212,12 +228,14 @@ class SolveDescription:
 
     @staticmethod
     def of(problem: Problem, backward: bool = False) -> "SolveDescription":
-        constant = isinstance(problem.controller, ConstantStep)
-        return SolveDescription(problem.layout, type(problem.solver).__name__, constant, backward)
+        return SolveDescription(problem.layout, type(problem.solver).__name__, problem.has_constant_steps, backward)
 
     def name(self, component: int) -> str:
+        """Name a component. The state of a backward solve goes on with the adjoint, and then with the gradient."""
         part, place = divmod(component, sum(self.layout.sizes))
-        return "a parameter's gradient" if part > 1 else ("", "the adjoint of ")[part] + self.layout.name(place)
+        if part > 1:
+            return "a parameter's gradient"
+        return f"the adjoint of {self.layout.name(place)}" if part else self.layout.name(place)
 
 
 def _failure(report: Report, description: SolveDescription) -> str:
@@ -226,7 +244,7 @@ def _failure(report: Report, description: SolveDescription) -> str:
     values = {
         "name": description.name(int(report.evidence.component)),
         "value": f"{report.evidence.value:.6g}",
-        "measure": f"{report.evidence.measure:.{6 if cause == Cause.STRAYED else 3}g}",
+        "measure": f"{report.evidence.measure:.{6 if cause == Cause.DRIFTED else 3}g}",
         "solver": description.solver,
         "time": report.t.dtype,
         "state": report.evidence.value.dtype,
@@ -261,17 +279,21 @@ def _success(report: Report) -> str:
     )
 
 
+def batch_heading(failed: Array | np.ndarray) -> str:
+    """Say how many members of a batch have failed, and which is the first."""
+    first = ", ".join(map(str, np.argwhere(failed)[0]))
+    return f"{failed.sum()} of {failed.size} solves failed. The first is member {first}."
+
+
 def explain(report: Report, description: SolveDescription) -> str:
-    """Of a batch, this tells how many members failed, and about the first that did."""
+    """Say how a solve ended. For a batch, say how many members failed, and explain the first that did."""
     report = jax.tree.map(np.asarray, report)
     failed = np.argwhere(report.status > Status.EVENT)
     if not len(failed):
         return f"All {report.status.size} solves succeeded." if report.status.ndim else _success(report)
     member = tuple(failed[0].tolist())
-    heading = (
-        f"{len(failed)} of {report.status.size} solves failed. The first is member {', '.join(map(str, member))}.\n"
-    )
-    return heading * bool(member) + _failure(jax.tree.map(lambda x: x[member], report), description)
+    text = _failure(jax.tree.map(lambda x: x[member], report), description)
+    return f"{batch_heading(report.status > Status.EVENT)}\n{text}" if member else text
 
 
 def _error(report: Report, description: SolveDescription) -> SolveError:
@@ -279,6 +301,7 @@ def _error(report: Report, description: SolveDescription) -> SolveError:
 
 
 def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
+    """Raise `SolveError`, or warn if `throw` is "warn", if the solve failed. The caller must use the result."""
     return (warn_if if throw == "warn" else raise_if)(
         report.status > Status.EVENT, results, _error, report, description
     )

@@ -1,51 +1,64 @@
-"""One attempt at a step: its size, whether it is accepted, and the size of the next."""
+"""One attempt at a step: where it ends, whether it is accepted, and the size of the next attempt.
+
+An adaptive attempt is accepted if its estimated error is at most 1, in units of the tolerance. The next size comes from
+a PID controller on the logarithm of that error (Soderlind's digital filters). A *stop* is a time that a step must end
+at: `t1`, or a listed jump.
+
+Differentiation treats step sizes as constants. The end of a step moves with a stop if it reaches one, and otherwise
+with the step's start.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from densor._common.control_flow import select
+from densor._common.pytrees import PyTree
 from densor.ode.lockstep import compute_if, with_tangent
 from densor.ode.options import ConstantStep, PIDController
-from densor.ode.probes import ProbeUpdate, StepState, first_probes, for_next_step, step_with_probes
+from densor.ode.probes import ProbeUpdate, StepState, TakenStep, first_probes, for_next_step, step_with_probes
 from densor.ode.problem import System, resolution
 from densor.ode.solvers.base import Step
 
+# These conventional values aim each step a little short of the estimate, and limit how fast steps shrink.
 _SAFETY, _MAX_SHRINK = 0.9, 0.2
-_STRETCH = 1.01  # a step may grow this much to reach a stop, rather than leave a sliver
+_STRETCH = 1.01  # An adaptive step may grow by this factor to reach a stop, rather than leave a sliver before it.
+SLIVER = 1e-4  # A constant step may grow by this fraction for the same reason.
 
 
 class Point(NamedTuple):
-    """All that the steps from here on depend on, and so what a checkpoint holds."""
+    """The state of a solve between steps. All later steps depend on this alone, so it is what a checkpoint holds."""
 
     t: Array
     y: Array
-    memory: Any
+    memory: PyTree  # what the solver carries from step to step, such as the field at `y`
     h: Array  # the size to try
     errors: tuple[Array, Array]  # the logarithms of the last two accepted errors
-    taken: Array  # of accepted steps
+    taken: Array  # the number of accepted steps
     compensation: Array | None  # what rounding has left out of `y`, in float32 only
     probes: tuple[StepState, ...]  # one for each order of the derivatives whose error is controlled
 
 
 class Attempt(NamedTuple):
+    """A step that has been computed and judged."""
+
     end: Array
     step: Step
-    memory: Any  # at the end, after any jump
+    memory: PyTree  # the solver's memory at the end, after any jump
     compensation: Array | None
     probed: ProbeUpdate
-    error: Array  # of the state or of a probe, whichever is larger, in tolerances
+    error: Array  # the larger of the state's error and the probes', in units of the tolerance
     accepted: Array
     finite: Array
-    evaluations: Any
+    evaluations: Array | int
 
 
 def first_point(system: System) -> tuple[Point, int]:
-    """The start, and the evaluations spent on it."""
-    data, solver = system.data, system.problem.solver
+    """Return the point at which the solve starts, and the number of evaluations spent on it."""
+    data, solver = system.data, system.solver
     memory = solver.start(system.context(data.t0, data.y0), data.t0, data.y0)
     h = _first_size(system, solver.slope(memory)) if data.dt0 is None else data.dt0
     h, zero = _limited(system, lax.stop_gradient(h)), jnp.zeros((), data.y0.dtype)
@@ -55,57 +68,69 @@ def first_point(system: System) -> tuple[Point, int]:
 
 
 def _first_size(system: System, slope: Array) -> Array:
-    """Hairer, Norsett and Wanner's estimate (section II.4), with times measured against the span, not against 1."""
+    """Estimate the first step's size (Hairer, Norsett and Wanner, section II.4).
+
+    Times are measured against the span and not against 1, so that the estimate does not depend on the unit of time.
+    """
     t, y, slope = lax.stop_gradient((system.data.t0, system.data.y0, slope))
     span, scale = (system.stop_after(t) - t).astype(y.dtype), system.scale(y)
-    rms = system.problem.group.rms
+    rms = system.group.rms
     size, speed = rms(y / scale), rms(slope / scale)
     trial = jnp.minimum(jnp.where((size > 1e-5) & (speed * span > 1e-5), 0.01 * size / speed, 1e-6 * span), span)
     change = rms((system.field_from(t)(t + trial.astype(t.dtype), y + trial * slope) - slope) / scale)
-    # A step's error is about its motion times (h / the time in which the slope changes) to the order less one.
-    order = system.problem.solver.error_order or 1
+    # A step's error is about its motion times (h / T)^(order - 1), where T is the time in which the slope changes.
+    order = system.solver.error_order or 1
     h = trial * (speed / change) ** (1 - 1 / order) / (100 * trial * speed) ** (1 / order)
     h = jnp.where(h > 0, jnp.minimum(h, 100 * trial), jnp.where(trial > 0, trial, 1e-6 * span))
     return jnp.maximum(h.astype(t.dtype), 4 * resolution(t))
 
 
 def _limited(system: System, h: Array) -> Array:
+    """Clip `h` to the controller's `dtmin` and `dtmax`."""
     controller = system.problem.controller
     return jnp.clip(h, controller.dtmin, controller.dtmax) if isinstance(controller, PIDController) else h
 
 
+def _grid_rounding(t0: Array, t: Array) -> Array:
+    """Bound the rounding error of a time on the grid. It includes that of `t0`, which is larger on the way to 0."""
+    return 4 * jnp.maximum(resolution(t0), resolution(t))
+
+
+def grid_time(t0: Array, h: Array, number: Array | np.ndarray, stop: Array) -> Array:
+    """Return the end of the constant step with that `number`, or `stop` if the step reaches or nearly reaches it.
+
+    Times are measured from `t0`, so that rounding errors do not accumulate and a jump does not shift the grid.
+    """
+    end = t0 + number * h
+    return jnp.where(end >= stop - jnp.minimum(SLIVER * h + _grid_rounding(t0, stop), h / 4), stop, end)
+
+
 def _next_end(system: System, point: Point) -> Array:
+    """Return the time at which the attempt from `point` ends."""
     data, controller, stop = system.data, system.problem.controller, system.stop_after(point.t)
     if isinstance(controller, ConstantStep):
-        # From the start, so that rounding does not pile up, and so that a jump does not shift the grid.
-        # A time on the grid has the rounding error of `t0` too, which is the larger one on the way to 0.
-        here, there = (4 * jnp.maximum(resolution(data.t0), resolution(t)) for t in (point.t, stop))
-        whole = jnp.floor((point.t - data.t0 + jnp.minimum(here, point.h / 2)) / point.h + 1e-3) + 1
-        end = data.t0 + whole * point.h
-        return jnp.where(end >= stop - jnp.minimum(1e-4 * point.h + there, point.h / 4), stop, end)
+        rounding = jnp.minimum(_grid_rounding(data.t0, point.t), point.h / 2)
+        return grid_time(data.t0, point.h, jnp.floor((point.t - data.t0 + rounding) / point.h + 1e-3) + 1, stop)
     return jnp.where(point.t + _limited(system, _STRETCH * point.h) >= stop, stop, point.t + point.h)
 
 
-def take_step(system: System, t: Array, y: Array, memory: Any, end: Array) -> tuple[Array, Step, Any, Any]:
-    """The step to `end`: its end, the step, the memory after it, and its evaluations.
-
-    Step sizes are constants to differentiation. So an end moves with the stop that it reaches, and else with `t`.
-    """
-    solver, stop = system.problem.solver, system.stop_after(t)
+def take_step(system: System, t: Array, y: Array, memory: PyTree, end: Array) -> TakenStep:
+    """Take the step from `t` to `end`. If it ends at a listed jump, restart the solver on the far side."""
+    solver, stop = system.solver, system.stop_after(t)
     end = with_tangent(end, jnp.where(end == stop, stop, t))
     step = solver.step(system.context(t, y), t, y, end - t, memory)
     if system.data.jumps is None:
-        return end, step, step.memory, step.evaluations
+        return TakenStep(end, step, step.memory, step.evaluations)
     jumps = (end == stop) & (stop < system.data.t1)
     memory = compute_if(jumps, lambda: solver.start(system.context(end, step.y), end, step.y), step.memory)
-    return end, step, memory, step.evaluations + jumps.astype(jnp.int32)
+    return TakenStep(end, step, memory, step.evaluations + jumps.astype(jnp.int32))
 
 
 def _compensated(point: Point, step: Step) -> tuple[Step, Array | None]:
-    """Add the step's increment to the state by Kahan's compensated summation, and return the new residue too.
+    """Add the step's increment to the state by Kahan's summation. Return the step and the new compensation.
 
     In float32, small increments of a large state are rounded away or all to the same side. In float64 it takes about
-    10^9 times as many steps for that to matter, so the residue is not worth its cost there.
+    10^9 times as many steps for that to matter, so the compensation is not worth its cost there.
     """
     if point.compensation is None:
         return step, None
@@ -115,6 +140,7 @@ def _compensated(point: Point, step: Step) -> tuple[Step, Array | None]:
 
 
 def attempt_step(system: System, point: Point) -> Attempt:
+    """Compute the next step from `point`, with any probes, and decide whether to accept it."""
     problem, start, end = system.problem, StepState(point.t, point.y, point.memory), _next_end(system, point)
     if point.probes:
         (end, step, memory, evaluations), probed = step_with_probes(take_step, system, start, point.probes, end)
@@ -123,7 +149,7 @@ def attempt_step(system: System, point: Point) -> Attempt:
     step, compensation = _compensated(point, step)
     finite = problem.group.all(jnp.all(jnp.isfinite(step.y) & jnp.isfinite(problem.solver.slope(step.memory))))
     accepted, error = finite & step.converged, jnp.zeros((), point.y.dtype)
-    if isinstance(problem.controller, PIDController):
+    if not problem.has_constant_steps:
         error = problem.solver.error_size([system.norm(estimate, point.y, step.y) for estimate in step.errors])
         error = error if probed.error is None else jnp.maximum(error, probed.error)
         accepted &= error <= 1
@@ -131,28 +157,29 @@ def attempt_step(system: System, point: Point) -> Attempt:
 
 
 def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, Array]:
-    """The size to try next, and the logarithm of this attempt's error."""
-    solver, controller = system.problem.solver, system.problem.controller
+    """Return the size to try next, and the logarithm of this attempt's error."""
+    solver, controller = system.solver, system.problem.controller
     error = jnp.log(jnp.maximum(attempt.error, 1e-10))
     if isinstance(controller, ConstantStep):
         return point.h, error
     given = controller.pcoeff, controller.icoeff, controller.dcoeff
-    p, i, d = (own if value is None else value for value, own in zip(given, solver.gains, strict=True))
+    p, i, d = (default if value is None else value for value, default in zip(given, solver.gains, strict=True))
     filtered = (p + i + d) * error - (p + 2 * d) * point.errors[0] + d * point.errors[1]
     change = math.log(_SAFETY) - jnp.where(attempt.accepted, filtered, error) / (solver.error_order or 1)
-    # Far inside the tolerance no filter may shrink the step, or a small `icoeff` would shrink it for ever.
+    # An error far inside the tolerance must grow the step, or a small `icoeff` would shrink it for ever.
     change = jnp.where(attempt.accepted & (error < -5), jnp.maximum(change, 0.1), change)
     factor = jnp.clip(jnp.exp(change), _MAX_SHRINK, solver.max_growth)
     factor = jnp.where(attempt.finite & (error == error), jnp.where(attempt.step.converged, factor, 0.5), _MAX_SHRINK)
     taken = lax.stop_gradient(attempt.end - point.t)
     h = factor.astype(taken.dtype) * jnp.minimum(taken, point.h)
     h = h if attempt.probed.longest is None else jnp.minimum(h, attempt.probed.longest)
+    # A step that was cut short by a stop says little about the next size, so the old size is kept.
     cut_short = attempt.accepted & (taken < point.h / 2) & (attempt.end == system.stop_after(point.t))
     return _limited(system, jnp.where(cut_short, point.h, h)), jnp.maximum(error, math.log(1e-4))
 
 
 def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tuple[Point, Array]:
-    """The point that an attempt leads to where it is `active`, and whether no further step is possible."""
+    """Return the point after an attempt, and whether no further step is possible. An inactive member stays put."""
     h, error = _next_size(system, point, attempt)
     errors, probes = (error, point.errors[0]), for_next_step(system, point.taken, attempt.step.y, attempt.probed.probes)
     moved = Point(attempt.end, attempt.step.y, attempt.memory, h, errors, point.taken + 1, attempt.compensation, probes)
@@ -160,8 +187,8 @@ def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tu
     point_after = select(active & attempt.accepted, moved, select(active, stayed, point))
     controller = system.problem.controller
     if isinstance(controller, ConstantStep):
-        # A second attempt can differ only by a fresh Jacobian.
-        hopeless = ~attempt.accepted & (attempt.step.retry is None or attempt.step.retry.is_stale == 0)
-        return point_after, hopeless | (point.h < 2 * resolution(point_after.t))
-    hopeless = ~attempt.accepted & (point.h <= (controller.dtmin or 0))
-    return point_after, hopeless | ~(point_after.t + h > point_after.t)
+        # A second attempt at a constant step can succeed only if it has a fresh Jacobian.
+        stuck = ~attempt.accepted & (attempt.step.retry is None or attempt.step.retry.is_stale == 0)
+        return point_after, stuck | (point.h < 2 * resolution(point_after.t))
+    stuck = ~attempt.accepted & (point.h <= (controller.dtmin or 0))
+    return point_after, stuck | ~(point_after.t + h > point_after.t)

@@ -1,4 +1,9 @@
-"""Adams's predictor-corrector with variable steps, in Newton's form (Hairer, Norsett and Wanner, section III.5)."""
+"""The Adams predictor-corrector method with variable steps (Hairer, Norsett and Wanner, section III.5).
+
+The predictor integrates the polynomial through the field's values at the last few steps (Adams-Bashforth). The field is
+then evaluated at the predicted state. The corrector adds that value to the polynomial as one more term in Newton's form
+(Adams-Moulton). The difference from a corrector of one order less estimates the error.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,11 +23,13 @@ class _History(NamedTuple):
     """The field at the last few steps, newest first."""
 
     slopes: Array
-    ages: Array  # how long ago each was
-    taken: Array  # how many are real, as a float
+    ages: Array  # how long before the current time each slope was evaluated
+    taken: Array  # the number of slopes that are not padding, as a float
 
 
 class _Outcome(NamedTuple):
+    """The result of a step, in the same types for the starting method and for Adams's."""
+
     y: Array
     increment: Array
     errors: tuple[Array, ...]  # as many as the starting method has
@@ -32,27 +39,25 @@ class _Outcome(NamedTuple):
 
 
 def _weighted(weights: Array, vectors: Array) -> Array:
-    terms = [
-        weights[..., n, None] * lax.expand_dims(vector, range(weights.ndim - 1)) for n, vector in enumerate(vectors)
-    ]
+    """Return `weights @ vectors` as elementwise operations."""
+    terms = [weights[..., n, None] * lax.expand_dims(x, range(weights.ndim - 1)) for n, x in enumerate(vectors)]
     return sum(terms[1:], terms[0])
 
 
 def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
-    """Coefficients, lowest power first, of Lagrange's basis on `nodes` and of two polynomials that are 1 at 1.
+    """Return the coefficients, lowest power first, of the Lagrange basis on `nodes` and of two more polynomials.
 
-    The first of those is 0 at all the nodes, and the second at all but the last.
+    Both of those are 1 at 1. The first is 0 at all the nodes, and the second is 0 at all but the last.
     """
     count = len(nodes)
     rows = np.arange(count + 2)
     anchors = jnp.concatenate([nodes, jnp.ones(2, nodes.dtype)])  # where each polynomial is 1
-    found = jnp.zeros((count + 2, count + 1), nodes.dtype) + np.eye(1, count + 1, dtype=nodes.dtype)
+    polys = jnp.zeros((count + 2, count + 1), nodes.dtype) + np.eye(1, count + 1, dtype=nodes.dtype)
     for n in range(count):
         skips = (rows == n) | ((rows == count + 1) & (n == count - 1))
-        raised = jnp.pad(found[:, :-1], ((0, 0), (1, 0))) - nodes[n] * found
-        found = jnp.where(skips[:, None], found, raised / jnp.where(skips, 1, anchors - nodes[n])[:, None])
-        found = materialize(found)
-    return found[:count], found[count], found[count + 1]
+        raised = jnp.pad(polys[:, :-1], ((0, 0), (1, 0))) - nodes[n] * polys
+        polys = materialize(jnp.where(skips[:, None], polys, raised / jnp.where(skips, 1, anchors - nodes[n])[:, None]))
+    return polys[:count], polys[count], polys[count + 1]
 
 
 @dataclass(frozen=True)
@@ -62,14 +67,13 @@ class Adams(Solver):
     The first steps, and those after a jump, are taken by a Runge-Kutta method.
 
     Attributes:
-        order: from 2 to 8. The interpolant has the same.
+        order: the order of the method and of its interpolant, from 2 to 8.
     """
 
     order: int = 6
 
-    gains = (0.2, 0.65, 0.0)
     max_growth = 2.0
-    probe_tolerance = 0.1  # its global error on oscillators is about ten times Tsit5's at the same tolerance
+    probe_tolerance = 0.1  # Its global error on oscillators is about ten times Tsit5's at the same tolerance.
 
     def __post_init__(self) -> None:
         if not isinstance(self.order, int) or not 2 <= self.order <= 8:
@@ -95,42 +99,41 @@ class Adams(Solver):
         return self._starter.error_size(norms)
 
     def _as_errors(self, error: Array) -> tuple[Array, ...]:
-        """Dop853 has a second estimate, and its `error_size` is that of the first if the second is 0."""
+        """Return as many estimates as the starting method has. Dop853 takes its first as it is if its second is 0."""
         return (error, jnp.zeros_like(error)) if isinstance(self._starter, Dop853) else (error,)
 
-    def _rows(self, context: Context, rows: Array) -> Array:
+    def _padded(self, context: Context, rows: Array) -> Array:
+        """Pad an interpolant to `degree` rows, or drop it if it will not be used."""
         return jnp.pad(rows, ((0, self.degree - len(rows)), (0, 0))) if context.interpolates else rows[:0]
 
-    def _begin(self, context: Context, t: Array, y: Array, h: Array, history: _History) -> _Outcome:
+    def _starting_step(self, context: Context, t: Array, y: Array, h: Array, history: _History) -> _Outcome:
         starter = self._starter
         step = starter.step(context, t, y, h, history.slopes[0])
-        rows = self._rows(context, starter.interpolant(context, t, y, h, step.stages))
-        evaluations = step.evaluations + context.interpolates * starter.interpolant_evaluations
+        rows = self._padded(context, starter.interpolant(context, t, y, h, step.stages))
+        evaluations = step.evaluations + (starter.interpolant_evaluations if context.interpolates else 0)
         return _Outcome(step.y, step.increment, step.errors, step.memory, rows, jnp.int32(evaluations))
 
-    def _go_on(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
+    def _adams_step(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
         dt, slopes = h.astype(y.dtype), history.slopes
         usable = ready & (dt > 0)
         nodes = jnp.where(usable, history.ages / jnp.where(usable, dt, 1), np.arange(len(slopes), dtype=y.dtype))
         basis, newest, lower = _polynomials(-nodes)
         powers = np.arange(1, self.order + 1, dtype=y.dtype)
         predicted = dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
-        surprise = materialize(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
-        increment = predicted + dt * jnp.sum(newest / powers) * surprise
-        y1, errors = y + increment, self._as_errors(dt * jnp.sum((newest - lower) / powers) * surprise)
-        rows = (_weighted(basis.T, slopes) + newest[:, None] * surprise[None]) / powers[:, None]
-        return _Outcome(y1, increment, errors, context.field(t + h, y1), self._rows(context, rows), jnp.int32(2))
+        innovation = materialize(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
+        increment = predicted + dt * jnp.sum(newest / powers) * innovation
+        y1, errors = y + increment, self._as_errors(dt * jnp.sum((newest - lower) / powers) * innovation)
+        rows = (_weighted(basis.T, slopes) + newest[:, None] * innovation[None]) / powers[:, None]
+        return _Outcome(y1, increment, errors, context.field(t + h, y1), self._padded(context, rows), jnp.int32(2))
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
-        ready, rows = memory.taken >= len(memory.slopes), self._rows(context, jnp.zeros((1, len(y)), y.dtype))
+        ready, rows = memory.taken >= len(memory.slopes), self._padded(context, jnp.zeros((1, len(y)), y.dtype))
         outcome = _Outcome(y, y, self._as_errors(y), y, rows, jnp.int32(0))
-        outcome = compute_if(ready, lambda: self._go_on(context, t, y, h, memory, ready), outcome)
-        outcome = compute_if(~ready, lambda: self._begin(context, t, y, h, memory), outcome)
-        history = _History(
-            jnp.concatenate([outcome.slope[None], memory.slopes[:-1]]),
-            jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0)),
-            jnp.minimum(memory.taken + 1, self.order),
-        )
+        outcome = compute_if(ready, lambda: self._adams_step(context, t, y, h, memory, ready), outcome)
+        outcome = compute_if(~ready, lambda: self._starting_step(context, t, y, h, memory), outcome)
+        slopes = jnp.concatenate([outcome.slope[None], memory.slopes[:-1]])
+        ages = jnp.pad(memory.ages[:-1] + h.astype(y.dtype), (1, 0))
+        history = _History(slopes, ages, jnp.minimum(memory.taken + 1, self.order))
         return Step(outcome.y, outcome.increment, outcome.errors, history, outcome.rows, outcome.evaluations)
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: Array) -> Array:

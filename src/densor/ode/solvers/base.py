@@ -1,74 +1,83 @@
-"""What a solver is. States are flat real vectors here, and time runs forwards."""
+"""The interface of a solver, and arithmetic that all solvers use. A state is a flat real vector, and time increases."""
 
 import abc
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor._common.pytrees import PyTree
 from densor.ode.lockstep import DeviceGroup
 
 
 class Context(NamedTuple):
+    """What a solver is told about the system that it steps."""
+
     field: Callable[[Array, Array], Array]
-    norm: Callable[[Array, Array], Array]  # the size of an error beside a step's new state, in tolerances
-    interpolates: bool  # whether anyone will look inside the step
+    norm: Callable[[Array, Array], Array]  # the size of an error, given the new state, in units of the tolerance
+    interpolates: bool  # whether the step's interpolant may be used
     group: DeviceGroup  # the devices that hold the other parts of the state
 
 
 class Step(NamedTuple):
+    """The result of one attempt at a step."""
+
     y: Array
     increment: Array  # what was added to the old state, before the sum was rounded
     errors: tuple[Array, ...]  # estimates of the error in `y`, which `Solver.error_size` combines
-    memory: Any  # what the next step needs, if this one is accepted
-    stages: Any  # what the interpolant needs
-    evaluations: Any
-    converged: Any = True
-    retry: Any = None  # the memory for another attempt, if it differs from this attempt's
+    memory: PyTree  # what the next step needs, if this one is accepted
+    stages: PyTree  # what the interpolant needs
+    evaluations: Array | int
+    converged: Array | bool = True  # whether an implicit method has solved its equations
+    retry: PyTree = None  # the memory for another attempt, if it differs from this attempt's
 
 
 class Solver(abc.ABC):
     """A method of integration.
 
-    The error of one step is O(h^(order + 1)), and inside it O(h^(interpolant_order + 1)). Its estimate is
-    O(h^error_order), or None if the method has none.
+    The error of one step is O(h^(order + 1)), and the error inside a step is O(h^(interpolant_order + 1)). The error
+    estimate is O(h^error_order), and `error_order` is None if the method has no estimate. A solver's *memory* is what
+    it carries from one step to the next.
+
+    A solver's `gains` and `max_growth` are judgements. They trade rejected steps against steps that are needlessly
+    short.
     """
 
     order: int
     interpolant_order: int
     error_order: int | None
-    gains = (0.2, 0.65, 0.0)  # proportional, integral and derivative
-    max_growth = 10.0
+    gains = (0.2, 0.65, 0.0)  # the controller's default proportional, integral and derivative gains
+    max_growth = 10.0  # the largest factor between one step size and the next
     probe_tolerance = 1.0  # the factor on the tolerances for derivatives
     is_implicit = False
-    interpolant_evaluations = 0
+    interpolant_evaluations = 0  # the further evaluations of the field that an interpolant costs
 
     @property
     def stability_limit(self) -> float | None:
-        """The step, in decay times, beyond which the method makes a decaying mode grow. None if there is none known."""
+        """The value of h k beyond which the method makes y' = -k y grow, or None if no such limit is known."""
         return None
 
-    def start(self, context: Context, t: Array, y: Array) -> Any:
-        """The memory before the first step, or after a jump. It costs one evaluation."""
+    def start(self, context: Context, t: Array, y: Array) -> PyTree:
+        """Return the memory before the first step, or after a jump. It costs one evaluation of the field."""
         return context.field(t, y)
 
-    def slope(self, memory: Any) -> Array:
-        """The field at the start of a step."""
+    def slope(self, memory: PyTree) -> Array:
+        """Return the field at the start of a step, from the memory."""
         return memory
 
     def error_size(self, norms: Sequence[Array]) -> Array:
-        """The error of a step, from the norms of its estimates."""
+        """Return the error of a step, from the norms of its estimates."""
         return functools.reduce(jnp.maximum, norms)
 
     @abc.abstractmethod
-    def step(self, context: Context, t: Array, y: Array, h: Array, memory: Any) -> Step:
-        """One attempt, from `t` to `t + h`."""
+    def step(self, context: Context, t: Array, y: Array, h: Array, memory: PyTree) -> Step:
+        """Attempt one step, from `t` to `t + h`."""
 
     @abc.abstractmethod
-    def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: Any) -> Array:
-        """`degree` rows c, such that the state at t + s is y + s * sum(c[k] * (s / h)^k)."""
+    def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: PyTree) -> Array:
+        """Return `degree` rows c, such that the state at t + s is y + s * sum(c[k] * (s / h)^k)."""
 
     @property
     def degree(self) -> int:
@@ -77,18 +86,21 @@ class Solver(abc.ABC):
 
 
 def combine(weights: Iterable[float], vectors: Sequence[Array]) -> Array:
-    terms = [
-        lax.mul(vector, vector.dtype.type(weight)) for weight, vector in zip(weights, vectors, strict=False) if weight
-    ]
+    """Return the linear combination of `vectors`, without the terms whose weight is 0."""
+    terms = [lax.mul(x, x.dtype.type(weight)) for weight, x in zip(weights, vectors, strict=False) if weight]
     return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(vectors[0])
 
 
 def materialize(stage: Array) -> Array:
-    """`stage`, computed once. XLA would fuse it into every later stage, at a cost exponential in their number."""
+    """Return `stage`, and make XLA compute it once.
+
+    XLA would otherwise fuse it into every later stage, at a cost that is exponential in the number of stages.
+    """
     return lax.optimization_barrier(stage)
 
 
 def interpolate(rows: Array, y: Array, h: Array, elapsed: Array) -> Array:
+    """Evaluate the `rows` of `Solver.interpolant` at the time `elapsed` after the step's start, by Horner's rule."""
     fraction = elapsed / jnp.where(h == 0, 1, h)
     total = rows[-1]
     for k in reversed(range(len(rows) - 1)):

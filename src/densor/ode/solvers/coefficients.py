@@ -94,7 +94,8 @@ DOP853_DENSE = (
      -39.17726167561544, -149.72683625798564),
 )
 
-# Kvaerno, "Singly diagonally implicit Runge-Kutta methods with an explicit first stage" (2004), less the diagonal.
+# Kvaerno, "Singly diagonally implicit Runge-Kutta methods with an explicit first stage" (2004).
+# The rows leave out the diagonal, which is gamma.
 KVAERNO5_GAMMA = 0.26
 KVAERNO5_A = (
     (0.26,),

@@ -1,4 +1,10 @@
-"""Explicit Runge-Kutta methods. Each step ends with the field at its new state, which the next one starts from."""
+"""Explicit Runge-Kutta methods (Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I").
+
+A *stage* is the field at the state plus a combination of the earlier stages, with weights from a row of the tableau.
+The step is one more such combination, and its difference from an embedded step of lower order estimates the error. Each
+step ends by evaluating the field at its new state, and the next step uses that as its first stage ("first same as
+last"). `coefficients.py` gives the source of each tableau.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +33,10 @@ def _more_stages(
 
 
 def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
-    """The cubic through the ends of a step with `weights`, whose slopes are the first stage and the next."""
+    """Return the dense weights of the cubic Hermite interpolant, for a step with `weights`.
+
+    The slopes at the two ends are the first stage and the stage after those that `weights` covers.
+    """
     mean, (first, last) = np.pad(weights, (0, stages - len(weights))), np.eye(stages)[[0, len(weights)]]
     return np.array([first, 3 * mean - 2 * first - last, first + last - 2 * mean])
 
@@ -49,14 +58,16 @@ class RungeKutta(Solver):
         )
 
     @cached_property
-    def _rows(self) -> Rows:
+    def rows(self) -> Rows:
+        """The weights that make each stage after the first. The last row makes the new state."""
         a, b = self.tableau.a, self.tableau.b
         return a if a and (*a[-1], 0) == b else (*a, b)
 
     @cached_property
     def _dense(self) -> np.ndarray:
+        """The weights of the interpolant, as in `Tableau.dense`."""
         dense = self.tableau.dense
-        return np.array(dense) if dense else _hermite(self._rows[-1], len(self._rows) + 1)
+        return np.array(dense) if dense else _hermite(self.rows[-1], len(self.rows) + 1)
 
     @property
     def degree(self) -> int:
@@ -65,7 +76,7 @@ class RungeKutta(Solver):
     @cached_property
     def stability_limit(self) -> float | None:
         rates, states = -np.arange(1, 2000) / 100, [np.ones(1999)]  # the stages of y' = rate y, over a step of 1
-        for weights in self._rows:
+        for weights in self.rows:
             states.append(1 + rates * (np.array(weights) @ np.array(states)))
         unstable = rates[np.abs(states[-1]) > 1]
         return -float(unstable[0]) if len(unstable) else None
@@ -77,8 +88,8 @@ class RungeKutta(Solver):
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         stages = [memory]
-        y, increment = _more_stages(context, t, y, h, stages, self._rows)
-        return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self._rows))
+        y, increment = _more_stages(context, t, y, h, stages, self.rows)
+        return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self.rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
         # The weights are large and cancel, so they are applied to differences.
@@ -88,6 +99,7 @@ class RungeKutta(Solver):
 
 
 def _pair(a: Rows, error: Sequence[float], order: int, dense: Rows | None = None) -> Tableau:
+    """Return the tableau of an embedded pair whose last row of `a` gives the step, from its `error` weights."""
     b = (*a[-1], 0)
     return Tableau(a, b, order, np.subtract(b, error).tolist(), dense=dense)
 
@@ -101,7 +113,7 @@ _DOP853 = _pair(coefficients.DOP853_A[:12], coefficients.DOP853_ERROR, 5)
 
 @dataclass(frozen=True)
 class Euler(RungeKutta):
-    """Order 1, with one evaluation a step. It needs `ConstantStep`."""
+    """Euler's method of order 1, with one evaluation a step. It needs `ConstantStep`."""
 
     tableau: Tableau = field(default=_EULER, init=False, repr=False)
 
@@ -129,7 +141,10 @@ class Tsit5(RungeKutta):
 
 @dataclass(frozen=True)
 class Dop853(RungeKutta):
-    """Order 8, for tight tolerances. A step takes 12 evaluations, and its interpolant of order 7 three more."""
+    """Dormand and Prince's method of order 8, for tight tolerances.
+
+    A step takes 12 evaluations, and its interpolant of order 7 takes three more.
+    """
 
     tableau: Tableau = field(default=_DOP853, init=False, repr=False)
     gains = (0.0, 1.0, 0.0)
@@ -141,8 +156,8 @@ class Dop853(RungeKutta):
 
     @cached_property
     def _dense(self) -> np.ndarray:
-        """The cubic, plus x^2 (1 - x)^2 times the rows weighted by 1, x, x (1 - x) and x^2 (1 - x)."""
-        dense = np.pad(_hermite(self._rows[-1], 16), ((0, 4), (0, 0)))
+        """The Hermite cubic, plus x^2 (1 - x)^2 times four rows weighted by 1, x, x (1 - x) and x^2 (1 - x)."""
+        dense = np.pad(_hermite(self.rows[-1], 16), ((0, 4), (0, 0)))
         for weights, (rising, falling) in zip(coefficients.DOP853_DENSE, [(2, 2), (3, 2), (3, 3), (4, 3)], strict=True):
             dense[rising - 1 : rising + falling] += np.outer(polynomial.polypow([1, -1], falling), weights)
         return dense
@@ -151,6 +166,7 @@ class Dop853(RungeKutta):
         return *super()._errors(h, stages), h * combine(coefficients.DOP853_ROUGH_ERROR, stages)
 
     def error_size(self, norms: Sequence[Array]) -> Array:
+        """Combine the estimates of orders 5 and 3 into one that shrinks as an estimate of order 8 would."""
         fine, rough = norms
         return jnp.where(fine == 0, 0, fine / jnp.sqrt(1 + jnp.square(rough / (10 * fine))))
 

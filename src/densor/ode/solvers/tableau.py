@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ Rows = Sequence[Sequence[float]]
 
 
 def square(rows: Rows, diagonal: float = 0) -> np.ndarray:
-    """The matrix of a method whose first stage is explicit, from its other rows below the diagonal."""
+    """Return the square matrix of a method whose first stage is explicit, from its other rows below the diagonal."""
     matrix = np.zeros((len(rows) + 1, len(rows) + 1))
     for n, row in enumerate(rows, 1):
         matrix[n, : n + 1] = *row, diagonal
@@ -18,7 +17,10 @@ def square(rows: Rows, diagonal: float = 0) -> np.ndarray:
 
 
 def order_conditions(a: np.ndarray) -> list[tuple[int, np.ndarray, float]]:
-    """For each rooted tree up to order 4: its order, a vector v and a number x, where b . v = x is the condition."""
+    """Return the order conditions of the matrix `a`, one for each rooted tree up to order 4.
+
+    Each is its order, a vector v and a number x. The weights b meet the condition if b . v = x.
+    """
     c = a.sum(1)
     return [
         (1, c**0, 1), (2, c, 1 / 2), (3, c**2, 1 / 3), (3, a @ c, 1 / 6),
@@ -27,10 +29,10 @@ def order_conditions(a: np.ndarray) -> list[tuple[int, np.ndarray, float]]:
 
 
 def _numbers(name: str, values: Sequence[float], length: int) -> tuple[float, ...]:
-    found = np.asarray(values, float)
-    if found.shape != (length,) or not np.isfinite(found).all():
+    numbers = np.asarray(values, float)
+    if numbers.shape != (length,) or not np.isfinite(numbers).all():
         raise ValueError(f"`{name}` must be {length} finite numbers, not {values!r:.80}.")
-    return tuple(found.tolist())
+    return tuple(numbers.tolist())
 
 
 @dataclass(frozen=True)
@@ -60,17 +62,16 @@ class Tableau:
             raise ValueError(f"`order` must be a positive int, not {self.order!r}.")
         if len(self.a) not in (stages - 1, stages):
             raise ValueError(f"`a` must have {stages - 1} rows, since `b` has {stages} weights; it has {len(self.a)}.")
-        whole = [[], *self.a] if len(self.a) < stages else self.a
-        if any(np.any(row[n:]) for n, row in enumerate(whole)):
+        all_rows = [[], *self.a] if len(self.a) < stages else self.a
+        if any(np.any(row[n:]) for n, row in enumerate(all_rows)):
             raise ValueError("`a` must be 0 on and above its diagonal: only explicit methods can be given.")
-        plain: dict[str, Any] = {
-            "a": tuple(_numbers(f"a[{n}]", row[:n], n) for n, row in enumerate(whole) if n),
-            "dense": self.dense is not None and tuple(_numbers("dense[k]", row, stages) for row in self.dense),
-        }
+        # The coefficients become tuples of floats, so that the tableau can be hashed.
+        vars(self)["a"] = tuple(_numbers(f"a[{n}]", row[:n], n) for n, row in enumerate(all_rows) if n)
+        if self.dense is not None:
+            vars(self)["dense"] = tuple(_numbers("dense[k]", row, stages) for row in self.dense)
         for name in ("b", "b_embedded", "c"):
-            plain[name] = getattr(self, name) is not None and _numbers(name, getattr(self, name), stages)
-        for name, value in plain.items():
-            object.__setattr__(self, name, None if value is False else value)
+            if getattr(self, name) is not None:
+                vars(self)[name] = _numbers(name, getattr(self, name), stages)
         self._check_sums()
 
     def _check_sums(self) -> None:

@@ -1,0 +1,136 @@
+"""A known number of explicit Runge-Kutta steps as a `lax.scan`, and the gradient of a batch of solves from it.
+
+JAX cannot transpose the general loop of `driver.py`, so its adjoint is written for one solve. Under `vmap`, that
+adjoint keeps a gradient of the parameters for each member and sums them at the end. JAX can transpose a scan after it
+has been batched. The gradient of a parameter that the members share is then a few matrix products, and it needs no
+memory of the size of the batch times the parameters.
+
+There are two callers. `solve` uses the scan only for the backward pass of a batch (`batch_cotangents`), so its values,
+statistics, failures and warnings all come from the general loop. A flow calls `scan_steps` for both passes, because the
+general loop's diagnosis and stability probe would slow its training and its compilation.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor._common.jax_compat import vary_like
+from densor._common.pytrees import PyTree
+from densor.ode.checkpoints import BUDGET_BYTES
+from densor.ode.options import CheckpointAdjoint, ConstantStep
+from densor.ode.primitive import vary_only
+from densor.ode.problem import Data, Problem, System, system_of
+from densor.ode.solution import Dense
+from densor.ode.solvers.explicit import RungeKutta
+from densor.ode.status import Outputs
+from densor.ode.stepping import SLIVER, grid_time
+
+# The scan's backward pass keeps the state at every stage. This limit on that memory is a judgement.
+_MAX_STEPS = 256
+# The scan needs so many shared parameters, and must save so many numbers of the members' gradients. Both limits were
+# measured on a CPU, with a network of one hidden layer. The scan's gradient was slower than the general one with 64
+# parameters, or where it saved 1,500 numbers. With 512 or more, it drew level at a saving of about 16,000.
+_MIN_SHARED, _MIN_SAVING = 512, 1 << 15
+
+
+def count_steps(solver: object, controller: object, adjoint: object, span: float, dt0: float) -> int | None:
+    """Return how many steps of `dt0` cover `span`, or None if a solve with these settings cannot be a scan."""
+    suits = isinstance(controller, ConstantStep) and isinstance(solver, RungeKutta) and adjoint == CheckpointAdjoint()
+    return max(1, math.ceil(span / dt0 - SLIVER)) if suits and span / dt0 <= _MAX_STEPS else None
+
+
+def count_stages(solver: RungeKutta) -> int:
+    """Return the evaluations in a step of the scan, which leaves out stages that only an error estimate would use."""
+    return len(np.trim_zeros(np.array(solver.tableau.b), "b"))
+
+
+def scan_steps(
+    field: Callable[[Array, PyTree], PyTree], y0: PyTree, grid: Array | np.ndarray, solver: RungeKutta
+) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+    """Step from each time of `grid` to the next. Return the last state, and the start and the stages of every step.
+
+    The stages are an inner scan, so XLA compiles the field once. `RungeKutta.step` unrolls them, which spares a small
+    solve the work on the tableau's zeros but compiles the field once for each stage.
+    """
+    tableau, count, dtype = solver.tableau, count_stages(solver), jax.tree.leaves(y0)[0].dtype
+    a = tableau.a[: count - 1]
+    weights = np.array([np.pad(row, (0, count - len(row))) for row in (*a, tableau.b[:count])], dtype)
+    fractions = np.array([0, *map(math.fsum, a)], grid.dtype)
+    field = jax.checkpoint(field, prevent_cse=False)
+
+    def step(y: PyTree, ends: tuple) -> tuple[PyTree, PyTree]:
+        t, h = ends[0], ends[1] - ends[0]
+
+        # Row n of `sums` accumulates the increment for stage n + 1, and the last row accumulates that of the step.
+        def stage(carry: PyTree, coefficients: tuple) -> tuple[PyTree, PyTree]:
+            (sums, at), (n, fraction, column) = carry, coefficients
+            slope, dt = field(t + fraction * h, at), h.astype(dtype)
+            sums = jax.tree.map(lambda x, k: x + (dt * column).reshape(-1, *[1] * k.ndim) * k[None], sums, slope)
+            return (sums, jax.tree.map(lambda y, x: y + x[n], y, sums)), slope
+
+        zeros = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), dtype), y)
+        (_, y1), stages = lax.scan(stage, vary_like((zeros, y)), (np.arange(count), fractions, weights.T))
+        return y1, (y, stages)
+
+    y0 = vary_like(y0, field(grid[0], y0))  # Only the type of this evaluation is used, so it is compiled away.
+    return lax.scan(step, y0, (grid[:-1], grid[1:]))
+
+
+def suits_batch(problem: Problem, data: Data, num_steps: int, batch_size: int, num_shared: int) -> bool:
+    """Return whether the scan should differentiate a batch whose members share `num_shared` differentiated numbers.
+
+    Events, jumps, recorded steps, collectives and side effects need the general adjoint. That adjoint is also kept if
+    the scan would exceed its memory budget, or if the members' gradients cost less than the scan's own bookkeeping.
+    """
+    solver = cast(RungeKutta, problem.solver)
+    if problem.event or data.jumps is not None or problem.capacity or problem.group.axes or problem.field.jaxpr.effects:
+        return False
+    if data.ts is not None and count_stages(solver) < len(solver.rows):  # The interpolant needs every stage.
+        return False
+    step_size = count_stages(solver) * sum(problem.layout.sizes)  # the numbers in the stages of one step
+    fits = num_steps * step_size * problem.layout.dtype.itemsize <= BUDGET_BYTES
+    return fits and num_shared >= max(step_size, _MIN_SHARED) and (batch_size - 1) * num_shared >= _MIN_SAVING
+
+
+def _solve(system: System, num_steps: int) -> tuple[Array, Array, Array | None]:
+    """Return the last time, the last state and the saved states, from the steps that the general loop takes."""
+    data, solver = system.data, cast(RungeKutta, system.solver)
+    assert data.dt0 is not None
+    inner = grid_time(data.t0, data.dt0, np.arange(1, num_steps, dtype=data.t0.dtype), data.t1)
+    grid = jnp.concatenate([data.t0[None], inner, data.t1[None]])
+    y1, (starts, stages) = scan_steps(system.field, data.y0, grid, solver)
+    if data.ts is None:
+        return data.t1, y1, None
+
+    def interpolant(t: Array, y: Array, h: Array, stages: Array, last_stage: Array) -> Array:
+        return solver.interpolant(system.context(t, y), t, y, h, [*stages, last_stage])
+
+    # The interpolant also needs the field at the end of its step, which is the first stage of the next step.
+    last_stages = jnp.concatenate([stages[1:, 0], system.field(data.t1, y1)[None]])
+    rows = jax.vmap(interpolant)(grid[:-1], starts, jnp.diff(grid), stages, last_stages)
+    return data.t1, y1, jax.vmap(Dense(jnp.ones_like(data.t0), grid, starts, rows).at)(data.ts)
+
+
+def batch_cotangents(
+    problem: Problem, num_steps: int, perturbed: tuple[bool, ...], axes: tuple, data: Data, ok: Array, seeds: Outputs
+) -> list[Array]:
+    """Return the cotangents of the `perturbed` leaves of a batch's `data`, summed over the members for a shared leaf.
+
+    `axes` is 0 for a leaf that is batched and None for one that is shared. `ok` marks the members that succeeded.
+    """
+    where_ok = jax.vmap(jnp.where, (0, 0, None))
+    leaves, structure = jax.tree.flatten(data)
+    # A seed of 0 would not stop the NaNs of a failed member from reaching the shared gradient, since 0 * NaN is NaN.
+    # So a failed member also takes the inputs of a member that succeeded.
+    leaves = [x if axis is None else where_ok(ok, x, x[jnp.argmax(ok)]) for x, axis in zip(leaves, axes, strict=True)]
+    solve = jax.vmap(lambda *x: _solve(system_of(problem, jax.tree.unflatten(structure, x)), num_steps), axes)
+    _, pullback = jax.vjp(vary_only(solve, leaves, perturbed), *itertools.compress(leaves, perturbed))
+    cotangents = pullback(jax.tree.map(lambda seed: where_ok(ok, seed, 0), (seeds.t, seeds.y, seeds.ys)))
+    pairs = zip(cotangents, itertools.compress(axes, perturbed), strict=True)
+    return [jnp.where(ok.any(), x, 0) if axis is None else where_ok(ok, x, 0) for x, axis in pairs]
