@@ -155,7 +155,7 @@ def _trace_field(f: Callable, y0: PyTree, args: PyTree, given: dict) -> tuple[Py
 
     def traced_for(dtypes: list[np.dtype]) -> tuple[PyTree, dict, TracedFunction, list]:
         y = jax.tree.unflatten(structure, list(map(inputs.as_type, leaves, dtypes)))
-        times = inputs.times(given, FlatLayout.of(y, "y").dtype)
+        times: dict = inputs.times(given, FlatLayout.of(y, "y").dtype)
         y, times = jax_compat.vary_like((y, times), partition((f, args)).leaves)
         return y, times, *trace_function("f", f, args, times["t0"], y)
 
