@@ -16,7 +16,7 @@ LAYERS = [
     ["plot"],
     ["flows"],
     ["transport"],
-    ["ops"],
+    ["ops", "compiler"],
     ["frontends", "ode", "mcmc", "train"],
     ["kernels", "whole_loops"],
     ["runtime"],
