@@ -2,8 +2,8 @@
 
 A point x moves with the velocity f(t, x). By the instantaneous change of variables formula, the log-density along its
 path changes at the rate -div f. So the log-density of a data point is that of the standard normal at the path's other
-end, minus the integral of the divergence from t = 0 to 1. Hutchinson's estimator replaces the divergence by v . (df/dx)
-v for a random vector v of signs, whose mean it is.
+end, minus the integral of the divergence from t = 0 to 1. Hutchinson's estimator replaces the divergence by
+`v . (df/dx) v` for a vector v of random signs. The mean of that over v is the divergence.
 """
 
 import contextlib
@@ -40,9 +40,9 @@ _DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}
 class CNF(eqx.Module):
     """The density at t = 1 of points that start as a standard normal at t = 0 and move with `field`.
 
-    Every method takes points of shape (..., dim), and each point's result is independent of the others. A `condition`
-    is passed on as `field(t, x, condition)`. If its shape starts with the points' leading shape, each point gets its
-    own entry. Otherwise all points get the whole of it.
+    Points have the shape (..., dim), and each point's result is independent of the others. A `condition`
+    is passed on as `field(t, x, condition)`. If the condition's shape starts with the points' leading shape (the
+    `...`), each point gets its own entry. Otherwise every point gets the whole condition.
 
     Args:
         field: `field(t, x)` gives the velocity of one point. Its arrays are the flow's parameters.
@@ -62,7 +62,7 @@ class CNF(eqx.Module):
     divergence: str = eqx.field(static=True)
     units: Units = eqx.field(static=True)
     _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
-    _checked: bool = eqx.field(static=True)  # whether the field could be searched for kinks without a condition
+    _checked: bool = eqx.field(static=True)  # whether `__init__` finished the search for kinks (`smoothness.py`)
     _kink: str | None = eqx.field(static=True)  # the operation that makes the potential not smooth, if one was found
 
     def __init__(
@@ -104,7 +104,7 @@ class CNF(eqx.Module):
         """Return a dict with each point's "log_prob", its "num_evaluations" of the field, and each integral in `extra`.
 
         "kinetic" is the integral of the squared speed, and "jacobian" that of the Jacobian's squared Frobenius norm.
-        `options` override the flow's solve options.
+        With Hutchinson's estimate, "jacobian" is an unbiased estimate too. `options` override the flow's solve options.
         """
         for name in set(extra) - {"kinetic", "jacobian"}:
             raise ValueError(f'An integral is "kinetic" or "jacobian", not {name!r}.')
@@ -157,7 +157,7 @@ class CNF(eqx.Module):
         return printing.one_line(self, where, printing.counted(count, "parameter"), f"{self.divergence} divergence")
 
     def _draw_normal(self, n: int, key: Array) -> tuple[Array, Array]:
-        """Return `n` standard normal points, and a fresh key."""
+        """Return `n` standard normal points, and an unused key."""
         for_points, rest = jax.random.split(as_key(key))
         return jax.random.normal(for_points, (as_count("n", n), self.dim)), rest
 
@@ -179,7 +179,11 @@ class CNF(eqx.Module):
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
 
     def _check_field(self, rows: Array, conditions: PyTree) -> str | None:
-        """Return the potential's kink, if it has one. If the search needs a condition, it is made here and may warn."""
+        """Return the name of an operation that gives the potential a kink, or None.
+
+        `__init__` could search only without a condition. So if there is a condition, or if that search failed, the
+        search is made here, and warns of what it finds.
+        """
         if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
             point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions))
             return _find_and_warn(self.field, *point)
@@ -196,7 +200,7 @@ class CNF(eqx.Module):
 
 @jax.jit  # A new shape then costs one compilation, and not one for each operation.
 def _log_density(z: Array, change: Array, log_volume: float) -> Array:
-    """Return the log-density at the end of the path from the normal point `z`, along which it grew by `change`."""
+    """Return the log-density at the data end of a path from `z`. `change` is its change along the path."""
     return change - jnp.sum(z**2, -1) / 2 - z.shape[-1] * math.log(2 * math.pi) / 2 - log_volume
 
 
@@ -209,7 +213,7 @@ def _check_names(options: dict[str, Any]) -> None:
 def _hashable(option: PyTree) -> PyTree:
     """Turn an array or a list into a tuple. Options are static, so that times and tolerances are not trained.
 
-    They stay plain values that compare by content, so that a flow is the same pytree after it has been pickled.
+    The options stay plain values that compare by content, so that a flow is the same pytree after it has been pickled.
     """
     option = option.tolist() if is_array(option) else option
     return tuple(option) if isinstance(option, list) else option
@@ -223,7 +227,7 @@ def _find_and_warn(field: Callable[..., Array], x: jax.ShapeDtypeStruct, conditi
 
 
 def _check_without_condition(field: Callable[..., Array], dim: int) -> tuple[bool, str | None]:
-    """Return whether the field could be searched without a condition, and the kink that was found."""
+    """Return whether the search for kinks could be made without a condition, and the kink that it found."""
     if not isinstance(field, GradientField):
         return True, None
     # If the call fails, the potential needs a condition, or else its first use will say what is wrong.

@@ -1,8 +1,8 @@
 """The ODE of one point of a flow, and its solution for a batch of points.
 
 The ODE moves the point, and accumulates the integrals that are wanted along its path. A batch is normally a `vmap` of
-`ode.solve`. With a few constant steps it is one scan from `ode/constant_steps.py`. Either way, no point's result
-depends on the others.
+`ode.solve`. With a small number of constant steps it is one scan from `ode/constant_steps.py`. Either way, no point's
+result depends on the others.
 """
 
 from collections.abc import Callable, Mapping
@@ -37,9 +37,9 @@ class PointArgs(NamedTuple):
 
 
 class Dynamics(eqx.Module):
-    """The field of one point's ODE.
+    """The right-hand side of one point's ODE. `field` is the user's velocity field.
 
-    Its state is a dict with the position "x" and each of `integrals`, which may be "divergence", "kinetic" and
+    The ODE's state is a dict with the position "x" and each of `integrals`, which may be "divergence", "kinetic" and
     "jacobian".
     """
 
@@ -47,7 +47,8 @@ class Dynamics(eqx.Module):
     integrals: tuple[str, ...] = eqx.field(static=True)
 
     def __call__(self, t: Array, state: dict[str, Array], given: PointArgs) -> dict[str, Array]:
-        # By default a GPU rounds a product's factors to 11 bits, which is noise far above a solve's tolerance.
+        # By default a GPU rounds the factors of a matrix product to 11 bits (TF32), which is noise far above a solve's
+        # tolerance.
         chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         with jax.default_matmul_precision(chosen or "highest"):
             rates = self._rates(t, state["x"], given)
@@ -67,7 +68,7 @@ class Dynamics(eqx.Module):
         if not self.integrals:
             return {"x": velocity(x)}
         vectors = jnp.eye(len(x), dtype=x.dtype) if signs is None else signs[None]
-        value, pushed = jax.vmap(lambda signs: jax.jvp(velocity, (x,), (signs,)), out_axes=(None, 0))(vectors)
+        value, pushed = jax.vmap(lambda vector: jax.jvp(velocity, (x,), (vector,)), out_axes=(None, 0))(vectors)
         return {"x": value, "divergence": jnp.sum(vectors * pushed), "jacobian": jnp.sum(pushed**2)}
 
 
@@ -81,7 +82,7 @@ def velocity_at(field: Callable[..., Array], t: ArrayLike, x: Array, condition: 
 
 
 class Ends(NamedTuple):
-    """The results of a batch. A point's state is NaN if its solve failed. Save times are a state's second axis."""
+    """The results of a batch. A point's state is NaN if its solve failed. Any save times are its second axis."""
 
     state: dict[str, Array]
     num_evaluations: Array
@@ -91,8 +92,8 @@ def integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time
     """Solve the ODE of each row of `x` from `t0` to `t1`, with the keyword arguments `options` of `ode.solve`."""
     if is_tracing() or any(map(is_traced, jax.tree.leaves((dynamics, x, given, t0, t1, options)))):
         return _integrate(dynamics, x, given, t0, t1, options)
-    # One compiled call is far quicker than an eager `vmap`, but only the eager one can raise a plain SolveError. So the
-    # compiled call is made first, and the eager one only if a point has failed.
+    # One compiled call is far quicker than an eager `vmap`, but only the eager one can raise SolveError itself, and not
+    # JAX's run-time error. So the compiled call is made first, and the eager one only if a point has failed.
     start, end, throw = jnp.asarray(t0, x.dtype), jnp.asarray(t1, x.dtype), options.get("throw", True)
     ends = _compiled(partition((dynamics, x, given, start, end, {**options, "throw": False})))
     if is_traced(ends.state["x"]) or (throw and np.isnan(ends.state["x"]).any()):
@@ -118,7 +119,7 @@ def _compiled(arguments: Partitioned) -> Ends:
 
 
 def _count_constant_steps(options: Mapping[str, Any]) -> int | None:
-    """Return the number of steps in a span of 1, or None unless `options` ask for nothing that a scan lacks."""
+    """Return the number of steps in a span of 1, or None if `options` need the general `ode.solve`."""
     dt0, solver = options.get("dt0"), options.get("solver", ode.Tsit5())
     if not (isinstance(dt0, int | float) and 0 < dt0 < np.inf) or options.keys() & {"saveat", "jump_ts", "max_steps"}:
         return None
@@ -129,7 +130,7 @@ def _count_constant_steps(options: Mapping[str, Any]) -> int | None:
 def _scan_batch(
     dynamics: Dynamics, state: PyTree, given: PointArgs, t0: Time, t1: Time, num_steps: int, options: Mapping[str, Any]
 ) -> Ends:
-    """Take constant steps with the whole batch, from `t0` to a `t1` that is 1 away. The last step may be shorter."""
+    """Take constant steps with the whole batch, where `abs(t1 - t0)` must be 1. The last step may be shorter."""
     bad_start, solver = ~jnp.isfinite(state["x"]).all(1), options.get("solver", ode.Tsit5())
     grid = t0 + (t1 - t0) * np.append(np.arange(num_steps) * options["dt0"], 1).astype(state["x"].dtype)
     field = jax.vmap(dynamics, (None, 0, 0))

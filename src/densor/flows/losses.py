@@ -1,6 +1,6 @@
 """Losses for `dn.train.fit`. Set their options with `functools.partial`.
 
-A batch is an array of points, or a pair of that and their conditions.
+A batch is an array of points, or a pair (points, conditions).
 """
 
 import jax
@@ -35,7 +35,7 @@ def likelihood_loss(
 
     Args:
         kinetic, jacobian: Weights of the integrals of the squared speed and of the Jacobian's squared norm. They keep
-            paths straight and the field smooth, and so the solves cheap (Finlay et al., 2020).
+            paths straight and the field smooth, which makes the solves cheaper (Finlay et al., 2020).
         with_metrics: Also return a dict of "nll", "num_evaluations" and the penalties, for `fit(has_aux=True)`.
     """
     x, condition = _unpacked(flow, batch)
@@ -48,12 +48,12 @@ def likelihood_loss(
 
 
 def flow_matching_loss(flow: CNF, batch: PyTree, key: Array, *, pairing: float | None = None) -> Array:
-    """Return the mean squared error of the field against straight paths from noise to the points.
+    """Return the mean squared error between the field and the velocity of straight paths from noise to the points.
 
     This is flow matching (Lipman et al., 2023), which solves no ODE. With `pairing`, each point's noise is drawn from
-    an entropic transport plan between the batch and as many noise points, which straightens the flow (Tong et al.,
-    2024). `pairing` is that plan's epsilon, as a fraction of the mean squared distance. A good value to start with is
-    0.05.
+    an entropic transport plan between the batch and an equal number of noise points, which straightens the flow (Tong
+    et al., 2024). `pairing` is that plan's regularisation epsilon, as a fraction of the mean squared distance between
+    noise and the centred points. A good value to start with is 0.05.
     """
     x, condition = _unpacked(flow, batch)
     x = flow.units.to_standard(x)

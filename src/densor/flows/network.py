@@ -41,7 +41,7 @@ class Network(eqx.Module):
         self.activation = activation
 
     def __getstate__(self) -> dict[str, object]:
-        """Store one of JAX's activations by its name, because they are jitted and `pickle` cannot store them."""
+        """Store an activation from `jax.nn` or `jnp` by name, because `pickle` cannot store those jitted functions."""
         name = getattr(self.activation, "__name__", "")
         module = next((each for each in (jax.nn, jnp) if getattr(each, name, None) is self.activation), None)
         return vars(self) | ({"activation": f"{module.__name__}:{name}"} if module else {})

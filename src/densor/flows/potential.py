@@ -1,8 +1,8 @@
 """A neural potential, whose gradient and exact Laplacian take one pass forwards and one backwards through the network.
 
 The activations are the network's only curvature. So by the chain rule, the Laplacian is a sum over the hidden units
-(Onken et al., "OT-Flow", 2021). Each unit contributes the potential's slope by the unit's value, times the activation's
-second derivative, times the squared length of the gradient of the unit's input. No Hessian is formed.
+(Onken et al., "OT-Flow", 2021). For a potential P, a unit with input z and output a = s(z) contributes
+`dP/da * s''(z) * |grad_x z|^2`. No Hessian is formed.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from densor.flows.network import Network
 
 @jax.custom_jvp
 def _softplus(x: Array) -> Array:
-    """Compute softplus with the sigmoid as its derivative, which costs less than that of `jax.nn.softplus`."""
+    """Compute softplus with the sigmoid as its derivative, which is cheaper than differentiating `jax.nn.softplus`."""
     return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
@@ -78,7 +78,7 @@ class MLPPotential(eqx.Module):
 
 
 def _squared_lengths(weights: list[Array], slopes: list[Array], dim: int) -> list[Array]:
-    """Return, for each hidden unit, the squared length of the gradient of its input by x."""
+    """Return, for each hidden unit, the squared norm of its input's gradient with respect to x."""
     jacobian = weights[0][:, :dim].T
     lengths = [jnp.sum(jacobian**2, 0)]
     for n, weight in enumerate(weights[1:]):

@@ -1,8 +1,9 @@
 """Finding the kinks of a potential, by reading the jaxpr of its gradient.
 
-The gradient can jump where it depends on a comparison or a rounding of something that depends on x. The search is an
-abstract interpretation, which follows one `Fact` for each variable of the jaxpr. It ignores comparisons that cannot
-change, such as the tests for NaN inside `jax.nn.softplus`. It is a heuristic, and can err both ways.
+A *kink* is a place where the potential's gradient or Laplacian jumps. That can happen where the gradient depends on a
+comparison or a rounding of a value that depends on x. The search is an abstract interpretation, which follows one
+`Fact` for each variable of the jaxpr. It ignores comparisons that cannot change, such as the tests for NaN inside
+`jax.nn.softplus`. It is a heuristic, and can both miss a kink and report one that is not there.
 """
 
 import enum
@@ -22,6 +23,7 @@ _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _STEP_FUNCTIONS = frozenset({"sign", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k"})
 _COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stop_gradient"})
 _KEEP_POSITIVE = _COPIES | {"add", "mul", "reduce_sum"}
+# A primitive in the gradient's jaxpr is reported as the functions that usually give rise to it.
 _PLAIN_NAMES = {"gt": "ReLU or a comparison", "ge": "abs or a comparison", "eq": "max or min"}
 
 
@@ -42,7 +44,7 @@ def _varies(fact: Fact) -> bool:
 
 
 def _never_changes(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
-    """Return whether a comparison only tests for NaN or infinity, or for the sign of a sum of exponentials."""
+    """Return whether a comparison only tests for NaN or infinity, or compares a positive value with a constant <= 0."""
     constants = [fact for fact in facts if isinstance(fact, float)]
     is_decided = any(not math.isfinite(c) or (c <= 0 and _Kind.POSITIVE in facts) for c in constants)
     return is_decided or eqn.invars[0] is eqn.invars[1]
@@ -64,7 +66,10 @@ def _result(eqn: JaxprEqn, facts: Sequence[Fact], caller: str | None) -> Fact:
 
 
 def _follow(jaxpr: Jaxpr, given: Sequence[Fact], caller: str | None = None) -> list[Fact]:
-    """Return the facts about a jaxpr's results. `caller` names the outermost call around it, for the warning."""
+    """Return the facts about a jaxpr's results, `given` those about its inputs.
+
+    `caller` names the outermost function call around the jaxpr, for the warning.
+    """
     known = dict(zip(jaxpr.invars, given, strict=True))
 
     def read(atom: Var | Literal) -> Fact:
@@ -77,7 +82,7 @@ def _follow(jaxpr: Jaxpr, given: Sequence[Fact], caller: str | None = None) -> l
         if eqn.primitive.name in CALLS | CUSTOM_DERIVATIVES and len(inner) == 1 and len(inner[0].invars) == len(facts):
             results = _follow(inner[0], facts, caller or eqn.params.get("name"))
         else:
-            # In a loop or a branch, any input is taken to reach any other.
+            # For a loop or a branch, assume that if one operand varies with x, so does every input of its body.
             fact = _result(eqn, facts, caller)
             inner_facts = [
                 x for each in inner if _varies(fact) for x in _follow(each, [_Kind.VARYING] * len(each.invars))
@@ -87,7 +92,7 @@ def _follow(jaxpr: Jaxpr, given: Sequence[Fact], caller: str | None = None) -> l
     return list(map(read, jaxpr.outvars))
 
 
-@jax.disable_jit(False)  # The names of inner calls tell which function has the kink.
+@jax.disable_jit(False)  # With `jit` on, inner calls keep their names, which tell the function that has the kink.
 def find_kink(velocity: Callable[..., Array], t: object, x: object, condition: object) -> str | None:
     """Name the operation that makes `velocity(t, x, condition)` jump, if one does. The arguments may be shapes."""
     jaxpr = jax.make_jaxpr(lambda x, *rest: velocity(rest[0], x, rest[1]))(x, t, condition).jaxpr

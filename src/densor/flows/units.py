@@ -12,7 +12,7 @@ from densor._common.jax_compat import is_traced
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """The change of units `x = mean + scale * standard`. It holds plain floats, so that no optimizer changes them."""
+    """The change of units `x = mean + scale * standard`. Both are plain floats, so no optimizer changes them."""
 
     mean: tuple[float, ...]
     scale: tuple[float, ...]

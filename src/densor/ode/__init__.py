@@ -1,16 +1,16 @@
-"""Differentiable ODE solvers that need no step bound, always end, and say why they failed.
+"""Differentiable ODE solvers that need no bound on the number of steps, always end, and say why they failed.
 
-For contributors, a solve passes through these files:
+In y' = f(t, y), `y` is called the *state* and `f` the *field*. For contributors, a solve passes through these files:
 
 - `api.py` checks the arguments (`inputs.py`, `options.py`) and turns them into a static `Problem` and arrays of `Data`
   (`problem.py`). From there on, the state is one real vector and time runs forwards.
-- `driver.py` is the loop. It takes attempts from `stepping.py`, which calls a method from `solvers/`. `events.py`
-  locates an event, and `diagnosis.py` stops a solve that has stalled and finds the cause.
+- `driver.py` is the loop. It asks `stepping.py` to attempt each step, and that calls a method from `solvers/`.
+  `events.py` locates an event, and `diagnosis.py` stops a solve that has stalled and finds the cause.
 - `status.py` holds what the loop returns and puts it into words. `solution.py` is the user's result.
-- `derivatives.py` makes the loop differentiable through `primitive.py`. The adjoints are in `checkpoints.py`,
-  `backsolve.py` and `constant_steps.py`. `probes.py` controls the error of derivatives, and `derivative_warnings.py`
-  reports two errors that shorter steps cannot be relied on to mend.
-- `lockstep.py` keeps the members of a batch, and devices that communicate, in step with each other.
+- `derivatives.py` makes the loop differentiable through `primitive.py`. The adjoints, which compute gradients in
+  reverse mode, are in `checkpoints.py`, `backsolve.py` and `constant_steps.py`. `probes.py` controls the error of
+  derivatives, and `derivative_warnings.py` warns of two errors that escape that control.
+- `lockstep.py` synchronises the solves of a `vmap`, and the devices that hold the parts of one state.
 """
 
 from densor.ode.api import solve

@@ -60,22 +60,23 @@ def solve(
     0.3679
 
     Args:
-        f: the field, which returns a pytree shaped like `y`. As under `jax.jit`, it is traced once for given shapes.
+        f: the field, which returns y' as a pytree shaped like `y`. Its trace is cached, as under `jax.jit`.
         y0: a pytree of real or complex arrays or Python numbers.
         args: any pytree, passed on to `f` and to the event.
         solver: the method. For a stiff problem, use `Rodas5P()` or `Kvaerno5()`.
-        rtol, atol: each step's error is kept under `atol + rtol * abs(y)`, in the root mean square. Each is a number,
-            or a pytree with a number or an array for each part of `y0`.
+        rtol, atol: each step's estimated error is kept under `atol + rtol * abs(y)`, in the root mean square. Each is a
+            number, or a pytree with a number or an array for each part of `y0`.
         controller: `PIDController()`, or `ConstantStep()` with `dt0`.
-        dt0: the size of the first step. By default it is chosen from the field.
-        saveat: an array of times, or a `SaveAt`.
+        dt0: the size of the first step, or with `ConstantStep` of every step. By default it is chosen from the field.
+        saveat: an array of times at which to save the state, or a `SaveAt`.
         max_steps: a bound on accepted and rejected steps together. No bound is needed.
         adjoint: how reverse mode computes gradients: `CheckpointAdjoint()` or `BacksolveAdjoint()`.
-        event: a function `g(t, y, args)` or an `Event`, which ends the solve where it changes sign.
+        event: a function `g(t, y, args)` or an `Event`, which ends the solve where `g` changes sign.
         jump_ts: times at which `f` is discontinuous. No step crosses one.
-        detect_stalls: whether to end a solve whose steps have become tiny, if a cause can be shown.
-        throw: whether a failure raises `SolveError`. If not, it shows in `ok`, `status` and `explain()`, values not
-            reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a warning.
+        detect_stalls: whether to end a solve whose steps stay far too short to reach `t1`. See docs/ode.md.
+        throw: whether a failure raises `SolveError`. If False, the failure shows in `ok`, `status` and `explain()`,
+            values not reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a
+            warning.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)
@@ -85,8 +86,8 @@ def solve(
     if isinstance(adjoint, BacksolveAdjoint) and (save.steps or save.dense):
         raise ValueError("BacksolveAdjoint cannot differentiate steps or a dense solution. Give `saveat` as times.")
     args = numbers_as_arrays(args)
-    given = {"t0": t0, "t1": t1, "dt0": dt0, "saveat": save.ts, "jump_ts": jump_ts}
-    y, times, field, constants = _trace_field(f, y0, args, given)
+    given_times = {"t0": t0, "t1": t1, "dt0": dt0, "saveat": save.ts, "jump_ts": jump_ts}
+    y, times, field, constants = _trace_field(f, y0, args, given_times)
     layout = FlatLayout.of(y, "y")
     inputs.check_field(field.output, layout)
     condition, event_constants = (None, []) if event is None else trace_function("event", event.g, args, times["t0"], y)
@@ -120,7 +121,7 @@ def solve(
 
 
 def check_options(options: Mapping[str, object]) -> None:
-    """Raise if keyword arguments of `solve` are wrong in a way that can be told before there is a state."""
+    """Check those keyword arguments of `solve` that can be checked without a field or a state."""
     given = {**inspect.unwrap(solve).__kwdefaults__, **options}
     _check_settings(*(given[name] for name in ("solver", "controller", "adjoint", "max_steps", "dt0", "throw")))
     for name in ("rtol", "atol"):
@@ -132,13 +133,13 @@ def _check_settings(
     solver: Solver, controller: object, adjoint: object, max_steps: int | None, dt0: object, throw: object
 ) -> None:
     check_choice("throw", throw, (True, False, "warn"))
-    kinds: list[tuple[str, object, type | UnionType, str]] = [
+    expected_types: list[tuple[str, object, type | UnionType, str]] = [
         ("solver", solver, Solver, "a solver such as dn.ode.Tsit5()"),
         ("controller", controller, PIDController | ConstantStep, "PIDController() or ConstantStep()"),
         ("adjoint", adjoint, CheckpointAdjoint | BacksolveAdjoint, "CheckpointAdjoint() or BacksolveAdjoint()"),
         ("max_steps", max_steps, int | np.integer | None, "a Python int or None"),
     ]
-    for name, value, kind, wanted in kinds:
+    for name, value, kind, wanted in expected_types:
         if not isinstance(value, kind):
             raise TypeError(f"`{name}` must be {wanted}, not {value!r:.80}.")
     if max_steps is not None and not 1 <= max_steps < 2**31:
@@ -150,7 +151,10 @@ def _check_settings(
 
 
 def _trace_field(f: Callable, y0: PyTree, args: PyTree, given: dict) -> tuple[PyTree, dict, TracedFunction, list]:
-    """Return the state and the `given` times in their final types, the field traced for those, and its constants."""
+    """Return the state and the `given` times in their final dtypes, the field traced for those, and its constants.
+
+    The field's constants are the arrays that `f` holds or closes over, and those in `args`.
+    """
     leaves, structure = inputs.state_leaves(y0)
 
     def traced_for(dtypes: list[np.dtype]) -> tuple[PyTree, dict, TracedFunction, list]:
@@ -171,7 +175,7 @@ def _trace_field(f: Callable, y0: PyTree, args: PyTree, given: dict) -> tuple[Py
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _data(layout: FlatLayout, y: PyTree, times: dict, rtol: PyTree, atol: PyTree) -> Data:
-    """Return the solve's `Data`, with a flat state and increasing times, but without the constants."""
+    """Return the solve's `Data`, with a flat state and increasing times, but with empty lists of constants."""
     direction = jnp.where(times["t1"] < times["t0"], -1, 1).astype(times["t0"].dtype)
     t0, t1 = direction * times["t0"], direction * times["t1"]
     ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))
@@ -186,7 +190,7 @@ def _data(layout: FlatLayout, y: PyTree, times: dict, rtol: PyTree, atol: PyTree
 
 
 def _capacity(problem: Problem, data: Data) -> int:
-    """Count the steps of a concrete solve, and return the size of a buffer that has room for them.
+    """Run a concrete solve once to count its steps, and return the size of a buffer that has room for them.
 
     The size has a margin, and is a power of two so that similar solves share their compiled code.
     """

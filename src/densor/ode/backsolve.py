@@ -1,9 +1,10 @@
 """Reverse mode by the continuous adjoint method (Chen et al., 2018).
 
-The adjoint a is the cotangent of the state. It obeys a' = -a df/dy, and the gradient by the parameters p is the
-integral of a df/dp over time. The state, the adjoint and that gradient are solved backwards together as one system, so
-the forward pass stores nothing. The backward solve stops at each *break*, which is a save time, a listed jump or the
-start. The state may be unstable backwards, so it is checked against the forward solution wherever that is known.
+The adjoint a is the cotangent of the state. It obeys a' = -a df/dy, and the gradient with respect to the parameters p
+is the integral of a df/dp over time. The state, the adjoint and that gradient are solved backwards together as one
+system, so the forward pass stores no checkpoints. The backward solve stops at each *break*, which is a save time, an
+entry of `jump_ts` or `t0`. A state that decays forwards is unstable backwards, so it is checked against the forward
+solution at each save time and at `t0`.
 
 A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output.
 """
@@ -25,11 +26,11 @@ from densor.ode.status import Cause, Outputs, Report, Status, Termination
 
 
 class _Carry(NamedTuple):
-    """The state of the backward pass at a break."""
+    """The carry of the loop over breaks."""
 
     t: Array
-    z: Array  # the state, its adjoint and the constants' cotangents
-    saved: Array  # the number of save times that are still ahead of the backward pass
+    z: Array  # the state, its adjoint and the gradient so far, in one vector
+    saved: Array  # the number of save times that the backward pass has yet to reach
     ts_bar: Array
     jumps_bar: Array | None
     report: Report
@@ -37,11 +38,12 @@ class _Carry(NamedTuple):
 
 
 class _Backward:
-    """The backward system of one solve. Its `ts` are the start and then the save times."""
+    """The backward system of one solve. Its `ts` are `t0` followed by the save times."""
 
     def __init__(self, problem: Problem, data: Data, perturbed: Data, outputs: Outputs, seeds: Outputs) -> None:
         self.problem, self.data, self.outputs, self.seeds = problem, data, outputs, seeds
         self.system, self.size = system_of(problem, data), len(data.y0)
+        # The parameters p are the field's constants that are differentiated. These are their indices.
         self.positions = [n for n, want in enumerate(perturbed.constants) if want]
         self.layout = FlatLayout.of([data.constants[n] for n in self.positions], "constants")
         self.num_parameters = sum(self.layout.sizes)
@@ -59,13 +61,17 @@ class _Backward:
         return jnp.concatenate([-slope, y_bar, self.layout.pack(constants_bar).astype(z.dtype)])
 
     def _tolerance(self, given: Array) -> Array:
-        """Return tolerances that hold each of the three parts to `given`, however much longer another part is."""
+        """Return the tolerances for the state, the adjoint and the gradient, given those for the state.
+
+        The error is one root mean square over all three parts, in which a long part would drown out a short one. So
+        each part's tolerance is scaled by the square root of its fraction of the whole length.
+        """
         total, tightest = 2 * self.size + self.num_parameters, jnp.min(given)
         parts = [(given, self.size), (tightest, self.size), (tightest, self.num_parameters)]
         return jnp.concatenate([jnp.broadcast_to(x * (size / total) ** 0.5, (size,)) for x, size in parts])
 
     def _probing(self) -> Probing | None:
-        """Return the backward solve's probing. The adjoint is in its state, so it needs one probe fewer."""
+        """Return the backward solve's probes: one fewer, since its state already holds a first derivative."""
         probing = self.problem.probing
         if probing is None or probing.order == 1:
             return None
@@ -86,15 +92,15 @@ class _Backward:
     def _check_drift(self, y: Array, expected: Array, report: Report) -> Report:
         """Return `report`, turned into a failure if `y` is too far from the forward solution to trust the gradient.
 
-        The limits are judgements. They trade false alarms against gradients that are wrong without a warning.
+        The limits were chosen by hand. They trade false alarms against gradients that are wrong without a warning.
         """
         data, group = self.data, self.problem.group
         size = jnp.maximum(jnp.abs(expected), group.rms(expected))
         relative = 0.05 if self.problem.has_constant_steps else jnp.sqrt(data.rtol)
-        misses = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
-        evidence = first_evidence([Finding(jnp.array(True), Cause.DRIFTED, misses, expected)], y, group)
+        drift = (y - expected) / (relative * size + 1000 * data.atol + 1000 * jnp.finfo(y.dtype).eps * size)
+        evidence = first_evidence([Finding(jnp.array(True), Cause.DRIFTED, drift, expected)], y, group)
         drifted = report._replace(status=jnp.int32(Status.PRECISION), evidence=evidence)
-        has_drifted = (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, misses)) > 1)
+        has_drifted = (report.status == Status.SUCCESS) & (group.rms(jnp.where(y == expected, 0, drift)) > 1)
         return select(has_drifted, drifted, report)
 
     def to_next_break(self, carry: _Carry) -> _Carry:
@@ -106,10 +112,12 @@ class _Backward:
         z, report = self._solve(carry.t, carry.z, jnp.where(carry.running, stop, carry.t))
         y, adjoint, jumps_bar = z[:size], z[size : 2 * size], carry.jumps_bar
         if data.jumps is not None and jumps_bar is not None:
+            # Moving a jump later lets the field before it act for longer, in place of the field after it.
             change = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
             here = (data.jumps == stop) & (stop < carry.t) & (stop > data.t0)
             jumps_bar = jnp.where(here, (jnp.sum(adjoint * change) / jnp.sum(here)).astype(stop.dtype), jumps_bar)
-        # The forward state is known at a save time. Check against it, continue from it, and add its seed.
+        # The forward state is known at a save time and at `t0`. Check against it, restart from it, and add its seed to
+        # the adjoint.
         known, number = stop == save_time, jnp.maximum(carry.saved - 1, 0)
         expected, seed = data.y0, jnp.zeros_like(y)
         if self.outputs.ys is not None and self.seeds.ys is not None:
@@ -128,14 +136,14 @@ def backward(
     problem: Problem, data: Data, perturbed: Data, outputs: Outputs, termination: Termination, seeds: Outputs
 ) -> tuple[Data, Report]:
     """Return the cotangents of `data` given `seeds` for `outputs`, and the report of the backward solve."""
-    # The seeds are scaled to size 1, where the absolute tolerance means something. A NaN seed makes the whole result
-    # NaN.
+    # The seeds are scaled to a largest entry of 1, so that `atol` means the same for the adjoint whatever their size. A
+    # NaN seed makes the scale NaN, and with it the gradient.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]
     scale = problem.group.max(jnp.max(jnp.stack(parts)))
     needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)
-    unit = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
-    back, size = _Backward(problem, data, perturbed, outputs, unit), len(data.y0)
-    z = jnp.concatenate([outputs.y, unit.y, jnp.zeros(back.num_parameters, data.y0.dtype)])
+    unit_seeds = seeds._replace(y=seeds.y / scale, ys=None if seeds.ys is None else seeds.ys / scale)
+    back, size = _Backward(problem, data, perturbed, outputs, unit_seeds), len(data.y0)
+    z = jnp.concatenate([outputs.y, unit_seeds.y, jnp.zeros(back.num_parameters, data.y0.dtype)])
     jumps_bar = None if data.jumps is None else jnp.zeros_like(data.jumps)
     no_failure = termination.report._replace(status=jnp.int32(Status.SUCCESS))
     carry = _Carry(
@@ -144,13 +152,13 @@ def backward(
     carry = while_any(lambda carry: carry.running, back.to_next_break, carry, data.y0)
 
     y0_bar, dtype = scale * carry.z[size : 2 * size], data.t0.dtype
-    arrival = back.system.field_from(outputs.t - resolution(outputs.t))(outputs.t, outputs.y)
+    final_slope = back.system.field_from(outputs.t - resolution(outputs.t))(outputs.t, outputs.y)
     constants_bar = dict(zip(back.positions, back.layout.leaves(scale * carry.z[2 * size :]), strict=True))
     data_bar = jax.tree.map(lambda _: None, data)._replace(
         y0=y0_bar,
         t0=-jnp.sum(y0_bar * back.system.field_from(data.t0)(data.t0, data.y0)).astype(dtype),
         t1=jnp.where(
-            termination.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * arrival).astype(dtype), 0
+            termination.report.status == Status.SUCCESS, seeds.t + jnp.sum(seeds.y * final_slope).astype(dtype), 0
         ),
         ts=None if data.ts is None else scale.astype(dtype) * carry.ts_bar[1:],
         jumps=None if carry.jumps_bar is None else scale.astype(dtype) * carry.jumps_bar,

@@ -1,12 +1,14 @@
 """Reverse mode through a loop of unknown length in fixed memory, by checkpointing.
 
-This is the discrete adjoint: it gives the exact gradient of the steps that were taken. The forward pass stores every
-`stride`-th step, and doubles the stride when the store is full. The backward pass treats the store as a stack. If the
-step on top is the last one left, it is reversed. Otherwise the solve is run again from that step, and pushes new
-checkpoints at the spacing of Griewank's binomial scheme. The last step is recognised by its time and not by its number.
-So a rerun that rounds differently, and takes slightly different steps, still meets the part that has been reversed.
+This is the discrete adjoint: it gives the exact gradient of the steps that were taken. The forward pass stores a
+*checkpoint* at the start of every `stride`-th step, and doubles the stride when the store is full. The backward pass
+treats the store as a stack. If the step on top is the latest that has not been reversed yet, it is reversed: the
+cotangents are pulled back through it. Otherwise the solve is *rerun* from that step, and pushes new checkpoints at the
+spacing of Griewank's binomial scheme. The latest step is recognised by its time and not by its number. So a rerun that
+rounds differently, and takes slightly different steps, still joins up with the part that has been reversed.
 
-A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output.
+A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output. A *member* is one of the solves
+of a `vmap`.
 """
 
 import functools
@@ -29,8 +31,8 @@ from densor.ode.solvers.base import interpolate
 from densor.ode.status import Outputs, Status, Termination
 from densor.ode.stepping import Attempt, Point, advance, attempt_step, take_step
 
-# By default the store has as many checkpoints as fit in the budget, within these bounds. The numbers are judgements
-# that trade memory against recomputation.
+# By default the store has as many checkpoints as fit in the budget, within these bounds. The numbers were chosen by
+# hand, and trade memory against recomputation.
 BUDGET_BYTES, _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 8 << 20, 24, 512
 
 
@@ -42,15 +44,17 @@ class Checkpoint(NamedTuple):
 class Store(NamedTuple):
     """The checkpoints of the forward pass.
 
-    Step n is in slot n modulo an odd number, so doubling the stride moves no checkpoint.
+    A *slot* is a row of the buffers. Step n goes in slot n % m, where m is odd. The stride is a power of two and so
+    coprime to m, which puts m successive multiples of it in different slots. After the stride doubles, new checkpoints
+    overwrite just those that are no longer needed, so none has to move.
     """
 
-    slots: Checkpoint  # The last slot is spare. It takes the writes of members that have nothing to store.
+    slots: Checkpoint  # A member that has nothing to store writes to the last slot, which is spare.
     stride: Array
 
 
 def _sizes(problem: Problem, point: Point) -> tuple[int, int]:
-    """Return the number of slots that the forward pass uses, and the number of all slots."""
+    """Return the number of slots that the forward pass uses, and the total. The rest are for reruns."""
     if problem.capacity:  # Recorded outputs are indexed by step, so no step may be rerun.
         return problem.capacity | 1, (problem.capacity | 1) + 2
     assert isinstance(problem.adjoint, CheckpointAdjoint)
@@ -67,8 +71,9 @@ def observer(problem: Problem) -> Observer:
     """Return the observer that fills the store during the forward pass."""
 
     def stored(point: Point) -> Point:
-        # Constant steps do not depend on the probe, so it is not stored. Nor are probes of higher order, because the
-        # store's type must not change when a gradient that has been traced is differentiated again.
+        # The step sizes depend on the probes (`probes.py`), so a rerun needs those too, unless the steps are constant.
+        # Only the first probe is stored, because the store's type must not change when a gradient that has been traced
+        # is differentiated again.
         return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
 
     def start(point: Point) -> Store:
@@ -79,10 +84,10 @@ def observer(problem: Problem) -> Observer:
 
     def observe(store: Store, point: Point, attempt: Attempt, committed: Array) -> Store:
         point = stored(point)
-        first, slots = _sizes(problem, point)
-        stride = jnp.where(committed & (point.taken >= first * store.stride), 2 * store.stride, store.stride)
+        forward_slots, slots = _sizes(problem, point)
+        stride = jnp.where(committed & (point.taken >= forward_slots * store.stride), 2 * store.stride, store.stride)
         keeps = committed & (point.taken & (stride - 1) == 0)
-        slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(first)), slots - 1)
+        slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(forward_slots)), slots - 1)
         return Store(_put(store.slots, slot, Checkpoint(point, attempt.end)), stride)
 
     return Observer(start, observe)
@@ -92,7 +97,7 @@ def _spacing(steps: Array, free: Array) -> Array:
     """Return how many steps to take before the next checkpoint, with `steps` to reverse and `free` slots."""
     steps, free = steps.astype(jnp.float32), free.astype(jnp.float32)
     counts = np.arange(1, 12, dtype=np.float32)
-    # With p passes, the binomial coefficient (free + p choose p) is the number of steps that can be reversed.
+    # If each step may be run p times, (free + p choose p) steps can be reversed. Find the least p that suffices.
     log_reach = jnp.sum(np.tri(11, dtype=np.float32) * jnp.log1p(free / counts)[None], 1)
     passes = 1 + jnp.sum(log_reach < jnp.log(steps) - 1e-4, dtype=jnp.float32)
     return jnp.where(free > 0, jnp.ceil(steps * passes / (free + passes)), 2**30).astype(jnp.int32)
@@ -102,7 +107,7 @@ class _Stack(NamedTuple):
     """The store as the backward pass uses it."""
 
     slots: Checkpoint
-    top: Array  # the position of the top checkpoint, or -1 if the stack is empty
+    top: Array  # the top checkpoint's position in the stack (see `_Backward._slot`), or -1 if the stack is empty
     t: Array  # the time after which all steps have been reversed
     taken: Array  # the number of steps before `t`
     failed: Array  # whether a rerun has failed
@@ -117,23 +122,27 @@ class _Adjoint(NamedTuple):
 
     t: Array
     y: Array
-    memory: PyTree
+    memory: PyTree  # for what the solver carries from step to step
     inputs: Data
     ts: Array | None
     saved: Array  # the number of save times that have not been reversed yet
 
 
 class _Backward:
-    """The backward pass of one solve. `system_for` makes its system from the differentiated `inputs`."""
+    """The backward pass of one solve.
+
+    `system_for` makes the system from the differentiated `inputs`. `any_time` says whether `t0`, `t1` or the jumps are
+    differentiated.
+    """
 
     def __init__(
         self, system_for: Callable[[Data], System], inputs: Data, any_time: bool, store: Store, seeds: Outputs
     ) -> None:
         self.system_for, self.inputs, self.any_time, self.seeds = system_for, inputs, any_time, seeds
         self.system, points = with_perturbation(system_for(inputs)), store.slots.point
-        self.first, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
+        self.forward_slots, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
         probing = self.system.problem.probing
-        if points.probes and probing and probing.order > 1:  # A rerun restarts the probes of higher order.
+        if points.probes and probing and probing.order > 1:  # Probes of higher order restart from 0.
             probes = lax.map(lambda point: complete_probes(self.system, point.t, point.y, point.probes), points)
             points = points._replace(probes=probes)
         self.store = store._replace(slots=store.slots._replace(point=points))
@@ -142,9 +151,9 @@ class _Backward:
         """Return the slot that holds a position of the stack."""
         if self.system.problem.capacity:
             return position
-        first = jnp.int32(self.first)
-        wrapped = lax.rem(position * lax.rem(self.store.stride, first), first)
-        return jnp.where(position < first, wrapped, position)
+        modulus = jnp.int32(self.forward_slots)
+        wrapped = lax.rem(position * lax.rem(self.store.stride, modulus), modulus)
+        return jnp.where(position < modulus, wrapped, position)
 
     def _top(self, stack: _Stack) -> Checkpoint:
         slot = self._slot(jnp.maximum(stack.top, 0))
@@ -152,11 +161,11 @@ class _Backward:
 
     @staticmethod
     def _is_last(stack: _Stack, t: Array, end: Array) -> Array:
-        """Return whether the step from `t` to `end` meets the reversed part, to within 5% of its size."""
+        """Return whether the step from `t` to `end` reaches the reversed part, to within 5% of its size."""
         return end + 0.05 * (end - t) >= stack.t
 
     def _refill(self, stack: _Stack) -> _Stack:
-        """Run the solve again from the top checkpoint, until the last step that is left is on top."""
+        """Run the solve again from the top checkpoint, until the latest step not yet reversed is on top."""
         top = self._top(stack)
 
         def next_push(stack: _Stack, point: Point) -> Array:
@@ -179,16 +188,17 @@ class _Backward:
         return while_any(lambda carry: carry[3], body, (stack, top.point, top.point.taken, running), top.point.y)[0]
 
     def _is_due(self, active: Array, point: Point, saved: Array) -> Array:
-        """Return whether the latest of the `saved` save times lies in the step from `point`."""
+        """Return whether the last of the first `saved` save times lies in the step from `point`."""
         ts = self.system.data.ts
         if ts is None:
             return jnp.array(False)
         return active & (saved > 0) & ((row(ts, jnp.maximum(saved - 1, 0)) > point.t) | (point.taken == 0))
 
     def _reverse_saves(self, adjoint: _Adjoint, is_due: Callable[[Array], Array], step: tuple) -> tuple:
-        """Reverse the saves inside a step, which is given as its interpolant's rows, its state and its two times.
+        """Pull back the seeds of the states that were saved inside a step.
 
-        Return the cotangents of `step`, those of the save times, and the number of saves that are left.
+        `step` holds the interpolant's coefficients, the state at the start, the start time and the end time. Return the
+        cotangents of `step`, those of the save times, and the number of save times that are left.
         """
         ts, seeds = self.system.data.ts, self.seeds.ys
         zeros = jax.tree.map(jnp.zeros_like, step)
@@ -202,14 +212,14 @@ class _Backward:
         def body(carry: tuple) -> tuple:
             total, ts_bar, saved = carry
             due, number = member_is_active(is_due(saved)), jnp.maximum(saved - 1, 0)
-            part, slope = jax.vjp(value, step, row(ts, number))[1](row(seeds, number))
-            total = select(due, jax.tree.map(jnp.add, total, part), total)
-            return total, with_row(ts_bar, jnp.where(due, number, len(ts)), slope), saved - due.astype(jnp.int32)
+            step_bar, time_bar = jax.vjp(value, step, row(ts, number))[1](row(seeds, number))
+            total = select(due, jax.tree.map(jnp.add, total, step_bar), total)
+            return total, with_row(ts_bar, jnp.where(due, number, len(ts)), time_bar), saved - due.astype(jnp.int32)
 
         return while_any(lambda carry: is_due(carry[2]), body, (zeros, adjoint.ts, adjoint.saved), step[1])
 
     def reverse(self, carry: tuple[_Stack, _Adjoint]) -> tuple[_Stack, _Adjoint]:
-        """Bring the last step that is left to the top, reverse it, and pop it."""
+        """Bring the latest step not yet reversed to the top, reverse it, and pop it."""
         stack, adjoint = self._refill(carry[0]), carry[1]
         point, active = self._top(stack).point, member_is_active(stack.has_steps)
         is_due = functools.partial(self._is_due, active, point)
@@ -245,7 +255,8 @@ def backward(
 ) -> Data:
     """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for `outputs`."""
     any_time = Inputs.of(perturbed).any_time
-    # A step sees `y0` and `t0` only through its own start, and the save times are reversed separately.
+    # `y0` and `t0` reach a step only through its starting state and time, and `_reverse_saves` handles the save times.
+    # So none of the three is among the inputs that each step is differentiated with respect to.
     flags = perturbed._replace(y0=False, t0=False, ts=None)  # type: ignore[arg-type]
     inputs = jax.tree.map(lambda flag, x: x if flag else None, flags, data._replace(ts=None))
 
@@ -258,6 +269,7 @@ def backward(
         return problem.solver.start(system_for(inputs).context(t, y), t, y)
 
     backward_pass, report = _Backward(system_for, inputs, any_time, store, seeds), termination.report
+    # The step that contains an event is taken outside the loop (`events.py`), so it is not reversed here.
     count = report.accepted - (report.status == Status.EVENT).astype(jnp.int32)
     top = jnp.where(report.ok, (count - 1) // store.stride, -1)
     memory, pullback = jax.vjp(start, inputs, data.t0, data.y0)

@@ -1,22 +1,23 @@
 """Warnings for two errors in the derivative of a solve that the control of its steps cannot prevent.
 
-Each has an `Observer`, which gathers evidence during the forward pass, and a function that warns of that evidence.
+Each error has an `Observer` (`driver.py`), which gathers evidence during the forward pass, and a function that warns of
+that evidence.
 
 **Unstable constant steps.** A state at rest stays at rest in steps of any size. So the solution can be right while a
 perturbation of it, and with that the derivative, grows in every step. The solve therefore carries a probe
-(`probes.py`), which here is a perturbation of `y0`. The trapezoidal rule, applied to the probe's slopes at both ends of
-a step, predicts its change. If the prediction misses by more than the probe's own size, the step does not resolve the
-mode that dominates the probe, and growth in that step comes from the method. A first-order method also amplifies
-oscillations that it does resolve. For such a method the miss is the local error, and the part of it along the probe is
-the spurious growth.
+(`probes.py`), which here is the derivative of the state along a random perturbation of `y0`. The trapezoidal rule,
+applied to the probe's slopes at both ends of a step, predicts the probe's change. If the prediction misses by more than
+the probe's own size, the step does not resolve the mode that dominates the probe, and growth in that step comes from
+the method. A first-order method also amplifies oscillations that it does resolve. For such a method the miss is the
+local error, and the part of it along the probe is the spurious growth.
 
-**Jumps of the field.** If the place of a jump depends on the differentiated inputs, the true derivative has a term for
-the shift of that place (the saltation matrix of hybrid systems). The derivative of the steps leaves that term out,
-however short they are. A jump is sought where one of the field's *decisions* changes. A decision is a discrete value,
-such as a comparison, a sign or an index, and the decisions are read from the field's jaxpr. When one differs between
-the ends of a step, bisection brackets a place where it changes on the straight line between them. The field jumps there
-if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)` from the continuous `where(y
-> 0, y, 0)`. A field that makes no decision costs nothing.
+**Jumps of the field.** If the time at which the solution crosses a jump depends on the differentiated inputs, the true
+derivative has a term for the shift of that time (the saltation matrix of hybrid systems). The derivative of the steps
+leaves that term out, however short they are. A jump is sought where one of the field's *decisions* changes. A decision
+is a discrete value, such as a comparison, a sign or an index, and the decisions are read from the field's jaxpr. When a
+decision differs between the ends of a step, bisection brackets a place where it changes on the straight line between
+them. The field jumps there if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)`
+from the continuous `where(y > 0, y, 0)`. If the field makes no decision, the solve does no extra work.
 """
 
 import functools
@@ -48,8 +49,8 @@ class Growth(NamedTuple):
     """Logarithms of the factors by which a perturbation of the state has grown."""
 
     total: Array
-    spurious: Array  # the recent growth that the method made, and not the equation
-    is_unstable: Array
+    spurious: Array  # the growth that is due to the method and not to the equation, never below 0
+    is_unstable: Array  # whether `spurious` has ever exceeded `_HARMFUL_GROWTH`
 
 
 def stability_observer(system: System) -> Observer | None:
@@ -68,11 +69,11 @@ def stability_observer(system: System) -> Observer | None:
         miss = after.y - before.y - h.astype(slope.dtype) * slope
         old, new = problem.group.rms(before.y), problem.group.rms(after.y)
         change = jnp.log(new / old)
-        total, resolved = growth.total + change, jnp.zeros_like(change)
+        total, first_order_growth = growth.total + change, jnp.zeros_like(change)
         if solver.order == 1:
-            resolved = jnp.where(total > 0, problem.group.mean(jnp.mean(miss * after.y)) / new**2, 0)
+            first_order_growth = jnp.where(total > 0, problem.group.mean(jnp.mean(miss * after.y)) / new**2, 0)
         unresolved = problem.group.rms(miss) > jnp.maximum(old, new)
-        spurious = jnp.maximum(growth.spurious + jnp.where(unresolved, change, resolved), 0)
+        spurious = jnp.maximum(growth.spurious + jnp.where(unresolved, change, first_order_growth), 0)
         return select(committed, Growth(total, spurious, growth.is_unstable | (spurious > _HARMFUL_GROWTH)), growth)
 
     return Observer(start, observe)
@@ -95,20 +96,24 @@ def warn_if_unstable(growth: Growth | None, ok: Array, system: System, results: 
 
 
 _STEP_FUNCTIONS = ("ceil", "floor", "round", "sign")
-# After so many halvings a continuous field changes across the bracket by 1/16,000 of its change over the step.
+# After this many bisections, a continuous field changes across the bracket by 1/16,000 of its change over the step.
 _HALVINGS = 14
-_LISTED_WITHIN = 4  # An entry of `jump_ts` may differ by so many roundings from the time that the field computes.
+# An entry of `jump_ts` may differ from the time that the field computes by this many times the resolution of time.
+_LISTED_WITHIN = 4
 
 Decisions = Callable[[Sequence[Array]], list[Array]]
 
 
 def _has_kind(kind: type, atom: Var | Literal) -> bool:
-    """Return whether the atom is an array whose type is of that kind, such as `np.floating`."""
+    """Return whether a jaxpr's variable or literal is an array with a dtype of that kind, such as `np.floating`."""
     return jnp.issubdtype(getattr(atom.aval, "dtype", object), kind)
 
 
 def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence, Decisions | None]:
-    """Return the atoms that an equation's decisions are read from, and the function that reads them, if any."""
+    """Return some variables of a jaxpr equation, and a function from their values to its decisions, or None.
+
+    `varies` says which of the equation's operands vary, in the sense of `_decisions`.
+    """
     name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
     varying_reals = [x for x in itertools.compress(eqn.invars, varies) if _has_kind(np.inexact, x)]
     if name in jax_compat.CUSTOM_DERIVATIVES or not varying_reals:
@@ -131,7 +136,7 @@ def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence,
 
 
 def _decisions_of_scan(eqn: JaxprEqn, body: Jaxpr, varies: list[bool]) -> Decisions | None:
-    """Return a reader of the stacked decisions of all iterations. Every carried value is taken to vary."""
+    """Return a function from a scan's operands to the decisions of all iterations. Carries count as varying."""
     num_consts, num_carry = scan_counts(eqn)
     first_sliced = num_consts + num_carry
     decide = _decisions(body, [*varies[:num_consts], *[True] * num_carry, *varies[first_sliced:]])
@@ -165,6 +170,7 @@ def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
                 readers.append((atoms, read))
     if not readers:
         return None
+    # This copy of the jaxpr returns the intermediate values that the decisions are computed from.
     exposing = jaxpr.replace(outvars=[atom for atoms, _ in readers for atom in atoms])
 
     def evaluate(inputs: Sequence[Array]) -> list[Array]:
@@ -200,9 +206,9 @@ def _differ(system: System, a: _Place, b: _Place) -> Array:
 
 
 def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Place, _Place]) -> tuple[_Place, _Place]:
-    """Bisect the interval between `ends` until it closely brackets a place where one of the field's decisions changes.
+    """Bisect the interval between `ends` until it closely brackets a change in one of the field's decisions.
 
-    If both halves hold such a place, the search goes on in the half across which the field changes more.
+    If both halves hold such a change, the search goes on in the half across which the field changes more.
     """
     scale = system.scale(ends[0].y, ends[1].y)
 
@@ -220,7 +226,8 @@ def _bracket(system: System, place: Callable[[Array], _Place], ends: tuple[_Plac
 
 def _jumps_between(system: System, field: Callable[[Array, Array], Array], low: _Place, high: _Place) -> Array:
     """Return whether each component of the field jumps across a bracket, by enough to matter."""
-    # The bracket may be a single rounding wide, so the places beside it are measured from its own ends.
+    # The field is also evaluated four bracket widths outside each end. The width is taken from the ends' actual values
+    # and not from their fractions, because rounding may have made it wider than the fractions say.
     beside = [jnp.stack([a - 4 * (b - a), b + 4 * (b - a)]) for a, b in ((low.t, high.t), (low.y, high.y))]
     outer = lax.map(lambda at: field(*at), beside)
     inner = jnp.stack([low.slope, high.slope])
@@ -237,7 +244,8 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
     jaxpr, layout, data = system.problem.field.jaxpr, system.problem.layout, system.data
     leaves = len(layout.shapes)
     input_decisions = _decisions(jaxpr, [*perturbed.constants, False, *[True] * leaves])
-    # The steps move with `t0` and with the listed jumps, and so seem to carry any other jump in time along with them.
+    # In a derivative, the steps' times shift with `t0` and with `jump_ts`. A jump at a fixed time then wrongly shifts
+    # with the step that contains it, so decisions on time count too.
     steps_move = perturbed.t0 or bool(perturbed.jumps)
     time_decisions = _decisions(jaxpr, [*[False] * len(perturbed.constants), steps_move, *[False] * leaves])
     if input_decisions is None and time_decisions is None:
@@ -248,7 +256,8 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
 
     def observe(jump: Jump, point: Point, attempt: Attempt, committed: Array) -> Jump:
         t, y, end, last = lax.stop_gradient((point.t, point.y, attempt.end, attempt.step.y))
-        # A jump at a listed time is accounted for, unless it moves with the inputs and the listed times do not.
+        # Clipping the time hides a jump that is in `jump_ts`, whose derivative is right. The exception is a jump that
+        # moves with the inputs while `jump_ts` is not differentiated, so then the inputs' decisions are not clipped.
         inside = system.clamp_from(t, _LISTED_WITHIN)
         for_inputs = inside if perturbed.jumps else lambda s: s
 

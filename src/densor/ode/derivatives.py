@@ -1,14 +1,16 @@
 """The solve as a differentiable JAX function.
 
 `run` has a `custom_jvp` rule. The rule first makes a forward pass, which controls the error of the derivative
-(`probes.py`) and stores what the adjoint will need. The tangent is then one linear call of the primitive in
-`primitive.py`. In forward mode, that call runs the jvp of the loop. In reverse mode, JAX transposes it to an adjoint
-from `checkpoints.py` or `backsolve.py`, or for some batches from `constant_steps.py`.
+(`probes.py`) and stores what the adjoint will need. The tangent of the outputs is then one call of the primitive in
+`primitive.py`, which is linear in the tangents of the inputs. In forward mode, that call runs the jvp of the loop. In
+reverse mode, JAX transposes it to an adjoint from `checkpoints.py` or `backsolve.py`, or for some batches from
+`constant_steps.py`.
 
 The forward pass, the tangent pass and the reruns between checkpoints all carry the same probe, so they take the same
-steps. When one of those calls is differentiated again, the primitive replaces it by a call with one more probe.
+steps. When one of those calls is differentiated again, the primitive replaces it by a call with one more probe, for the
+next order of derivative.
 
-An input is *perturbed* if the solve is differentiated by it. A *seed* is the cotangent of an output.
+An input is *perturbed* if the solve is differentiated with respect to it. A *seed* is the cotangent of an output.
 """
 
 import dataclasses
@@ -50,14 +52,16 @@ class _FlatFunction:
         return results
 
     def differentiated(self, perturbed: tuple[bool, ...]) -> "_FlatFunction":
-        """Return this function with one more probe, to control the error of its derivative by those leaves."""
+        """Return this function with one more probe, to control its derivative's error for the `perturbed` leaves."""
         data = jax.tree.unflatten(self.structure, perturbed[: self.structure.num_leaves])[0]
-        if not any(jax.tree.leaves(data)):  # It is linear in tangents and seeds, so the same steps will do.
+        # If only tangents or seeds are perturbed, the same steps will do, because the function is linear in those.
+        if not any(jax.tree.leaves(data)):
             return self
         problem = _nested(_with_probe(self.problem, Inputs.of(data)))
         return _flat(self.function, problem, self.statics, self.structure)
 
 
+# The cache returns one object for equal arguments, so that the primitive's own caches recognise it.
 _flat = functools.lru_cache(maxsize=256)(_FlatFunction)
 
 
@@ -74,7 +78,7 @@ def _call(function: Callable[..., PyTree], problem: Problem, statics: tuple, *tr
 
 
 def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
-    """Return the problem with the probes for one more derivative, by the `perturbed` inputs."""
+    """Return the problem with the probes for one more derivative, with respect to the `perturbed` inputs."""
     before = problem.probing
     if problem.has_constant_steps:  # The probe then only tests the stability of an explicit method.
         only_y0 = Probing(1, jax.tree.map(lambda _: False, perturbed)._replace(y0=True))
@@ -86,7 +90,7 @@ def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
 
 
 def _with_first_probe(problem: Problem, perturbed: Inputs, data: Data) -> Problem:
-    """Add a probe as `_with_probe` does, but allow for a field that has only a reverse mode."""
+    """Add a probe as `_with_probe` does, unless a `custom_vjp` in the field makes that impossible."""
     probed = _with_probe(problem, perturbed)
     if probed.probing is None or not problem.field.has_custom_vjp:
         return probed
@@ -118,7 +122,7 @@ def _primal(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
 
 
 def _forward(problem: Problem, perturbed: Inputs, data: Data) -> tuple[Outputs, Termination, list[PyTree]]:
-    """Solve for a derivative. Also return the adjoint's checkpoints and the evidence for the two warnings."""
+    """Run a derivative's forward pass. Also return the adjoint's checkpoints and the evidence for the two warnings."""
     system = system_of(problem, data)
     store = None if isinstance(problem.adjoint, BacksolveAdjoint) else checkpoints.observer(problem)
     return integrate(system, store, stability_observer(system), jump_observer(system, perturbed))
@@ -137,7 +141,7 @@ def _tangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved:
 
 
 def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, seeds: Outputs) -> tuple:
-    """Return the cotangents of the `perturbed` leaves of `data`, and the report of any backward solve."""
+    """Return the cotangents of the `perturbed` leaves of `data`, and `BacksolveAdjoint`'s report or else None."""
     outputs, termination, store = solved
     problem, flags = _without_stability_probe(problem), _like(data, perturbed)
     # An output that was not reached is NaN, and so its seed may be too.
@@ -171,14 +175,15 @@ class _BackwardPass:
         return raise_if_failed(result, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
 
     def for_batch(self, fixed: list[Array], axes: list[int | None], size: int) -> primitive.Function | None:
-        """Return the backward pass of a whole batch as one scan, or None if each member is to run its own adjoint.
+        """Return the backward pass of a whole batch as one scan, or None if each solve is to run its own adjoint.
 
-        `axes` are the batch axes of the `fixed` operands, followed by those of the tangents.
+        `fixed` holds the leaves of the data and of the forward pass. `axes` holds their batch axes, followed by those
+        of the tangents.
         """
         axes, tangent_axes = axes[: len(fixed)], axes[len(fixed) :]
         data_axes = tuple(None if axis is None else 0 for axis in axes[: len(self.perturbed)])
         inputs = list(zip(itertools.compress(range(len(fixed)), self.perturbed), tangent_axes, strict=True))
-        # The scan needs a batch of data, in which a shared input has a shared tangent.
+        # The scan needs some of the data to be batched, and every unbatched input to have an unbatched tangent.
         if not self.num_steps or 0 not in data_axes or any(axes[n] is None and axis is not None for n, axis in inputs):
             return None
         num_shared = sum(fixed[n].size for n, _ in inputs if axes[n] is None)
@@ -191,7 +196,8 @@ class _BackwardPass:
             data, (_, termination, _), seeds = self._unflatten(moved)
             problem, statics = _without_stability_probe(self.problem), (self.num_steps, self.perturbed, data_axes)
             result = _call(constant_steps.batch_cotangents, problem, statics, data, termination.report.ok, seeds)
-            # A batched input may have a shared tangent, as `y0 + offset` does.
+            # A batched input may have an unbatched tangent, as `y0 + offset` does if only `y0` is batched and only
+            # `offset` is differentiated. Its cotangent is then summed over the batch.
             pairs = zip(result, inputs, strict=True)
             return [x.sum(0) if axis is None and axes[n] is not None else x for x, (n, axis) in pairs]
 
@@ -202,7 +208,7 @@ class _BackwardPass:
 def run(problem: Problem, num_steps: int | None, data: Data) -> tuple[Outputs, Termination]:
     """Solve `problem`. `num_steps` is the count from `constant_steps.count_steps`, or None if it is not known.
 
-    The count is no part of `problem`, so that a solve need not be compiled again when only its times change.
+    The count is not part of `problem`, so that a solve need not be compiled again when only its times change.
     """
     return _call(_primal, problem, (), data)
 

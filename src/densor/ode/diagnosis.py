@@ -1,13 +1,15 @@
 """Detecting that a solve has stalled, and finding the cause.
 
-`check_window` runs after each window of attempts. It ends a solve that is *stuck*, which means that no further step is
-possible, or that has *stalled*. A stall needs three things. A huge number of steps must remain, even if the steps keep
-growing as they have so far. `diagnose` must show a cause. And both must have held for a long time, where less patience
-is given the more steps remain.
+`check_window` runs after each *window* of `WINDOW` attempted steps. It ends a solve that is *stuck*, which means that
+no further step is possible, or that has *stalled*. A stall needs three things. First, a huge number of steps must
+remain, even if the steps keep growing as they have so far. Second, `diagnose` must find a cause. Third, both must have
+held for many attempts: the more steps remain, the fewer attempts are required. Without a cause, only a far larger
+number of remaining steps ends the solve.
 
-`diagnose` evaluates the field around the current state, and looks for a blow-up, NaNs, a kink that traps the solution,
-a jump in time, a singularity or stiffness. Its tests are heuristics. Their thresholds, like those of the stall, are
-judgements that trade a late report against stopping a healthy solve. tests/ode/test_failures.py has cases of both.
+`diagnose` evaluates the field around the current state, and looks for a blow-up, NaNs, a *kink* (a surface where the
+field jumps or has infinite slope) that traps the solution, a jump in time, a singularity or stiffness. Its tests are
+heuristics. Their thresholds, like those of the stall, were chosen by hand, and trade a late report against stopping a
+healthy solve. tests/ode/test_failures.py has cases of both.
 """
 
 import functools
@@ -24,7 +26,7 @@ from densor.ode.problem import System, resolution
 from densor.ode.status import RUNNING, STATUS_OF, STUCK, Cause, Evidence, Status
 from densor.ode.stepping import Point
 
-_HALVINGS, _REACH = 14, 4  # A kink is sought by so many bisections of the path over so many steps.
+_HALVINGS, _REACH = 14, 4  # A kink is sought by 14 bisections of the path over the next 4 steps.
 _POWER_ITERATIONS = 6
 _HOPELESS_TOLERANCE = 0.01  # A tolerance under this fraction of the state's own rounding cannot be met.
 
@@ -34,12 +36,12 @@ class Symptoms(NamedTuple):
 
     h: Array  # a typical step size
     stuck: Array  # whether no further step is possible
-    nonfinite: Array
-    unconverged: Array
+    nonfinite: Array  # whether steps gave NaN or infinity
+    unconverged: Array  # whether Newton's iteration failed
 
 
 class Finding(NamedTuple):
-    """The outcome of one test. If it `holds`, then `cause` applies to the component where `size` is greatest.
+    """The outcome of one test. If it `holds`, then `cause` applies to the component where `abs(size)` is greatest.
 
     `measure` is the number to report. It is a scalar, or has an entry for each component.
     """
@@ -55,7 +57,7 @@ def no_evidence(y: Array) -> Evidence:
 
 
 def first_evidence(findings: list[Finding], y: Array, group: DeviceGroup) -> Evidence:
-    """Return the evidence of the first finding that holds, on any device of `group`."""
+    """Return the evidence of the first finding that holds. Among the devices of `group`, the lowest `Cause` wins."""
 
     def like_y(x: Array | int) -> Array:
         return lax.broadcast_in_dim(lax.convert_element_type(x, y.dtype), y.shape, range(np.ndim(x)))
@@ -95,6 +97,7 @@ class _Neighbourhood:
         times = t + self.h * np.array([-4, 4, 1, 8, 64, 0], t.dtype)
         states = y[None] + self.dt * np.array([0, 0, 1, 8, 64, _REACH], y.dtype)[:, None] * self.slope[None]
         self.before, self.later, *ahead, self.far = lax.map(lambda at: self.field(*at), (times, states))
+        # `ahead` is the nearest of those slopes that is not finite, or the farthest if all are finite.
         self.ahead = functools.reduce(lambda near, far: jnp.where(jnp.all(jnp.isfinite(near)), far, near), ahead)
 
     def size(self, x: Array) -> Array:
@@ -105,7 +108,7 @@ class _Neighbourhood:
         """Test for a surface across which the field jumps or has infinite slope, and which traps the solution.
 
         A stretch of the path ahead is bisected towards the greatest change. A smooth field's change halves with each
-        bisection, so a change that does not shrink marks such a surface.
+        bisection, so a change that shrinks far more slowly marks such a surface.
         """
         reach, far = _REACH * self.dt * self.slope, self.far
 
@@ -122,7 +125,7 @@ class _Neighbourhood:
         low, high, f_low, f_high = lax.fori_loop(0, _HALVINGS, halve, start)
         jump = self.size(f_high - f_low)
         steepening = (jump / self.size(high - low)) / (self.size(far - self.slope) / self.size(reach))
-        # A path that merely crosses a switch is healthy. One that is pushed back onto it is trapped.
+        # A path that merely crosses the surface is healthy. It is trapped if a step from the far side leads back.
         back = self.field(self.t, high + self.dt * f_high)
         trapped = self.size(back - f_low) < self.size(back - f_high)
         holds = (steepening > 16) & (jump * self.dt > 1e-3) & trapped
@@ -144,10 +147,11 @@ class _Neighbourhood:
         guess = np.cos(2.4 * np.arange(len(self.y))).astype(self.y.dtype)
         start = vary_like((guess, guess, jnp.zeros(2, self.y.dtype)), self.y)
         mode, before, rates = lax.fori_loop(0, _POWER_ITERATIONS, power, start)
-        rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])  # A complex pair makes the rates swing, so two are averaged.
+        rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])  # Complex eigenvalues make the rates swing, so average two.
         quiet = self.group.rms(self.dt * self.slope / (0.01 * jnp.abs(self.y) + 30 * self.scale)) < 1
         limiting = (rate * self.dt > 0.2) & quiet
-        # A mode that grows is not stiffness. If the state stays put all the same, it is being thrown across a pole.
+        # The iterates keep their sign only if the mode grows, and that is not stiffness. If the state hardly moves all
+        # the same, the steps are throwing it back and forth across a pole of the field.
         grows = jnp.max(jnp.abs(mode - before)) < 0.1
         singular = Finding(limiting & grows, Cause.SINGULAR, mode, self.slope)
         return [singular, Finding(limiting, Cause.STIFF, mode, rate)]
@@ -160,7 +164,7 @@ class _Neighbourhood:
 
 
 def _runaway(system: System, around: _Neighbourhood, stuck: Array) -> tuple[Finding, Finding]:
-    """Test for a slope that has grown far past its mean. The findings are a blow-up and a singularity."""
+    """Test a stuck solve for a slope far above its mean since `t0`. The findings are a blow-up and a singularity."""
     y, y0, slope = around.y, system.data.y0, around.slope
     sudden = (jnp.abs(slope) * (around.t - system.data.t0).astype(y.dtype) > 100 * jnp.abs(y - y0)) & (y != y0)
     growing = sudden & (jnp.abs(y) > 2 * jnp.abs(y0)) & (jnp.sign(y) == jnp.sign(slope))
@@ -188,12 +192,12 @@ def diagnose(system: System, t: Array, y: Array, symptoms: Symptoms) -> Evidence
 
 
 WINDOW = 256  # the number of attempts between checks
-_MIN_STREAK = 4 * WINDOW  # A cause must show for at least so many attempts.
-# A stall needs more remaining steps than the first number, and the product of those with the attempts spent must exceed
-# the second. Stiffness gets more patience, since it often passes and its steps are at least accurate.
+_MIN_STREAK = 4 * WINDOW  # A cause must show for at least this many attempts.
+# In a stall, the remaining steps exceed `_HUGE`, and their product with the attempts that showed a cause exceeds
+# `_PATIENCE`. Stiffness gets more patience, since it often passes and its steps are at least accurate.
 _HUGE, _PATIENCE = 1e5, 1e9
 _STIFF_HUGE, _STIFF_PATIENCE = 1e7, 1e14
-# A solve that has so many steps remaining, for so many attempts, is ended even without a cause.
+# A solve with this many steps remaining is ended even without a cause, once it has been slow for this many attempts.
 _ENDLESS_STEPS, _ENDLESS_ATTEMPTS = 1e12, 256 * WINDOW
 
 
@@ -214,7 +218,7 @@ class Window(NamedTuple):
 class StallMonitor(NamedTuple):
     """What is remembered from one window to the next."""
 
-    slow: Array  # the number of attempts in a row during which a huge number of steps remained
+    slow: Array  # the number of attempts in a row during which over `_HUGE` steps remained
     first_h: Array  # the mean step size when those attempts began
     streak: Array  # the number of those attempts that showed a cause, which decays while none shows
     evidence: Evidence
@@ -238,6 +242,8 @@ def check_window(
     h = lax.stop_gradient(t - window.t) / jnp.maximum(window.attempts, 1).astype(t.dtype)
     first_h = jnp.where(monitor.slow > 0, monitor.first_h, h)
     growth = (h / first_h - 1).astype(jnp.float32)
+    # Growing steps may soon be long, so the estimate is capped. `slow / growth` is the number of attempts that the step
+    # size needs to gain another `first_h`, at its rate of growth so far.
     remaining = jnp.minimum(
         ((t1 - t) / h).astype(jnp.float32), jnp.where(growth > 0, 2 * monitor.slow / growth, jnp.inf)
     )
@@ -245,20 +251,20 @@ def check_window(
     slow = running & enabled & ((t1 - t) > _HUGE * h)
 
     stuck = status == STUCK
-    often = Symptoms(h, stuck, 10 * window.nonfinite > window.attempts, 10 * window.unconverged > window.attempts)
+    frequent = Symptoms(h, stuck, 10 * window.nonfinite > window.attempts, 10 * window.unconverged > window.attempts)
     ended = (window.attempts > 0) & (stuck | (status == Status.MAX_STEPS) | (status == Status.MIN_STEP))
-    symptoms = select(ended & (status != Status.MAX_STEPS), last._replace(stuck=stuck), often)
+    symptoms = select(ended & (status != Status.MAX_STEPS), last._replace(stuck=stuck), frequent)
     evidence = compute_if(slow | ended, lambda: lax.stop_gradient(diagnose(system, t, y, symptoms)), no_evidence(y))
 
-    caused = slow & (evidence.cause != Cause.NONE)
-    streak = jnp.where(caused, monitor.streak + attempts, 0.9 * monitor.streak)
+    has_cause = slow & (evidence.cause != Cause.NONE)
+    streak = jnp.where(has_cause, monitor.streak + attempts, 0.9 * monitor.streak)
     huge = jnp.where(evidence.cause == Cause.STIFF, _STIFF_HUGE, _HUGE)
     patience = jnp.where(evidence.cause == Cause.STIFF, _STIFF_PATIENCE, _PATIENCE)
-    stalled = caused & (streak >= _MIN_STREAK) & (remaining > huge) & (streak * remaining > patience)
-    endless = slow & ~caused & (remaining > _ENDLESS_STEPS) & (monitor.slow > _ENDLESS_ATTEMPTS)
+    stalled = has_cause & (streak >= _MIN_STREAK) & (remaining > huge) & (streak * remaining > patience)
+    endless = slow & ~has_cause & (remaining > _ENDLESS_STEPS) & (monitor.slow > _ENDLESS_ATTEMPTS)
     evidence = select(endless, evidence._replace(cause=jnp.int32(Cause.ENDLESS)), evidence)
 
-    # The tolerance is tested again, because a state can grow until its absolute tolerance is below its rounding.
+    # The tolerance passed its test at `t0`, but the state may have grown until its rounding error is above `atol`.
     fails = (stuck & ended) | stalled | endless | (slow & (evidence.cause == Cause.TOLERANCE))
     updated = StallMonitor(jnp.where(slow, monitor.slow + attempts, 0), first_h, streak, evidence)
     return select(running | ended, updated, monitor), jnp.where(fails, status_of(evidence.cause), status)

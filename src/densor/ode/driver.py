@@ -1,8 +1,9 @@
 """The loop of a solve, which takes steps until the end, an event or a failure, and saves output on the way.
 
-There are two nested loops. The inner one makes a *window* of up to 256 attempts, and only counts what goes wrong. The
-outer one examines each window for a stall (`diagnosis.py`), which keeps that costly code out of the inner loop. A step
-is *committed* if its member is active, it is accepted, and it contains no event.
+There are two nested loops. The inner one makes a *window* of up to 256 attempted steps, and only counts what goes
+wrong. The outer one examines each window for a stall (`diagnosis.py`), which keeps that costly code out of the inner
+loop. Under `vmap` each solve is a *member*, and is *active* until it has ended or filled its window (`lockstep.py`). A
+step is *committed* if its member is active, the step is accepted, and it contains no event.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ _RECENT = 5  # the number of recent step sizes that an explanation lists
 
 
 class Observer(NamedTuple):
-    """A pair of functions that follow a solve with a state of their own, as the store of checkpoints does."""
+    """A pair of functions that gather something during a solve, such as checkpoints, in a state of their own."""
 
     start: Callable[[Point], PyTree]  # This makes the state from the first point.
     observe: Callable[[PyTree, Point, Attempt, Array], PyTree]  # The last argument says if the step is committed.
@@ -42,9 +43,9 @@ class _Loop(NamedTuple):
 
     point: Point
     status: Array
-    outputs: Outputs  # Each buffer has a spare last row, for the members that have nothing to write.
+    outputs: Outputs  # A member that has nothing to save writes to each buffer's spare last row.
     saved: Array  # the number of save times that have been passed
-    event_value: Array  # the event function's value, or 0 while that is within rounding of a zero at the start
+    event_value: Array  # the event function's value, held at 0 until it has left a zero at `t0`
     end: Array  # the end time of the last attempt
     recent: tuple[Array, ...]  # the sizes of the last attempts
     last: Symptoms  # what the last attempt showed
@@ -55,7 +56,7 @@ class _Loop(NamedTuple):
 
 
 def interpolant_if(needed: Array, system: System, t: Array, y: Array, h: Array, step: Step) -> Array:
-    """Return the coefficients of a step's interpolant if they are `needed` or the solve is dense, and else zeros."""
+    """Return the coefficients of a step's interpolant if `needed` or if all are kept (`dense`), and else zeros."""
 
     def compute() -> Array:
         return system.solver.interpolant(system.context(t, y), t, y, h, step.stages)
@@ -85,9 +86,9 @@ def _save(system: System, loop: _Loop, attempt: Attempt, committed: Array) -> tu
     if ts is not None and outputs.ys is not None:
         ys, saved = while_any(lambda carry: is_due(carry[1]), save_one, (outputs.ys, saved), point.y)
         outputs = outputs._replace(ys=ys)
-    place = jnp.where(committed, point.taken, problem.capacity)
+    step_index = jnp.where(committed, point.taken, problem.capacity)
     evaluations = problem.solver.interpolant_evaluations * (due | problem.dense).astype(jnp.int32)
-    return outputs.with_step(place, attempt.end, attempt.step.y, rows), saved, evaluations
+    return outputs.with_step(step_index, attempt.end, attempt.step.y, rows), saved, evaluations
 
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
@@ -118,7 +119,8 @@ def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: 
         defined = group.all(~jnp.isnan(value))
         attempt = attempt._replace(accepted=attempt.accepted & defined, finite=attempt.finite & defined)
         fires = attempt.accepted & group.any(events.crosses(system, event_value, value))
-        # An event function with a jump, such as a sign, may never exceed its noise. It is trusted after a few steps.
+        # After a zero at `t0`, the value counts once it exceeds `noise`. For a function that jumps, such as a sign,
+        # `noise` can be the whole jump, and the value may never exceed it. So the value also counts after 8 steps.
         has_left = (event_value != 0) | (jnp.abs(value) >= noise) | (point.taken >= 8)
         event_value = jnp.where(attempt.accepted & ~fires & has_left, value, event_value)
     committed = active & attempt.accepted & ~fires
@@ -143,7 +145,8 @@ def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: 
 def _check_start(system: System, point: Point, event_value: Array) -> Evidence:
     """Return the evidence for anything that is wrong before the first step.
 
-    This catches traced arguments. Concrete ones were checked earlier, with better messages.
+    Concrete times and tolerances were checked earlier, with better messages. This catches traced ones, and also tests
+    the state, the field and the event function at `t0`.
     """
     data = system.data
     times = jnp.concatenate([jnp.ravel(t) for t in (data.t0, data.ts, data.t1) if t is not None])
@@ -156,8 +159,8 @@ def _check_start(system: System, point: Point, event_value: Array) -> Evidence:
     if system.problem.has_constant_steps and system.problem.max_steps is None:
         flags[Cause.ENDLESS] = data.t1 - data.t0 > 2.0**31 * point.h
     if (group := system.group).axes:
-        shared = jnp.concatenate([jnp.ravel(t) for t in (times, data.direction, data.dt0, data.jumps) if t is not None])
-        flags[Cause.BAD_GROUP] = jnp.any(group.min(shared) != group.max(shared))
+        joined = jnp.concatenate([jnp.ravel(t) for t in (times, data.direction, data.dt0, data.jumps) if t is not None])
+        flags[Cause.BAD_GROUP] = jnp.any(group.min(joined) != group.max(joined))
     findings = [
         *(Finding(holds, cause) for cause, holds in flags.items()),
         nonfinite_in(Cause.BAD_STATE, point.y),

@@ -1,8 +1,9 @@
 """Events: detecting that the event function has changed sign, and locating the root.
 
 The loop only detects the change, and stops before the step that contains it. That step is then taken again outside the
-loop, and cut at the root, which bisection finds on the step's interpolant. Newton steps that leave the root's value
-unchanged give it the derivative of the implicit function theorem. So plain JAX can differentiate this step.
+loop, and cut at the root, which bisection finds on the step's interpolant. Bisection has no useful derivative, so
+Newton steps follow, of which only the derivative is kept. It is the one that the implicit function theorem gives. So
+JAX can differentiate the cut step without a custom rule.
 """
 
 import jax
@@ -17,8 +18,8 @@ from densor.ode.solvers.base import interpolate, materialize
 from densor.ode.status import Outputs, Status, Termination
 from densor.ode.stepping import Point
 
-# At the start, the event function counts as 0 if so many roundings of the state could bring it there. The band is
-# narrow because a wider one dropped real events in float32.
+# At the start, the event function counts as 0 if a relative change in the state of this many machine epsilons could
+# make it 0. The band is narrow because a wider one dropped real events in float32.
 _ROUNDINGS = 2
 
 
@@ -29,10 +30,11 @@ def crosses(system: System, before: Array, now: Array) -> Array:
 
 
 def value_at_start(system: System, point: Point) -> tuple[Array, Array]:
-    """Return the event function's value at the start, and its noise. A value within the noise is returned as 0.
+    """Return the event function's value at the start, and its rounding noise. A value within the noise becomes 0.
 
-    A solve that is restarted from an event begins within rounding of the zero, on either side. The noise is measured on
-    states that are a few roundings away. They follow three patterns, since any one might leave the function unchanged.
+    A solve that is restarted from an event begins within rounding of the zero, on either side. The noise is the largest
+    change in the function when the state is nudged by `_ROUNDINGS` epsilons. Three directions are tried, since any
+    single one might leave the function unchanged.
     """
     t, y, h, slope = lax.stop_gradient((point.t, point.y, point.h, system.solver.slope(point.memory)))
     h = jnp.minimum(h, lax.stop_gradient(system.data.t1) - t).astype(y.dtype)
@@ -46,10 +48,11 @@ def value_at_start(system: System, point: Point) -> tuple[Array, Array]:
 
 
 def _project_onto_root(system: System, elsewhere: Array, t: Array, h: Array, y: Array, velocity: Array) -> Array:
-    """Move the state along its path by Newton steps, until the event function is 0 to the state's own rounding.
+    """Move the state along its path by Newton steps, so that the event function is 0 to the state's own rounding.
 
-    The interpolant has the rounding error of the state at the start of the step, which may be far larger than `y`. A
-    solve that is restarted from here could not tell that from a real distance to the zero.
+    The interpolant has the rounding error of the state at the start of the step, and that state may be far larger than
+    `y`. A solve that is restarted from `y` could not tell such an error from a real distance to the zero. `elsewhere`
+    is true on a device whose own event function did not fire.
     """
     t, h, y, velocity = lax.stop_gradient((t, h, y, velocity))
     limit = (jnp.finfo(y.dtype).eps ** 0.5 * h + 4 * resolution(t)).astype(y.dtype)
@@ -95,6 +98,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
         inside = (jnp.arange(len(data.ts)) >= termination.saved) & (data.ts <= end)
         ys = jax.vmap(state)(jnp.where(inside, data.ts - t, 0))
         outputs = outputs._replace(ys=jnp.where(inside[:, None], ys, outputs.ys))
+    # The interpolant is a polynomial in the fraction of the step, so it is rescaled to the shortened step.
     shrunk = jnp.stack([row * (elapsed / h).astype(y.dtype) ** k for k, row in enumerate(rows)])
     return outputs.with_step(last, end, outputs.y, shrunk)
 
@@ -102,6 +106,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
 def end_at_event(problem: Problem, data: Data, outputs: Outputs, termination: Termination) -> Outputs:
     """Return the loop's outputs, continued up to the event if one has ended the solve."""
     fired = termination.report.status == Status.EVENT
-    # A member with no event may compute NaNs here, and none of them may reach its cotangents.
+    # Under `vmap`, a solve with no event also runs `_cut_step`, and may get NaNs there. Stopping the gradient keeps
+    # them out of its cotangents.
     gated = select(fired, (data, outputs), lax.stop_gradient((data, outputs)))
     return compute_if(fired, lambda: _cut_step(problem, *gated, termination), outputs)

@@ -1,6 +1,7 @@
 """Checks of the arguments of `solve`, and their conversion to the types that the solve uses.
 
-Only concrete values can be checked here. The loop in `driver.py` checks traced ones when it runs.
+Shapes and types are always checked here, but values only if they are concrete. `driver.py` checks traced values at run
+time.
 """
 
 from typing import cast
@@ -22,7 +23,7 @@ def is_concrete(*values: PyTree) -> bool:
 
 
 def _numeric(name: str, value: object, kinds: str) -> ArrayLike:
-    """Return `value` as an array or a Python number. Raise unless its NumPy kind of type is among `kinds`."""
+    """Return `value` as an array or a Python number. Raise unless its `dtype.kind` is one of the letters in `kinds`."""
     numbers = value if type(value) in (int, float, complex) else unsharded(as_array(name, value))
     dtype = numbers.dtype if hasattr(numbers, "dtype") else np.dtype(type(value))
     if ("f" if jnp.issubdtype(dtype, jnp.floating) else getattr(dtype, "kind", "")) not in kinds:
@@ -44,7 +45,7 @@ def state_leaves(y0: PyTree) -> tuple[list[ArrayLike], PyTreeDef]:
 
 
 def state_types(leaves: list[ArrayLike]) -> list[np.dtype]:
-    """Return the type of each leaf. An untyped leaf follows the widest typed one, or else JAX's default."""
+    """Return each leaf's dtype. An untyped leaf gets the precision of the widest typed one, or else JAX's default."""
     typed = [jnp.finfo(jax.typeof(leaf).dtype).dtype for leaf in leaves if not is_untyped(leaf)]
     real = max(typed, key=lambda dtype: dtype.itemsize, default=jax.dtypes.canonicalize_dtype(float))
     untyped = {False: real, True: np.promote_types(real, np.complex64)}
@@ -77,7 +78,10 @@ def times(given: dict[str, object], default: np.dtype) -> dict[str, jax.Array | 
 
 
 def _check_span(given: dict, rounded: dict) -> None:
-    """Raise if a time is not finite, if `dt0` is 0, or if rounding has changed the length of the span."""
+    """Raise if a concrete time is not finite, if `dt0` is 0, or if rounding changes `t1 - t0` by over 0.1%.
+
+    An entry of `jump_ts` may be infinite.
+    """
     for name, value in rounded.items():
         if is_concrete(value) and not (np.isfinite(value) | (name == "jump_ts") & np.isinf(value)).all():
             raise ValueError(f"`{name}` must be finite in {value.dtype}, but it is {given[name]}.")
@@ -93,6 +97,7 @@ def _check_span(given: dict, rounded: dict) -> None:
 
 
 def _check_saves(times: dict) -> None:
+    """Raise if concrete save times are unsorted, or outside the span by more than rounding."""
     if "saveat" not in times or not is_concrete(times["saveat"], times["t0"], times["t1"]):
         return
     ts, t0, t1 = (np.asarray(times[name]) for name in ("saveat", "t0", "t1"))
@@ -124,7 +129,7 @@ def tolerance(name: str, given: PyTree, layout: FlatLayout) -> ArrayLike | list[
 
 
 def checked_tolerance(name: str, given: object, shape: tuple[int, ...]) -> ArrayLike:
-    """Return the tolerance of one leaf. Raise if it is negative or does not broadcast to the leaf's `shape`."""
+    """Return the tolerance of one leaf. Raise if it does not broadcast to `shape`, or is concrete and not >= 0."""
     value = _numeric(name, given, "iuf")
     trailing = zip(reversed(np.shape(value)), reversed(shape), strict=False)
     if np.ndim(value) > len(shape) or any(size not in (1, full) for size, full in trailing):
@@ -135,17 +140,17 @@ def checked_tolerance(name: str, given: object, shape: tuple[int, ...]) -> Array
 
 
 def check_field(output: FlatLayout, state: FlatLayout) -> None:
-    """Raise unless the field's `output` has the structure and the shapes of the state, and is real where that is."""
+    """Raise unless the field's `output` has the state's structure and shapes, and is real for each real leaf."""
     if output.tree != state.tree:
         differing = sorted(set(output.names) ^ set(state.names))
         where = f" They differ at {differing[0]}." if differing else ""
         raise ValueError(f"`f` must return the structure of `y0`, {state.tree}, but it returned {output.tree}.{where}")
     leaves = zip(state.names, output.shapes, state.shapes, output.dtypes, state.dtypes, strict=True)
-    for name, shape, wanted, dtype, kind in leaves:
+    for name, shape, wanted, dtype, state_dtype in leaves:
         if shape != wanted:
             raise ValueError(f"`f` returned shape {shape} for {name}, which has shape {wanted}.")
-        if dtype.kind == "c" and kind.kind != "c":
-            raise TypeError(f"`f` returned {dtype} for {name}, which is {kind}. Make that leaf of `y0` complex.")
+        if dtype.kind == "c" and state_dtype.kind != "c":
+            raise TypeError(f"`f` returned {dtype} for {name}, which is {state_dtype}. Make that leaf of `y0` complex.")
 
 
 def check_event(output: FlatLayout) -> None:

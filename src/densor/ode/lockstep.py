@@ -1,13 +1,14 @@
 """Control flow and collectives that keep the members of a batch, or a group of devices, in lockstep.
 
-A *member* is one of the solves of a `vmap`. A batched `lax.while_loop` copies all that it carries at every iteration,
-and a batched `lax.cond` runs both branches. In `while_any` and `compute_if` the batch decides together instead, and a
-member that has nothing to do ignores the result. Both stay well typed under `shard_map`.
+A *member* is one of the solves of a `vmap`. A batched `lax.while_loop` selects between the old and the new value of its
+whole carry at every iteration, and a batched `lax.cond` runs both branches. In `while_any` and `compute_if` the batch
+decides together instead, and a member that has nothing to do ignores the result. Both functions also keep the types of
+their values consistent under `shard_map`.
 
 If a field uses a collective such as `lax.pmean`, several devices hold the parts of one system. A collective waits until
 every device along its axes has reached it. Those devices must therefore evaluate the field equally often and at the
-same times. They do so because the solve makes every decision from values that a `DeviceGroup` has agreed on. The
-members of a `vmap` with an `axis_name` need the same agreement, or a collective would mix different times.
+same times. They do so because the solve makes every decision from values that `DeviceGroup` has reduced over all of
+them. The members of a `vmap` with an `axis_name` need the same agreement, or a collective would mix different times.
 """
 
 import functools
@@ -59,7 +60,7 @@ mlir.register_lowering(_member_is_active_p, lambda ctx, active: [mlir.ir_constan
 
 
 def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Array) -> Tree:
-    """Run `body` while any member is `active`. The body must leave the other members unchanged.
+    """Run `body` while any member is `active`. The body must leave the inactive members' carry unchanged.
 
     Under `shard_map`, the carry is typed as varying among devices wherever `like` does.
     """
@@ -67,7 +68,7 @@ def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], sta
 
 
 def compute_if(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """Return `compute()` where `condition` holds and `otherwise` elsewhere. It computes only if a member needs it."""
+    """Return `compute()` where `condition` holds and `otherwise` elsewhere. It runs only if a member needs it."""
     default = vary_like(otherwise, condition)
     needed = any_member(condition)
     return lax.cond(needed, lambda: vary_like(select(condition, compute(), default), default), lambda: default)
@@ -97,7 +98,10 @@ def collective_axes(jaxpr: Jaxpr) -> frozenset[Hashable]:
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    """The devices that hold one system and take the same steps. With no axes, no method communicates."""
+    """The devices that hold the parts of one system, and so take the same steps.
+
+    `axes` are the named axes, of a mesh or of a `vmap`, along which they lie. With none, no method communicates.
+    """
 
     axes: tuple[Hashable, ...] = ()
 
@@ -128,7 +132,7 @@ class DeviceGroup:
         return jnp.sqrt(self.mean(jnp.mean(jnp.square(x))))
 
     def from_lowest_rank(self, rank: Array, tree: Tree) -> Tree:
-        """Return, on every device, the `tree` of the first device whose `rank` is lowest."""
+        """Return, on every device, the `tree` of the device with the lowest score `rank`, or the first in a tie."""
         if not self.axes:
             return tree
         chosen = jnp.argmin(self.gather(rank[None]))

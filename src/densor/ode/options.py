@@ -13,13 +13,14 @@ Times = ArrayLike | Sequence[ArrayLike]
 
 @dataclass(frozen=True)
 class PIDController:
-    """Adaptive steps that keep the estimated error within the tolerances, by Soderlind's digital filters.
+    """Adaptive steps that keep the estimated error within the tolerances, by Soderlind's PID control of their size.
 
     Attributes:
         pcoeff, icoeff, dcoeff: the proportional, integral and derivative gains. A gain that is left out takes the
             solver's default. (0, 1, 0) is the classical controller. A larger `pcoeff` and a smaller `icoeff` give
             smoother steps and fewer rejections.
-        dtmin: the solve fails with `MIN_STEP` if a step this short is rejected.
+        dtmin: the solve fails with `MIN_STEP` if a step this short is rejected. Only a step that ends at `t1` or at a
+            jump can be shorter.
         dtmax: the longest step that may be taken.
     """
 
@@ -31,7 +32,7 @@ class PIDController:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            # The controller is part of the key of a compiled solve, so an array will not do even if it has no axes.
+            # The controller is part of the cache key of a compiled solve, so it must be hashable. A 0-d array is not.
             if not isinstance(value, bool | None) and (not is_real_number(value) or value.__hash__ is None):
                 raise TypeError(f"`{name}` must be a Python number or None, not {type(value).__name__}.")
             if value is not None and not (math.isfinite(value) or (name, value) == ("dtmax", math.inf)):
@@ -45,7 +46,7 @@ class PIDController:
 
 @dataclass(frozen=True)
 class ConstantStep:
-    """Steps of size `dt0`, with no control of the error. A step that ends at `t1` or at a jump may be shorter."""
+    """Steps of size `dt0`, with no control of the error. The last step, and those beside a jump, may be shorter."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +54,8 @@ class SaveAt:
     """The output that a solve keeps besides its last state.
 
     Attributes:
-        ts: times, in the order of the solve, at which to save the state. The method's interpolant gives the values.
-        steps: whether to save the start and the end of every accepted step.
+        ts: times, sorted from `t0` to `t1`, at which to save the state. The method's interpolant gives the values.
+        steps: whether to save the initial state, and the state after every accepted step.
         dense: whether to keep every step's interpolant, for `Solution.evaluate`.
 
     Under `jit`, `grad` or `vmap`, `steps` and `dense` need `max_steps`.
@@ -73,8 +74,8 @@ class SaveAt:
 class Event:
     """A condition that ends the solve: the real number `g(t, y, args)` changes sign.
 
-    With `direction` 1 only a rise counts, and with -1 only a fall, in the order of the solve. A zero at `t0` does not
-    count.
+    With `direction` 1 only a rise through 0 counts, and with -1 only a fall, as seen on the way from `t0` to `t1`. A
+    zero at `t0` does not count.
     """
 
     g: Callable[..., ArrayLike]
@@ -92,7 +93,8 @@ class CheckpointAdjoint:
     """Gradients of the steps that were taken, from a fixed number of stored states and recomputation between them.
 
     Attributes:
-        checkpoints: how many states to store. The default is as many as fit in 8 MiB, but from 24 to 512.
+        checkpoints: how many states to store. The default is as many as fit in 8 MiB, but from 24 to 512. If the solve
+            saves its steps or a dense solution, every step is stored instead.
     """
 
     checkpoints: int | None = None
@@ -106,5 +108,5 @@ class CheckpointAdjoint:
 class BacksolveAdjoint:
     """Gradients from solving the state and its adjoint backwards, in constant memory.
 
-    A backward pass that fails, or that does not retrace the forward solution, is reported as a failure.
+    It is reported as a failure if the backward solve fails, or if its state drifts away from the forward solution.
     """

@@ -1,15 +1,16 @@
 """The primitive `ode_loop`, which calls a function that contains unbounded loops.
 
 JAX can batch such a function and push tangents through it, but cannot transpose it. So a call that is linear in its
-last operands may carry a transpose of its own. Any other attempt at reverse mode gets an error that says what to do.
-The primitive also keeps each loop in one piece until lowering, where a small one is compiled as one native function.
+last operands may carry a transpose of its own. Transposing a call that has none raises an error that says what to do.
+The primitive also keeps each loop in one piece until lowering, where a small loop can be compiled into a single
+function of machine code (`whole_loops`).
 
 The parameters of the primitive are:
 
 - `function`: a `Function`. The rules for `jvp` and `vmap` wrap it in `Tangent` and `_Batched`.
-- `traced`: a function that returns its jaxpr, or None if it has not been traced yet.
-- `types`, `side_effects`, `axis_names`: its result types, its effects, and the axes that its collectives use.
-- `transpose`: None, or the transpose and the number of leading operands in which the call is not linear.
+- `traced`: a closure that returns the jaxpr of `function`, or None if that has not been traced yet.
+- `types`, `side_effects`, `axis_names`: the result types and effects of `function`, and its collectives' axes.
+- `transpose`: a `Transpose`, or None.
 """
 
 import dataclasses
@@ -71,8 +72,9 @@ def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Calla
     """Return a function that gives the jaxpr of `function`.
 
     JAX looks inside any jaxpr among a primitive's parameters, and expects rules for what it finds. The closure hides
-    the jaxpr from that search. The trace is reused even under `jaxprs.fresh_traces`, since it reads no data of the
-    user's.
+    the jaxpr from that search. `_context` only extends the cache key. The jaxpr is reused even under
+    `jaxprs.fresh_traces`, which turns off JAX's own caches. That is safe because the user's functions are already
+    jaxprs, with all their data as arguments.
     """
     traced = _trace(function, types)
     return lambda: traced
@@ -97,9 +99,9 @@ def call(function: Function, axis_names: tuple, *args: Array) -> list[Array]:
 def linear_call(
     function: Function, transpose: Transpose | None, args: list[Array], like: list[Array], effects: Set, axes: tuple
 ) -> list[Array]:
-    """Return `function(*args)`, typed as tangents of `like`. The function is traced only if it is run.
+    """Return `function(*args)`, typed as tangents of `like`, without tracing `function` yet.
 
-    In reverse mode it never is, because `transpose` is called in its place.
+    It is traced when the call is lowered or batched. Reverse mode never runs it, and calls `transpose` in its place.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     signature = {"types": types, "side_effects": effects, "axis_names": axes}
@@ -111,8 +113,8 @@ def linear_call(
 def _differentiated(function: Function, perturbed: tuple[bool, ...]) -> Function:
     """Return the function to run in place of `function` when its `perturbed` arguments are differentiated.
 
-    A function may offer one, with results of the same types, through a method `differentiated`. A solve does so to take
-    steps that also suit the new derivative.
+    A function may offer such a replacement, with results of the same types, through a method `differentiated`. A solve
+    does so to take steps that also suit the new derivative.
     """
     return function.differentiated(perturbed) if hasattr(function, "differentiated") else function
 
@@ -198,8 +200,8 @@ def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **para
         args, axes = list(args), list(axes)
         summing = function.for_batch(args[:count], axes, size) if hasattr(function, "for_batch") else None
         transpose = Transpose(summing or _Batched(function, tuple(axes[:count]), size, name), count)
-        # Unless the transpose does the summing, each member gets a copy of an unbatched tangent. JAX transposes that
-        # broadcast to a sum over the members.
+        # Unless the transpose does the summing, an unbatched tangent is broadcast over the batch. JAX transposes that
+        # broadcast to a sum over the batch.
         for n in range(count, len(args)):
             if axes[n] is not None or not summing:
                 args[n], axes[n] = batching.bdim_at_front(args[n], axes[n], size), 0
@@ -217,9 +219,10 @@ def _impl(*args: Array, function: Function, **_: object) -> list[Array]:
 def _lower(on_cpu: bool, ctx: mlir.LoweringRuleContext, *args: object, **params: Any) -> Sequence:
     def run(*args: Array) -> list[Array]:
         jaxpr = params["traced"]() if params["traced"] else _trace(params["function"], args)
-        # On jax 0.10, XLA loses the symbol of the native function when it partitions a program among devices.
-        is_native = on_cpu and not jax_compat.is_partitioned(ctx)
-        return as_one_function(jaxpr, *args) if is_native else jaxpr_as_fun(jaxpr)(*args)
+        # On jax 0.10, XLA loses the symbol of a function from `as_one_function` when it partitions a program among
+        # devices.
+        compiles_whole = on_cpu and not jax_compat.is_partitioned(ctx)
+        return as_one_function(jaxpr, *args) if compiles_whole else jaxpr_as_fun(jaxpr)(*args)
 
     return mlir.lower_fun(run)(ctx, *args)
 

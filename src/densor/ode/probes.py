@@ -1,11 +1,12 @@
 """Error control for the derivatives of a solve, by tangents that are carried beside the state.
 
 Steps that suit the state need not suit its derivatives: a component at rest allows steps far beyond the method's
-stability limit, and a term whose parameter is 0 is never resolved. So a differentiated solve carries a *probe*: the
-derivative of the state along one fixed, pseudo-random direction in the inputs that are being differentiated. Each step
-is differentiated along the probe, and the derivative of its error estimate is the probe's own error estimate. A step is
-accepted only if both are within the tolerances. This is the error test of forward sensitivity analysis (as in
-Hindmarsh et al., "SUNDIALS", 2005), for one random combination of the sensitivities in place of each of them.
+stability limit, and in y' = p sin(100 t) with p = 0 the steps ignore the oscillation that dy/dp follows. So a
+differentiated solve carries a *probe*: the derivative of the state along one fixed, pseudo-random direction in the
+inputs that are being differentiated. Each step is differentiated along the probe, and the derivative of its error
+estimate is the probe's own error estimate. A step is accepted only if the state's error and the probe's are both within
+the tolerances. This is the error test of forward sensitivity analysis (as in Hindmarsh et al., "SUNDIALS", 2005), for
+one random combination of the sensitivities in place of each of them.
 
 A random combination has about the norm of the gradient, and its error about the norm of the gradient's error. The
 direction does not depend on the user's tangents or cotangents, so forward and reverse mode take the same steps and
@@ -32,30 +33,33 @@ from densor.ode.solvers.base import Step
 
 Extra = TypeVar("Extra")
 
-# A longer direction repeats these numbers, which keeps large constants out of the compiled code. The count is a prime,
-# so that the repetition does not line up with the rows of a matrix.
+# A direction has at most this many different numbers and then repeats them, which keeps large constants out of the
+# compiled code. The count is a prime, so that the repetition does not line up with the rows of a matrix.
 _RANDOM_NUMBERS = 8191
-# A probe's relative tolerance is at least so many roundings. Its error estimate is noise below a few of them.
+# A probe's relative tolerance is at least this many machine epsilons. Below a few epsilons, its error estimate is
+# rounding noise.
 _MIN_ROUNDINGS = 8
 # A probe's absolute tolerance is this fraction of `atol`. A derivative that has decayed to 0 is left with an error of
 # several tolerances, because steps at the edge of stability underestimate their error. The fraction keeps that error
 # under `atol`.
 _ABSOLUTE_FRACTION = 1 / 32
 # Noise of this size, in units of the tolerance, is added to a probe after each step. It is too small to shorten a
-# stable step, and large enough that an unstable mode shows before it has grown more than a thousandfold. The noise
+# stable step, and large enough that an unstable mode reaches the tolerance once it has grown a thousandfold. The noise
 # repeats after a prime number of steps.
 _NOISE, _NOISE_PERIOD = 1e-3, 509
-# Steps stay within this fraction of a method's stability limit, where Tsit5 and Dopri5 damp a mode to a third.
+# Steps stay within this fraction of a method's stability limit, where a step of Tsit5 or Dopri5 damps a mode to a
+# third.
 _STABILITY_MARGIN = 0.8
 
 
 class StepState(NamedTuple):
-    """The time, the state and the solver's memory, from which a step is computed.
+    """The time, the state and what the solver carries between steps (its *memory*). A step starts from these.
 
-    A probe is a derivative of these three. It has the same type, as JAX requires of a tangent.
+    A probe is a derivative of these three. It is a `StepState` too, because JAX requires a tangent to have the
+    structure of its primal.
     """
 
-    t: PyTree  # It is None in a probe if no time is differentiated, since the field need not have a derivative by time.
+    t: PyTree  # None in a probe if no time is differentiated, since the field need not be differentiable in time
     y: Array
     memory: PyTree
 
@@ -85,9 +89,9 @@ def with_perturbation(system: System) -> System:
 
 
 def _derivatives(function: Callable[..., tuple[PyTree, Extra]], path: Sequence[PyTree]) -> tuple[list[PyTree], Extra]:
-    """Return the value and the derivatives of `function` along a path, and the function's second result.
+    """Return the value and the derivatives of `function`'s first result along a curve, and its second result.
 
-    `path` holds the path's own value, followed by its derivatives in rising order.
+    `path` holds a point on the curve of arguments, followed by the curve's derivatives there in rising order.
     """
     if len(path) == 1:
         value, extra = function(path[0])
@@ -98,7 +102,7 @@ def _derivatives(function: Callable[..., tuple[PyTree, Extra]], path: Sequence[P
 
 
 def _differentiate(system: System, function: Callable[..., tuple[PyTree, Extra]], path: list) -> tuple[list, Extra]:
-    """Return what `_derivatives` does. A `custom_vjp` has no forward mode, so then transpose the reverse mode."""
+    """Return what `_derivatives` does. If the field has a `custom_vjp`, transpose its vjp in place of a jvp."""
     if not (system.problem.probing and system.problem.probing.lacks_forward_mode):
         return _derivatives(function, path)
     point, tangent = path
@@ -113,7 +117,7 @@ def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System,
     """
     assert system.problem.probing and system.perturbation
     t, any_time = path[0].t, system.problem.probing.perturbed.any_time
-    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # These two act through the probes.
+    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # These two are the probe's initial value.
     perturbed, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
     values = subtrees(structure, Inputs.of(system.data))
 
@@ -126,6 +130,7 @@ def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System,
 
     speeds = [part for part in perturbed if part is not None]
     start = [x for part, x in zip(perturbed, values, strict=True) if part is not None]
+    # The inputs move along a straight line, so their derivatives after the first are 0.
     straight_line = [start, speeds, *[list(map(jnp.zeros_like, speeds))] * (len(path) - 2)]
     points = [StepState(point.t if any_time else None, point.y, point.memory) for point in path]
     return _differentiate(system, moved, vary_like(list(zip(straight_line, points, strict=True))))
@@ -134,7 +139,8 @@ def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System,
 def _tolerance(system: System, y: Array, size: Array) -> Array:
     """Return the tolerance of each component of a probe with that `size`, at the state `y`.
 
-    The absolute part is the state's own, for a change in the parameters by their own size or by 1, whichever is more.
+    A probe is a change in the state per unit change in the inputs. So its absolute tolerance is derived from the
+    state's, divided by a typical change in the parameters: their smallest magnitude, but at least 1.
     """
     assert system.perturbation
     data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.solver.probe_tolerance
@@ -173,7 +179,7 @@ def complete_probes(system: System, t: Array, y: Array, probes: tuple[StepState,
         return system.solver.start(system.context(at.t, at.y), at.t, at.y), None
 
     path = [StepState(t, y, None), *(probe._replace(memory=None) for probe in probes)]
-    # The field may have no derivative at the start alone, as sqrt(y) has none at 0.
+    # The field's derivative may be infinite at the start and finite after it, as that of sqrt(y) is from y = 0.
     derivatives = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
     complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, derivatives, strict=True))
     return lax.stop_gradient(vary_like(tuple(complete), y))
@@ -208,7 +214,8 @@ def step_with_probes(
         t = taken.end if probing.perturbed.any_time else None
         return (StepState(t, taken.step.y, taken.memory), taken.step.errors), taken
 
-    # When this solve is itself differentiated, the probes must stay out of that derivative. So the step is taken twice.
+    # When this solve is itself differentiated, the probes must stay out of that derivative. So the step is taken twice:
+    # once for the state, and once with gradients stopped for the probes.
     if probing.is_nested:
         _, taken = advance(system, start)
         system, (start, end) = system.without_gradient(), lax.stop_gradient((start, end))
@@ -225,11 +232,12 @@ def step_with_probes(
 
 
 def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
-    """Add fresh noise to the first probe after step `number`, so that every mode stays excited in it.
+    """Add noise to an explicit solver's first probe after step `number`, so that every mode stays present in it.
 
     Otherwise a fast mode would decay below the probe's rounding, or never be reached by the parameters. Steps could
-    then pass its stability limit unnoticed, and the user's tangents and cotangents, which round differently, would
-    grow. The noise is fresh because the controller can balance a steady push with unstable steps.
+    then exceed that mode's stability limit unnoticed, and the user's tangents and cotangents, which round differently,
+    would grow. The noise differs from step to step, because under a constant push the probe can come to rest even with
+    unstable steps.
     """
     if not probes or system.perturbation is None or system.solver.is_implicit:
         return probes
@@ -249,8 +257,9 @@ def _slack(system: System) -> Array:
     """Return the factor on a probe's relative tolerance. It aims at a gradient within 100 `rtol` at the least cost.
 
     The factor is larger for a large system, whose root mean square error is inflated by the components that are passing
-    through 0. It is also larger for tight tolerances, because short steps overestimate their error. The numbers were
-    chosen on thousands of random linear systems of the kinds in tests/ode/test_error_control.py, and on a neural field.
+    through 0, where their tolerance is tiny. It is also larger for tight tolerances, because short steps overestimate
+    their error. The numbers were chosen on thousands of random linear systems of the kinds in
+    tests/ode/test_error_control.py, and on a neural field.
     """
     by_size = float(np.clip((len(system.data.y0) / 4) ** 0.3, 1, 10))
     return by_size * jnp.clip((1e-5 / system.data.rtol) ** 0.125, 0.5, 2)
@@ -260,7 +269,8 @@ def _error(system: System, start: StepState, end: Array, before: StepState, afte
     """Return the error of one probe over the step from `start` to `end`, in units of the tolerance."""
     data, solver, info = system.data, system.solver, jnp.finfo(start.y.dtype)
     size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
-    # A probe's slope jumps at a kink of the field, and no step can place that jump more finely than time is resolved.
+    # A probe's slope jumps at a kink of the field, such as a ReLU's. No step can locate that jump more finely than the
+    # resolution of time, so the tolerance includes the probe's change over that time.
     speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
     scale = _tolerance(system, start.y, _slack(system) * size) + resolution(end).astype(size.dtype) * speed
     # A long step may overflow, and must be shortened. But if even the shortest step leaves a component that is not
@@ -281,7 +291,8 @@ def _damping_size(system: System, t: Array, end: Array, y: Array, before: Array,
     Error control alone leads to steps at the edge of stability, which leave a decaying mode at the size of the
     tolerance. The mode may happen to be a hundred times weaker in the probe than in the user's derivative, so steps are
     kept short enough to damp it away. Such a mode dominates the error estimate, which is then an eigenvector of the
-    field's Jacobian, and its rate is the Rayleigh quotient. It is sought only while the probe changes slowly.
+    field's Jacobian, and the Jacobian's product with it gives the mode's rate of decay. The mode is sought only while
+    the probe changes slowly.
     """
     limit, group = system.solver.stability_limit, system.group
     h, unlimited = end - t, jnp.full_like(t, math.inf)
@@ -297,7 +308,7 @@ def _damping_size(system: System, t: Array, end: Array, y: Array, before: Array,
         mode, image = (x / scale for x in (error, _differentiate(system, field, [y, error])[0][1]))
         cosine = group.mean(jnp.mean(mode * image)) / (group.rms(mode) * group.rms(image))
         rate = (group.rms(image) / group.rms(mode)).astype(h.dtype)
-        # A Jacobian that is far from normal can feign a fast mode, so a step is shortened only a little at a time.
+        # A Jacobian that is far from normal can mimic a fast mode, so the bound shortens a step by at most a quarter.
         return jnp.where(cosine < -0.9, jnp.maximum(_STABILITY_MARGIN * limit / rate, 0.75 * h), unlimited)
 
     return compute_if(group.rms(relative_change) < 0.1, bound, unlimited)

@@ -50,6 +50,8 @@ class TracedFunction(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def _jitted(name: str, static: StaticPart, y_structure: PyTreeDef) -> Callable[..., PyTree]:
+    """Return the user's function, jitted, as a function of its arrays, the time and the state's leaves."""
+
     def traced(arrays: list[Array], t: Array, leaves: list[Array]) -> PyTree:
         function, args = static.fill(arrays)
         form = f"{name}(t, y, args), with `args` as one argument"
@@ -74,7 +76,7 @@ def trace_function(name: str, function: Callable, args: PyTree, t: Array, y: PyT
 
 
 class Inputs(NamedTuple, Generic[Entry]):
-    """One entry, such as a flag or a tangent, for each part of `Data` that the steps can be differentiated by."""
+    """One entry, such as a flag or a tangent, for each input that the steps can be differentiated with respect to."""
 
     y0: Entry
     t0: Entry
@@ -88,15 +90,15 @@ class Inputs(NamedTuple, Generic[Entry]):
 
     @property
     def any_time(self) -> bool:
-        """Whether the flag of `t0`, of `t1` or of the jumps is set."""
+        """Whether any of `t0`, `t1` and `jumps` is True. The entries must be flags."""
         return any(jax.tree.leaves((self.t0, self.t1, self.jumps)))
 
 
 class Perturbation(NamedTuple):
-    """The fixed random direction along which the probes of a solve are derivatives. See `probes.py`."""
+    """The fixed random direction in the inputs. A probe is the state's derivative along it. See `probes.py`."""
 
     inputs: Inputs[Array | None]  # None for an input that is not differentiated
-    noise: Array  # random numbers, of which each step takes a window as long as the state
+    noise: Array  # random numbers; after each step, a slice of them is added to the first probe
     unit: Array  # the smallest magnitude of a differentiated parameter, but at least 1
 
 
@@ -104,17 +106,17 @@ class Perturbation(NamedTuple):
 class Probing:
     """A description of the derivatives whose error a solve controls. See `probes.py`."""
 
-    order: int
+    order: int  # the highest order of derivative, which is also the number of probes
     perturbed: Inputs[bool]  # whether each input is differentiated
     is_nested: bool = False  # whether the loop that carries the probes is itself differentiated
-    lacks_forward_mode: bool = False  # whether the field holds a `custom_vjp`
+    lacks_forward_mode: bool = False  # whether the field calls a `custom_vjp`
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """Everything about a solve that is static. Solves with equal problems share their compiled code."""
 
-    layout: FlatLayout
+    layout: FlatLayout  # how the user's pytree is packed into one vector
     field: TracedFunction
     event: TracedFunction | None
     event_direction: int
@@ -126,7 +128,7 @@ class Problem:
     dense: bool  # whether the interpolants of those steps are recorded too
     detect_stalls: bool
     throw: bool | str
-    group: DeviceGroup
+    group: DeviceGroup  # the devices that hold the parts of the state
     probing: Probing | None = None
 
     @property
@@ -135,14 +137,14 @@ class Problem:
 
 
 class Data(NamedTuple):
-    """The arrays of a solve. Times are multiplied by `direction`, so they increase. An omitted input is None."""
+    """The arrays of a solve. Times are multiplied by `direction`, so t0 <= t1. An omitted input is None."""
 
     y0: Array
     t0: Array
     t1: Array
     ts: Array | None  # the save times
     jumps: Array | None  # the user's `jump_ts`
-    constants: list[Array]
+    constants: list[Array]  # the field's constants
     event_constants: list[Array]
     direction: Array  # -1 if the user's `t1` is before `t0`, and otherwise 1
     dt0: Array | None
@@ -162,7 +164,7 @@ class System:
 
     problem: Problem
     data: Data
-    slope: Callable[[Data, Array, Array], Array]  # the field as a function of the data too, for the probes
+    slope: Callable[[Data, Array, Array], Array]  # the field of (data, t, y), so that a probe can vary the data
     perturbation: Perturbation | None = None  # set by `probes.with_perturbation`
 
     @property
@@ -190,12 +192,12 @@ class System:
         return self.problem.group.rms(error / self.scale(*ends))
 
     def scale(self, *states: Array) -> Array:
-        """Return the tolerance of each component, at one state or at the larger of two."""
+        """Return `atol + rtol * abs(y)` for each component. Given two states, use the larger magnitude."""
         size = jnp.abs(states[0]) if len(states) == 1 else jnp.maximum(*map(jnp.abs, states))
         return jnp.maximum(self.data.atol + self.data.rtol * size, jnp.finfo(size.dtype).tiny)
 
     def stop_after(self, t: Array) -> Array:
-        """Return the next *stop*, which is a time that a step must end at: a listed jump, or `t1`."""
+        """Return the next *stop*, which is a time that a step must end at: one of `jump_ts`, or `t1`."""
         jumps, t1 = self.data.jumps, self.data.t1
         return t1 if jumps is None else jnp.where((jump := self._jump_after(t)) < t1, jump, t1)
 
@@ -204,7 +206,10 @@ class System:
         return jnp.min(jnp.where(self.data.jumps > t, self.data.jumps, jnp.finfo(t.dtype).max))
 
     def clamp_from(self, t: Array, margin: int = 1) -> Callable[[Array], Array]:
-        """Return a function that keeps the times of a step from `t` strictly between the jumps around it."""
+        """Return a function that clips a time to lie strictly between the two `jump_ts` around `t`.
+
+        The result stays `margin` times the resolution of time away from each, and keeps the time's derivative.
+        """
         if self.data.jumps is None:
             return lambda s: s
         low = jnp.max(jnp.where(self.data.jumps <= t, self.data.jumps, jnp.finfo(t.dtype).min))
@@ -212,7 +217,7 @@ class System:
         return lambda s: with_tangent(jnp.clip(s, low + margin * resolution(low), high - margin * resolution(high)), s)
 
     def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
-        """Return the field as a step from `t` sees it, which is never from the far side of a listed jump."""
+        """Return the field for a step from `t`. Its time is clipped, so it is never evaluated across a jump."""
         clamp = self.clamp_from(t)
         return lambda s, y: self.field(clamp(s), y)
 
@@ -222,7 +227,8 @@ class System:
         return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.problem.group)
 
 
-# This is jitted so that all the stages of all the passes share one trace, one derivative and one lowering.
+# This is jitted so that all evaluations of the field, forward and backward, share one trace, one derivative and one
+# lowering.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _slope(
     field: TracedFunction, layout: FlatLayout, constants: list[Array], direction: Array, t: Array, y: Array

@@ -17,9 +17,9 @@ from densor.ode.status import Report, SolveDescription, Status, explain
 
 
 class Dense(NamedTuple):
-    """The interpolants of all steps. The times `ts` increase, and are NaN for steps that were not taken.
+    """The interpolants of all steps. `ts` is the user's time multiplied by `direction`, and NaN where unused.
 
-    Step n goes from `ts[n]` to `ts[n + 1]`, starts at `ys[n]`, and has the coefficients `rows[n]`.
+    Step n goes from `ts[n]` to `ts[n + 1]`, starts at `ys[n]`, and its interpolant has the coefficients `rows[n]`.
     """
 
     direction: Array
@@ -46,13 +46,13 @@ def _evaluate(dense: Dense, t: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
-    """The result of `solve`. It is a pytree, so it can leave `jit` and `vmap`.
+    """The result of `solve`. It is a pytree, so it can be returned from `jit` and `vmap`.
 
     Attributes:
         t1: where the solve ended: at `t1`, at an event, or at a failure.
         y1: the state there. It is NaN after a failure.
-        ts, ys: the times and states that `saveat` asked for, or by default only the last. The time axis comes first.
-            A value that was not reached is NaN.
+        ts, ys: the times and states that `saveat` asked for, or by default only the final ones. The time axis comes
+            first. A value that was not reached is NaN.
         last_y: the last state that was accepted, even if the solve then failed.
     """
 
@@ -68,7 +68,7 @@ class Solution:
 
     @property
     def status(self) -> Status | Array:
-        """How the solve ended: a `Status`, or an array of their numbers under tracing or for a batch."""
+        """How the solve ended: a `Status`, or its integer code as an array under tracing or for a batch."""
         status = self._report.status
         return status if is_traced(status) or np.ndim(status) else Status(int(status))
 
@@ -89,7 +89,7 @@ class Solution:
         }
 
     def evaluate(self, t: Times) -> PyTree:
-        """Return the state at a time, or at an array of times, whose axes come first. Outside the span it is NaN."""
+        """Return the state at `t`, or NaN outside the solved span. The axes of an array `t` come first."""
         if self._dense is None:
             raise ValueError("evaluate needs a solve with saveat=dn.ode.SaveAt(dense=True).")
         if np.ndim(self._report.status):

@@ -21,7 +21,7 @@ from densor.ode.problem import Problem
 
 
 class Status(enum.IntEnum):
-    """How a solve ended. `SUCCESS` and `EVENT` are ok."""
+    """How a solve ended. Every status but `SUCCESS` and `EVENT` is a failure."""
 
     SUCCESS = 0
     EVENT = 1
@@ -35,7 +35,8 @@ class Status(enum.IntEnum):
     MAX_STEPS = 9
 
 
-# The loop uses these two codes beside those of `Status`. A solve never ends with either.
+# The loop uses these two codes beside those of `Status`. `STUCK` means that no further step is possible, and
+# `diagnosis.py` replaces it by a status. So a solve never ends with either code.
 RUNNING, STUCK = -1, -2
 
 
@@ -84,7 +85,7 @@ class Evidence(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Everything that an explanation needs. Its times are in the user's direction."""
+    """Everything that an explanation needs. Its times are the user's, so they fall if `t1` is before `t0`."""
 
     status: Array
     evidence: Evidence
@@ -105,8 +106,8 @@ class Report(NamedTuple):
 class Outputs(NamedTuple):
     """The differentiable results of the loop.
 
-    After an event they stop before the step that contains it, and `events.end_at_event` adds the rest. Entries that
-    were not reached are NaN.
+    If an event ended the solve, they stop before the step that contains the event, and `events.end_at_event` adds the
+    rest. Entries that were not reached are NaN.
     """
 
     t: Array
@@ -142,7 +143,7 @@ _TITLES = {
     Status.MIN_STEP: "a step of dtmin was rejected",
     Status.MAX_STEPS: "max_steps was reached",
 }
-# For each cause, these are the sentence that gives the evidence and the advice.
+# Each cause has two templates: one for the evidence, and one for the advice.
 _CAUSES = {
     Cause.BAD_TIME: ("t0, t1 or one of jump_ts is not finite.", "Check the code that computes the times."),
     Cause.BAD_SAVES: (
@@ -231,7 +232,7 @@ class SolveDescription:
         return SolveDescription(problem.layout, type(problem.solver).__name__, problem.has_constant_steps, backward)
 
     def name(self, component: int) -> str:
-        """Name a component. The state of a backward solve goes on with the adjoint, and then with the gradient."""
+        """Name a component. A backward solve's vector holds the state, then the adjoint, then the gradient."""
         part, place = divmod(component, sum(self.layout.sizes))
         if part > 1:
             return "a parameter's gradient"
@@ -280,7 +281,7 @@ def _success(report: Report) -> str:
 
 
 def batch_heading(failed: Array | np.ndarray) -> str:
-    """Say how many members of a batch have failed, and which is the first."""
+    """Say how many solves of a batch have failed, and which is the first."""
     first = ", ".join(map(str, np.argwhere(failed)[0]))
     return f"{failed.sum()} of {failed.size} solves failed. The first is member {first}."
 
@@ -301,7 +302,7 @@ def _error(report: Report, description: SolveDescription) -> SolveError:
 
 
 def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
-    """Raise `SolveError`, or warn if `throw` is "warn", if the solve failed. The caller must use the result."""
+    """Raise `SolveError`, or warn if `throw` is "warn", if the solve failed. Return `results`, which must be used."""
     return (warn_if if throw == "warn" else raise_if)(
         report.status > Status.EVENT, results, _error, report, description
     )

@@ -2,10 +2,10 @@
 
 An adaptive attempt is accepted if its estimated error is at most 1, in units of the tolerance. The next size comes from
 a PID controller on the logarithm of that error (Soderlind's digital filters). A *stop* is a time that a step must end
-at: `t1`, or a listed jump.
+at: `t1`, or an entry of `jump_ts` (a *listed jump*).
 
-Differentiation treats step sizes as constants. The end of a step moves with a stop if it reaches one, and otherwise
-with the step's start.
+Differentiation treats step sizes as constants. So the end time of a step has the derivative of its start time, unless
+the step ends at a stop. It then has the derivative of that stop.
 """
 
 import math
@@ -23,27 +23,28 @@ from densor.ode.probes import ProbeUpdate, StepState, TakenStep, first_probes, f
 from densor.ode.problem import System, resolution
 from densor.ode.solvers.base import Step
 
-# These conventional values aim each step a little short of the estimate, and limit how fast steps shrink.
+# These conventional values make each step a little shorter than its error estimate allows, and limit how fast steps
+# shrink.
 _SAFETY, _MAX_SHRINK = 0.9, 0.2
 _STRETCH = 1.01  # An adaptive step may grow by this factor to reach a stop, rather than leave a sliver before it.
 SLIVER = 1e-4  # A constant step may grow by this fraction for the same reason.
 
 
 class Point(NamedTuple):
-    """The state of a solve between steps. All later steps depend on this alone, so it is what a checkpoint holds."""
+    """All that a solve carries between steps. It determines the later steps, so it is what a checkpoint holds."""
 
     t: Array
     y: Array
     memory: PyTree  # what the solver carries from step to step, such as the field at `y`
     h: Array  # the size to try
-    errors: tuple[Array, Array]  # the logarithms of the last two accepted errors
+    errors: tuple[Array, Array]  # the logarithms of the errors of the last two accepted steps, newest first
     taken: Array  # the number of accepted steps
     compensation: Array | None  # what rounding has left out of `y`, in float32 only
     probes: tuple[StepState, ...]  # one for each order of the derivatives whose error is controlled
 
 
 class Attempt(NamedTuple):
-    """A step that has been computed and judged."""
+    """A step that has been computed, with the decision whether to accept it."""
 
     end: Array
     step: Step
@@ -70,7 +71,8 @@ def first_point(system: System) -> tuple[Point, int]:
 def _first_size(system: System, slope: Array) -> Array:
     """Estimate the first step's size (Hairer, Norsett and Wanner, section II.4).
 
-    Times are measured against the span and not against 1, so that the estimate does not depend on the unit of time.
+    Where their rule uses fixed times, this one uses fractions of the span, so that the estimate does not depend on the
+    unit of time.
     """
     t, y, slope = lax.stop_gradient((system.data.t0, system.data.y0, slope))
     span, scale = (system.stop_after(t) - t).astype(y.dtype), system.scale(y)
@@ -78,7 +80,8 @@ def _first_size(system: System, slope: Array) -> Array:
     size, speed = rms(y / scale), rms(slope / scale)
     trial = jnp.minimum(jnp.where((size > 1e-5) & (speed * span > 1e-5), 0.01 * size / speed, 1e-6 * span), span)
     change = rms((system.field_from(t)(t + trial.astype(t.dtype), y + trial * slope) - slope) / scale)
-    # A step's error is about its motion times (h / T)^(order - 1), where T is the time in which the slope changes.
+    # A step's error is about its change in the state times (h / T)^(order - 1), where T is the time in which the slope
+    # changes.
     order = system.solver.error_order or 1
     h = trial * (speed / change) ** (1 - 1 / order) / (100 * trial * speed) ** (1 / order)
     h = jnp.where(h > 0, jnp.minimum(h, 100 * trial), jnp.where(trial > 0, trial, 1e-6 * span))
@@ -92,14 +95,15 @@ def _limited(system: System, h: Array) -> Array:
 
 
 def _grid_rounding(t0: Array, t: Array) -> Array:
-    """Bound the rounding error of a time on the grid. It includes that of `t0`, which is larger on the way to 0."""
+    """Bound the rounding error of a time `t = t0 + n * h`. That of `t0` dominates if `t` is nearer to 0."""
     return 4 * jnp.maximum(resolution(t0), resolution(t))
 
 
 def grid_time(t0: Array, h: Array, number: Array | np.ndarray, stop: Array) -> Array:
     """Return the end of the constant step with that `number`, or `stop` if the step reaches or nearly reaches it.
 
-    Times are measured from `t0`, so that rounding errors do not accumulate and a jump does not shift the grid.
+    The steps end on the grid `t0 + number * h`, so that rounding errors do not accumulate and a jump does not shift the
+    grid.
     """
     end = t0 + number * h
     return jnp.where(end >= stop - jnp.minimum(SLIVER * h + _grid_rounding(t0, stop), h / 4), stop, end)
@@ -121,16 +125,16 @@ def take_step(system: System, t: Array, y: Array, memory: PyTree, end: Array) ->
     step = solver.step(system.context(t, y), t, y, end - t, memory)
     if system.data.jumps is None:
         return TakenStep(end, step, step.memory, step.evaluations)
-    jumps = (end == stop) & (stop < system.data.t1)
-    memory = compute_if(jumps, lambda: solver.start(system.context(end, step.y), end, step.y), step.memory)
-    return TakenStep(end, step, memory, step.evaluations + jumps.astype(jnp.int32))
+    at_jump = (end == stop) & (stop < system.data.t1)
+    memory = compute_if(at_jump, lambda: solver.start(system.context(end, step.y), end, step.y), step.memory)
+    return TakenStep(end, step, memory, step.evaluations + at_jump.astype(jnp.int32))
 
 
 def _compensated(point: Point, step: Step) -> tuple[Step, Array | None]:
     """Add the step's increment to the state by Kahan's summation. Return the step and the new compensation.
 
-    In float32, small increments of a large state are rounded away or all to the same side. In float64 it takes about
-    10^9 times as many steps for that to matter, so the compensation is not worth its cost there.
+    In float32, small increments of a large state are rounded away, or all rounded in the same direction. In float64 it
+    takes about 10^9 times as many steps for that to matter, so the compensation is not worth its cost there.
     """
     if point.compensation is None:
         return step, None
@@ -166,20 +170,21 @@ def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, A
     p, i, d = (default if value is None else value for value, default in zip(given, solver.gains, strict=True))
     filtered = (p + i + d) * error - (p + 2 * d) * point.errors[0] + d * point.errors[1]
     change = math.log(_SAFETY) - jnp.where(attempt.accepted, filtered, error) / (solver.error_order or 1)
-    # An error far inside the tolerance must grow the step, or a small `icoeff` would shrink it for ever.
+    # An error far inside the tolerance must grow the step. Otherwise, with a small `icoeff`, the safety factor would
+    # outweigh the controller and shrink the step for ever.
     change = jnp.where(attempt.accepted & (error < -5), jnp.maximum(change, 0.1), change)
     factor = jnp.clip(jnp.exp(change), _MAX_SHRINK, solver.max_growth)
     factor = jnp.where(attempt.finite & (error == error), jnp.where(attempt.step.converged, factor, 0.5), _MAX_SHRINK)
-    taken = lax.stop_gradient(attempt.end - point.t)
-    h = factor.astype(taken.dtype) * jnp.minimum(taken, point.h)
+    attempted = lax.stop_gradient(attempt.end - point.t)
+    h = factor.astype(attempted.dtype) * jnp.minimum(attempted, point.h)
     h = h if attempt.probed.longest is None else jnp.minimum(h, attempt.probed.longest)
     # A step that was cut short by a stop says little about the next size, so the old size is kept.
-    cut_short = attempt.accepted & (taken < point.h / 2) & (attempt.end == system.stop_after(point.t))
+    cut_short = attempt.accepted & (attempted < point.h / 2) & (attempt.end == system.stop_after(point.t))
     return _limited(system, jnp.where(cut_short, point.h, h)), jnp.maximum(error, math.log(1e-4))
 
 
 def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tuple[Point, Array]:
-    """Return the point after an attempt, and whether no further step is possible. An inactive member stays put."""
+    """Return the point after an attempt, or `point` if not `active`, and whether no further step is possible."""
     h, error = _next_size(system, point, attempt)
     errors, probes = (error, point.errors[0]), for_next_step(system, point.taken, attempt.step.y, attempt.probed.probes)
     moved = Point(attempt.end, attempt.step.y, attempt.memory, h, errors, point.taken + 1, attempt.compensation, probes)
@@ -187,7 +192,7 @@ def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tu
     point_after = select(active & attempt.accepted, moved, select(active, stayed, point))
     controller = system.problem.controller
     if isinstance(controller, ConstantStep):
-        # A second attempt at a constant step can succeed only if it has a fresh Jacobian.
+        # A retry of a constant step has the same size, so it can succeed only if the solver recomputes its Jacobian.
         stuck = ~attempt.accepted & (attempt.step.retry is None or attempt.step.retry.is_stale == 0)
         return point_after, stuck | (point.h < 2 * resolution(point_after.t))
     stuck = ~attempt.accepted & (point.h <= (controller.dtmin or 0))

@@ -2,7 +2,7 @@
 
 To add an explicit Runge-Kutta method, write its `Tableau`. Any other method subclasses `Solver` in `base.py` as a
 frozen dataclass. It sets `order`, `interpolant_order` and `error_order`, and defines `step` and `interpolant`. A step
-returns its error estimates as vectors, so that a probe can differentiate them. Its `memory` is the field at the new
-state, unless the class also defines `start` and `slope`. Saving, events, both adjoints and the diagnosis then work. Add
-the method to `STEPS` in tests/ode/test_methods.py, which measures its orders.
+returns its error estimates as vectors, so that a probe can differentiate them. Its `memory`, which the next step
+receives, is the field at the new state, unless the class also defines `start` and `slope`. Saving, events, both
+adjoints and the diagnosis then work. Add the method to `STEPS` in tests/ode/test_methods.py, which measures its orders.
 """

@@ -24,11 +24,11 @@ class _History(NamedTuple):
 
     slopes: Array
     ages: Array  # how long before the current time each slope was evaluated
-    taken: Array  # the number of slopes that are not padding, as a float
+    taken: Array  # the number of slopes evaluated since the start or a jump, up to `order`, as a float
 
 
 class _Outcome(NamedTuple):
-    """The result of a step, in the same types for the starting method and for Adams's."""
+    """The result of a step. A starting Runge-Kutta step and an Adams step return the same types."""
 
     y: Array
     increment: Array
@@ -47,7 +47,8 @@ def _weighted(weights: Array, vectors: Array) -> Array:
 def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
     """Return the coefficients, lowest power first, of the Lagrange basis on `nodes` and of two more polynomials.
 
-    Both of those are 1 at 1. The first is 0 at all the nodes, and the second is 0 at all but the last.
+    The two further polynomials equal 1 at x = 1. The first is 0 at all the nodes, and serves the corrector. The second
+    is 0 at all but the last node, and serves the corrector of one order less.
     """
     count = len(nodes)
     rows = np.arange(count + 2)
@@ -73,7 +74,7 @@ class Adams(Solver):
     order: int = 6
 
     max_growth = 2.0
-    probe_tolerance = 0.1  # Its global error on oscillators is about ten times Tsit5's at the same tolerance.
+    probe_tolerance = 0.1  # This method's global error on oscillators is about ten times Tsit5's at equal tolerance.
 
     def __post_init__(self) -> None:
         if not isinstance(self.order, int) or not 2 <= self.order <= 8:
@@ -99,7 +100,7 @@ class Adams(Solver):
         return self._starter.error_size(norms)
 
     def _as_errors(self, error: Array) -> tuple[Array, ...]:
-        """Return as many estimates as the starting method has. Dop853 takes its first as it is if its second is 0."""
+        """Pad `error` to the starting method's number of estimates. With a second of 0, Dop853 uses the first."""
         return (error, jnp.zeros_like(error)) if isinstance(self._starter, Dop853) else (error,)
 
     def _padded(self, context: Context, rows: Array) -> Array:
@@ -116,6 +117,7 @@ class Adams(Solver):
     def _adams_step(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
         dt, slopes = h.astype(y.dtype), history.slopes
         usable = ready & (dt > 0)
+        # Under `vmap` this also runs for solves that are not ready. Those get distinct dummy nodes, to avoid 0 / 0.
         nodes = jnp.where(usable, history.ages / jnp.where(usable, dt, 1), np.arange(len(slopes), dtype=y.dtype))
         basis, newest, lower = _polynomials(-nodes)
         powers = np.arange(1, self.order + 1, dtype=y.dtype)
@@ -137,4 +139,4 @@ class Adams(Solver):
         return Step(outcome.y, outcome.increment, outcome.errors, history, outcome.rows, outcome.evaluations)
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: Array) -> Array:
-        return stages
+        return stages  # `step` has already computed the coefficients.

@@ -16,7 +16,7 @@ class Context(NamedTuple):
     """What a solver is told about the system that it steps."""
 
     field: Callable[[Array, Array], Array]
-    norm: Callable[[Array, Array], Array]  # the size of an error, given the new state, in units of the tolerance
+    norm: Callable[[Array, Array], Array]  # `norm(error, y1)` is an error's size in units of the tolerance
     interpolates: bool  # whether the step's interpolant may be used
     group: DeviceGroup  # the devices that hold the other parts of the state
 
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     stages: PyTree  # what the interpolant needs
     evaluations: Array | int
     converged: Array | bool = True  # whether an implicit method has solved its equations
-    retry: PyTree = None  # the memory for another attempt, if it differs from this attempt's
+    retry: PyTree = None  # the memory for another attempt, or None to reuse this attempt's
 
 
 class Solver(abc.ABC):
@@ -41,7 +41,7 @@ class Solver(abc.ABC):
     estimate is O(h^error_order), and `error_order` is None if the method has no estimate. A solver's *memory* is what
     it carries from one step to the next.
 
-    A solver's `gains` and `max_growth` are judgements. They trade rejected steps against steps that are needlessly
+    A solver's `gains` and `max_growth` were chosen by hand. They trade rejected steps against steps that are needlessly
     short.
     """
 
@@ -50,7 +50,7 @@ class Solver(abc.ABC):
     error_order: int | None
     gains = (0.2, 0.65, 0.0)  # the controller's default proportional, integral and derivative gains
     max_growth = 10.0  # the largest factor between one step size and the next
-    probe_tolerance = 1.0  # the factor on the tolerances for derivatives
+    probe_tolerance = 1.0  # the factor on the tolerances for derivatives (see `probes.py`)
     is_implicit = False
     interpolant_evaluations = 0  # the further evaluations of the field that an interpolant costs
 
@@ -81,7 +81,7 @@ class Solver(abc.ABC):
 
     @property
     def degree(self) -> int:
-        """The number of the interpolant's rows."""
+        """The degree of the interpolating polynomial, which is its number of coefficient rows."""
         return self.interpolant_order
 
 

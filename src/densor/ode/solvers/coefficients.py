@@ -43,8 +43,8 @@ TSIT5_DENSE = (
     (-1.0530884977290216, 0.1017, 2.490627285651253, -16.548102889244902, 47.37952196281928, -34.87065786149661, 2.5),
 )
 
-# Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I", as SciPy tabulates it. Row 12 gives the
-# step, and the three after it serve only the interpolant. The errors are of orders 5 and 3.
+# Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I", as SciPy tabulates it. The twelfth row gives
+# the step, and the three after it serve only the interpolant. The two error estimates are of orders 5 and 3.
 DOP853_A = (
     (0.05260015195876773,),
     (0.0197250569845379, 0.0591751709536137),

@@ -24,7 +24,7 @@ from densor.ode.solvers.tableau import Rows, Tableau
 def _more_stages(
     context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows
 ) -> tuple[Array, Array]:
-    """Append a stage for each of `rows`. Return the state that the last one was evaluated at, and its increment."""
+    """Append a stage for each of `rows`. Return the state at which the last was evaluated, and that minus `y`."""
     for weights in rows:
         increment = h.astype(y.dtype) * combine(weights, stages)
         at = materialize(y + increment)
@@ -33,7 +33,7 @@ def _more_stages(
 
 
 def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
-    """Return the dense weights of the cubic Hermite interpolant, for a step with `weights`.
+    """Return the cubic Hermite interpolant of a step with `weights`, in the form of `Tableau.dense`.
 
     The slopes at the two ends are the first stage and the stage after those that `weights` covers.
     """
@@ -92,7 +92,8 @@ class RungeKutta(Solver):
         return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self.rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
-        # The weights are large and cancel, so they are applied to differences.
+        # The weights are large and nearly cancel, so applying them to differences from the first stage loses less to
+        # rounding.
         changes = [stage - stages[0] for stage in stages[1:]] or stages
         rows = [combine(weights[1:], changes) for weights in self._dense]
         return jnp.stack([stages[0] + rows[0], *rows[1:]])

@@ -24,7 +24,7 @@ from densor.ode.solvers.base import Context, Solver, Step, combine, interpolate,
 from densor.ode.solvers.tableau import order_conditions, square
 
 # Up to this size, a matrix is inverted in plain JAX, because a call of LAPACK would cost more than the arithmetic.
-# The exact bound is a judgement.
+# The exact bound was chosen by hand.
 _SMALL = 16
 
 
@@ -78,7 +78,8 @@ class _StiffSolver(Solver):
     def _with_defect(self, context: Context, t: Array, y: Array, h: Array, step: Step, damp: Callable) -> Step:
         """Add an error estimate to `step`: the defect of its interpolant at the midpoint, filtered by `damp`.
 
-        A very stiff component can be exact at the end of a long step, and wrong all through it.
+        The defect is the field at the interpolant's value, minus the interpolant's slope. It is needed because a very
+        stiff component can be exact at the end of a long step, and wrong all through it.
         """
         if not context.interpolates:
             return step
@@ -105,9 +106,10 @@ def _check_end(
 ) -> tuple[Array, Array]:
     """Return the field at a step's end, and any error that the Jacobian in `solve` has hidden.
 
-    `slope` is the step's own value for that field. If the Jacobian is far stiffer than the field has become, it damps
-    every correction and every error estimate to nothing. That shows as a Newton correction that does not help, because
-    the next correction is the same.
+    `slope` is the step's own estimate of that field. If the Jacobian is far stiffer than the field has become, it damps
+    every correction and every error estimate to nothing. The symptom is a Newton correction that changes nothing,
+    so that the next correction is nearly the same. In such components, the undamped defect `dt * (field - slope)` is
+    returned as the error.
     """
     end_slope = context.field(t, y)
     t, y, dt, defect = lax.stop_gradient((t, y, dt, dt * (end_slope - slope)))
@@ -152,7 +154,7 @@ _KVAERNO = square(coefficients.KVAERNO5_A, coefficients.KVAERNO5_GAMMA)
 def _kvaerno_dense() -> np.ndarray:
     """Return the weights of an interpolant of order 4.
 
-    It is made of the stage values alone, so that it stays bounded on stiff components.
+    It combines only the states at the stages. Unlike their slopes, those stay bounded on stiff components.
     """
     orders, vectors, values = map(np.array, zip(*order_conditions(_KVAERNO), strict=True))
     wanted = np.array([values * (orders == k) for k in range(1, 5)])
@@ -177,7 +179,7 @@ def _kvaerno_guesses() -> np.ndarray:
 class _Memory(NamedTuple):
     slope: Array
     jacobian: Array
-    is_stale: Array  # 1.0 if the next attempt needs a fresh Jacobian, and otherwise 0.0
+    is_stale: Array  # 1.0 if the next attempt must recompute the Jacobian, and otherwise 0.0
 
 
 class _Newton(NamedTuple):
@@ -194,8 +196,9 @@ class _Newton(NamedTuple):
 class Kvaerno5(_StiffSolver):
     """Kvaerno's diagonally implicit method of order 5, with an interpolant of order 4.
 
-    Its six stages are solved by Newton's iteration, with one Jacobian for as long as that converges quickly. Prefer it
-    to `Rodas5P` when the Jacobian is costly. It evaluates the field up to a quarter of a step ahead.
+    Its six stages are solved by Newton's iteration, and the Jacobian is reused for as long as the iteration converges
+    quickly. Prefer this method to `Rodas5P` when the Jacobian is costly. It evaluates the field up to a quarter of a
+    step beyond the step's end.
 
     Attributes:
         newton_tol: the error left in a stage, as a fraction of the solve's tolerances.
@@ -205,7 +208,7 @@ class Kvaerno5(_StiffSolver):
     newton_tol: float = 0.01
     max_iterations: int = 10
 
-    probe_tolerance = 0.25  # Its global error on oscillators is about four times Tsit5's at the same tolerance.
+    probe_tolerance = 0.25  # This method's global error on oscillators is about four times Tsit5's at equal tolerance.
 
     def __post_init__(self) -> None:
         if not self.newton_tol > 0:
@@ -273,6 +276,8 @@ class Kvaerno5(_StiffSolver):
         _, hidden = _check_end(context, t + h, y1, implicit, stages[-1], solve)
         converged, total = jnp.all(counts > 0) & ~(context.norm(hidden, y1) > self.newton_tol), jnp.sum(jnp.abs(counts))
         error = dt * combine(_KVAERNO[-1] - _KVAERNO[-2], stages)
+        # The Jacobian is recomputed after a step that took over 3 iterations a stage, or that was rejected with an old
+        # Jacobian.
         kept = _Memory(stages[-1], jacobian, (total > 3 * len(counts)).astype(y.dtype))
         retry = _Memory(memory.slope, jacobian, (~fresh).astype(y.dtype))
         step = Step(y1, increment, (error,), kept, stages, total.astype(jnp.int32) + 2, converged, retry)

@@ -9,7 +9,7 @@ Rows = Sequence[Sequence[float]]
 
 
 def square(rows: Rows, diagonal: float = 0) -> np.ndarray:
-    """Return the square matrix of a method whose first stage is explicit, from its other rows below the diagonal."""
+    """Return the full Butcher matrix: a row of zeros, then each of `rows` followed by the entry `diagonal`."""
     matrix = np.zeros((len(rows) + 1, len(rows) + 1))
     for n, row in enumerate(rows, 1):
         matrix[n, : n + 1] = *row, diagonal
@@ -19,7 +19,7 @@ def square(rows: Rows, diagonal: float = 0) -> np.ndarray:
 def order_conditions(a: np.ndarray) -> list[tuple[int, np.ndarray, float]]:
     """Return the order conditions of the matrix `a`, one for each rooted tree up to order 4.
 
-    Each is its order, a vector v and a number x. The weights b meet the condition if b . v = x.
+    Each condition is a triple: its order, a vector v and a number x. The weights b meet the condition if b . v = x.
     """
     c = a.sum(1)
     return [
@@ -44,9 +44,9 @@ class Tableau:
         b: the weights of the step.
         order: the order of the step. Its conditions are checked, up to order 4.
         b_embedded: the weights of a step of order `order - 1`. Without them, steps must be constant.
-        c: the times of the stages. They are the sums of the rows of `a`, and are only checked.
-        dense: rows d, for the weights b(x) = sum(d[k] * x^(k + 1)) at a fraction x of the step. By default,
-            the interpolant is the cubic through both ends and their slopes.
+        c: the times of the stages. They are optional, and only checked: the method uses the row sums of `a`.
+        dense: the interpolant, as rows d that give the weights b(x) = sum(d[k] * x^(k + 1)) at a fraction x of the
+            step. By default, the interpolant is the cubic through both ends and their slopes.
     """
 
     a: Rows
