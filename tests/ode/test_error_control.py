@@ -132,6 +132,17 @@ def test_a_field_with_a_reverse_mode_only():
         jax.eval_shape(with_rule(lambda seed: jnp.clip(seed, -1, 1)), 0.0)
 
 
+def test_a_batch_of_solves_whose_field_has_a_reverse_mode_only():
+    identity = jax.custom_vjp(lambda y: y)
+    identity.defvjp(lambda y: (y, None), lambda _, seed: (seed,))
+    starts = np.array([1.0, 2.0, 3.0])
+
+    def total(rate):
+        return jax.vmap(lambda y0: ode.solve(lambda t, y, k: -k * identity(y), y0, 0, 1, rate).y1)(starts).sum()
+
+    assert_within_tolerance(jax.grad(total)(0.5), -starts.sum() * np.exp(-0.5))
+
+
 def test_a_field_with_no_derivative_by_time():
     def field(t, y, u):
         return u * jax.pure_callback(np.cos, jax.ShapeDtypeStruct((), np.float32), t.astype(np.float32))

@@ -1,13 +1,13 @@
 """A known number of explicit Runge-Kutta steps as a `lax.scan`, and the gradient of a batch of solves from it.
 
-JAX cannot transpose the general loop of `driver.py`, so its adjoint is written for one solve. Under `vmap`, that
-adjoint keeps a gradient of the parameters for each member and sums them at the end. JAX can transpose a scan after it
-has been batched. The gradient of a parameter that the members share is then a few matrix products, and it needs no
-memory of the size of the batch times the parameters.
+JAX cannot transpose the general loop of `driver.py`, so its adjoint is written by hand for one solve. Under `vmap`,
+that adjoint keeps a gradient of the parameters for each solve (each *member* of the batch), and sums them at the end.
+A scan, in contrast, is transposed by JAX after it has been batched. The gradient of a parameter that the members share
+is then a few matrix products, and it needs no memory of the size of the batch times the parameters.
 
 There are two callers. `solve` uses the scan only for the backward pass of a batch (`batch_cotangents`), so its values,
 statistics, failures and warnings all come from the general loop. A flow calls `scan_steps` for both passes, because the
-general loop's diagnosis and stability probe would slow its training and its compilation.
+general loop's diagnosis of failures and its check of stability would slow its training and compilation.
 """
 
 import itertools
@@ -31,11 +31,12 @@ from densor.ode.solvers.explicit import RungeKutta
 from densor.ode.status import Outputs
 from densor.ode.stepping import SLIVER, grid_time
 
-# The scan's backward pass keeps the state at every stage. This limit on that memory is a judgement.
+# The scan's backward pass keeps the state at every stage. This limit on that memory was chosen by hand.
 _MAX_STEPS = 256
-# The scan needs so many shared parameters, and must save so many numbers of the members' gradients. Both limits were
-# measured on a CPU, with a network of one hidden layer. The scan's gradient was slower than the general one with 64
-# parameters, or where it saved 1,500 numbers. With 512 or more, it drew level at a saving of about 16,000.
+# The scan is used only if the members share at least `_MIN_SHARED` parameters, and if the general adjoint would hold at
+# least `_MIN_SAVING` more numbers for its copies of their gradient. Both limits were measured on a CPU, with a network
+# of one hidden layer. The scan was the slower with 64 parameters, or with a saving of 1,500 numbers. With 512 or more
+# parameters, the two took equal time at a saving of about 16,000.
 _MIN_SHARED, _MIN_SAVING = 512, 1 << 15
 
 

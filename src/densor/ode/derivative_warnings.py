@@ -282,7 +282,7 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
             # A solve may well start or end on a jump, as it does when it is restarted after an event.
             at_an_end = ((low.fraction == 0) & (t == data.t0)) | ((high.fraction == 1) & (end == data.t1))
             located = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
-            return system.group.from_lowest_rank(~located.crossed, located)
+            return system.group.from_lowest_score(~located.crossed, located)
 
         return compute_if(committed & ~jump.crossed & _differ(system, *ends()), locate, jump)
 

@@ -68,7 +68,7 @@ def first_evidence(findings: list[Finding], y: Array, group: DeviceGroup) -> Evi
         cause, size, measure = select(finding.holds, chosen, (cause, size, measure))
     component = lax.argmax(jnp.abs(size), 0, jnp.int32)
     evidence = Evidence(cause, component, row(y, component), row(measure, component))
-    return group.from_lowest_rank(jnp.where(cause == Cause.NONE, len(Cause), cause), evidence)
+    return group.from_lowest_score(jnp.where(cause == Cause.NONE, len(Cause), cause), evidence)
 
 
 def nonfinite_in(cause: Cause, values: Array, provided: Array | bool = True) -> Finding:

@@ -58,7 +58,7 @@ def _project_onto_root(system: System, elsewhere: Array, t: Array, h: Array, y: 
     limit = (jnp.finfo(y.dtype).eps ** 0.5 * h + 4 * resolution(t)).astype(y.dtype)
     for _ in range(2):
         value_and_slope = lax.stop_gradient(jax.jvp(lambda y: system.event(t, y), (y,), (velocity,)))
-        value, slope = system.group.from_lowest_rank(elsewhere, value_and_slope)
+        value, slope = system.group.from_lowest_score(elsewhere, value_and_slope)
         y = jnp.where(jnp.abs(value) < limit * jnp.abs(slope), y - value / slope * velocity, y)
     return y
 
@@ -87,7 +87,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
     elsewhere = ~has_crossed(root)  # whether the event is that of another device
     # These Newton steps do not move the root. Each doubles the order up to which its derivatives are right.
     for _ in range(2):
-        value, slope = group.from_lowest_rank(elsewhere, jax.jvp(event, (elapsed,), (jnp.ones_like(h),)))
+        value, slope = group.from_lowest_score(elsewhere, jax.jvp(event, (elapsed,), (jnp.ones_like(h),)))
         shift = (value - lax.stop_gradient(value)) / jnp.where(slope == 0, jnp.inf, slope)
         elapsed = with_tangent(root, elapsed - shift.astype(h.dtype))
     end, last = t + elapsed, termination.report.accepted - 1

@@ -131,11 +131,11 @@ class DeviceGroup:
         """Return the root mean square over the components of all devices."""
         return jnp.sqrt(self.mean(jnp.mean(jnp.square(x))))
 
-    def from_lowest_rank(self, rank: Array, tree: Tree) -> Tree:
-        """Return, on every device, the `tree` of the device with the lowest score `rank`, or the first in a tie."""
+    def from_lowest_score(self, score: Array, tree: Tree) -> Tree:
+        """Return, on every device, the `tree` of the device with the lowest `score`, or the first in a tie."""
         if not self.axes:
             return tree
-        chosen = jnp.argmin(self.gather(rank[None]))
+        chosen = jnp.argmin(self.gather(score[None]))
         return jax.tree.map(lambda x: self.gather(x[None])[chosen], tree)
 
     def gather(self, part: Array) -> Array:

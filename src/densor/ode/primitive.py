@@ -101,7 +101,7 @@ def linear_call(
 ) -> list[Array]:
     """Return `function(*args)`, typed as tangents of `like`, without tracing `function` yet.
 
-    It is traced when the call is lowered or batched. Reverse mode never runs it, and calls `transpose` in its place.
+    It is traced when the call is lowered. Reverse mode never runs it, and calls `transpose` in its place.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     signature = {"types": types, "side_effects": effects, "axis_names": axes}
@@ -206,8 +206,14 @@ def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **para
             if axes[n] is not None or not summing:
                 args[n], axes[n] = batching.bdim_at_front(args[n], axes[n], size), 0
     batched = _Batched(params["function"], tuple(axes), size, name)
-    other_axes = tuple(axis for axis in params["axis_names"] if axis != name)
-    results = _bind(batched, jax_compat.unify_sharding(args), other_axes, transpose)
+    args = jax_compat.unify_sharding(args)
+    if params["traced"] or name is not None:
+        results = _bind(batched, args, tuple(axis for axis in params["axis_names"] if axis != name), transpose)
+    else:
+        # A linear call stays untraced, because JAX cannot batch the tangent of a field that has a `custom_vjp`.
+        avals = list(map(jax.typeof, args))
+        types = tuple(jax_compat.result_type(avals, (size, *aval.shape), aval.dtype) for aval in params["types"])
+        results = _call_p.bind(*args, **{**params, "function": batched, "transpose": transpose, "types": types})
     return [jax_compat.split_as_batch(x, batch) for x in results], [0] * len(results)
 
 
