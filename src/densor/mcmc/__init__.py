@@ -1,6 +1,7 @@
 """HMC and NUTS on any differentiable JAX log-density, in one call that says when its draws cannot be trusted.
 
-For contributors: inside this package a position is one unconstrained vector, and `api.sample` goes through four stages.
+For contributors: inside this package the user's pytree of parameters is one unconstrained vector, whose coordinates may
+take any real value. `api.sample` goes through four stages.
 
 1. It describes the model. `space` and `constraints` map the user's pytree to that vector, and `density` traces the
    log-density. `initialization` checks the start and finds a first point for each chain.
@@ -8,17 +9,20 @@ For contributors: inside this package a position is one unconstrained vector, an
    (`nuts` or `hmc`) under a `metric`, and `adaptation` tunes the step size and the metric during the warm-up.
 3. A driver calls the sampler until every chain is complete. `host_driver` calls it from Python threads, after
    `compilation`. `traced_driver` makes the same calls in a `scan`, when `sample` is under `jit` or `vmap`.
-4. `result` constrains the draws. `diagnostics` measures them, `summary` tabulates them, and `diagnose` warns of them.
+4. `result` maps the draws back to the user's pytree. `diagnostics` computes their R-hat and effective sample sizes,
+   `summary` tabulates those measures, and `diagnose` turns bad ones into warnings.
 
 Four decisions shape the code.
 
 - Compiled code is cached by the density's traced program, and takes the density's data as arguments. So new data is
-  always seen, and compiles nothing.
-- The density is compiled once. Even the check of the start is a transition, with one leapfrog step of size 0.
+  always seen, and compiles nothing if its shapes and dtypes are the same.
+- The density is compiled once for each device. Even the check of the start reuses the compiled sampler, by taking one
+  leapfrog step of size 0.
 - Chains are separate calls and not a `vmap`, so no chain waits for another chain's longer trajectory.
-- The rank of the metric is a loop bound and not a shape, so it can change without compiling.
+- The metric is a diagonal plus a low-rank correction. The rank is a loop bound and not an array's shape, so it can
+  change without compiling.
 
-To add a sampler, subclass `kernel.Kernel` as a frozen dataclass with a `step_size`, and write `max_leapfrog_steps` and
+To add a kernel, subclass `kernel.Kernel` as a frozen dataclass with a `step_size`, and write `max_leapfrog_steps` and
 `transition`, as `hmc.py` does. `init`, `step`, both adaptations and the diagnostics then work with it.
 """
 

@@ -2,9 +2,11 @@
 
 The step size is updated after every draw, in compiled code. `WindowAdaptation` uses Nesterov's dual averaging as
 Hoffman and Gelman (2014) apply it: the log step size moves against the running mean of the error in the acceptance
-rate, and its own running average becomes the step size after the warm-up. The metric is fitted on the host at the end
-of each window, which is a range of the warm-up's draws, and dual averaging then starts again. After the warm-up nothing
-changes, so the draws that are kept come from a valid Markov chain.
+rate, and the running average of the log step size gives the step size after the warm-up. The metric is fitted on the
+host at the end of each window, which is a range of the warm-up's draws, and dual averaging then starts again.
+
+`WindowAdaptation` changes nothing after the warm-up, so the draws that are kept come from a valid Markov chain.
+`SimpleStepSizeAdaptation` can be set to go on for longer, and `diagnose` then warns.
 """
 
 import dataclasses
@@ -22,14 +24,15 @@ from densor.mcmc.metric import Metric, fit_metric
 _METRICS = ("auto", "diagonal", "low_rank", "dense")
 # These bounds keep the step size finite and above 0 on a density that is flat, or finite at one point only.
 _LOG_STEP_BOUNDS = (-60, 14)
-# The gain of dual averaging is 1 / gamma in Hoffman and Gelman's notation. Stan's gain is 20, but its wide swings leave
-# the average step too short. So the gain starts lower, and drops once the metric has been fitted to a long window.
-# These values are judgements: a higher gain recovers sooner from a bad step size, and a lower one ends nearer the best.
+# The gain of dual averaging is 1 / gamma in Hoffman and Gelman's notation. With Stan's gain of 20 the step size swings
+# widely, and its average ends up too small. So the gain starts lower, and drops once the metric has been fitted to a
+# long window. Both gains were chosen by hand: a higher one recovers sooner from a bad step size, and a lower one ends
+# nearer the best step size.
 _EARLY_GAIN, _LATE_GAIN = 12.0, 3.3
 _LONG_WINDOW = 100  # draws
-# An energy error above this is a near divergence. As the fraction of such draws in a long window rises across the range
-# below, the default target acceptance rate rises from Stan's 0.8 to 0.95. These values are judgements too: a higher
-# target gives fewer divergences, and costs more leapfrog steps.
+# A draw nearly diverged if its energy error is above `_NEAR_DIVERGENCE`. As the fraction of such draws in a long window
+# goes from 0.5% to 3.5%, the default target acceptance rate rises linearly from Stan's 0.8 to 0.95. These values were
+# chosen by hand too: a higher target gives fewer divergences, and costs more leapfrog steps.
 _NEAR_DIVERGENCE = 20
 _NEAR_DIVERGENT_FRACTIONS = (0.005, 0.035)
 _MIN_TARGET, _MAX_TARGET = 0.8, 0.95
@@ -47,7 +50,7 @@ class Draws(NamedTuple):
 
 
 class StepSizeState(NamedTuple):
-    """The next step size, and the state of dual averaging. The host makes the fields as NumPy arrays."""
+    """The next step size, and the state of dual averaging. A new state holds NumPy arrays, not JAX arrays."""
 
     step_size: Array
     log_centre: Array  # the value towards which the log step size is shrunk
@@ -73,11 +76,11 @@ class Adaptation:
         return state
 
     def rank_limit(self, size: int) -> int:
-        """Return how many directions the metric may have beside its diagonal, in `size` dimensions."""
+        """Return the largest rank of the metric's correction to its diagonal, in `size` dimensions. See `Metric`."""
         return 0
 
     def windows(self, num_warmup: int) -> dict[int, int]:
-        """Return the windows of draws to which the metric is fitted, in order, as a map from each end to its start."""
+        """Return the windows of draws to which the metric is fitted, in order, as {end: start} of draw indices."""
         return {}
 
     def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
@@ -120,8 +123,9 @@ class WindowAdaptation(Adaptation):
     Args:
         target_accept: The mean acceptance rate to aim for. A higher rate gives smaller steps and fewer divergences.
             The default is 0.8, which rises to at most 0.95 if the warm-up meets large errors in the energy.
-        metric: "diagonal"; "low_rank", which adds the directions that the diagonal misses most; "dense", which adds
-            all directions; or "auto", which adds as many as the draws call for, from none to all.
+        metric: "diagonal" only rescales each coordinate. The other choices also correct the variance along some
+            directions: "low_rank" where the diagonal is most wrong, "dense" along all, and "auto" along as many as the
+            draws call for, from none to all.
         max_rank: The largest number of directions for "low_rank" and "auto". The default is 256, or fewer in over 4096
             dimensions.
     """
@@ -158,7 +162,7 @@ class WindowAdaptation(Adaptation):
         """Return overlapping windows, each of which ends 1.6 times as late as the one before.
 
         A window is the latest two thirds of the draws so far. The last quarter of the warm-up tunes only the step size.
-        These ratios are judgements: frequent fits improve a poor metric sooner, but each restarts dual averaging.
+        The ratios were chosen by hand: frequent fits improve a poor metric sooner, but each restarts dual averaging.
         """
         ends = []
         end = num_warmup * 0.75 if num_warmup >= 20 else 0
@@ -169,8 +173,8 @@ class WindowAdaptation(Adaptation):
 
     def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
         cutoff = {"dense": 1.0, "low_rank": 2.0}.get(self.metric)
-        metric, ratio = fit_metric(metric, draws.x, draws.gradient, self.rank_limit(len(metric.scale)), cutoff)
-        step = np.exp(float(state.log_average)) * ratio
+        metric, step_ratio = fit_metric(metric, draws.x, draws.gradient, self.rank_limit(len(metric.scale)), cutoff)
+        step = np.exp(float(state.log_average)) * step_ratio
         if len(draws.x) < _LONG_WINDOW:
             return metric, initial_step_state(step, metric.scale.dtype)
         fraction = np.mean(draws.stat("max_energy_error") > _NEAR_DIVERGENCE)

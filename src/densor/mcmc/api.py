@@ -45,9 +45,9 @@ def sample(
 ) -> Samples:
     """Draw from the density `exp(log_prob(position, *args))`, and warn if the draws cannot be trusted.
 
-    `log_prob` and `trace_fn` are traced in every call, so they always see the present data, however they reach it.
-    New data of the same shapes compiles nothing. `sample` also works under `jit` and `vmap`, but there it shows no
-    progress, checks no values and gives no warnings.
+    `log_prob` and `trace_fn` are traced in every call, so they always see the present data, whether it comes from
+    `args`, a closure or a global. New arrays of the same shapes and dtypes compile nothing. `sample` also works under
+    `jit` and `vmap`, but there it shows no progress, does not check the values at the start, and gives no warnings.
 
     Args:
         log_prob: A differentiable JAX function that returns a scalar. It need not be normalised.
@@ -59,12 +59,13 @@ def sample(
         num_chains: How many chains to run. They run in parallel on all the cores.
         kernel: `NUTS()` or `HMC(step_size, num_leapfrog_steps)`.
         adaptation: `WindowAdaptation()`, `SimpleStepSizeAdaptation(num_adaptation_steps)` or None.
-        constraints: A tree prefix of `init`, such as `{"sigma": dn.mcmc.positive}`. A leaf is unconstrained if its
+        constraints: A tree prefix of `init`, such as `{"sigma": dn.mcmc.positive}`. A leaf has no constraint if its
             entry is None or is left out.
         trace_fn: `trace_fn(position, stats)` gives any pytree, which is collected for each kept draw.
         progress: Whether to show a progress bar. By default it is shown in a terminal or a notebook.
         thin: Keep one draw in every `thin`, and so run that many times longer.
-        init_per_chain: Whether each leaf of `init` has a first axis over the chains, which then start exactly there.
+        init_per_chain: If true, each leaf of `init` has a first axis over the chains, and each chain starts exactly at
+            its own entry.
         devices: A list of devices for the chains, or a number of them. By default a small posterior runs on one CPU
             device, which has all the cores, and a large one on all accelerators if there are any.
 
@@ -82,7 +83,7 @@ def sample(
     adaptation = adaptation or NO_ADAPTATION
     with jax.transfer_guard("allow"), jax.disable_jit(False):
         inputs = jax.tree.leaves((init, key, args, vars(kernel), vars(adaptation)))
-        transformed = is_tracing() or any(map(is_traced, inputs))
+        transformed = is_tracing() or any(map(is_traced, inputs))  # whether `sample` is under `jit`, `vmap` or the like
         values = as_values("init", init)
         positions = _split_by_chain(init, values, num_chains) if init_per_chain else [values]
         space = make_space("init", init, positions[0], constraints)
@@ -99,13 +100,13 @@ def sample(
             x, stats = traced_driver.run_chains(schedule, density, starts, num_chains, key_data)
             return Samples(*postprocess(x, named_stats(stats, schedule.thin)), space)
     with host_settings(is_x64()):
-        chain_names = [f" of chain {n}" if init_per_chain else "" for n in range(len(positions))]
-        for position, of_chain in zip(positions, chain_names, strict=True):
-            initialization.check_values(space, position, of_chain)
+        chain_suffixes = [f" of chain {n}" if init_per_chain else "" for n in range(len(positions))]
+        for position, chain_suffix in zip(positions, chain_suffixes, strict=True):
+            initialization.check_values(space, position, chain_suffix)
         compiled = compile_sampler(schedule.sampler, density, devices, num_chains)
         points = [compiled[0].evaluate(space.unconstrain(position)) for position in positions]
-        for point, of_chain in zip(points, chain_names, strict=True):
-            initialization.check_point(density, point, compiled[0].evaluate, of_chain)
+        for point, chain_suffix in zip(points, chain_suffixes, strict=True):
+            initialization.check_point(density, point, compiled[0].evaluate, chain_suffix)
         chains = _start_chains(schedule, compiled[0], points, num_chains, np.asarray(key_data))
         return complete_run(Run(schedule, compiled, chains, postprocess, progress))
 
@@ -119,6 +120,7 @@ def _start_chains(
         for n in range(num_chains):
             directions = initialization.dispersal_directions(sampler.space, key_data, n)
             points.append(initialization.disperse(compiled.evaluate, given[0], directions))
+    # The metric is fitted to all the points, including the user's start. The chains take the last `num_chains` points.
     x, _, gradient = map(np.stack, zip(*points, strict=True))
     metric = initialization.initial_metric(sampler, x, gradient)
     step_state = initial_step_state(sampler.kernel.step_size, sampler.space.dtype)

@@ -32,13 +32,13 @@ from densor.mcmc.sampler import RandomBlock, Sampler, Segment
 
 # Sampling eight schools took 7.6 s on an H200, which is about 150 µs for each leapfrog step and nearly all overhead.
 # One CPU core takes 18 µs for the gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000.
-# So one core is level with the GPU at a work of 330,000, and four chains on four cores are level at about a million.
-# The figure is reasoned from those two measurements. It has not been tuned on a GPU.
+# So one core is as fast as the GPU at a work of 330,000, and four chains on four cores are at about a million.
+# This threshold is derived from those two measurements. It has not been tuned on a GPU.
 _MAX_CPU_WORK = 1_000_000
-# Inside a loop, a GPU also pays a launch of about 5 µs in every iteration for each fused kernel of about five
-# equations. The CPU does this much work in 1 µs, so this much is subtracted from the work of each equation in a loop.
+# In every iteration of a loop inside the density, a GPU pays about 5 µs to launch each fused kernel of about five jaxpr
+# equations, or 1 µs for each equation. A CPU does this much work in 1 µs, so it is subtracted from each such equation.
 _LAUNCH_WORK = 2_000
-# This guess stands for the length of a loop that the program does not state, such as the loop of an ODE solve.
+# A guess at the number of iterations of a loop whose length the jaxpr does not give, such as that of an ODE solve.
 _ASSUMED_ITERATIONS = 100
 # These primitives read only as much of their operand as they return.
 _SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
@@ -53,7 +53,8 @@ class CompiledSampler:
         space, length = sampler.space, sampler.block_length
         self.device, self.x64 = device, is_x64()
         self._constants = jax.device_put(constants, device)
-        # These arguments leave a chain where it is. They serve `evaluate`, and give the types to compile for.
+        # With a step size of 0 and no momentum, a chain stays where it is. `evaluate` calls the sampler with these
+        # arguments, and they also give the shapes and dtypes to compile for.
         zeros = np.zeros(space.size, space.dtype)
         step_state = initial_step_state(1, space.dtype)._replace(step_size=zeros[0])
         metric = diagonal_metric(zeros + 1, sampler.adaptation.rank_limit(space.size))
@@ -91,9 +92,11 @@ def _compile(
 
     if device.platform != "cpu":
         return jax.jit(advance).lower(*inputs).compile()
+    # On a CPU, try to compile the whole sampler as one machine-code function. Failing that, compile only the kernel's
+    # work between two leapfrog steps in that way.
     in_parts = functools.partial(advance, fuse=whole_loops.one_function)
-    # `compile_whole` can replace a scatter only inside a call or a loop. The work on the density's data is outside the
-    # loop, so `jit` puts a call around it.
+    # `compile_whole` has to rewrite scatters as loops, and can do so only inside a call or a loop. The operations that
+    # depend on the data alone run before the loop over draws, so `jit` is applied to put them inside a call.
     return whole_loops.compile_whole(jax.jit(advance), *inputs) or whole_loops.compile_in_parts(in_parts, *inputs)
 
 
@@ -104,7 +107,8 @@ def compile_sampler(
     *preferred, last = candidate_devices(density.jaxpr) if devices is None else [as_devices(devices)]
     template, constants = density.split()
     for chosen in preferred:
-        # The density may hold code for an accelerator only. Any other error is raised again by the last attempt.
+        # Compiling for the CPU fails if the density holds code that runs only on an accelerator. An error with another
+        # cause is not lost, because the last attempt below raises it again.
         with contextlib.suppress(ValueError, RuntimeError):
             return [CompiledSampler(sampler, template, constants, device) for device in chosen[:num_chains]]
     return [CompiledSampler(sampler, template, constants, device) for device in last[:num_chains]]
@@ -145,7 +149,7 @@ def candidate_devices(density: Jaxpr) -> list[list[jax.Device]]:
 
 
 def _work(jaxpr: Jaxpr, in_loop: bool = False) -> float:
-    """Estimate the operations on single elements in `jaxpr`, less the launches that its loops would cost a GPU."""
+    """Estimate the operations on single elements in `jaxpr`, minus `_LAUNCH_WORK` for each equation run in a loop."""
     return sum(_equation_work(eqn, in_loop) for eqn in jaxpr.eqns)
 
 
@@ -175,7 +179,7 @@ def _count_operations(eqn: JaxprEqn) -> float:
         return largest * aval_of(eqn.invars[0]).shape[-1] / 3
     if name == "triangular_solve":
         return results[0] * aval_of(eqn.invars[0]).shape[-1] / 2
-    if holds_functions(eqn.params):  # The equation hides its program, which is taken to be a loop over its operands.
+    if holds_functions(eqn.params):  # A Python function's work is unknown, so assume a loop over the largest operand.
         return _ASSUMED_ITERATIONS * max(operands, default=0)
-    # A densor kernel may have far more terms than its operands have elements.
+    # A `dn.define` kernel may evaluate far more terms than its operands have elements, as a sum over all pairs does.
     return max([largest, *(getattr(value, "num_terms", 0) for value in eqn.params.values())])

@@ -1,9 +1,10 @@
 """Constraints: smooth one-to-one maps from unconstrained real numbers onto the support of a parameter.
 
-The kernels move an unconstrained value, called `free` here. Each map also gives the log of its Jacobian determinant,
-which is added to the log-density so that the constrained value has the density that the user wrote.
+HMC and NUTS move an unconstrained value, which the functions here take as the argument `free`. (The module's constant
+`free` is the constraint of a parameter that has none.) Each map also gives the log of its Jacobian determinant, which
+is added to the log-density so that the constrained value has the density that the user wrote.
 
-Vectors lie along the last axis, and matrices along the last two. AnyArray axes before those are a batch.
+Vectors lie along the last axis, and matrices along the last two. Any earlier axes are a batch.
 """
 
 import abc
@@ -21,8 +22,9 @@ from densor._common.flattening import AnyArray
 
 Shape = tuple[int, ...]
 
-# An interval's map is not shifted if a bound is this near 0. Such a bound costs little resolution around 0, and a shift
-# by its logarithm would cost some elsewhere. The value is a judgement.
+# The map of an interval that contains 0 is normally shifted to take 0 to 0, as `_Interval` explains. It is not if a
+# bound is this near 0. Such a bound costs little resolution around 0, and the shift, which grows with the logarithm of
+# the bound, would cost some elsewhere. The threshold was chosen by hand.
 _NEARLY_ZERO = 1e-3
 
 
@@ -52,26 +54,26 @@ class Constraint(abc.ABC):
         return shape
 
     def varies(self, shape: Shape) -> np.ndarray:
-        """Return a mask of the entries that are sampled, rather than fixed by the constraint or by other entries."""
+        """Return a mask of the entries that ought to take many distinct values in a run, which `diagnose` checks."""
         return np.ones(shape, bool)
 
     def farthest_bound(self) -> float:
-        """Return the magnitude of the largest finite bound, or 0 if there is none."""
+        """Return the largest magnitude of a finite bound, or 0 if there is no such bound."""
         return 0.0
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> str | tuple:
-        """Pickle this module's constants by name, because they are compared by identity, which a copy must keep."""
+        """Pickle constants such as `free` by name, so that a test like `constraint is free` holds after unpickling."""
         return self.name if globals().get(self.name) is self else super().__reduce__()
 
 
 def _cumsum(x: Array) -> Array:
     """Return the cumulative sum along the last axis.
 
-    XLA turns `jnp.cumsum` into a costly window operation even for two numbers, so a short axis uses a masked sum. Its
-    cost is quadratic, and the length at which it stops paying is a judgement.
+    XLA turns `jnp.cumsum` into a costly window operation even for two numbers, so a short axis uses a masked sum. That
+    sum takes quadratic time, so it is used only up to a length that was chosen by hand.
     """
     size = x.shape[-1]
     if size > 16:
@@ -119,13 +121,14 @@ class _Bounds(NamedTuple):
 class _Interval(Constraint):
     """An open interval. The map is logistic, or exponential if one bound is infinite, as it is for `positive`.
 
-    Floating-point numbers are densest near 0, and the plain maps lose that by adding a term to a bound: in float32,
-    `-1e6 + 2e6 * sigmoid(x)` takes only multiples of 1/16. So where 0 is inside the interval, the map is shifted to
-    take 0 to 0, and written with `expm1` so that nothing cancels. A shift changes nothing else for the sampler.
+    Floating-point numbers are densest near 0. The usual maps lose that resolution, because they add a term to a bound:
+    in float32, `-1e6 + 2e6 * sigmoid(x)` takes only multiples of 1/16. So where 0 is inside the interval, the map is
+    shifted: a constant is added to x, so that x = 0 gives 0. The map is then written with `expm1`, so that nothing
+    cancels. To the sampler, the shift is only a translation of the unconstrained density.
     """
 
-    bounds: tuple[tuple[float, float], ...]  # a flat tuple of (lo, hi), so that equal intervals compare equal
-    shape: Shape
+    bounds: tuple[tuple[float, float], ...]  # (lo, hi) for each element. Unlike arrays, tuples can be hashed.
+    shape: Shape  # the shape of the arrays of bounds
     name: str
     requirement: str
 
@@ -140,6 +143,7 @@ class _Interval(Constraint):
     def constrain(self, free: Array) -> tuple[Array, Array]:
         bounds = self._bounds_like(free)
         value, log_slope = free, jnp.zeros_like(free)
+        # Elements with one finite bound get the exponential map, those with two the logistic map, and the rest no map.
         for mask, mapping in (
             (bounds.has_lo ^ bounds.has_hi, _exponential),
             (bounds.has_lo & bounds.has_hi, _logistic),
@@ -174,7 +178,7 @@ class _Interval(Constraint):
 
 
 def _exponential(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
-    """Return the map onto a half-line and the log of its slope. They are valid only where `mask` is true."""
+    """Return the map onto a half-line and the log of its slope. Both are valid only where `mask` is true."""
     bound, shifted = np.where(bounds.has_lo, bounds.lo, bounds.hi), bounds.shifted & mask
     value = jnp.exp(free) * np.where(bounds.has_lo, 1, -1).astype(free.dtype) + bound
     if not shifted.any():
@@ -183,7 +187,7 @@ def _exponential(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array,
 
 
 def _logistic(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Array]:
-    """Return the map onto a bounded interval and the log of its slope. They are valid only where `mask` is true.
+    """Return the map onto a bounded interval and the log of its slope. Both are valid only where `mask` is true.
 
     With the shift s = log(-lo / hi), `lo + (hi - lo) * sigmoid(x + s)` equals both `-lo * expm1(x) * sigmoid(-x - s)`
     and `-hi * expm1(-x) * sigmoid(x + s)`. The first is used for negative x and the second otherwise, so that neither
@@ -192,6 +196,7 @@ def _logistic(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Ar
     lo, hi, shifted = bounds.lo, bounds.hi, bounds.shifted & mask
     half_width, negative = np.where(mask, hi / 2 - lo / 2, 1), free < 0
     logit = free + (np.log(np.where(shifted, -lo, 1)) - np.log(np.where(shifted, hi, 1))) if shifted.any() else free
+    # These are the logs of the fractions of the interval that lie below and above the value.
     below, above = _log_sigmoid(logit), _log_sigmoid(-logit)
     log_slope = below + above + (np.log(half_width) + math.log(2))
     value = free
@@ -257,7 +262,8 @@ class _Ordered(Constraint):
 class _Simplex(Constraint):
     """The softmax of a vector whose sum is 0, in an orthonormal basis: the isometric log-ratio transform.
 
-    It treats all the parts alike (Egozcue et al., 2003). The basis is one Householder reflection.
+    The transform treats all the entries alike (Egozcue et al., 2003). The n - 1 free values are padded with a 0, and
+    one Householder reflection takes that vector into the plane of vectors whose sum is 0.
     """
 
     name, requirement = "simplex", "a vector of positive numbers with sum 1"
@@ -305,6 +311,7 @@ class _CorrCholesky(Constraint):
         below = np.tri(size, k=-1, dtype=bool)
         angles = jnp.zeros((*free.shape[:-1], size, size), free.dtype).at[(..., *np.nonzero(below))].set(free)
         log_sech = jnp.where(below, math.log(2) - jnp.logaddexp(angles, -angles), 0)
+        # Taking the fraction tanh(a) of a length leaves the fraction sqrt(1 - tanh(a)^2) = sech(a) of it.
         log_remaining = _cumsum(log_sech) - log_sech
         factor = jnp.where(np.eye(size, dtype=bool), 1, jnp.tanh(angles)) * jnp.exp(log_remaining)
         return factor, jnp.sum(jnp.where(below, 2 * log_sech + log_remaining, 0))

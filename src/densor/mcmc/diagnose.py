@@ -1,7 +1,8 @@
 """The warnings about a finished run, like those of Stan's `diagnose` tool.
 
-Each check looks for one reason not to trust the draws. It returns None, or one message that names the worst quantity
-and a remedy. A quantity is one number of a position, and so one row of the summary.
+Each check looks for one reason not to trust the draws. It returns None, or one message that gives a remedy and, where
+it can, names the worst quantity. A quantity is one scalar component of the parameters, and so one row of the summary.
+`diagnostics` defines R-hat, the effective sample size (ESS) and E-BFMI.
 """
 
 import math
@@ -21,11 +22,11 @@ from densor.mcmc.summary import as_columns, column_names
 _MAX_R_HAT = 1.01
 _MIN_ESS_PER_CHAIN = 100
 _MIN_E_BFMI = 0.3
-# The next two are judgements, which trade false alarms against missed faults.
+# The next two were chosen by hand, and trade false alarms against missed faults.
 _STUCK_FRACTION = 0.01  # A chain is stuck if it moved in at most this fraction of its draws.
 _MAX_SATURATED_FRACTION = 0.01  # This fraction of the transitions may reach the maximum tree depth.
-# Draws of a normal span about 7 standard deviations, so this many values are 1/40 of one apart. That is about the
-# Monte Carlo error of a quantile from a few thousand draws.
+# Draws of a normal span about 7 standard deviations. With this many distinct values, neighbouring values are about 1/40
+# of a standard deviation apart, which is about the Monte Carlo error of a quantile from a few thousand draws.
 _MIN_DISTINCT_VALUES = 256
 _MAX_LOG_PROB_SPACING = 0.5  # A rounding error of this size changes acceptance probabilities by tens of percent.
 _FAR_BOUND = 1e20  # N(2, 0.1) is sampled well between bounds of this size, and not at all between bounds of 1e30.
@@ -33,10 +34,14 @@ _REPARAMETRISE = "write a hierarchy in non-centred form (theta = mu + tau * z)"
 
 
 def diagnose(schedule: Schedule, draws: PyTree, unconstrained: np.ndarray, stats: dict[str, AnyArray]) -> list[str]:
-    """Return the warnings for a run, given its kept draws in both forms and the statistics of every transition."""
+    """Return the warnings for a run.
+
+    `draws` and `unconstrained` are the kept draws, as the user's pytree and as vectors. `stats` covers every transition
+    after the warm-up, including those that thinning dropped.
+    """
     run = _Measurements(schedule, draws, unconstrained, stats)
     with np.errstate(all="ignore"):
-        # A stuck chain has few distinct values whatever their type, so it is not also called too coarse.
+        # A stuck chain has few distinct values in any dtype, so it does not also get the warning about rounding.
         messages = [_stuck(run) or _coarse_draws(run)] if run.x.shape[1] >= 4 else []
         for check in (_coarse_density, _divergences, _tree_depth, _r_hat, _ess, _e_bfmi, _still_adapting):
             messages.append(check(run))
@@ -49,7 +54,8 @@ class _Measurements:
     def __init__(self, schedule: Schedule, draws: PyTree, unconstrained: np.ndarray, stats: dict[str, AnyArray]):
         self.schedule, self.space = schedule, schedule.sampler.space
         self.x = as_columns(self.space, draws)  # with the axes (chain, draw, quantity)
-        self.changed = unconstrained[:, 1:] != unconstrained[:, :-1]  # with the axes (chain, move, coordinate)
+        # Whether each unconstrained coordinate differs from the kept draw before, by (chain, draw, coordinate).
+        self.changed = unconstrained[:, 1:] != unconstrained[:, :-1]
         self.stats = {name: np.asarray(x) for name, x in stats.items()}  # not thinned
         diagnostics = SplitChains.r_hat, SplitChains.ess_bulk, SplitChains.ess_tail, SplitChains.num_distinct
         self.r_hat, self.ess_bulk, ess_tail, self.num_distinct = measure(self.x, *diagnostics)
@@ -74,7 +80,7 @@ class _Measurements:
             return "Lower the kernel's `step_size`, or use adaptation=WindowAdaptation()"
         if self.schedule.num_warmup < 100:
             return "Raise `num_warmup`"
-        # The advice quarters the rate of rejections. For the default target, which varies, it comes to 0.98.
+        # Advise a quarter of the present rejection rate. The default target varies, and is counted as 0.92 to get 0.98.
         return f"Use WindowAdaptation(target_accept={1 - (1 - (adaptation.target_accept or 0.92)) / 4:.3g})"
 
 
@@ -110,7 +116,10 @@ def _far_bound_hint(run: _Measurements) -> str:
 
 
 def _coarse_draws(run: _Measurements) -> str | None:
-    """Check whether rounding, in a leaf's type or in its constraint's map, has left far fewer values than moves."""
+    """Check for a quantity with far fewer distinct values than the chains made moves.
+
+    The cause is rounding, either to the leaf's dtype or inside the map of its constraint.
+    """
     moves = run.changed.any(2).sum()
     varies = np.concatenate([leaf.constraint.varies(leaf.shape).ravel() for leaf in run.space.leaves])
     distinct = np.where(np.ptp(run.x, (0, 1)) == 0, 1, run.num_distinct)
@@ -170,8 +179,9 @@ def _tree_depth(run: _Measurements) -> str | None:
 
 
 def _r_hat(run: _Measurements) -> str | None:
-    # Among many quantities, some exceed 1.01 by chance. R-hat^2 - 1 is about chi-squared(halves - 1) / ESS, and a tail
-    # bound on the chi-squared gives the value that any of the quantities exceeds in at most one run in 1000.
+    # Among many quantities, some exceed 1.01 by chance. R-hat^2 - 1 is distributed about as chi-squared(halves - 1) /
+    # ESS, where `halves` counts the half chains. A tail bound on the chi-squared gives `by_chance`, which some
+    # quantity exceeds in at most one run in 1000. With over 100 quantities it is the limit, clipped to [1.01, 1.05].
     halves, log_odds = 2 * len(run.x), np.log(len(run.r_hat) * 1000)
     by_chance = np.sqrt(1 + (halves + 2 * np.sqrt(halves * log_odds) + 2 * log_odds) / run.ess)
     high = run.r_hat > np.clip(np.nan_to_num(by_chance), _MAX_R_HAT, 1.05 if len(run.r_hat) > 100 else _MAX_R_HAT)
@@ -201,7 +211,7 @@ def _e_bfmi(run: _Measurements) -> str | None:
     fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)
     if not (fractions < _MIN_E_BFMI).any():
         return None
-    # Blame the quantity that is most correlated with the energy. The energy's own scale does not affect the choice.
+    # Blame the quantity that is most correlated with the energy. Dividing by the energy's sd would not change which.
     kept = energy[:, run.schedule.thin - 1 :: run.schedule.thin]
     correlation = np.abs(np.einsum("cd,cdq->q", kept - kept.mean(), x - x.mean((0, 1)))) / x.std((0, 1))
     return (
@@ -222,5 +232,5 @@ def _still_adapting(run: _Measurements) -> str | None:
 
 
 def _others(flags: np.ndarray) -> str:
-    """Return the phrase that counts the flagged quantities beside the one that a message names."""
+    """Return the phrase that counts the flagged quantities other than the one that a message names."""
     return f" (and bad for {flags.sum() - 1} more)" if flags.sum() > 1 else ""

@@ -5,8 +5,9 @@ localization: an improved R-hat" (2021). Each chain is split in half, so that a 
 disagreement between chains. Rank normalisation replaces each draw by the normal quantile of its rank, so that the
 diagnostics also hold for heavy tails. Folding takes distances from the median, which reveals chains of unequal spread.
 
-Everything runs on the host. A quantity is one number of a position, and the private functions take arrays with the axes
-(quantity, chain, draw). A quantity gives NaN if it never changes, is not finite, or has under four draws in a chain.
+Everything runs on the host. A quantity is one scalar component of the parameters. The public functions take arrays with
+the axes (chain, draw, ...), which `measure` rearranges to (quantity, chain, draw) for the rest of this file. A
+diagnostic is NaN for a quantity that never changes, has a draw that is not finite, or has under four draws in a chain.
 """
 
 import functools
@@ -41,10 +42,12 @@ class SplitChains:
         return _normal_scores(*self._sorted).reshape(self.halves.shape)
 
     def r_hat(self) -> np.ndarray:
+        """Return the greater of the R-hats of the rank-normalised draws and of the rank-normalised folded draws."""
         order, ordered = self._sorted
         size = ordered.shape[1]
         folded = np.abs(ordered - (ordered[:, [size // 2]] + ordered[:, [size // 2 - 1]]) / 2)
-        folded_order = np.argsort(folded, axis=1, kind="stable")  # This merges two sorted runs in linear time.
+        # `folded` falls and then rises, and a stable sort merges two such runs in linear time.
+        folded_order = np.argsort(folded, axis=1, kind="stable")
         scores = _normal_scores(_take_from_rows(order, folded_order), _take_from_rows(folded, folded_order))
         return np.fmax(_r_hat(self._scores), _r_hat(scores.reshape(self.halves.shape)))
 
@@ -56,6 +59,7 @@ class SplitChains:
         return _ess(self._scores)
 
     def ess_tail(self) -> np.ndarray:
+        # The quantiles are those of all the draws, but `halves` lacks the middle draw of a chain of odd length.
         odd = self.x.shape[2] % 2
         ordered = np.sort(self.x.reshape(len(self.x), -1)) if odd else self._sorted[1]
         quantiles = [ordered[:, int(level * (ordered.shape[1] - 1)), None, None] for level in (0.05, 0.95)]
@@ -98,7 +102,8 @@ def measure(draws: ArrayLike, *diagnostics: Callable[[SplitChains], np.ndarray])
 def r_hat(draws: ArrayLike) -> np.ndarray:
     """Return the rank-normalised split R-hat of draws with the axes (chain, draw, ...).
 
-    It is the greater of the bulk and folded forms, and is near 1 if the chains agree.
+    It is near 1 if the chains agree. It is the greater of two values: that of the draws, which compares the chains'
+    locations, and that of the draws' distances from the median, which compares the chains' spreads.
     """
     return measure(draws, SplitChains.r_hat)[0]
 
@@ -126,7 +131,7 @@ def mcse_sd(draws: ArrayLike) -> np.ndarray:
 def e_bfmi(energy: np.ndarray) -> np.ndarray:
     """Return each chain's energy Bayesian fraction of missing information, or E-BFMI (Betancourt, 2016).
 
-    It is the mean squared change of the energy in one draw, relative to the variance of the energy.
+    It is the mean squared change of the energy between draws, relative to the variance of the energy.
     """
     energy = energy.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -154,7 +159,10 @@ def _sort(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.lru_cache(maxsize=2)
 def _score_of_rank(size: int) -> np.ndarray:
-    """Return Blom's normal scores, indexed by twice the rank from 0, because the mean rank of a tie may end in .5."""
+    """Return the table of normal scores for `size` draws: the normal quantile of each rank, by Blom's formula.
+
+    Ranks count from 0. The table is indexed by twice the rank, because tied draws get their mean rank, such as 2.5.
+    """
     return special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4)).astype(np.float32)
 
 
@@ -166,8 +174,9 @@ def _normal_scores(order: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     starts = np.flatnonzero(is_new)
     lengths = np.diff(starts, append=is_new.size)
     scores = np.empty(order.size, np.float32)
-    tied = _score_of_rank(size)[2 * (starts % size) + lengths - 1]
-    scores[(order + size * np.arange(count)[:, None]).ravel()] = np.repeat(tied, lengths)
+    # `starts` and `lengths` describe the runs of equal draws. All the draws of a run get the score of its mean rank.
+    run_scores = _score_of_rank(size)[2 * (starts % size) + lengths - 1]
+    scores[(order + size * np.arange(count)[:, None]).ravel()] = np.repeat(run_scores, lengths)
     return scores
 
 
@@ -180,8 +189,8 @@ def _r_hat(x: np.ndarray) -> np.ndarray:
 def _ess(x: np.ndarray) -> np.ndarray:
     """Return the effective sample size, by Geyer's initial monotone sequence estimator.
 
-    The autocorrelations come from an FFT, and are summed in pairs. The sums are made decreasing, and are added up until
-    the first that is not positive.
+    The autocorrelations come from an FFT, and are summed in pairs of lags: 0 and 1, 2 and 3, and so on. Each pair's sum
+    is capped at the sums before it, and the sums are added up to, but not including, the first that is not positive.
     """
     count, chains, length = x.shape
     means, padded = x.mean(2, keepdims=True), fft.next_fast_len(2 * length, real=True)

@@ -26,10 +26,11 @@ class _Trajectory(NamedTuple):
 class HMC(Kernel):
     """A kernel that takes `num_leapfrog_steps` steps of `step_size`, and then makes a Metropolis test.
 
-    An adaptation starts from this step size.
+    If there is an adaptation, `step_size` is only the initial step size.
     """
 
-    step_size: float = dataclasses.field(compare=False)  # The compiled code takes the step size as an argument.
+    # The step size is an argument of the compiled code, so it is left out of the comparison of cache keys.
+    step_size: float = dataclasses.field(compare=False)
     num_leapfrog_steps: int
 
     def __post_init__(self) -> None:
@@ -48,8 +49,9 @@ class HMC(Kernel):
 
         def advance(path: _Trajectory) -> _Trajectory:
             end = system.leapfrog(path.end, step)
-            # Only an energy that is not finite ends a trajectory early. The reversed trajectory would end at the same
-            # point, so this keeps the kernel reversible, which a limit on the rise in energy would not.
+            # Only an energy that is not finite ends a trajectory early. The reversed trajectory meets that same point
+            # and is rejected too, so the kernel stays reversible. A limit on the rise in energy would not be symmetric,
+            # because the two directions measure the rise from different starts.
             return _Trajectory(end, path.steps + 1, ~jnp.isfinite(end.energy))
 
         empty = _Trajectory(start, jnp.int32(0), jnp.array(False))

@@ -1,8 +1,9 @@
 """The driver that runs the chains from Python, when `sample` is not under a transformation such as `jit`.
 
-A pool has one thread for each core or device, and the chains take turns in it, one segment of draws at a time. Between
-segments the host records the draws, fits the metric, updates the progress bar and notices Ctrl-C. Once, midway through
-the warm-up, the chains wait for each other so that any chain in a mode of negligible mass can be restarted.
+A pool has one thread for each core or device, and the chains take turns in it, one segment at a time. A segment is the
+consecutive draws that one call of the compiled sampler makes. Between segments the host records the draws, fits the
+metric, updates the progress bar and notices Ctrl-C. If the schedule has a `restart_draw`, midway through the warm-up,
+the chains wait for each other there so that any chain in a mode of negligible mass can be restarted.
 """
 
 import dataclasses
@@ -24,8 +25,9 @@ from densor.mcmc.sampler import RandomBlock, Schedule
 
 # A segment is sized to take about this long. Longer ones have less overhead, but delay Ctrl-C and the progress bar.
 _SECONDS_PER_SEGMENT = 0.1
-# A chain is restarted if its log mass is below the best chain's by this much, plus 1 for each dimension. The margin is
-# a judgement. It is wide because the estimates are rough, and a wrong restart would lose a mode that matters.
+# A chain is restarted if the log of the probability mass around it is below the best chain's by more than this, plus 1
+# for each dimension. The margin was chosen by hand. It is wide because the estimates of mass are rough, and a wrong
+# restart would lose a mode that matters.
 _RESTART_MARGIN = 12
 
 
@@ -42,13 +44,14 @@ class Chain:
     step_state: StepSizeState
     metric: Metric
     done: int = 0  # the number of transitions so far, including the warm-up
-    divergences: int = 0  # the number after the warm-up
-    window: tuple[Draws, ...] = ()  # the latest draws, which are held only until the metric's last fit
+    divergences: int = 0  # the number of divergent transitions since the warm-up
+    window: tuple[Draws, ...] = ()  # the latest draws, for the metric's next fit. Empty after the last fit.
     draws: tuple[np.ndarray, ...] = ()  # the thinned draws of each segment after the warm-up
     stats: tuple[np.ndarray, ...] = ()  # the statistics of each segment after the warm-up, not thinned
     restarted: bool = False
     segment_length: int = 16  # the number of draws to ask for in the next segment
-    blocks: dict[int, RandomBlock] = dataclasses.field(default_factory=dict)  # the latest block only, by its index
+    # A cache with one entry: the latest block of random numbers, under its index. A block may serve several segments.
+    blocks: dict[int, RandomBlock] = dataclasses.field(default_factory=dict)
 
     def advance(self, compiled: CompiledSampler, schedule: Schedule) -> "Chain":
         """Return the chain after one more segment."""
@@ -68,8 +71,9 @@ class Chain:
         return moved._record(draws, schedule)._adapt_metric(draws, schedule)
 
     def _record(self, latest: Draws, schedule: Schedule) -> "Chain":
-        """Return the chain with those of the `latest` draws that follow the warm-up added to its output."""
-        first = self.done - len(latest.x) - schedule.num_warmup  # This index is negative during the warm-up.
+        """Return the chain with the `latest` draws added to its output, except any that belong to the warm-up."""
+        # The index of the first of `latest`, counted from the end of the warm-up, and so negative during the warm-up.
+        first = self.done - len(latest.x) - schedule.num_warmup
         skipped = max(-first, 0)
         if skipped >= len(latest.x):
             return self
@@ -151,6 +155,7 @@ def _restart_negligible_chains(chains: Sequence[Chain]) -> list[Chain]:
     """
     by_metric, by_step = np.array([_log_mass_estimates(chain) for chain in chains]).T
     best = int(np.argmax(by_step))
+    # The lesser shortfall counts, so a chain is restarted only if both estimates call for it.
     deficits = np.minimum(by_metric[best] - by_metric, by_step[best] - by_step)
     return [
         dataclasses.replace(chains[best], index=chain.index, blocks=chain.blocks, restarted=True) if restart else chain
@@ -159,10 +164,11 @@ def _restart_negligible_chains(chains: Sequence[Chain]) -> list[Chain]:
 
 
 def _log_mass_estimates(chain: Chain) -> tuple[float, float]:
-    """Return two estimates of the log of the mass near a chain, as its typical density times a volume.
+    """Return two estimates of the log of the probability mass around a chain: its median density times a volume.
 
-    The first takes the volume from the metric. The second also scales each dimension by the step size, so it is small
-    for a chain that is stuck on a spike, whose metric has learnt nothing.
+    In the first, the volume is the determinant of the metric's factor. That overrates a chain that is stuck on a narrow
+    spike, because a chain that never moves cannot fit its metric. Such a chain does have a tiny step size, so the
+    second estimate also multiplies the volume by the step size in each dimension.
     """
     log_probs = np.concatenate([draws.stat("log_prob") for draws in chain.window])
     log_volume = np.sum(np.log(chain.metric.scale), dtype=float) + np.sum(np.log1p(chain.metric.stretch), dtype=float)

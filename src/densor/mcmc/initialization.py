@@ -1,7 +1,8 @@
 """The first point and the first metric of each chain.
 
-The user's start is checked exactly as given, and a bad one raises an error that names the leaves to blame. The chains
-are then dispersed: each moves to a random point nearby, so that R-hat can tell whether they have forgotten the start.
+The user's start is checked exactly as given, and a bad one raises an error that gives the likely cause. The chains
+are then dispersed: each starts at its own random point nearby. Chains that still depend on their starts then disagree,
+which R-hat detects. With `init_per_chain` every chain's start is checked, and the chains are not dispersed.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,25 +22,30 @@ from densor.mcmc.space import Space
 
 Evaluate = Callable[[AnyArray], Point]
 
-# A chain tries these distances from the given start in turn, in each unconstrained coordinate. The first is a
-# judgement: wider starts test convergence better, but land more often where the density is negligible.
+# Dispersal adds uniform jitter from -radius to radius to each coordinate of the unconstrained start, and tries these
+# radii in turn. The largest was chosen by hand: wider jitter tests convergence better, but lands more often where the
+# density is negligible.
 RADII = 0.25 ** np.arange(20)
-_MAX_REPAIRED_LEAVES = 50  # Each leaf costs an evaluation, so the search for a bad start's cause stops at this many.
+_MAX_SUSPECTS = 50  # The search for a bad start's cause tries at most this many leaves, as each costs an evaluation.
 
 
 def dispersal_directions(space: Space, key_data: np.ndarray, chain: int) -> np.ndarray:
-    """Return a random direction for each of `RADII`. They differ because the start may be on an edge of the support.
+    """Return a row of uniform numbers from -1 to 1 for each of `RADII`. A row times its radius is the jitter.
 
-    A large space gets fewer directions, which are used in a cycle, so that they hold only about a million numbers.
+    Each radius gets its own row because the start may be on an edge of the support, where one fixed direction could
+    point outside the support at every radius. A large space gets fewer rows, which are used in a cycle, so that the
+    result holds only about a million numbers.
     """
     count = min(len(RADII), 1 + (1 << 20) // space.size)
     return random_generator(key_data, int(chain), 0).uniform(-1, 1, (count, space.size)).astype(space.dtype)
 
 
 def is_usable_start(point: Point, given: Point) -> Array:
-    """Return whether the density and gradient at `point` are finite, and it is not absurdly less likely than `given`.
+    """Return whether `point` has a finite log-density and gradient, and is not vastly less likely than `given`.
 
-    The margin is a generous judgement, which only has to reject points far outside a very narrow density.
+    `given` is the user's start. The log-density may be below that of `given` by 100, plus 10 for each dimension, plus
+    the magnitude of `given.log_prob`. This allowance was chosen by hand, and is generous because it only has to reject
+    points far outside a very narrow density.
     """
     xp = point.x.__array_namespace__()
     finite = xp.isfinite(point.log_prob) & xp.isfinite(point.gradient).all()
@@ -65,42 +71,46 @@ def initial_metric(sampler: Sampler, x: np.ndarray, gradient: np.ndarray) -> Met
     return metric
 
 
-def check_values(space: Space, values: Sequence[AnyArray], of_chain: str) -> None:
-    """Raise if a leaf of a start is not finite or breaks its constraint. `of_chain` is "" or such as " of chain 2"."""
+def check_values(space: Space, values: Sequence[AnyArray], suffix: str) -> None:
+    """Raise if a leaf of a start is not finite or breaks its constraint.
+
+    `suffix` is the text that names the chain in a message, such as " of chain 2". It is empty without `init_per_chain`.
+    """
     for leaf, value in zip(space.leaves, values, strict=True):
         if not np.isfinite(value).all():
-            raise SamplingError(f"`{leaf.name}`{of_chain} is not finite: {_abbreviate(value)}.")
+            raise SamplingError(f"`{leaf.name}`{suffix} is not finite: {_abbreviate(value)}.")
         if not leaf.constraint.holds(value.astype(space.dtype)):
             raise ValueError(
-                f"`{leaf.name}`{of_chain} is {_abbreviate(value)}, but its constraint {leaf.constraint} needs it to be "
+                f"`{leaf.name}`{suffix} is {_abbreviate(value)}, but its constraint {leaf.constraint} needs it to be "
                 f"{leaf.constraint.requirement}. Give `init` in the constrained space, and off its boundary."
             )
 
 
-def check_point(density: Density, point: Point, evaluate: Evaluate, of_chain: str) -> None:
+def check_point(density: Density, point: Point, evaluate: Evaluate, suffix: str) -> None:
     """Raise a `SamplingError` that gives the likely cause, if the density or its gradient is not finite at a start."""
     space = density.space
     bad_names = [leaf.name for leaf, part in space.parts(point.gradient) if not np.isfinite(part).all()]
     if (bad_names or not np.isfinite(point.log_prob)) and (failure := density.explain_failed_solve(point)):
         what = "The gradient is not finite" if np.isfinite(point.log_prob) else f"The log-density is {point.log_prob}"
-        raise SamplingError(f"{what} at the start{of_chain}, where a solve in `log_prob` failed:\n{failure}")
+        raise SamplingError(f"{what} at the start{suffix}, where a solve in `log_prob` failed:\n{failure}")
     if not np.isfinite(point.log_prob):
         cause = _likely_cause(space, point, evaluate, bad_names)
-        raise SamplingError(f"The log-density is {point.log_prob} at the start{of_chain}. {cause}")
+        raise SamplingError(f"The log-density is {point.log_prob} at the start{suffix}. {cause}")
     if bad_names:
         raise SamplingError(
-            f"The log-density is finite at the start{of_chain}, but its gradient is not finite in {_list(bad_names)}.\n"
+            f"The log-density is finite at the start{suffix}, but its gradient is not finite in {_list(bad_names)}.\n"
             "Look for sqrt, log or a norm at 0, or for a NaN in the branch that a `where` leaves out. Or start nearby."
         )
 
 
 def _likely_cause(space: Space, point: Point, evaluate: Evaluate, bad_names: list[str]) -> str:
-    """Explain a log-density that is not finite, by naming leaves whose change makes it finite if there are any.
+    """Return the part of an error message that guesses why the log-density at `point` is not finite.
 
-    `bad_names` are the names of the leaves in which the gradient is not finite.
+    The usual cause is a missing constraint, which `_TRIAL_CHANGES` tests for. If no trial makes the log-density finite,
+    the text gives general advice and `bad_names`, the names of the leaves in which the gradient is not finite.
     """
-    for change, description, constraint in _REPAIRS:
-        if names := _leaves_to_repair(space, point.x, change, evaluate):
+    for change, description, constraint in _TRIAL_CHANGES:
+        if names := _leaves_to_blame(space, point.x, change, evaluate):
             return (
                 f"It is finite with {_list(names)} {description}.\nStart there, and declare the support with a "
                 f"constraint such as dn.mcmc.{constraint} in `constraints`."
@@ -114,32 +124,37 @@ def _increasing_like(x: np.ndarray) -> np.ndarray:
     return np.broadcast_to(np.arange(1, x.shape[-1] + 1) / (x.shape[-1] + 1), x.shape) if x.ndim else np.array(0.5)
 
 
-# Each row has a change that moves a leaf into a common support, the words for that change, and the matching constraint.
-_REPAIRS = (
+# These changes are tried only to diagnose a bad start, and never alter where a chain starts. Each row has a function
+# that moves a leaf into a common support, the words for the result in a message, and the constraint to suggest.
+_TRIAL_CHANGES = (
     (lambda x: np.where(x > 0, x, 1 - x), "positive", "positive"),
     (lambda x: np.full_like(x, 0.5), "at 0.5", "interval(lo, hi)"),
     (_increasing_like, "increasing", "ordered"),
 )
 
 
-def _leaves_to_repair(space: Space, x: AnyArray, change: Callable, evaluate: Evaluate) -> list[str]:
-    """Return the names of a few unconstrained leaves that make the density finite when `change` is applied to them."""
+def _leaves_to_blame(space: Space, x: AnyArray, change: Callable, evaluate: Evaluate) -> list[str]:
+    """Return the names of a few leaves that make the log-density finite when `change` is applied to them, or [].
 
-    def repairs(names: list[str]) -> bool:
+    Only leaves without a declared constraint are tried. If changing them all works, each that is not needed is dropped
+    in turn. Otherwise the result is the first leaf that works alone.
+    """
+
+    def is_finite_after_changing(names: list[str]) -> bool:
         parts = [change(part) if leaf.name in names else part for leaf, part in space.parts(x)]
         return bool(np.isfinite(evaluate(space.layout.pack(parts, np)).log_prob))
 
-    names = [leaf.name for leaf in space.leaves if leaf.constraint is free][:_MAX_REPAIRED_LEAVES]
-    if not repairs(names):
-        return [name for name in names if repairs([name])][:1]
+    names = [leaf.name for leaf in space.leaves if leaf.constraint is free][:_MAX_SUSPECTS]
+    if not is_finite_after_changing(names):
+        return [name for name in names if is_finite_after_changing([name])][:1]
     for name in list(names):
-        if repairs([other for other in names if other != name]):
+        if is_finite_after_changing([other for other in names if other != name]):
             names.remove(name)
     return names
 
 
 def _list(names: Sequence[str]) -> str:
-    """Quote the first five names, and count the others."""
+    """Quote the first five names, and say how many more there are."""
     return ", ".join(f"`{name}`" for name in names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 

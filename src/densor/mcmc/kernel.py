@@ -2,8 +2,9 @@
 
 A transition kernel takes one draw of a Markov chain to the next. Hamiltonian Monte Carlo (Neal, 2011) pairs the
 position x with a standard normal momentum p, and follows the dynamics of the energy |p|^2 / 2 - log_prob(x) with the
-leapfrog integrator. That integrator is reversible and preserves volume. So a kernel leaves the density invariant if it
-corrects for the error in the energy, by weighting each point that it reaches with exp(-energy).
+leapfrog integrator. That integrator is reversible and preserves volume, but conserves the energy only approximately.
+A kernel corrects for that error by choosing its draw according to the points' weights exp(-energy), and so leaves the
+density invariant.
 
 This is a kernel in the statistical sense, and has nothing to do with the compute kernels of `densor.kernels`.
 """
@@ -24,7 +25,7 @@ from densor._common.pytrees import PyTree
 from densor.mcmc.metric import IDENTITY, MetricFactor
 from densor.mcmc.space import LogProb, Space, ValueAndGradient, as_values, call_with_args, make_space
 
-# A transition's seed is three random 32-bit words: two for `uniform`, and one whose bits are the directions of NUTS.
+# A transition's seed is three random 32-bit words: two for `uniform`, and one whose bits tell NUTS when to reverse.
 SEED_WORDS = 3
 _DIVERGENCE = 1000  # A larger rise in the energy is a divergence, as in Stan.
 
@@ -54,7 +55,8 @@ class Hamiltonian(NamedTuple):
 
     density: ValueAndGradient
     factor: MetricFactor
-    # If given, this decorator compiles a kernel's work between two leapfrog steps as one native function.
+    # If given, a kernel may wrap its work between two leapfrog steps in this decorator. XLA then compiles that work as
+    # one machine-code function, and does not dispatch each operation separately.
     fuse: Callable[[Callable], Callable] | None = None
 
     def start(self, point: Point, momentum: Array) -> PhasePoint:
@@ -79,7 +81,7 @@ class Stats(NamedTuple):
     energy: Array  # the energy at the draw
     log_prob: AnyArray
     acceptance_rate: Array  # the Metropolis acceptance probability, which NUTS averages over its trajectory
-    max_energy_error: Array
+    max_energy_error: Array  # the rise in energy: the largest on the trajectory for NUTS, and that at its end for HMC
 
 
 class Transition(NamedTuple):
@@ -87,20 +89,20 @@ class Transition(NamedTuple):
 
     point: Point  # the draw
     stats: Stats
-    last: Point  # the last point at which the density was evaluated
+    last: Point  # the growing end of the trajectory, whether or not it was accepted
 
 
 def compare_energies(before: Array, after: Array) -> tuple[Array, Array]:
-    """Return whether a move between these energies diverged, and the log weight of its end relative to its start."""
+    """Return whether a move between these energies diverged, and its log weight: `before - after`, or -inf if so."""
     is_stable = jnp.isfinite(after) & (after - before <= _DIVERGENCE)
     return ~is_stable, jnp.where(is_stable, before - after, -jnp.inf)
 
 
 def uniform(seed: Array, n: Array | int, dtype: DTypeLike) -> Array:
-    """Return the `n`th uniform number in (0, 1) of a transition's seed.
+    """Return the `n`th of the uniform numbers in (0, 1) that a transition's `seed` determines.
 
     JAX's generator costs more than a whole leapfrog step of a small model, so this hashes `n` with the finaliser of
-    Appleby's MurmurHash3. Each transition has a fresh seed, so the hash only has to give a short stream.
+    Appleby's MurmurHash3. Each transition has its own seed, so the hash only has to give a short stream.
     """
 
     def mix(x: Array) -> Array:
@@ -114,7 +116,7 @@ def uniform(seed: Array, n: Array | int, dtype: DTypeLike) -> Array:
 
 
 class State(NamedTuple):
-    """The state of a chain between two steps of a kernel. `gradient` is a tree like `position`."""
+    """The state of a chain between two calls of `Kernel.step`. `gradient` is a tree like `position`."""
 
     position: PyTree
     log_prob: AnyArray
@@ -149,7 +151,10 @@ class Kernel(abc.ABC):
     def step(
         self, log_prob: LogProb, state: State, key: Array, args: tuple = (), *, step_size: ArrayLike | None = None
     ) -> tuple[State, dict[str, Array]]:
-        """Return the next state and its statistics. `step_size` overrides the kernel's, and may be traced."""
+        """Make one whole transition, and return the next state and the transition's statistics.
+
+        `step_size` overrides the kernel's own leapfrog step size, and may be traced.
+        """
         with jax.transfer_guard("allow"):
             space, x = _flatten(state.position)
             _, gradient = _flatten(state.gradient)

@@ -5,9 +5,9 @@ along A p. Sampling is fastest when the change of variables by A turns the poste
 
 `fit_metric` chooses the S that minimises the Fisher divergence from a standard normal (Seyboldt, Carlson and Carpenter,
 "Preconditioning Hamiltonian Monte Carlo by minimizing Fisher divergence", arXiv 2603.18845). If Cx and Cg are the
-covariances of the draws and of their gradients, then S solves S Cg S = Cx. The gradient of a Gaussian is linear in the
-position, so for a Gaussian this gives the exact covariance from one draw more than the dimension. The fit finds a
-diagonal first, and then corrects it along the directions that it misses most. It runs on the host, in float64.
+covariances of the draws and of the log-density's gradients there, then S solves S Cg S = Cx. For a Gaussian in d
+dimensions the gradient is linear in the position, so d + 1 draws give the exact covariance. The fit finds a diagonal S
+first, and then corrects it along the directions in which its variance is most wrong. It runs on the host, in float64.
 """
 
 import contextlib
@@ -23,10 +23,12 @@ from threadpoolctl import ThreadpoolController
 from densor._common.control_flow import while_loop
 from densor._common.flattening import AnyArray
 
-# These two sizes are judgements. A larger block has less loop overhead, but wastes more work on rows of zeros.
-_BLOCK_ROWS = 4  # the number of directions that are applied together
-_SMALL_DIMENSION = 24  # Up to this dimension, one full matrix is taken to be cheaper than a loop over directions.
-# This fraction of the mean variance is added to each covariance, so that a singular one has a Cholesky factor.
+# A product with the metric loops over its directions, this many in each iteration. The number was chosen by hand: a
+# larger block has less loop overhead, but wastes more work on rows of zeros.
+_BLOCK_ROWS = 4
+_SMALL_DIMENSION = 24  # Up to this dimension, one full matrix is assumed, not measured, to be cheaper than that loop.
+# This fraction of the draws' mean variance is added to the diagonals of Cx and Cg, so that a singular covariance still
+# has a Cholesky factor.
 _RIDGE = 1e-9
 _MAX_SCALE = 1e15  # Scales stay between this and its reciprocal, so that their squares are finite in float32.
 
@@ -44,9 +46,11 @@ IDENTITY = MetricFactor(lambda momentum: momentum, lambda gradient: gradient)  #
 class Metric(NamedTuple):
     """The factor A = diag(scale) (I + directions^T diag(stretch) directions).
 
-    The first `rank` rows of `directions` are orthonormal, and the other rows are 0. So the rank sets the cost of a
-    product with A, and can change without changing a shape or compiling anything. The fields are NumPy arrays on the
-    host, and tracers inside the sampler.
+    A multiplies the component along each direction by 1 + stretch, and then each coordinate by its scale.
+
+    The first `rank` rows of `directions` are orthonormal, and the other rows are 0. So the rank can change without
+    changing a shape or compiling anything. Above `_SMALL_DIMENSION`, a product with A costs time in proportion to the
+    rank. The fields are NumPy arrays on the host, and tracers inside the sampler.
     """
 
     scale: np.ndarray
@@ -115,11 +119,11 @@ _one_blas_thread = _OneBlasThread()
 def fit_metric(
     old: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None
 ) -> tuple[Metric, float]:
-    """Fit a metric to rows of draws and gradients. Return it, and an estimate of its step size over that of `old`.
+    """Fit a metric to rows of draws and gradients. Return it, and a factor for a step size that suited `old`.
 
-    The metric has at most `max_rank` directions: those along which the diagonal misses the variance by a factor of over
-    `cutoff`. If `cutoff` is None, it is chosen from the draws. A coordinate in which the draws or the gradients do not
-    vary keeps its scale from `old`.
+    The metric has at most `max_rank` directions: those along which the diagonal's variance is too large or too small by
+    a factor of over `cutoff`. If `cutoff` is None, it is chosen from the draws. A coordinate in which the draws or the
+    gradients do not vary keeps its scale from `old`.
     """
     with np.errstate(all="ignore"), _one_blas_thread():
         x, gradient = _centred(x), _centred(gradient)
@@ -142,22 +146,26 @@ def _centred(rows: np.ndarray) -> np.ndarray:
 
 
 def _force_norm(metric: Metric, gradient: np.ndarray) -> np.floating:
-    """Return the norm of the gradients in the metric's coordinates. A good step size is inversely proportional."""
+    """Return the norm of the gradients after A.T is applied. A good step size is inversely proportional to it."""
     scaled, directions = gradient * metric.scale, metric.directions[: metric.rank]
     return np.linalg.norm(scaled + (scaled @ directions.T * metric.stretch[: metric.rank]) @ directions)
 
 
 def _add_directions(metric: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None) -> Metric:
-    """Fill in the directions of a new diagonal metric, from draws and gradients that its diagonal has whitened."""
+    """Write directions into the arrays of the diagonal `metric`, and return the metric with its new rank.
+
+    `x` is centred and divided by the metric's scale, and `gradient` is centred and multiplied by that scale.
+    """
     try:
-        # If the draws and gradients span only a subspace, the equation is solved in that subspace.
+        # If the draws and gradients are too few to span the space, S Cg S = Cx is solved in their span.
         basis = _orthonormal_basis(np.concatenate([x, gradient])) if 2 * len(x) < x.shape[1] else None
         if basis is not None:
             x, gradient = x @ basis.T, gradient @ basis.T
         variances, directions = _solve_inverse_mass(x, gradient)
-        strength = np.abs(np.log(variances))
+        strength = np.abs(np.log(variances))  # how far each variance is from the diagonal's, which is 1 here
         if cutoff is None:
-            # Both cutoffs are judgements. Weak directions are kept only in a full matrix, where they cost nothing.
+            # Both cutoffs were chosen by hand. In a small dimension the metric is applied as a full matrix, so further
+            # directions cost nothing and weaker ones are worth keeping.
             cutoff = 1.2 if len(metric.scale) <= _SMALL_DIMENSION else 2.0
             if strength[0] > np.log(cutoff) and not _is_well_determined(x, gradient, variances, directions):
                 cutoff = max(cutoff, _validated_cutoff(x, gradient))
@@ -173,6 +181,7 @@ def _is_well_determined(x: np.ndarray, gradient: np.ndarray, variances: np.ndarr
     """Return whether the draws outnumber the dimensions, and the fitted Gaussian predicts their gradients closely."""
     sd = np.sqrt(variances)
     whitened = x @ directions.T / sd
+    # If the fit is exact, the whitened draws are standard normal, so each whitened gradient is minus its draw.
     residual = np.sum((whitened + gradient @ directions.T * sd) ** 2) / np.sum(whitened**2)
     degrees_of_freedom = len(x) - x.shape[1] - 2
     return bool(degrees_of_freedom > 0 and residual * x.shape[1] / degrees_of_freedom < 0.01)
@@ -186,6 +195,7 @@ def _validated_cutoff(x: np.ndarray, gradient: np.ndarray) -> float:
     split = 3 * len(x) // 4
     variances, directions = _solve_inverse_mass(x[:split], gradient[:split])
     x_squares, gradient_squares = (np.sum((rows[split:] @ directions.T) ** 2, 0) for rows in (x, gradient))
+    # Each term is the change in the held-out divergence from adding one direction. The best rank has the least sum.
     rank = np.argmin(np.cumsum(np.append(0, x_squares * (1 / variances - 1) + gradient_squares * (variances - 1))))
     strength = np.abs(np.log(variances))
     if rank == 0:  # No direction helps, so the cutoff is set far above the strongest one.

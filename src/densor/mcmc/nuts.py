@@ -1,13 +1,16 @@
 """The multinomial No-U-Turn sampler, or NUTS (Hoffman and Gelman, 2014; Betancourt, 2017).
 
 A transition doubles its trajectory, forwards or backwards in time at random, until the trajectory makes a U-turn. It
-then draws one of the points, with weights exp(-energy). A doubling is dropped if it diverges or has a U-turn inside it.
-That makes the final trajectory equally likely to be built from any of its points, so the density stays invariant.
+then draws one of the points, with weights exp(-energy). The new points of a doubling are all dropped if one diverges or
+they make a U-turn among themselves. That makes the final trajectory equally likely to be built from any of its points,
+so the density stays invariant.
 
 The usual description is a recursion over a binary tree. This file has one loop over leapfrog steps instead, which keeps
 the trajectory like a binary counter. A span is a subtree, that is, 2^k consecutive points. Level k of a stack holds a
-complete span of 2^k points, and each new point merges with as many levels as its index has trailing ones. When the
-number of points reaches a power of two, the trajectory has doubled and a new direction is drawn.
+complete span of 2^k points. Points are numbered in the order of their computation, and each merges with as many levels
+as its number has trailing ones in binary. So point 3 merges with point 2 at level 0, and then with the span of points 0
+and 1 at level 1. When the count of points reaches a power of two, the trajectory has doubled and a new direction is
+drawn.
 """
 
 import dataclasses
@@ -32,12 +35,12 @@ class _Span(NamedTuple):
 
 
 class _Proposal(NamedTuple):
-    """One point that was drawn from a set of points."""
+    """One point that was drawn at random from a part of the trajectory."""
 
     point: Point
     energy: Array
     moved: Array  # whether the point differs from the start of the transition
-    log_weight: Array  # the log of the total weight of the set
+    log_weight: Array  # the log of the total weight of that part
 
 
 class _Tree(NamedTuple):
@@ -51,13 +54,17 @@ class _Tree(NamedTuple):
     candidate: _Proposal  # drawn from the points of the current doubling
     size: Array  # the number of points
     acceptance_sum: Array  # the sum of the points' acceptance probabilities
-    min_log_weight: Array
+    min_log_weight: Array  # minus the largest rise in energy so far
     diverged: Array
-    stopped: Array
+    stopped: Array  # whether a divergence or a U-turn has ended the trajectory
 
 
 def _is_u_turn(left: _Span, right: _Span) -> Array:
-    """Test two adjoining spans for a U-turn, as Stan does: their union, and each with the other's nearest point."""
+    """Return whether two adjoining spans make a U-turn. `right` continues from the `last` end of `left`.
+
+    A run of points has turned unless its summed momentum has a positive dot product with the momenta at both its ends.
+    As in Stan, three runs are tested: both spans together, and each span with the nearest point of the other.
+    """
     tests = (
         (left.total + right.total, left.first, right.last),
         (left.total + right.first, left.first, right.first),
@@ -102,11 +109,11 @@ def _add_point(seed: Array, initial_energy: Array, tree: _Tree, front: PhasePoin
     # Within a doubling, each point is drawn in proportion to its weight. The candidate of a complete doubling replaces
     # the proposal with probability min(1, new weight / old weight), which favours points far from the start.
     total = _log_add_exp(tree.candidate.log_weight, log_weight)
-    chance = uniform(seed, 2 * size + np.arange(2, dtype=np.int32), energy.dtype)
+    uniforms = uniform(seed, 2 * size + np.arange(2, dtype=np.int32), energy.dtype)
     new = _Proposal(front.point, energy, tree.candidate.moved, total)
-    candidate = select(chance[0] < jnp.exp(log_weight - total), new, tree.candidate._replace(log_weight=total))
+    candidate = select(uniforms[0] < jnp.exp(log_weight - total), new, tree.candidate._replace(log_weight=total))
     doubled = ((size >> level) == 1) & ~diverged
-    replaces = doubled & (chance[1] < jnp.exp(total - tree.proposal.log_weight))
+    replaces = doubled & (uniforms[1] < jnp.exp(total - tree.proposal.log_weight))
     proposal = select(replaces, candidate, tree.proposal)._replace(
         log_weight=jnp.where(doubled, _log_add_exp(tree.proposal.log_weight, total), tree.proposal.log_weight)
     )
@@ -136,7 +143,7 @@ def _add_point(seed: Array, initial_energy: Array, tree: _Tree, front: PhasePoin
 class NUTS(Kernel):
     """A kernel that doubles each trajectory until it turns back, at most `max_tree_depth` times.
 
-    An adaptation starts from `step_size`.
+    If there is an adaptation, `step_size` is only the initial step size.
 
     >>> def log_prob(x):
     ...     return -jnp.sum(x**2) / 2
@@ -149,7 +156,8 @@ class NUTS(Kernel):
     (100, 3)
     """
 
-    step_size: float = dataclasses.field(default=0.5, compare=False)  # The compiled code takes it as an argument.
+    # The step size is an argument of the compiled code, so it is left out of the comparison of cache keys.
+    step_size: float = dataclasses.field(default=0.5, compare=False)
     max_tree_depth: int = 10
 
     def __post_init__(self) -> None:

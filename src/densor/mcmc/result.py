@@ -2,6 +2,9 @@
 
 A driver produces unconstrained draws, and a row of floats with the statistics of each transition. This module names
 and thins the statistics, maps the draws to the constrained space, and applies the user's `trace_fn`.
+
+`trace_fn` and `Samples.trace` use "trace" in its MCMC sense, for values that are recorded at each draw. Everywhere else
+in this file, to trace a function is to make a jaxpr of it.
 """
 
 import dataclasses
@@ -31,7 +34,8 @@ from densor.mcmc.summary import Summary, as_columns, summarise
 _ARVIZ_NAMES = {"log_prob": "lp", "num_steps": "n_steps"}
 _NAMES_WIDTH = 40  # the number of characters that `repr` spends on the parameters' names
 _STAT_TYPES = {"is_accepted": bool, "diverging": bool, "num_steps": np.int32}  # The other statistics are floats.
-# Thinning reduces these statistics over a kept draw and the dropped draws before it. The others are the kept draw's.
+# Thinning keeps the last draw of each group of `thin`. The statistics below are combined over the whole group, by the
+# array method that is named, so that no divergence is lost. Every other statistic is that of the kept draw alone.
 _THINNING_REDUCTIONS = {
     "is_accepted": "any",
     "diverging": "any",
@@ -43,7 +47,7 @@ _THINNING_REDUCTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Everything that the host driver needs to start or resume sampling."""
+    """The argument of `complete_run`: all that is needed to start or resume sampling on the host, and make a result."""
 
     schedule: Schedule
     compiled: Sequence[CompiledSampler]  # one for each device
@@ -54,13 +58,13 @@ class Run:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Samples:
-    """The result of `sample`. As a pytree it holds `draws`, `stats` and `trace`.
+    """The result of `sample`. As a pytree its children are `draws`, `stats` and `trace`.
 
     Attributes:
         draws: A tree like `init` in the constrained space, with the leading axes (chain, draw).
         stats: Arrays with the axes (chain, draw): "is_accepted", "diverging", "num_steps", "step_size", "energy",
             "log_prob", "acceptance_rate" and "max_energy_error".
-        trace: What `trace_fn` returned, with the same leading axes.
+        trace: What `trace_fn` returned for each draw, with the leading axes (chain, draw). None without a `trace_fn`.
         warnings: The text of each warning about the draws.
         interrupted: Whether Ctrl-C ended the run.
     """
@@ -85,7 +89,10 @@ class Samples:
         return [chain.index for chain in self._require_run("restarted").chains if chain.restarted]
 
     def summary(self) -> Summary:
-        """Return the mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat of each number."""
+        """Return a table with a row for each scalar component of the parameters.
+
+        Its columns are the mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat.
+        """
         return summarise(self._space, self._unbatched().draws)
 
     def as_matrix(self) -> np.ndarray:
@@ -103,22 +110,23 @@ class Samples:
             return complete_run(dataclasses.replace(run, schedule=schedule, progress=progress))
 
     def to_arviz(self) -> Any:
-        """Return the draws and statistics as ArviZ's data, with the trace in the posterior group.
+        """Return ArviZ's data, with `draws` and `trace` in the group "posterior" and `stats` in "sample_stats".
 
-        A name that is taken, such as "chain" or "draw", gets an underscore appended. From ArviZ 1.0 on, a name cannot
-        hold "/", which becomes ".".
+        A variable gets an underscore appended if it is named "chain" or "draw", which are ArviZ's axes, or has the name
+        of an earlier variable. From ArviZ 1.0 on, a name cannot hold "/", so each "/" becomes ".".
         """
         try:
             import arviz
         except ImportError:
             raise ImportError("`to_arviz` needs ArviZ: pip install arviz") from None
         before_1_0 = arviz.__version__.startswith("0.")
-        traced = jax.tree.leaves_with_path({"trace": self._unbatched().trace})
+        recorded = jax.tree.leaves_with_path({"trace": self._unbatched().trace})
         labels = [leaf.label for leaf in self._space.leaves]
-        labels += [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in traced]
+        labels += [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in recorded]
         names = distinct_names(labels if before_1_0 else [x.replace("/", ".") for x in labels], ("chain", "draw"))
         posterior = dict(zip(names, map(np.asarray, jax.tree.leaves((self.draws, self.trace))), strict=True))
-        # These are ArviZ's own names for the axes, unless a variable has one of them.
+        # ArviZ would call the first axis of x "x_dim_0". A variable may have that very name, so the axes are named here
+        # in the same way, with an underscore appended in case of a clash.
         dims = {
             name: distinct_names([f"{name}_dim_{axis}" for axis in range(x.ndim - 2)], names)
             for name, x in posterior.items()
@@ -128,7 +136,8 @@ class Samples:
             dataset = arviz.dict_to_dataset(posterior, dims=dims)
             return arviz.InferenceData(posterior=dataset, sample_stats=arviz.dict_to_dataset(stats))
         data = arviz.from_dict({"posterior": posterior}, dims=dims)
-        # The statistics are added separately, because `dims` would apply to one that has the name of a variable.
+        # `from_dict` applies `dims` to every group, so the statistic "energy" would get the axes of a parameter that is
+        # also named "energy". The statistics are therefore added separately.
         data["sample_stats"] = arviz.dict_to_dataset(stats)
         return data
 
@@ -146,7 +155,7 @@ class Samples:
         return printing.one_line(self, printing.format_batch(shape[:-2]), size, diverged, warnings, interrupted)
 
     def _format_names(self) -> str:
-        """List the first few parameters that fit on a line, and count the others."""
+        """List the first few parameters that fit on a line, and say how many more there are."""
         labels = [leaf.label for leaf in self._space.leaves]
         shown = max(1, int(np.sum(np.cumsum([len(label) + 2 for label in labels]) <= _NAMES_WIDTH)))
         return ", ".join(labels[:shown]) + (f" and {len(labels) - shown} more" if len(labels) > shown else "")
@@ -190,7 +199,7 @@ def complete_run(run: Run) -> Samples:
 
 
 def _stack_chains(chains: list[tuple[np.ndarray, ...]], count: int, width: int, dtype: np.dtype) -> np.ndarray:
-    """Join the segments of each chain, and return the first `count` rows of all chains as one array."""
+    """Join each chain's arrays, one from each call of the sampler, and stack the first `count` rows of every chain."""
     stacked = np.empty((len(chains), count, width), dtype)
     for n, segments in enumerate(chains if count else ()):
         stacked[n] = np.concatenate(segments)[:count]
@@ -198,7 +207,7 @@ def _stack_chains(chains: list[tuple[np.ndarray, ...]], count: int, width: int, 
 
 
 def named_stats(rows: AnyArray, thin: int) -> dict[str, AnyArray]:
-    """Thin an array with the axes (chain, draw, statistic), and return each statistic by name in its proper type."""
+    """Thin an array with the axes (chain, draw, statistic), and return each statistic by name, in its own dtype."""
     groups = rows.reshape(len(rows), rows.shape[1] // thin, thin, rows.shape[2])
     stats = {name: groups[..., n] for n, name in enumerate(Stats._fields)}
     for name, x in stats.items():
@@ -210,14 +219,16 @@ class Postprocessor:
     """A function from unconstrained draws and their statistics to the `draws`, `stats` and `trace` of a result.
 
     The constraints and `trace_fn` are traced for one draw when this object is made. So a mistake in `trace_fn` shows
-    before the sampling, and `trace_fn` sees the data of that moment, as the density does. `transformed` says whether
-    `sample` is under a transformation such as `jit`, in which case they are traced when they are applied.
+    before the sampling, and `trace_fn` sees the data of that moment, as the density does.
+
+    `transformed` is true if `sample` is under a JAX transformation such as `jit` or `vmap`. The constraints and
+    `trace_fn` are then traced only when this object is called.
     """
 
     def __init__(self, space: Space, trace_fn: Callable[..., PyTree] | None, transformed: bool):
         self.space = space
         over_draws = _trace_later if transformed else _trace_now
-        self._constrain = self._trace = None
+        self._constrain = self._record = None
         if any(leaf.constraint is not free for leaf in space.leaves):
             one_draw = np.zeros(space.size, space.dtype), np.zeros((), space.dtype)
             self._constrain = over_draws(functools.partial(_constrain, space), one_draw, vectorised=True)
@@ -226,10 +237,14 @@ class Postprocessor:
             stats = {name: np.zeros((), _STAT_TYPES.get(name, space.dtype)) for name in Stats._fields}
             example = jax.tree.unflatten(space.structure, leaves), stats
             # `trace_fn` takes one draw at a time, so that a large intermediate array is not held for all the draws.
-            self._trace = over_draws(jaxprs.always_fresh(trace_fn), example, vectorised=False)
+            self._record = over_draws(jaxprs.always_fresh(trace_fn), example, vectorised=False)
 
     def __call__(self, x: AnyArray, stats: dict[str, AnyArray]) -> tuple[PyTree, dict[str, Array], PyTree]:
-        """Convert arrays with the leading axes (chain, draw). The Jacobian is taken out of the statistic "log_prob"."""
+        """Return `draws`, `stats` and `trace`, given arrays with the leading axes (chain, draw).
+
+        The sampler's "log_prob" includes the constraints' log Jacobian determinant. That term is subtracted here, so
+        that the statistic is the value of the user's own function.
+        """
         if self._constrain is None:  # Without constraints, slicing is enough and nothing needs to be compiled.
             parts = [part.astype(leaf.dtype) for leaf, part in self.space.parts(x)]
             draws = jax.tree.unflatten(self.space.structure, parts)
@@ -237,7 +252,7 @@ class Postprocessor:
             draws, log_prob = self._constrain(x, stats["log_prob"])
             stats = {**stats, "log_prob": log_prob}
         draws, device_stats = jax.device_put((draws, stats))
-        return draws, device_stats, None if self._trace is None else self._trace(draws, device_stats)
+        return draws, device_stats, None if self._record is None else self._record(draws, device_stats)
 
 
 def _constrain(space: Space, x: Array, log_prob: Array) -> tuple[PyTree, Array]:
@@ -246,7 +261,7 @@ def _constrain(space: Space, x: Array, log_prob: Array) -> tuple[PyTree, Array]:
 
 
 def _trace_now(function: Callable, example: tuple, vectorised: bool) -> Callable:
-    """Trace a function of one draw on `example`, and return a function that maps that trace over (chain, draw)."""
+    """Trace a function of one draw on `example`, and return a function that maps its jaxpr over (chain, draw)."""
     jaxpr, structure = trace_expanded(function, *example)
     template, constants = jaxprs.split(jaxpr)
     # An array that is committed to a device would pull the results there, away from the default device.
@@ -256,7 +271,11 @@ def _trace_now(function: Callable, example: tuple, vectorised: bool) -> Callable
 
 
 def _trace_later(function: Callable, _example: tuple, vectorised: bool) -> Callable:
-    """Stand in for `_trace_now` under a transformation, where the types of the draws are not known in advance."""
+    """Map `function` over (chain, draw) as `_trace_now` does, but trace it only when it is applied to the real draws.
+
+    Under a transformation, a NumPy example may not have the draws' JAX types. Under `shard_map`, for one, a type also
+    lists the mesh axes along which the value varies.
+    """
     return jax.jit(functools.partial(_map_draws, function, vectorised))
 
 

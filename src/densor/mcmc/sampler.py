@@ -1,8 +1,8 @@
 """The function that advances one chain, and the inputs of each call to it.
 
-`Sampler.advance` is the only function that is compiled for a model. It serves the warm-up, the sampling and the checks
-of the start, so the density is compiled once. Each call makes a segment, which is a run of consecutive draws. A
-`Schedule` cuts a chain into segments in the same way for the host driver and for the traced driver.
+The host driver uses `Sampler.advance` for the warm-up, the sampling and the checks of the start alike, so it compiles
+the density once. Each call makes a segment, which is a run of consecutive draws. Both drivers get their segments from
+a `Schedule`.
 
 The random numbers are made on the host, in blocks of a fixed number of draws. NumPy makes them several times faster
 than XLA does on a CPU, and has nothing to compile. The numbers of a draw depend only on the key, the chain and the
@@ -26,8 +26,9 @@ from densor.mcmc.metric import Metric
 from densor.mcmc.nuts import NUTS
 from densor.mcmc.space import Space, ValueAndGradient
 
-# In a window that ends by the draw on the left, NUTS takes at most the number of leapfrog steps on the right. Long
-# trajectories are wasted on an early metric, which a few short ones improve just as well. The values are judgements.
+# Limits on the leapfrog steps of NUTS early in the warm-up, chosen by hand. For example, a draw takes at most 31 steps
+# if the metric's next fit is at draw 12 or earlier, and is not the last fit. While the metric is still poor, a few
+# short trajectories improve it just as well as long ones do.
 _EARLY_STEP_LIMITS = {12: 31, 40: 63, 100: 255}
 
 
@@ -50,7 +51,9 @@ class Segment(NamedTuple):
     num_draws: int
     num_warmup: int
     step_limit: int  # the largest number of leapfrog steps in a draw
-    probe: int = 0  # If this is 1, the call returns the last point at which it evaluated the density, and not the draw.
+    # If this is 1, the chain moves to the end of the trajectory even if the kernel rejects it. That is how
+    # `CompiledSampler.evaluate` gets the density at a point where it is not finite.
+    probe: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Sampler:
     """A kernel and an adaptation for one parameter space.
 
     A sampler is part of the cache key of compiled code. `space` is not compared, because the code depends only on its
-    size and type, which the key holds elsewhere.
+    size and dtype, and the key already has those in the types of the code's arguments.
     """
 
     space: Space = dataclasses.field(compare=False)
@@ -69,8 +72,8 @@ class Sampler:
     def block_length(self) -> int:
         """The number of draws in a block of random numbers, and so the length of the longest segment.
 
-        A block holds about 65,000 numbers. That size is a judgement, which trades memory against the overhead of calls.
-        It cannot change without changing the draws for a given key.
+        A block holds about 65,000 numbers, but from 4 to 512 draws. These sizes were chosen by hand, and trade memory
+        against the overhead of calls. Changing them changes the draws for a given key.
         """
         return int(np.clip((1 << 16) // self.space.size, 4, 512))
 
@@ -136,12 +139,15 @@ class Schedule:
 
     @functools.cached_property
     def restart_draw(self) -> int | None:
-        """The draw at which chains in negligible modes are restarted, if any: the end of the last window but one."""
+        """The draw at which chains in negligible modes are restarted, or None. It ends the second-to-last window."""
         ends = list(self.windows)
         return ends[-2] if self.dispersed and self.num_warmup >= 100 and ends else None
 
     def segment(self, first: int, max_draws: int) -> Segment:
-        """Return the longest segment from draw `first` that passes neither the end of a window nor that of a block."""
+        """Return the longest segment that starts at draw `first` and has at most `max_draws` draws.
+
+        A segment cannot go past the end of the run, of a window of the adaptation, or of a block of random numbers.
+        """
         length, kernel = self.sampler.block_length, self.sampler.kernel
         window_end = min((end for end in self.windows if end > first), default=self.total)
         stop = min(first + max_draws, window_end, self.total, (first // length + 1) * length)

@@ -1,8 +1,9 @@
-"""The parameter space: the map between the user's position and the vector that the kernels move.
+"""The parameter space: the map between the user's position and the vector that HMC and NUTS move.
 
-A position is a pytree of arrays, each of which may have a constraint. The kernels see one unconstrained vector, in
-which each leaf has the shape of its unconstrained form. By the change of variables formula, the log-density of that
-vector is the user's log-density plus the log of the Jacobian determinant of the constraints' maps.
+A position is a pytree of arrays, each of which may have a constraint. The sampler sees one unconstrained vector, which
+joins the flattened unconstrained forms of the leaves. Such a form may be smaller than its leaf: a simplex of n entries
+has n - 1 coordinates. By the change of variables formula, the log-density of the vector is the user's log-density plus
+the log of the Jacobian determinant of the constraints' maps.
 
 A pickled `Samples` holds a `Space`, so the names of this module and of its two classes are part of that format.
 """
@@ -62,7 +63,7 @@ class Space:
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
-        """The type of the unconstrained vector: float64 if any leaf has that type, and otherwise float32."""
+        """The dtype of the unconstrained vector: float64 if any leaf has that dtype, and otherwise float32."""
         return self.layout.dtype
 
     def parts(self, vector: AnyArray) -> Iterator[tuple[Leaf, AnyArray]]:
@@ -111,9 +112,9 @@ def _as_scalar(value: ArrayLike, dtype: np.dtype) -> Array:
 
 
 def as_values(root: str, position: PyTree) -> list[AnyArray]:
-    """Return the leaves of `position`, which errors call `root`, as floating-point arrays.
+    """Return the leaves of `position` as floating-point arrays. `root` is the position's name in errors.
 
-    They are all NumPy arrays, unless one is traced. Then they are all JAX arrays, and none is sharded along a mesh.
+    The results are all NumPy arrays, unless a leaf is traced. Then they are all JAX arrays, and none is sharded.
     """
     values = [_as_floating(name, leaf) for name, leaf in named_leaves(root, position)]
     return list(unify_sharding([jnp.asarray(x) for x in values])) if any(map(is_traced, values)) else values
@@ -122,8 +123,9 @@ def as_values(root: str, position: PyTree) -> list[AnyArray]:
 def call_with_args(function: Callable[[tuple], Result], args: Sequence[object]) -> Result:
     """Call `function` on a density's `args`, in a form that the density accepts.
 
-    A density may take columns from a pandas table, so it gets the table itself first. If it fails with that, it may be
-    treating the table as an array, which JAX's operations do not allow, so it gets the table's values.
+    A density may take columns from a pandas table in `args`, so the first call passes each table as it is. But a
+    density may instead hand the table to a JAX operation, which refuses it. So if the first call raises, a second call
+    passes each table's values as an array.
     """
     args = jax.tree.map(in_native_byte_order, tuple(args))
     try:
@@ -180,7 +182,7 @@ def make_space(root: str, position: PyTree, values: list[AnyArray], constraints:
 
 
 def _label(path: KeyPath) -> str:
-    """Return a leaf's name in a summary, such as a.b. An empty name, or one that starts with a digit, gets an x."""
+    """Return a leaf's name in a summary, such as a.b. A lone array is named x, and a tuple's first item x.0."""
     label = jax.tree_util.keystr(path, simple=True, separator=".")
     return label if label and not label[0].isdigit() else f"x.{label}".rstrip(".")
 
@@ -188,10 +190,11 @@ def _label(path: KeyPath) -> str:
 def distinct_names(wanted: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
     """Make the `wanted` names distinct, by appending underscores to any that is reserved or already taken."""
     names: list[str] = []
-    taken, others = set(reserved), set(wanted)
+    taken, first_choices = set(reserved), set(wanted)
     for first_choice in wanted:
         name = first_choice
-        while name in taken or (name != first_choice and name in others):
+        # An altered name also avoids the first choices, so that it never takes the name that a later entry wants.
+        while name in taken or (name != first_choice and name in first_choices):
             name += "_"
         names.append(name)
         taken.add(name)
@@ -205,7 +208,7 @@ def _children(tree: PyTree) -> tuple[list[tuple[object, PyTree]], PyTreeDef]:
 
 
 def _broadcast_constraints(constraints: PyTree, position: PyTree, where: str) -> list[Constraint]:
-    """Expand the tree prefix `constraints` to one for each leaf of `position`. `where` is their path, for errors."""
+    """Return the constraint of each leaf of `position`, given a tree prefix. `where` is the path so far, for errors."""
     if constraints is None or isinstance(constraints, Constraint):
         return [constraints or free] * len(jax.tree.leaves(position))
     if jax.tree_util.all_leaves([constraints]):

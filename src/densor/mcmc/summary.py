@@ -1,4 +1,4 @@
-"""The summary table of a result. It has a row for each quantity, which is one number of a position."""
+"""The summary table of a result. It has a row for each quantity, that is, each scalar component of the parameters."""
 
 import dataclasses
 import html
@@ -32,7 +32,7 @@ def column_names(space: Space) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Summary:
-    """A printable table of estimates and diagnostics, with a row for each number in a position.
+    """A printable table of estimates and diagnostics, with a row for each scalar component of the parameters.
 
     `summary["mean"]` is a column, and `summary["theta[0]", "mean"]` is one entry. To convert the table for pandas, call
     `pd.DataFrame(summary.columns, summary.names)`.
@@ -83,7 +83,10 @@ class Summary:
         return [f"... and {printing.counted(hidden, 'more row')}, which print() shows"] if hidden > 0 else []
 
     def _digits(self) -> list[int]:
-        """Return the number of significant digits for each row, enough to show the spread of a quantity far from 0."""
+        """Return the number of significant digits for each row.
+
+        A mean that is far larger than its sd gets more digits, because otherwise all its quantiles would print alike.
+        """
         with np.errstate(all="ignore"):
             extra = np.log10(np.abs(self.columns["mean"]) / self.columns["sd"])
         return np.clip(np.nan_to_num(extra, posinf=0) + 3, 4, 15).astype(int).tolist()

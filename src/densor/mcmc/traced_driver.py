@@ -1,7 +1,8 @@
 """The driver that runs the chains when `sample` is under a transformation such as `jit` or `vmap`.
 
-It calls the same sampler as the host driver does, once for each segment, but inside a `scan`. The chains run one after
-another. The random numbers and the fits of the metric come from the same NumPy code, through callbacks between calls.
+It calls the same sampler as the host driver does, once for each segment of consecutive draws, but inside a `scan`. The
+chains run one after another. The random numbers and the fits of the metric come from the host driver's NumPy code,
+which is reached through `pure_callback` between segments.
 """
 
 import functools
@@ -35,6 +36,7 @@ def run_chains(
     """
     sampler, space = schedule.sampler, schedule.sampler.space
     density = jax.jit(lambda x: target.value_and_gradient(x))
+    # Under `shard_map` a loop's carry must keep its type, so it must vary along the data's mesh axes from the start.
     starts, indices = vary_like((starts, np.arange(num_chains, dtype=np.int32)), key_data, target.args)
 
     def evaluate(x: Array) -> Point:
@@ -59,8 +61,8 @@ def run_chains(
 def _call_on_host(function: Callable[..., PyTree], like: PyTree, *args: PyTree) -> PyTree:
     """Call the NumPy code `function(*args)` through a callback. Its result has the shapes and types of `like`.
 
-    Every array crosses as 32-bit words. `jax.enable_x64` is not in force on a callback's thread, so JAX would round a
-    float64 array there.
+    `jax.enable_x64` is not in force on a callback's thread, so JAX would round a float64 array to float32 there. Every
+    argument and result is therefore passed as its bits, in an array of uint32.
     """
     arg_types, result_types = jax.eval_shape(lambda *trees: trees, args, like)
 
@@ -111,7 +113,8 @@ def _run_chain(
     sampler, length = schedule.sampler, schedule.sampler.block_length
 
     def refit(done: int, metric: Metric, step_state: StepSizeState, history: Draws) -> tuple[Metric, StepSizeState]:
-        if int(done) not in schedule.windows:  # Under `vmap`, both branches of a `cond` run.
+        # Under `vmap` both branches of the `cond` below may run, so this can be called when no window ends.
+        if int(done) not in schedule.windows:
             return metric, step_state
         window = slice(schedule.windows[int(done)], int(done))
         return sampler.adaptation.refit(metric, step_state, Draws(*(x[window] for x in history)))
@@ -123,8 +126,10 @@ def _run_chain(
         block = _call_on_host(sampler.random_block, example, key_data, index, first // length)
         point, step_state, draws = sampler.advance(density, None, point, step_state, metric, block, segment)
         if schedule.windows:
+            # Copy the draws into `history`. The block's rows before this segment hold zeros, so they get an index that
+            # is out of range, and are dropped. The zeros after this segment are overwritten by later segments.
             rows = first - first % length + np.arange(length, dtype=np.int32)
-            rows = jnp.where(rows >= first, rows, len(history.x))  # An index out of range drops an earlier row.
+            rows = jnp.where(rows >= first, rows, len(history.x))
             history = jax.tree.map(lambda xs, x: xs.at[rows].set(x, mode="drop"), history, draws)
             metric, step_state = lax.cond(
                 jnp.any(first + num_draws == np.array(list(schedule.windows), np.int32)),

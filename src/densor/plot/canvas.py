@@ -58,12 +58,15 @@ def check_unbatched(name: str, batch_shape: tuple[int, ...]) -> None:
 def add_legend(ax: Axes) -> None:
     """Add a legend inside the axes, if any curve has a label."""
     if ax.get_legend_handles_labels()[0]:
-        # Unless "best" is asked for, Matplotlib warns that finding it is slow on a long curve.
+        # "best" is the default place, but unless it is explicit, Matplotlib warns when a long curve makes it slow.
         ax.legend(loc="best", fontsize="small")
 
 
 def add_legend_below(ax: Axes, handles: list[Artist]) -> None:
-    """Add a legend under a picture that fills its axes. It clears the ticks and the label at any size of figure."""
+    """Add a legend under the axes, where it cannot hide the picture.
+
+    Its offset is in points, so it stays below the ticks and the x label at any size of figure.
+    """
     from matplotlib.transforms import offset_copy
 
     if handles:

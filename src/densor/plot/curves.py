@@ -12,10 +12,10 @@ from densor.plot import canvas
 from densor.plot.canvas import FAILURE_COLOUR, Artist, Axes
 from densor.train import FitResult
 
-# These numbers are judgements of what is easy to read.
+# These numbers were chosen by hand, for legibility.
 _MAX_STEP_MARKERS = 200  # With more points than this, the dots would merge into a thick line.
 _MAX_LOSS_MARKERS = 50
-_WIDE_RANGE = 30  # A loss that is this many times the others would flatten them on a linear scale.
+_WIDE_RANGE = 30  # If the largest loss is over this many times the small ones, a linear scale would flatten the curve.
 _MAX_SUGGESTED_NAMES = 8
 # None of these can be mistaken for the colour of a divergence.
 _CHAIN_COLOURS = ("tab:blue", "tab:olive", "tab:green", "tab:purple", "tab:cyan", "tab:gray")
@@ -54,7 +54,7 @@ def steps(solution: Solution, *, label: str | None = None, ax: Axes | None = Non
 def _set_step_scale(ax: Axes, ts: np.ndarray) -> None:
     """Use a log scale, and widen the view to include the start of the solve and about a decade of step sizes.
 
-    Without that decade, constant steps would show only their rounding errors.
+    If the steps were all of one size, Matplotlib would otherwise zoom in until their rounding errors filled the view.
     """
     sizes = np.abs(np.diff(ts))
     middle = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
@@ -73,7 +73,7 @@ def _mark_end(ax: Axes, solution: Solution, label: str | None) -> None:
 
 
 def losses(result: FitResult, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw the loss of each step that was applied, with a red tick along the top for each skipped step.
+    """Draw the loss of each training step, except that a step that `fit` skipped gets a red tick along the top.
 
     The scale is logarithmic where a linear one would flatten the curve. `ax.set_yscale` changes it.
 
@@ -148,7 +148,7 @@ def chains(result: Samples, name: str | None = None, *, ax: Axes | None = None) 
 
 
 def _select_values(result: Samples, name: object) -> tuple[str, np.ndarray]:
-    """Return the name to plot, and its values by chain and draw. A parameter hides a statistic of the same name."""
+    """Return the name to plot, and its values by chain and draw. A parameter wins over a statistic of that name."""
     names = column_names(result._space)
     name = names[0] if name is None else name
     if not isinstance(name, str):
@@ -162,10 +162,10 @@ def _select_values(result: Samples, name: object) -> tuple[str, np.ndarray]:
     raise ValueError(f"`name` must be a row of summary() or a key of stats, not {name!r}. Try {shown}.")
 
 
-def _column(result: Samples, number: int) -> np.ndarray:
-    """Return the draws of the quantity in row `number` of the summary, without converting the other quantities."""
+def _column(result: Samples, row: int) -> np.ndarray:
+    """Return the draws of the quantity in this `row` of the summary, without converting the other quantities."""
     leaves = zip(result._space.leaves, jax.tree.leaves(result.draws), strict=True)
-    draws, index = [(draws, index) for leaf, draws in leaves for index in np.ndindex(leaf.shape)][number]
+    draws, index = [(draws, index) for leaf, draws in leaves for index in np.ndindex(leaf.shape)][row]
     return np.asarray(draws)[(..., *index)].astype(np.float64)
 
 
@@ -183,6 +183,6 @@ def _draw_chains(ax: Axes, values: np.ndarray) -> list[Artist]:
 
 
 def _diagnostics_title(values: np.ndarray) -> str:
-    """Return the R-hat and ESS as text, or an empty string if the chains are constant or too short."""
-    mixing = float(r_hat(values)) if values.size else np.nan
-    return "" if np.isnan(mixing) else f"R-hat {mixing:#.4g}, bulk ESS {float(ess_bulk(values)):.0f}"
+    """Return the R-hat and ESS as text, or an empty string if the chains are constant, too short or not finite."""
+    rhat = float(r_hat(values)) if values.size else np.nan
+    return "" if np.isnan(rhat) else f"R-hat {rhat:#.4g}, bulk ESS {float(ess_bulk(values)):.0f}"

@@ -1,4 +1,4 @@
-"""Pictures on a colour scale: the density and the field of a flow in the plane, and slices of a volume."""
+"""Pictures on a colour scale: the density and the vector field of a flow in the plane, and slices of a volume."""
 
 import math
 import operator
@@ -16,10 +16,10 @@ from densor.plot import canvas
 from densor.plot.canvas import FAILURE_COLOUR, Artist, Axes, ScalarMappable
 from densor.transport import Grid
 
-# These numbers are judgements of what is easy to read and quick to draw.
-_NUM_DRAWS = 512  # This many draws from a flow locate its mass, for the default limits.
+# These numbers were chosen by hand, so that a picture is easy to read and quick to draw.
+_NUM_DRAWS = 512  # The default limits of the axes are found from this many draws of the flow.
 _NUM_ARROWS = 17  # This many arrows fit along the longer side.
-_MAX_ASPECT = 4  # Beyond this ratio of the sides, each axis has its own scale.
+_MAX_ASPECT = 4  # If one axis's range is over this many times the other's, each axis gets its own scale.
 _NUM_SLICES = 6
 _SLICE_GAP = 0.04  # the gap between slices, as a fraction of their width
 _NOT_FINITE_COLOURS = {"-inf": FAILURE_COLOUR, "inf": "darkorange", "NaN": "cyan"}
@@ -35,13 +35,16 @@ def flow(
     condition: PyTree = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the density of a flow in two dimensions, under arrows of its field. Cells whose solve fails are red.
+    """Draw the density of a flow in two dimensions, under arrows of its vector field.
+
+    The density of each cell of the picture takes one ODE solve, and a cell whose solve fails is red.
 
     Args:
-        flow: A `CNF` with `dim=2`. Its density is that of the data, at t = 1, and always with the exact divergence.
-        t: The time of the field, from 0 to 1. The arrows' lengths are relative to each other.
+        flow: A `CNF` with `dim=2`. The density that is drawn is the one at t = 1, which models the data. It is always
+            computed with `divergence="exact"`.
+        t: The time of the vector field, from 0 to 1. The arrows show relative speeds, and have no absolute scale.
         limits: `(low, high)` for both axes, or one such pair for each. By default they enclose the flow's draws.
-        resolution: The number of cells along each side. Each costs a solve.
+        resolution: The number of cells along each side.
         condition: One condition, for a flow that takes one.
         ax: The axes to draw on. By default, those of a new figure.
     """
@@ -63,7 +66,7 @@ def flow(
 
 
 def _as_box(limits: object) -> np.ndarray:
-    """Convert `limits` to an array with a row of (low, high) for each axis."""
+    """Convert `limits` to a box, which in this file is an array with a row of (low, high) for each of the two axes."""
     try:
         box = np.broadcast_to(np.asarray(limits, np.float64), (2, 2))
     except (TypeError, ValueError):
@@ -120,7 +123,8 @@ def _draw_field(ax: Axes, flow: CNF, t: float, condition: PyTree, box: np.ndarra
     velocity = jax.jit(lambda x: flow.velocity(t, x, condition=_repeat_condition(condition, len(x))))
     arrows = np.ma.masked_invalid(np.asarray(velocity(points), np.float64))
     speeds = np.hypot(*(arrows / units).T)
-    # A few max_speed points would shrink all the other arrows to dots, so they are cut to the length of a cell.
+    # If the fastest point set the scale, a few outliers would shrink the other arrows to dots. So the 95th percentile
+    # of the speeds is drawn 0.9 of the arrows' spacing long, and faster arrows are shortened to that length.
     max_speed = (np.quantile(speeds.compressed(), 0.95) if speeds.count() else 0) or 1
     arrows /= np.maximum(speeds / max_speed, 1)[:, None]
     scale = max_speed * _NUM_ARROWS / 0.9
@@ -129,7 +133,11 @@ def _draw_field(ax: Axes, flow: CNF, t: float, condition: PyTree, box: np.ndarra
 
 
 def _axis_units(sides: np.ndarray) -> np.ndarray:
-    """Return lengths along x and y to draw equally long. They are equal unless the picture would be too thin."""
+    """Return a distance along x and one along y that should look equally long, given the ranges `sides` of the axes.
+
+    Both are the longer range, so that the axes have one scale. If that would make the picture too thin, each is its own
+    axis's range, which makes the picture square.
+    """
     return sides if sides.max() > _MAX_ASPECT * sides.min() else np.full(2, sides.max())
 
 
@@ -148,10 +156,10 @@ def slices(
     values that are not finite in the whole volume, since the slices may miss them.
 
     Args:
-        volume: A real array with three axes, or such a `Grid`, whose spacing sets the cells' shape.
+        volume: A real array with three axes, or a `Grid` that holds one, whose spacing sets the cells' aspect ratio.
         axis: The axis to cut across.
         indices: Where to cut: an int, or several. By default there are six evenly spaced slices.
-        norm, cmap: As for Matplotlib's `imshow`. `norm="symlog"` suits a log-density that falls a long way.
+        norm, cmap: As for Matplotlib's `imshow`. `norm="symlog"` suits a log-density with a wide range.
         ax: The axes to draw on. By default, those of a new figure.
     """
     canvas.check_axes(ax)
@@ -222,6 +230,7 @@ def _slice_extents(count: int, width: float, height: float) -> np.ndarray:
     across, down = width * (1 + _SLICE_GAP), height + _SLICE_GAP * width
 
     def frame_height(columns: int) -> float:
+        """Return the height of the smallest frame, 1.4 times as wide as it is high, that holds this many columns."""
         return max(columns * across / 1.4, math.ceil(count / columns) * down)
 
     row, column = np.divmod(np.arange(count), min(range(1, count + 1), key=frame_height))
@@ -233,14 +242,15 @@ def _draw_slice(ax: Axes, plane: np.ndarray, extent: np.ndarray, colours: Scalar
 
     place: dict[str, Any] = {"origin": "lower", "extent": tuple(extent), "interpolation": "nearest"}
     ax.imshow(plane, colours.cmap, colours.norm, **place)  # type: ignore[arg-type]
-    if not np.isfinite(plane).all():  # A colour map gives -inf, inf and NaN one colour, so they are overlaid.
+    # A colour map gives -inf, inf and NaN all one colour, so a second image on top gives each its own.
+    if not np.isfinite(plane).all():
         marks = np.zeros((*plane.shape, 4))
         for name, test in _NOT_FINITE_TESTS.items():
             marks[test(plane)] = to_rgba(_NOT_FINITE_COLOURS[name])
         ax.imshow(marks, **place)
-    box = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
+    backing = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
     corner = extent[0], extent[3]
-    ax.annotate(label, corner, (2, -2), textcoords="offset points", va="top", fontsize="x-small", bbox=box)
+    ax.annotate(label, corner, (2, -2), textcoords="offset points", va="top", fontsize="x-small", bbox=backing)
 
 
 def _not_finite_legend(values: np.ndarray) -> list[Artist]:
