@@ -1,1 +1,1 @@
-"""The front ends, which are the ways to write a kernel. Each one produces a `kernels.ir.program.Program`."""
+"""Front ends, which translate a user's kernel into a `kernels.ir.program.Program`. The only one is `text`."""

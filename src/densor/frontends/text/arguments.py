@@ -1,6 +1,7 @@
 """The arguments of a call, which are checked against the parameters and reduced to sizes and element types.
 
-`in_order` and `prepared` run on every call, before `jit`. `signature` runs inside `jit`, and so only when it traces.
+A kernel's call runs `in_order` if it must match keywords, and then `prepared` on each argument, both outside `jit`. It
+runs `signature` inside `jit`, so that work is done only when JAX traces the kernel.
 """
 
 import inspect
@@ -31,7 +32,7 @@ _KINDS = {"f": (jnp.floating, jnp.integer, jnp.bool), "i": (jnp.integer, jnp.boo
 
 
 class Signature(NamedTuple):
-    """Everything about a call's arguments that the lowering depends on. It is the key of the cache of programs."""
+    """Everything about a call's arguments that the lowering depends on. Lowered definitions are cached by it."""
 
     sizes: tuple[tuple[str, int], ...]  # The name and the value of each size.
     dtypes: tuple[np.dtype, ...]  # The type in which each tensor parameter is computed.
@@ -78,7 +79,7 @@ def _size(parameter: Declaration, value: object) -> int:
 
 
 def prepared(parameter: Declaration, value: object) -> Argument:
-    """Convert an argument to something that `jit` accepts, without letting an integer that is too wide wrap."""
+    """Convert an argument to something that `jit` accepts. Raise for an integer that the conversion would wrap."""
     if parameter.type == "size":
         return _size(parameter, value)
     if isinstance(value, jax.Array):
@@ -89,7 +90,7 @@ def prepared(parameter: Declaration, value: object) -> Argument:
         infinity = math.inf if value > 0 else -math.inf
         return float(value) if abs(value) <= sys.float_info.max else infinity
     if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
-        value = np.array(value)  # As an array it keeps its own type, instead of wrapping in the declared one.
+        value = np.array(value)  # A Python int would wrap in the declared type, but an array keeps its own type.
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
         raise _wrong_type(parameter, f"an array of {value.dtype}")
     return _checked_width(parameter, value)
@@ -106,7 +107,8 @@ def _converted(parameter: Declaration, value: object) -> jax.Array | np.ndarray:
         array = as_array(parameter.name, value)
     except TypeError as error:
         raise parameter.span.error(str(error), f"It is declared {parameter.type}.") from None
-    return array if array.size or hasattr(value, "dtype") else array.astype(bool)  # So `[]` suits every type.
+    # NumPy makes `[]` a float array, which an integer parameter would refuse. Every kind of parameter accepts bools.
+    return array if array.size or hasattr(value, "dtype") else array.astype(bool)
 
 
 def _checked_width(parameter: Declaration, value: Argument) -> Argument:
@@ -162,9 +164,11 @@ def _sizes(pairs: Sequence[tuple[Declaration, Argument]]) -> dict[str, int]:
             if wanted is None:
                 sizes[node.text], origins[node.text] = extent, here
             elif wanted != extent:
-                said = f"`{node.text}` is {wanted} in {origins[node.text]}" if node.text in origins else ""
+                earlier = f"`{node.text}` is {wanted} in {origins[node.text]}" if node.text in origins else ""
                 raise node.span.error(
-                    f"{said}, but {extent} in {here}." if said else f"{here} must have size {wanted}, not {extent}.",
+                    f"{earlier}, but {extent} in {here}."
+                    if earlier
+                    else f"{here} must have size {wanted}, not {extent}.",
                     f"`{parameter.name}` has shape {shape}. If that is right, give this axis a size name of its own.",
                 )
     return sizes
@@ -173,13 +177,14 @@ def _sizes(pairs: Sequence[tuple[Declaration, Argument]]) -> dict[str, int]:
 def _float_type(pairs: Sequence[tuple[Declaration, Argument]]) -> np.dtype:
     """Return the type that `float` stands for: the common type of the floating arrays given for `float` parameters.
 
-    With no such array, it is the widest floating type that another parameter declares, or else JAX's default.
+    Weakly typed values, such as Python floats, do not count. With no such array, the result is the widest floating
+    type that another parameter declares, or else JAX's default.
     """
     given = [jax.typeof(value) for parameter, value in pairs if parameter.type == "float"]
     floats = [aval.dtype for aval in given if jnp.issubdtype(aval.dtype, jnp.floating) and not aval.weak_type]
     floats = floats or [FIXED[p.type or ""] for p, _ in pairs if p.type != "float" and _kind(p) == "f"]
     widest = max(floats, key=lambda dtype: dtype.itemsize, default=expr.F64)
-    mixed_halves = widest.itemsize < 4 and len(set(floats)) > 1
+    mixed_halves = widest.itemsize < 4 and len(set(floats)) > 1  # Neither float16 nor bfloat16 can hold the other.
     return expr.F32 if mixed_halves else np.dtype(jax.dtypes.canonicalize_dtype(widest))
 
 
@@ -188,7 +193,7 @@ def _element_type(parameter: Declaration, value: Argument, types: Types) -> np.d
     declared, aval = types.named(parameter.type or "", parameter.span), jax.typeof(value)
     if not any(jnp.issubdtype(aval.dtype, kind) for kind in _KINDS[_kind(parameter)]):
         raise _wrong_type(parameter, str(aval.dtype))
-    # A declared integer type never narrows the data: an array that it could not hold keeps its own type.
+    # An integer array is never narrowed: an int32 array that is passed for an `int8` parameter stays int32.
     narrows = declared.kind in "iu" and aval.dtype.kind in "iu" and not np.can_cast(aval.dtype, declared)
     return np.dtype(aval.dtype) if narrows and not aval.weak_type else declared
 

@@ -1,9 +1,15 @@
-"""Bounds checking. Every access to a tensor is proved to be in range, refused, or checked at run time.
+"""Bounds checking. Every subscript of a tensor is proved to be in range, refused, or checked at run time.
 
-An affine subscript outside any branch is decided exactly by the ranges of its indices. Any other subscript that cannot
-be proved in range is called a *gather* here, even if it is on the left. For each gather, extra steps of the program
-compute the least and the greatest value of the subscript. A call on concrete arrays reads those back, and raises if one
-is out of range. Under a trace they are ignored: the read gives a fill value, and the write is dropped.
+An *access* is a read of a tensor, or the write to a statement's target. A *branch* is an arm of `?:`, or the right side
+of `&&` or `||`. A subscript is *affine* if it is a constant plus constant multiples of indices.
+
+An affine subscript outside any branch is either proved or refused, since the ranges of its indices give its exact
+bounds. Any other subscript that cannot be proved in range is called a *gather* here, even if it belongs to the target.
+
+A kernel is lowered to a `Program`, which is a sequence of *steps* that each compute one array. For each gather, extra
+steps compute the least and the greatest value of the subscript. A call on concrete arrays fetches those two values, and
+raises if either is out of range. Under a JAX trace nothing is raised: a read out of range gives NaN, the lowest integer
+or false, and a write out of range is dropped.
 """
 
 from collections import defaultdict
@@ -23,13 +29,14 @@ from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.program import Buffer, Program
 
-# Up to this many gathers over the same indices are checked separately. Gathers have subexpressions in common, so
-# checking many in that way would take quadratic time. The limit is a judgement.
+# If more gathers than this depend on the same indices, `_first_failure` checks them together. A separate check repeats
+# the whole subscript, with any gathers nested in it, so n separate checks can take time quadratic in n. The limit was
+# chosen by hand, not measured.
 _MAX_SEPARATE = 16
 
 
 class Gather(NamedTuple):
-    """A subscript of `access` that must be checked at run time, at the points where `condition` holds."""
+    """A subscript of `access` that must be checked at run time, for the index values at which `condition` holds."""
 
     access: Expr
     axis: int
@@ -67,7 +74,11 @@ def _bounds_error(access: Expr, axis: int, extent: int, subscript: Affine, range
 def _gathers(
     access: Expr, shape: Sequence[int], guard: Guard, elaboration: Elaboration, ranges: Mapping[str, Range]
 ) -> list[Gather]:
-    """Return the subscripts of `access` that need a check at run time. Raise if one is certainly out of range."""
+    """Return the subscripts of `access` that need a check at run time.
+
+    Raise if an affine subscript outside any branch goes out of range. Inside a branch, it becomes a gather instead,
+    unless the branch's guard proves it in range.
+    """
     gathers = []
     for axis, (arg, extent) in enumerate(zip(access.args, shape, strict=True)):
         subscript = elaboration.subscript(arg)
@@ -76,7 +87,8 @@ def _gathers(
         if (value := subscript.affine) is not None:
             if not guard.is_branch:
                 raise _bounds_error(access, axis, extent, value, ranges)
-            if all(side.bounds().low >= 0 or guard.implies(side) for side in (value, -value + (extent - 1))):
+            # The subscript is in range if its margins from both ends of the axis are at least 0.
+            if all(margin.bounds().low >= 0 or guard.implies(margin) for margin in (value, -value + (extent - 1))):
                 continue
         gathers.append(Gather(access, axis, extent, subscript, guard.condition))
     return gathers
@@ -87,7 +99,8 @@ def check_accesses(
 ) -> tuple[list[Gather], set[Expr]]:
     """Check the reads of a statement, and its write to `target`, whose shape is `shape`.
 
-    Return the gathers, with inner ones first, and the reads in branches that are proved to be in range.
+    Return the gathers, and the reads inside branches that are proved to be in range. In `x(ix(k(i)))`, the gather of
+    `ix` comes before that of `x`, so that an error names the access that went wrong first.
     """
     guards = elaboration.guards(elaboration.names.roots)
     gathers: list[Gather] = []
@@ -111,9 +124,10 @@ def _clamped(subscript: Node, dtype: np.dtype) -> Node:
 
 
 def _extreme(program: Program, op: str, cases: Sequence[tuple[Node, Node]]) -> Buffer:
-    """Add a step that takes a min or a max over all points, and return its result.
+    """Add a step that takes a min or a max over all the indices that `cases` use, and return its scalar result.
 
-    `cases` are pairs of a condition and a value. Each point contributes the value of the first case that holds there.
+    `cases` are pairs of a condition and a value. Each combination of index values contributes the value of the first
+    case whose condition holds, or nothing if none does.
     """
     term = expr.identity(op, cases[0][1].dtype)
     for condition, value in reversed(cases):
@@ -122,9 +136,11 @@ def _extreme(program: Program, op: str, cases: Sequence[tuple[Node, Node]]) -> B
 
 
 def _first_failure(program: Program, gathers: Sequence[Gather], dtype: np.dtype) -> list[tuple[Node, Node]]:
-    """Check many gathers with two steps in all, and return one case for `_extreme` for each gather.
+    """Check all of `gathers` in two passes over their indices, instead of two passes for each gather.
 
-    A case's condition is that its gather is the first one to be out of range. Its value is then a bad subscript.
+    The first pass finds the earliest gather in the list that is ever out of range, and the second finds one of its bad
+    subscripts. Return a case for `_extreme` for each gather: the condition that it is that earliest gather, and the bad
+    subscript. These cases depend on no index, so reducing them costs next to nothing.
     """
     fails = [gather.condition & ~expr.within(gather.subscript, gather.extent) for gather in gathers]
     first = _extreme(program, "min", [(fail, expr.const(n, I32)) for n, fail in enumerate(fails)]).read(())
@@ -134,7 +150,7 @@ def _first_failure(program: Program, gathers: Sequence[Gather], dtype: np.dtype)
 
 
 def add_checks(program: Program, gathers: Sequence[Gather], types: Types) -> list[Check]:
-    """Add the steps that check the `gathers` of one statement to `program`, as diagnostics."""
+    """Add the steps that check one statement's `gathers`. Their results become extra outputs, `program.diagnostics`."""
     cases = [(each.condition, _clamped(each.subscript, types.storable(each.subscript.dtype))) for each in gathers]
     groups: dict[frozenset[Index], list[int]] = defaultdict(list)
     for n, gather in enumerate(gathers):

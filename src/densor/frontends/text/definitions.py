@@ -1,7 +1,7 @@
 """The lowering of a whole definition: its declarations are checked, and its statements are lowered in order.
 
-`define` reports the errors that need no sizes by lowering the definition once with placeholder sizes. So there is no
-separate type checker that must be kept in step with the lowering.
+To report mistakes before any call, `define` lowers the definition once with placeholder sizes, and skips the checks
+that depend on the real sizes. So there is no separate type checker that must be kept consistent with the lowering.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,7 @@ def tensor_parameters(definition: Definition) -> list[Declaration]:
 
 
 def _declared(result: Declaration, scope: Scope) -> Declared | None:
+    """Return the element type and dimensions that `result` is declared with, or None if it has only a name."""
     if result.type is None:
         return None
     dims = tuple(dimension(node, scope.sizes) for node in result.dims or ())
@@ -39,7 +40,7 @@ def _declared(result: Declaration, scope: Scope) -> Declared | None:
 
 
 def lower(definition: Definition, scope: Scope, dtypes: Sequence[np.dtype]) -> tuple[Program, list[LoweredStatement]]:
-    """Lower `definition` for tensor parameters of types `dtypes`. `scope` holds the sizes, and gains the tensors."""
+    """Lower `definition` for tensor parameters of types `dtypes`. `scope` gives the sizes, and receives the tensors."""
     program = Program(definition.name)
     for parameter, dtype in zip(tensor_parameters(definition), dtypes, strict=True):
         shape = tuple(dimension(node, scope.sizes) or 0 for node in parameter.dims or ())
@@ -74,14 +75,14 @@ def _check_declarations(definition: Definition, sizes: Mapping[str, int]) -> Non
 
 
 def _check_targets(definition: Definition, sizes: Mapping[str, int]) -> None:
-    """Raise if a statement writes to something read-only, or if no statement writes some result."""
-    fixed = {parameter.name: "a parameter" for parameter in definition.parameters}
-    fixed |= dict.fromkeys(sizes, "a size") | dict.fromkeys(LITERALS, "a literal")
-    # Reversing keeps the first statement that writes each name.
+    """Raise if a statement writes to a parameter, a size, `inf` or `nan`, or if a result is never written."""
+    read_only = {parameter.name: "a parameter" for parameter in definition.parameters}
+    read_only |= dict.fromkeys(sizes, "a size") | dict.fromkeys(LITERALS, "a literal")
+    # A dict keeps the last value for a key, so going backwards makes an error point at the first write to a name.
     targets = {statement.target.text: statement.target for statement in reversed(definition.statements)}
-    for name in (name for name in reversed(targets) if name in fixed):
+    for name in (name for name in reversed(targets) if name in read_only):
         raise targets[name].span.error(
-            f"`{name}` is {fixed[name]}, and cannot be written.", "Give the new value a name of its own."
+            f"`{name}` is {read_only[name]}, and cannot be written.", "Give the new value a name of its own."
         )
     for result in definition.results:
         if result.name not in targets:
@@ -92,8 +93,8 @@ def _check_targets(definition: Definition, sizes: Mapping[str, int]) -> None:
 
 
 def check(definition: Definition) -> None:
-    """Raise a `ProgramError` for any mistake in `definition` that can be seen without knowing the sizes."""
-    # The placeholders are unrelated to each other, so that a coefficient such as N - M does not vanish by accident.
+    """Raise a `ProgramError` for a mistake in `definition` that does not depend on the arguments of a call."""
+    # The placeholders are distinct and unevenly spaced, so that the coefficient in `(N - M) * i` is not 0 by accident.
     sizes = {name: 1009 + 37 * n * n + n for n, name in enumerate(_size_names(definition))}
     _check_declarations(definition, sizes)
     _check_targets(definition, sizes)

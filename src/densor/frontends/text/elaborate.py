@@ -2,7 +2,8 @@
 
 This file also finds the *guard* of each expression, which is the condition under which the `?:`, `&&` and `||` around
 it let it be evaluated. A read has to be in range only where its guard holds. In `i > 0 ? x(i - 1) : 0`, the guard of
-the read gives the fact `i - 1 >= 0`, and that proves the subscript's lower bound.
+the read gives the *fact* `i - 1 >= 0`, and that proves the subscript's lower bound. A fact is stored as its left side,
+an `Affine` (see `types.py`). A *branch* is an arm of `?:`, or the right side of `&&` or `||`.
 """
 
 import math
@@ -21,9 +22,10 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.program import Buffer
 
-# A guard keeps at most this many facts, so that a long chain of conditions takes linear time. The limit is a judgement.
-# It is safe, since a read that is left unproved is checked at run time.
+# A guard keeps at most this many facts, so that a long chain of conditions takes linear time. The limit was picked by
+# hand. Dropping a fact is safe, since a read that is left unproved is checked at run time.
 _MAX_FACTS = 64
+# The advice for an expression of the wrong kind, keyed by the kind that is required.
 _FIXES = {
     "bool": "Compare it with something, as in `x != 0`.",
     "integer": "Cast it, as in `int(x)`, or declare the parameter with an integer type.",
@@ -66,14 +68,15 @@ class Guard(NamedTuple):
     is_branch: bool = False
 
     def implies(self, value: Affine) -> bool:
-        """Return whether the facts prove that `value >= 0`. The test is sound, but not complete."""
-        # It is enough that `value` minus a positive multiple of one fact is at least 0 all over the box.
+        """Return whether the facts prove that `value >= 0`. False means only that no proof was found."""
+        # If `value - factor * fact` is never negative, then `value >= factor * fact >= 0`. The factors tried are 1,
+        # and the one that would cancel the fact's first index.
         for fact in self.facts:
             index, coefficient = fact.terms[0]
             for factor in {1, max(value.coefficient(index) // coefficient, 1)}:
                 if (value - fact * factor).bounds().low >= 0:
                     return True
-        return self.condition is expr.FALSE
+        return self.condition is expr.FALSE  # Anything holds in a branch that is never taken.
 
     def under(self, condition: Node) -> "Guard":
         """Return the guard of a branch that is inside this guard, and is taken where `condition` holds."""
@@ -104,8 +107,9 @@ def _facts(condition: Node) -> tuple[Affine, ...]:
 class Elaboration:
     """The translation of every expression under `roots`, given the value of each index.
 
-    `values` holds the value of each expression, and `reads` holds the buffer that each read refers to. A read gives a
-    fill value where it is out of range, unless it is among `safe`, the reads that are known to need no such test.
+    `values` holds the value of each expression, and `reads` holds the buffer that each read of a tensor refers to. A
+    read is wrapped in a range test, and gives `_fill_value` where that fails. The test is left out for the reads in
+    `safe`, which the caller has proved to be in range.
     """
 
     def __init__(
@@ -116,10 +120,10 @@ class Elaboration:
         self.values: dict[Expr, Value] = {}
         self.reads: dict[Expr, Buffer] = {}
         # These two are caches. Long programs repeat a few reads and subscripts many times.
-        self._checked: dict[Node, Node] = {}
+        self._tested_reads: dict[Node, Node] = {}
         self._subscripts: dict[Value, Node] = {}
         for node in postorder(roots, names.children):
-            # Each kind of expression has a method of its name, such as `_binary`.
+            # Each kind of expression has its own method: `_binary` for "binary", and so on.
             self.values[node] = getattr(self, f"_{node.kind}")(node)
 
     def condition(self, node: Expr) -> Node:
@@ -127,7 +131,7 @@ class Elaboration:
         return self._require(node, "bool", "a condition")
 
     def subscript(self, node: Expr) -> Node:
-        """Return the value of `node` as an integer, or raise if it is a float."""
+        """Return the value of `node` as an integer node. A bool is converted, and a float is refused."""
         value = self.values[node]
         if kind(value) == "bool":
             return convert(value, expr.I32)
@@ -136,7 +140,10 @@ class Elaboration:
         return self._subscripts[value]
 
     def guards(self, roots: Sequence[Expr]) -> dict[Expr, Guard]:
-        """Return the guard of each expression under `roots`. A let's guard is the union of the guards of its uses."""
+        """Return the guard of each expression under `roots`.
+
+        An expression that a `where` list names may be used in several places, and gets the union of their guards.
+        """
         guards = dict.fromkeys(roots, Guard())
         for node in reversed(postorder(roots, self.names.children)):
             for child, guard in zip(self.names.children(node), self._child_guards(node, guards[node]), strict=True):
@@ -208,17 +215,17 @@ class Elaboration:
     def _read(self, node: Expr) -> Node:
         tensor = self.reads[node] = self.scope.tensors[node.text]
         if len(node.args) != len(tensor.shape):
-            hidden = " This tensor hides the builtin of the same name." if node.text in operators.ARITY else ""
+            shadowing = " This tensor hides the builtin of the same name." if node.text in operators.ARITY else ""
             raise node.span.error(
                 f"`{node.text}` has rank {len(tensor.shape)}, but is read with {counted(len(node.args), 'subscript')}.",
-                f"Give it one subscript for each axis.{hidden}",
+                f"Give it one subscript for each axis.{shadowing}",
             )
         read = tensor.read([self.subscript(arg) for arg in node.args])
         if node in self.safe:
             return read
-        if read not in self._checked:
-            self._checked[read] = expr.select(expr.in_range(read.args, tensor.shape), read, _fill_value(read))
-        return self._checked[read]
+        if read not in self._tested_reads:
+            self._tested_reads[read] = expr.select(expr.in_range(read.args, tensor.shape), read, _fill_value(read))
+        return self._tested_reads[read]
 
     def _unknown_name_error(self, node: Expr) -> ProgramError:
         name = node.text

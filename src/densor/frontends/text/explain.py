@@ -23,7 +23,7 @@ from densor.kernels.rewrites.fusion import FusedProgram
 def platform_of(values: Sequence[object], backend: str) -> str:
     """Return the platform that a call would run on: that of a committed argument, or else JAX's default.
 
-    A back end that has only one platform is explained for that platform, even if there is no such device here.
+    The `cpu` and `cuda` back ends each run on one platform, which is returned even if this machine has no such device.
     """
     if backend in ("cpu", "cuda"):
         return backend
@@ -59,7 +59,11 @@ def _typed(tensor: Buffer) -> str:
 
 @dataclass
 class Report:
-    """The explanation of one call. `ir` and `assembly` say which listings of code to add to each step."""
+    """The explanation of one call.
+
+    A statement is lowered to *steps*, each of which computes one buffer. A buffer's *slot* is its number, and a step's
+    *route* is a back end's plan for computing it. `ir` and `assembly` say which listings of code to add to each step.
+    """
 
     statements: Sequence[LoweredStatement]
     fused: FusedProgram
@@ -123,7 +127,7 @@ class Report:
             yield f"  {'' if n else 'schedule':12}{line}"
         yield f"  scratch     {_bytes(route.scratch_bytes)}"
         names = [tensor.name for tensor in self.program.buffers]
-        # The slots of residuals follow those of the buffers, in the same order.
+        # A residual is the stored rounding error of a logsumexp. Buffer n has its residual in slot len(buffers) + n.
         names += [f"residual of {name}" for name in names]
         if self.ir:
             yield from _listing("\n".join(format_comprehension(self.fused.steps[slot], names[slot], names)))

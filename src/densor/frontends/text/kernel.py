@@ -1,7 +1,9 @@
-"""`define` and `Kernel`, which make a program's text into a JAX function.
+"""`define` and `Kernel`, which make a kernel's source text into a JAX function.
 
-A call runs under `jit`. While JAX traces it, the definition is lowered for the arguments' shapes and types, fused, and
-bound to the kernel primitive step by step. Later calls with the same shapes and types go straight to the compiled code.
+A call runs under `jit`. While JAX traces it, the definition is lowered for the arguments' shapes and types to a
+sequence of steps, each of which computes one array. Fusion inlines some steps into others, and each remaining step
+becomes a call of the JAX primitive in `kernels/primitive.py`. Later calls with the same shapes and types go straight to
+the compiled code.
 """
 
 import collections
@@ -58,13 +60,13 @@ def _named_results(names: tuple[str, ...], values: Sequence[Array]) -> tuple:
 
 @jax.tree_util.register_static
 class _Gathers(tuple):
-    """A tuple of `Gather`s. It is a static pytree node, so that a jitted function can return it."""
+    """The subscripts to check at run time (see `bounds.py`), as a static pytree that a jitted function can return."""
 
 
 def _run(
     definition: Definition, backend: str, checked: bool, *values: Array
 ) -> tuple[Array | tuple, _Gathers, list[tuple[Array, Array]]]:
-    """Compute a kernel's results under `jit`. If `checked` is true, also return what `_verify` needs."""
+    """Compute a kernel's results under `jit`, and the two arguments of `_verify`, which are empty unless `checked`."""
     signature = arguments.signature(definition, values)
     statements, fused = _lower(definition, signature)
     tensors = [value for p, value in zip(definition.parameters, values, strict=True) if p.type != "size"]
@@ -85,9 +87,9 @@ def _run(
 def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
     """Raise for the first gather whose least or greatest subscript is out of range. Traced values are not checked."""
     for gather, (least, greatest) in zip(gathers, extremes, strict=True):
-        if jax_compat.is_traced(least):
+        if jax_compat.is_traced(least):  # Inside an outer `jit`, even concrete arguments give traced results.
             return
-        # If the access is in a branch that is never taken, `low` is greater than `high`.
+        # If the access is in a branch that is never taken, these are the min and the max of nothing, and `low > high`.
         low, high = map(int, jax.device_get((least, greatest)))
         if low <= high and (low < 0 or high >= gather.extent):
             raise gather.error(low if low < 0 else high)
@@ -111,7 +113,7 @@ class Kernel:
         self.source, self.name, self.backend = source, definition.name, backend
         self.__name__ = definition.name
         self.__signature__ = arguments.python_signature(definition)
-        # Gathers can be checked only on concrete arrays. The function for traced arguments leaves the checks out.
+        # Raising for a bad subscript needs concrete values, so the function for traced arguments leaves the checks out.
         self._checked, self._traced = self._jit(checked=True), self._jit(checked=False)
 
     def _jit(self, checked: bool) -> jax.stages.Wrapped:
@@ -139,9 +141,9 @@ class Kernel:
         Nothing is computed, so an argument may be a `jax.ShapeDtypeStruct`. Pass `ir=True` to add the comprehensions
         and their LLVM IR, and `assembly=True` to add the machine code or the PTX.
         """
-        # A parameter of the kernel may itself be called `ir` or `assembly`. The keyword is then its argument.
-        taken = [parameter.name for parameter in self._definition.parameters][len(args) :]
-        extras = {flag: bool(kwargs.pop(flag, False)) for flag in ("ir", "assembly") if flag not in taken}
+        # A parameter of the kernel may itself be called `ir` or `assembly`. That keyword is then not taken as a flag.
+        unfilled = [parameter.name for parameter in self._definition.parameters][len(args) :]
+        extras = {flag: bool(kwargs.pop(flag, False)) for flag in ("ir", "assembly") if flag not in unfilled}
         values = self._prepared(args, kwargs)
         signature = arguments.signature(self._definition, values)
         statements, fused = _lower(self._definition, signature)

@@ -1,7 +1,8 @@
 """The meaning of the language's operators and builtin functions, as operations of the IR.
 
-Arithmetic on literals, sizes and indices is done here, exactly, for as long as the result is an affine combination of
-indices. That keeps subscripts such as `2*i + N - 1` in the form that range inference and the back ends need.
+Literals, sizes and indices are untyped (see `types.py`). Integer arithmetic on them is done here, exactly, for as long
+as the result is *affine*: a constant plus constant multiples of indices. That keeps subscripts such as `2*i + N - 1` in
+the form that range inference and the back ends need. Arithmetic on untyped floats is done here too, in float64.
 
 A builtin is an operation of the IR, a short formula over such operations, or a call of a JAX function.
 """
@@ -20,17 +21,20 @@ from densor.kernels.ir.expr import Node, apply, select
 from densor.kernels.ir.jax_functions import JAX_FUNCTIONS
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
-_ON_FLOATS = {
+# These two tables evaluate an operation on untyped constants. An integer division by 0 gives 0, as it does at run time.
+_FLOAT_CONSTANT_OPS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "mod": np.mod,
     "min": np.minimum, "max": np.maximum,
 }  # fmt: skip
-_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+_INTEGER_CONSTANT_OPS: dict[str, Callable[[int, int], int]] = {
     "div": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
     "min": min,
     "max": max,
 }
-_EXACT_LIMIT = 1 << 64  # From this magnitude on, integers wrap as they would at run time.
+# A result is not kept exact if its constant or a coefficient reaches this magnitude. The operation is then left to run
+# time, where it is done in a fixed-width type and may wrap.
+_EXACT_LIMIT = 1 << 64
 
 
 def _exact(op: str, a: Affine, b: Affine) -> Affine | None:
@@ -41,7 +45,7 @@ def _exact(op: str, a: Affine, b: Affine) -> Affine | None:
     elif op == "mul" and not (a.terms and b.terms):
         result = a * b.const if a.terms else b * a.const
     elif not a.terms and not b.terms:
-        result = Affine.of(_ON_INTEGERS[op](a.const, b.const))
+        result = Affine.of(_INTEGER_CONSTANT_OPS[op](a.const, b.const))
     if result and all(abs(c) < _EXACT_LIMIT for c in (result.const, *(c for _, c in result.terms))):
         return result
     return None
@@ -54,19 +58,23 @@ def arithmetic(types: Types, op: str, a: Value, b: Value) -> Value:
             return exact
     elif (x := constant(a)) is not None and (y := constant(b)) is not None:
         with np.errstate(all="ignore"):
-            return float(_ON_FLOATS[op](float(x), float(y)))
+            return float(_FLOAT_CONSTANT_OPS[op](float(x), float(y)))
     if op in ("min", "max") and kind(a) == kind(b) == "bool":
         return apply("and" if op == "min" else "or", *types.unify([a, b]))
     left, right = types.numbers([a, b])
     if left.dtype.kind != "f":
-        return _on_integers("floordiv" if op == "div" else op, left, right)
+        return _integer_arithmetic("floordiv" if op == "div" else op, left, right)
     return _float_mod(left, right) if op == "mod" else apply(op, left, right)
 
 
-def _on_integers(op: str, a: Node, b: Node) -> Node:
-    """Apply `op` to two integers. A result that is known to outgrow int32 is computed in int64."""
-    bounded = a.dtype == expr.I32 and expr.limits(expr.I32) not in (a.bounds, b.bounds)
-    if bounded and op in ("add", "sub", "mul"):
+def _integer_arithmetic(op: str, a: Node, b: Node) -> Node:
+    """Apply `op` to two integer nodes of the same type.
+
+    An int32 sum, difference or product is computed in int64 if the operands' bounds show that it may overflow, as
+    `i * j` may. If an operand can be any int32, such as an element of an int32 array, the result wraps instead.
+    """
+    has_known_bounds = a.dtype == expr.I32 and expr.limits(expr.I32) not in (a.bounds, b.bounds)
+    if has_known_bounds and op in ("add", "sub", "mul"):
         wide = apply(op, expr.cast(a, expr.I64), expr.cast(b, expr.I64))
         if not expr.fits(wide.bounds, expr.I32):
             return wide
@@ -76,10 +84,10 @@ def _on_integers(op: str, a: Node, b: Node) -> Node:
 def _float_mod(a: Node, b: Node) -> Node:
     """Return `a - b * floor(a / b)`.
 
-    The quotient may round across an integer, so the remainder is then brought back between 0 and `b`.
+    Rounding in `a / b` can make the floor off by one. So a remainder outside 0 to `b` is corrected by one `b`.
     """
     quotient = apply("floor", a / b)
-    rest = select(quotient.eq(0), a, a - b * quotient)
+    rest = select(quotient.eq(0), a, a - b * quotient)  # For an infinite `b`, `b * 0` would be NaN.
     rest = select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
     return select(apply("abs", rest) > apply("abs", b), rest - b, rest)
 
@@ -110,7 +118,11 @@ def unary(types: Types, symbol: str, a: Value) -> Value:
 
 
 def cast(value: Value, dtype: np.dtype) -> Value:
-    """Apply a cast. `int(...)` of literals, sizes and indices stays exact, so it can be a bound or a subscript."""
+    """Apply a cast.
+
+    `int(...)` of an untyped value stays untyped if it fits in int32. So `int(N * 0.5)` can be the bound of a `where`
+    range, or a part of an affine subscript.
+    """
     exact = Affine.of(int(value)) if isinstance(value, float) and math.isfinite(value) else value
     if isinstance(exact, Affine) and dtype == expr.I32 and expr.fits(exact.bounds(), dtype):
         return exact
@@ -118,14 +130,14 @@ def cast(value: Value, dtype: np.dtype) -> Value:
 
 
 def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:
-    """Return `condition ? a : b`. If the condition is a constant and the branches are untyped, so is the result."""
+    """Return `condition ? a : b`. A constant condition picks one of two untyped integers, or floats, unconverted."""
     if condition.op == "const" and type(a) is type(b) and not isinstance(a, Node):
         return a if condition.value else b
     return select(condition, *types.unify([a, b]))
 
 
-# A power with an integer exponent up to this magnitude is multiplied out. The limit is a judgement: products are faster
-# than `pow`, but their rounding errors grow with the exponent.
+# A power with an integer exponent up to this magnitude is multiplied out. The limit was chosen by hand: products are
+# faster than `pow`, but their rounding errors grow with the exponent.
 _MAX_POWER = 8
 
 
@@ -149,8 +161,8 @@ def _power(base: Node, exponent: Node) -> Node:
 def _round(a: Node) -> Node:
     """Round to the nearest integer, with halves going away from zero, as in C."""
     truncated = apply("trunc", a)
-    step = apply("trunc", (a - truncated) * 2)
-    return select(apply("abs", step).eq(1), truncated + step, truncated)
+    carry = apply("trunc", (a - truncated) * 2)  # This is 1 or -1 if the fraction is at least a half in magnitude.
+    return select(apply("abs", carry).eq(1), truncated + carry, truncated)
 
 
 def _ignoring_nan(op: str) -> Callable[[Node, Node], Node]:
@@ -158,15 +170,16 @@ def _ignoring_nan(op: str) -> Callable[[Node, Node], Node]:
     return lambda a, b: select(_isnan(a), b, select(_isnan(b), a, apply(op, a, b)))
 
 
-def _native(op: str) -> Callable[[Node], Node]:
+def _unary_op(op: str) -> Callable[[Node], Node]:
     return lambda a: apply(op, a)
 
 
+# Each of these builtins is the IR's operation of the same name, which every back end implements itself.
 _NATIVE = ("exp", "log", "log1p", "expm1", "sqrt", "tanh", "sin", "cos", "erf", "sigmoid", "floor", "ceil", "trunc")
 # These builtins convert their arguments to a floating type.
 _FLOATING: dict[str, Callable[..., Node]] = {
-    **{op: _native(op) for op in _NATIVE},
-    "fabs": _native("abs"),
+    **{op: _unary_op(op) for op in _NATIVE},
+    "fabs": _unary_op("abs"),
     "pow": _power,
     "round": _round,
     "logaddexp": lambda a, b: apply("logaddexp", a, b),
@@ -181,8 +194,16 @@ _FLOATING: dict[str, Callable[..., Node]] = {
     "fdim": lambda a, b: select(b >= a, expr.const(0, a.dtype), a - b),
     "fdivide": lambda a, b: a / b,
 }
-# Applied to literals, these builtins give an untyped float, so that `sqrt(2.0)` is as precise as the value it meets.
-_ON_LITERALS = {"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "pow": np.power, "floor": np.floor, "ceil": np.ceil}
+# On untyped constants, these builtins are evaluated here in float64, and give an untyped float. So `sqrt(2.0) * x` has
+# the full precision of `x`, even if `x` is a double and `float` stands for float32.
+_CONSTANT_BUILTINS = {
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "pow": np.power,
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
 
 ARITY = {"min": 2, "max": 2, "abs": 1} | {
     name: len(inspect.signature(function).parameters) for name, function in (_FLOATING | JAX_FUNCTIONS).items()
@@ -206,8 +227,8 @@ def builtin(types: Types, name: str, args: Sequence[Value]) -> Value:
     if name == "abs":
         return _abs(types, *args)
     numbers = [float(number) for arg in args if (number := constant(arg)) is not None]
-    if name in _ON_LITERALS and len(numbers) == len(args):
+    if name in _CONSTANT_BUILTINS and len(numbers) == len(args):
         with np.errstate(all="ignore"):
-            return float(_ON_LITERALS[name](*numbers))
+            return float(_CONSTANT_BUILTINS[name](*numbers))
     nodes = types.unify(args, floating=True)
     return _FLOATING[name](*nodes) if name in _FLOATING else expr.call(name, nodes)

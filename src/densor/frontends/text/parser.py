@@ -1,7 +1,7 @@
-"""The parser, which turns text into a syntax tree, or into a syntax error that says what to write instead.
+"""The parser, which turns source text into a syntax tree, or raises an error that says what to write instead.
 
-The grammar is in `grammar.lark`, and Lark's LALR(1) parser reads it. This file checks the limits on size and nesting,
-filters the tokens on their way to Lark, builds the tree, and rewrites Lark's errors.
+The grammar is in `grammar.lark`, and Lark builds an LALR(1) parser from it. This file checks the limits on size and
+nesting, filters the tokens on their way to that parser, builds the tree, and rewrites Lark's errors.
 """
 
 import collections
@@ -45,7 +45,7 @@ _HABITS = {
     "and ": "Write `&&`.",
     "or ": "Write `||`.",
 }
-# An error describes the grammar's terminals in these words.
+# An error describes the grammar's terminals in these words. `SCALE` is the terminal for `*`, `/` and `%`.
 _EXPECTED = {
     "NAME": "a name", "NUMBER": "a number", "REDUCE": "a reduction such as `+=!`", "$END": "the end",
     **dict.fromkeys(("COMPARE", "SCALE", "PLUS", "OR", "AND", "QUESTION"), "an operator"),
@@ -56,7 +56,8 @@ _NO_ASSIGNMENT = (
 )
 _SUBSCRIPT_DIGITS = "₀₁₂₃₄₅₆₇₈₉"
 _KEYWORDS = ("def", "where", "in", "exists")
-# This matches a comment, a word or an operator. Its tokens are coarser than the grammar's, but far quicker to find.
+# The tokens for `_check_nesting`: a comment, a name or number, or punctuation. They only approximate the grammar's
+# tokens, but are far quicker to find.
 _ROUGH_TOKEN = re.compile(r"#.*|(?:[^\s\ufeff\x00-\x7f]|[\w.])+|<=>|=!|!=|[-!()?:,;+*/%<=>&|{}]")
 _ROUGH_OPERATORS = frozenset([*"-!()?:,;+*/%<=>&|{}", "<=>", "=!", "!="])
 _REDUCTIONS = {"+": "sum", "*": "prod"}
@@ -69,7 +70,7 @@ def _grammar() -> lark.Lark:
 
 
 def normalized(name: str) -> str:
-    """Return `name` in the Unicode form that Python gives identifiers, so that keywords and attributes match it."""
+    """Return `name` in the Unicode form that Python gives identifiers, so that keyword arguments and fields match."""
     return unicodedata.normalize("NFKC", str(name))
 
 
@@ -84,49 +85,55 @@ def _too_deep(span: Span) -> ProgramError:
 def _check_nesting(source: str) -> None:
     """Refuse text that is nested too deep, before the parser spends seconds and a gigabyte on building its tree.
 
-    One pass counts the parentheses around each token, and the calls, prefix operators and `?:` that enclose it. It
-    cannot know that an operand will turn out to be the condition of a later `?`, so it may count too few, but never too
-    many. `_Builder` makes the exact count.
+    One scan keeps two counts at each token, and neither may exceed `MAX_NESTING`. One is the number of open
+    parentheses. The other is the *depth*: the number of calls, prefix operators and `?:` that enclose the token. In
+    `-f(c ? x : y)`, `x` has depth 3.
+
+    The scan does not look ahead, so at `c` it has not yet seen the `?`, and counts 2 instead of 3. Its depth can thus
+    be too low, but never too high. `_Builder` checks the exact depth later.
     """
-    groups: list[tuple[int, list[str]]] = []  # The values of `outer` and `branches` before each open parenthesis.
-    outer = 0  # The nesting depth at the innermost open parenthesis.
-    branches: list[str] = []  # For each unfinished `?:` inside that parenthesis, the last of its two signs so far.
+    # For each open parenthesis, the values of `outer_depth` and `ternaries` to restore when it closes.
+    open_parens: list[tuple[int, list[str]]] = []
+    outer_depth = 0  # The depth just inside the innermost open parenthesis.
+    # An entry for each unfinished `?:` since that parenthesis: "?" while in its first arm, and ":" while in its second.
+    ternaries: list[str] = []
     prefixes = 0  # The number of prefix operators that are waiting for their operand.
-    after_operand = False
-    for number, token in enumerate(_ROUGH_TOKEN.findall(source)):
+    after_operand = False  # Whether the last token ended an operand. If so, `-` is infix and `(` opens a call.
+    for token_number, token in enumerate(_ROUGH_TOKEN.findall(source)):
         if token not in _ROUGH_OPERATORS:
             if token[0] == "#":
                 continue
             if after_operand:  # Two operands in a row mean that a new statement or clause starts.
-                branches, prefixes = [], 0
+                ternaries, prefixes = [], 0
             after_operand = token not in _KEYWORDS
         elif token in ("-", "!") and not after_operand:
             prefixes += 1
         elif token == "(":
-            groups.append((outer, branches))
-            outer += len(branches) + prefixes + after_operand
-            branches, prefixes, after_operand = [], 0, False
+            open_parens.append((outer_depth, ternaries))
+            outer_depth += len(ternaries) + prefixes + after_operand
+            ternaries, prefixes, after_operand = [], 0, False
         else:
             prefixes, after_operand = 0, token == ")"
             if token == "?":
-                branches.append("?")
+                ternaries.append("?")
             elif token == ":":
-                while branches and branches[-1] == ":":
-                    branches.pop()
-                if branches:  # Otherwise this is the colon of a range.
-                    branches[-1] = ":"
-            elif token in (",", ";", "}", "<=>"):
-                branches = []
-            elif token == ")" and groups:
-                outer, branches = groups.pop()
-        # A call counts only once it has an argument.
-        if len(groups) > MAX_NESTING or (outer + len(branches) + prefixes > MAX_NESTING and token != "("):
-            match = next(itertools.islice(_ROUGH_TOKEN.finditer(source), number, None))
+                # A colon ends every `?:` that is in its second arm, as the last colon of `a ? b ? c : d : e` does.
+                while ternaries and ternaries[-1] == ":":
+                    ternaries.pop()
+                if ternaries:  # Otherwise this is the colon of a range.
+                    ternaries[-1] = ":"
+            elif token in (",", ";", "}", "<=>"):  # These end the expression.
+                ternaries = []
+            elif token == ")" and open_parens:
+                outer_depth, ternaries = open_parens.pop()
+        # The depth is not tested at `(`, because a call with no arguments, such as `s()`, encloses nothing.
+        if len(open_parens) > MAX_NESTING or (outer_depth + len(ternaries) + prefixes > MAX_NESTING and token != "("):
+            match = next(itertools.islice(_ROUGH_TOKEN.finditer(source), token_number, None))
             raise _too_deep(Span(source, *match.span()))
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive):
-    """A transformer of Lark's tree into ours. Each rule of the grammar has a method that takes the rule's parts."""
+    """Converts Lark's tree to that of `syntax.py`. The method `_x` takes the children of the grammar's rule `x`."""
 
     def __init__(self, source: str) -> None:
         super().__init__(visit_tokens=False)
@@ -136,7 +143,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         return getattr(self, f"_{rule}")(*parts)
 
     def _node(self, kind: str, token: Token, *args: Expr) -> Expr:
-        # A long sum is deep as a tree, but nobody would call it nested.
+        # Binary operators add no depth. Otherwise a flat sum of n terms, whose tree has n levels, would hit the limit.
         depth = max((arg.depth + (kind != "binary") for arg in args), default=0)
         if depth > MAX_NESTING:
             raise _too_deep(_span(self.source, token))
@@ -145,6 +152,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     def _start(self, *items: object) -> tuple[object, ...]:
         return items
 
+    # These rules just collect their children in a tuple. A `hint` is the optional `<=> ...`, which is then ignored.
     _parameters = _results = _statements = _clauses = _hint = _start
 
     def _definition(
@@ -166,28 +174,30 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     def _dimensions(self, *dims: Token) -> tuple[Expr, ...]:
         return tuple(map(self._leaf, dims))
 
-    def _statement(self, target: Expr, sign: Token, value: Expr, _: object, clauses: tuple[Clause, ...]) -> Statement:
-        op = sign.rstrip("=!")
-        resets = not op or sign.endswith("!")
-        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(sign), value, clauses)
+    def _statement(
+        self, target: Expr, operator: Token, value: Expr, _hint: object, clauses: tuple[Clause, ...]
+    ) -> Statement:
+        op = operator.rstrip("=!")
+        resets = not op or operator.endswith("!")
+        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses)
 
     def _range(self, name: Token, start: Expr, stop: Expr) -> Clause:
         return Clause("range", self._leaf(name), (start, stop))
 
-    def _let(self, name: Token, sign: Token, value: Expr) -> Clause:
+    def _let(self, name: Token, _equals: Token, value: Expr) -> Clause:
         return Clause("let", self._leaf(name), (value,))
 
     def _exists(self, value: Expr) -> Clause:
         return Clause("exists", None, (value,))
 
-    def _ternary(self, condition: Expr, sign: Token, then: Expr, otherwise: Expr) -> Expr:
-        return self._node("ternary", sign, condition, then, otherwise)
+    def _ternary(self, condition: Expr, operator: Token, then: Expr, otherwise: Expr) -> Expr:
+        return self._node("ternary", operator, condition, then, otherwise)
 
-    def _binary(self, left: Expr, sign: Token, right: Expr) -> Expr:
-        return self._node("binary", sign, left, right)
+    def _binary(self, left: Expr, operator: Token, right: Expr) -> Expr:
+        return self._node("binary", operator, left, right)
 
-    def _unary(self, sign: Token, operand: Expr) -> Expr:
-        return self._node("unary", sign, operand)
+    def _unary(self, operator: Token, operand: Expr) -> Expr:
+        return self._node("unary", operator, operand)
 
     def _call(self, name: Token, *args: Expr) -> Expr:
         return self._node("call", name, *args)
@@ -199,7 +209,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
 
 
 def _check_name(source: str, token: Token, before: Token) -> None:
-    """Raise if the name `token` holds a character that names may not have, or is joined to the number `before`."""
+    """Raise if the name `token` holds a character that names may not have, or directly follows a number: `2x`."""
     start = token.start_pos or 0
     if not (token.isascii() and token.isidentifier()):
         for n, char in enumerate(token):
@@ -213,7 +223,11 @@ def _check_name(source: str, token: Token, before: Token) -> None:
 
 
 def _tokens(source: str) -> Iterator[Token]:
-    """Yield the tokens of `source`, without trailing commas. They are read lazily, so an error ends the reading."""
+    """Yield the tokens of `source`, check each name, and drop the commas that the grammar has no rule for.
+
+    A comma is dropped before `)`, `}` or `;`, and outside parentheses also before the start of a statement, such as
+    `y(` or `s +=`. The lexer runs only a few tokens ahead, so a syntax error also stops the lexing.
+    """
     tokens, depth = _grammar().lex(source), 0
     before, upcoming = Token("$START", ""), collections.deque(itertools.islice(tokens, 2))
     while upcoming:
@@ -222,7 +236,7 @@ def _tokens(source: str) -> Iterator[Token]:
         depth += (token == "(") - (token == ")")
         if token.type == "NAME":
             _check_name(source, token, before)
-        follows_item, before = before not in ("", "("), token
+        follows_item, before = before not in ("", "("), token  # The comma of `f(,)` is kept, and so is refused.
         if token == "," and follows_item:
             ahead = [other.type for other in upcoming] + ["$END"]
             next_statement = depth == 0 and ahead[:2] in (["NAME", "LPAR"], ["NAME", "REDUCE"])
@@ -259,11 +273,11 @@ def _bad_token(source: str, error: lark.UnexpectedToken) -> ProgramError:
     expected = sorted({spelling[name] for name in error.expected})
     if "NUMBER" in error.expected and "MINUS" in error.expected:
         expected = ["an expression"]
-    # After `and` or `or`, which read as names, the parser fails only at the next token. So look back for those words.
+    # After `and` or `or`, which are lexed as names, the parser fails only at the next token. So look back for them.
     before = source[: span.start].rstrip()
-    word = next((len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start)
+    word_start = next((len(before) - len(word) for word in ("and", "or") if before.endswith(" " + word)), span.start)
     advice = _NO_ASSIGNMENT if "REDUCE" in error.expected else f"Expected {' or '.join(expected)}."
-    fix = _habit_advice(source, span.start) or _habit_advice(source, word) or advice
+    fix = _habit_advice(source, span.start) or _habit_advice(source, word_start) or advice
     return span.error(f"syntax error: {problem}.", fix)
 
 

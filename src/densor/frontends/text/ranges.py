@@ -1,13 +1,15 @@
 """Range inference, which gives each index the largest range that keeps the reads in bounds.
 
 The algorithm is that of Tensor Comprehensions (https://facebookresearch.github.io/TensorComprehensions/inference.html).
-Each affine subscript gives two inequalities, `subscript >= 0` and `extent - 1 - subscript >= 0`. Here an inequality is
-stored as the affine combination that must be at least 0. They are solved in rounds. A round takes the inequalities that
-have a single unsolved index, and requires each to hold for all values of the indices that are already solved. An index
-that gets both a lower and an upper bound in this way is solved, and its range is never narrowed afterwards.
+It uses the subscripts that are *affine*, which means a constant plus constant multiples of indices. Each gives two
+inequalities, `subscript >= 0` and `extent - 1 - subscript >= 0`, and an inequality is stored as its left side.
 
-An inequality whose last two indices are solved in the same round is never used. So inference does not prove that the
-reads are in bounds, and `bounds.py` checks them afterwards.
+The inequalities are solved in rounds. A round takes those that have a single unsolved index, and requires each to hold
+for all values of the indices that are already solved. An index that gets both a lower and an upper bound in this way is
+solved, and its range is never narrowed afterwards.
+
+Some inequalities are never used. In `a(i) * b(j) * c(i + j)`, the first round solves both `i` and `j`, so `i + j` never
+has a single unsolved index. Inference therefore does not prove the reads in bounds, and `bounds.py` checks them later.
 """
 
 from collections import defaultdict
@@ -22,8 +24,8 @@ from densor.kernels.ir.affine import UNKNOWN, Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.graph import postorder
 
-_UNBOUNDED = 1 << 80  # This is the extent of an index on the left, which is known only to start at 0.
-# A subscript with a division bounds no index if it is nested deeper than this. The limit is a judgement, and bounds the
+_UNBOUNDED = 1 << 80  # The stand-in extent of an unsolved index of the target, which is known only to be at least 0.
+# Inference ignores a subscript with a division if it is nested deeper than this. The value, chosen by hand, limits the
 # recursion of `_quotient`.
 _MAX_DEPTH = 6
 
@@ -48,7 +50,7 @@ def _range(start: int, stop: int) -> Range:
 
 
 class SpannedAxis(NamedTuple):
-    """An axis of a read whose subscript is a plain index. `size` is the axis's declared size, such as "N" or "3"."""
+    """An axis of a read whose subscript is a bare index. `size` is the axis's declared size, such as "N" or "3"."""
 
     read: Expr
     axis: int
@@ -62,7 +64,7 @@ class SpannedAxis(NamedTuple):
 
 def describe(ranges: Mapping[str, Range]) -> str:
     """Return `ranges` as they would be written in a `where` list."""
-    return ", ".join(f"{name} in {span}" for name, span in ranges.items())
+    return ", ".join(f"{name} in {interval}" for name, interval in ranges.items())
 
 
 def _quotient(node: Node, depth: int = _MAX_DEPTH) -> tuple[Affine, int] | None:
@@ -88,7 +90,7 @@ def _quotient(node: Node, depth: int = _MAX_DEPTH) -> tuple[Affine, int] | None:
 
 
 def _inequalities(subscript: Node, extent: int) -> Iterator[Affine]:
-    """Yield the inequalities that keep `subscript` in range. There are none if it is not affine or a quotient."""
+    """Yield the inequalities that keep `subscript` in range. There are none if `_quotient` cannot express it."""
     if quotient := _quotient(subscript):
         value, divisor = quotient
         yield from (value, -value + (extent * divisor - 1))
@@ -102,9 +104,10 @@ def _solve_round(inequalities: Sequence[Affine], solved: Mapping[str, Range]) ->
         unknown = [(index.name, c) for index, c in inequality.terms if index.name not in solved]
         if len(unknown) != 1:
             continue
-        ends = [(c, solved[index.name]) for index, c in inequality.terms if index.name in solved]
-        # The inequality is `coefficient * index + rest >= 0`, and must hold even where `rest` is least.
-        least = inequality.const + sum(c * (start if c > 0 else stop - 1) for c, (start, stop) in ends)
+        known = [(c, solved[index.name]) for index, c in inequality.terms if index.name in solved]
+        # The inequality is `coefficient * index + rest >= 0`, where `rest` is the constant plus the terms of the solved
+        # indices. It must hold even for the least value of `rest`.
+        least = inequality.const + sum(c * (start if c > 0 else stop - 1) for c, (start, stop) in known)
         name, coefficient = unknown[0]
         if coefficient > 0:
             lows.setdefault(name, []).append(-(least // coefficient))
@@ -118,8 +121,10 @@ class Inference:
 
     Attributes:
         explicit: The ranges that the `where` list gives.
-        required: The inequalities that the ranges must ensure.
-        guarded: The inequalities that a read's guard already ensures. They are used only as a last resort.
+        required: The inequalities that the ranges must ensure: `i >= 0` for each index of the target that has no
+            explicit range, and the inequalities of the reads, apart from the guarded ones.
+        guarded: The inequalities that a read's guard already ensures, as `i > 0` does for `i - 1 >= 0` in
+            `i > 0 ? x(i - 1) : 0`. They bound an index if nothing else does, and they limit the axes of a new tensor.
     """
 
     def __init__(self, statement: Statement, names: Names) -> None:
@@ -161,8 +166,8 @@ class Inference:
     def solve(self, shape: Sequence[int] | None, clip: bool) -> dict[str, Range]:
         """Return the range of each index that the statement uses.
 
-        `shape` is the shape of the target, if it is known. With `clip` it limits the indices as a read does. Otherwise
-        it is used only for indices that the reads do not bound.
+        `shape` is the shape of the target, if it is known. With `clip`, the target's subscripts must stay within
+        `shape`, just like those of a read. Without `clip`, `shape` is used only in a round that the reads leave stuck.
         """
         target = self._in_range(self.statement.target, shape) if shape is not None else []
         # Each round uses the first of these sets of inequalities that solves an index.
@@ -175,7 +180,8 @@ class Inference:
             if not new:
                 raise self._unsolved_error(missing)
             if shape is None:
-                # As in Tensor Comprehensions, a guard does not enlarge a new tensor. The exception is where the
+                # The target is new and has no known shape. As in Tensor Comprehensions, guarded reads limit its axes
+                # too: `o(i) = u(i) + (i < W ? w(i) : 0)` is as long as the shorter array. The exception is where that
                 # narrower range would start above 0, since a new tensor with such a range would be refused.
                 narrow = _solve_round(tiers[-1], solved)
                 new |= {name: narrow[name] for name in new if name in self.names.left and not narrow[name].start}
@@ -183,10 +189,11 @@ class Inference:
         return {name: solved[name] for name in self.names.used}
 
     def spanned_axes(self) -> dict[str, list[SpannedAxis]]:
-        """Return, for each index with an inferred range, the axes of declared sizes that it seems meant to cover.
+        """Return, for each index with an inferred range, the axes that it subscripts and that have a declared size.
 
-        An index that is also shifted or scaled somewhere, as in a stencil or a convolution, is meant to cover only a
-        part of some axes, and so is left out. A read whose guard keeps it in bounds is left out too.
+        The index is presumably meant to cover all of each such axis, so the caller warns if their sizes differ. An
+        index that is also shifted or scaled somewhere, as in a stencil or a convolution, is meant to cover only a part
+        of some axes, and so is left out. An axis is left out too if a guard keeps the subscript below its size.
         """
         spanned: dict[str, list[SpannedAxis]] = defaultdict(list)
         partial = set(self.explicit)

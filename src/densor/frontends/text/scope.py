@@ -1,6 +1,7 @@
-"""Name resolution. A definition has tensors and sizes, and each of its statements adds lets and indices.
+"""Name resolution. Tensors and sizes belong to a whole definition, and lets and indices to one statement.
 
-A *let* is an item `name = expression` of a `where` list. Any name that has no other meaning is an index.
+A *let* is an item `name = expression` of a `where` list. A bare name that is not a tensor, a size, a let, `inf` or
+`nan` is an index.
 """
 
 import math
@@ -17,7 +18,7 @@ LITERALS = {"inf": math.inf, "nan": math.nan}
 
 @dataclass
 class Scope:
-    """The names that a statement can see.
+    """The sizes and tensors of a definition, as they stand at the statement that is being lowered.
 
     `has_real_sizes` is false while `define` checks a program with placeholder sizes. Checks that depend on the sizes
     are then skipped.
@@ -28,7 +29,8 @@ class Scope:
     has_real_sizes: bool
     # The present value of each tensor. Each statement puts its result in a new buffer, and updates this mapping.
     tensors: dict[str, Buffer] = field(default_factory=dict)
-    # For each axis of a tensor, the declared size that it has, such as "N" or "3", or None if it has some other extent.
+    # For each axis of each tensor, its size as a declaration spells it, such as "N" or "3". An undeclared axis inherits
+    # the entry of the axis that gave it its range, or else has None. Only the warning about mismatched axes uses this.
     declared_sizes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
 
@@ -37,13 +39,14 @@ class Names:
 
     Attributes:
         lets: The expression of each let.
-        links: The expression that each use of a let stands for.
+        links: For each occurrence of a let's name, the let's expression.
         ranges: The start and the stop of each index that the `where` list gives a range.
         exists: The expressions of the `exists` items.
         indices: Every index, with its first use.
         roots: The expressions that are evaluated, which are the target's subscripts and the right side.
-        left: For each subscript of the target, the index that it is, or None if it is not a plain index.
-        used: The indices under `roots`, each with its first use. They form the statement's box.
+        left: For each subscript of the target, its name if it is a bare index such as `i`, and otherwise None.
+        used: The indices in `roots` and in the lets that `roots` use, each with its first use. The statement loops
+            over these indices.
         needed: The indices that need a range, which are those of `used` and of the `exists` items.
     """
 
@@ -77,7 +80,7 @@ class Names:
         self.needed = self.used | self.indices_in(self.exists)
 
     def children(self, node: Expr) -> Sequence[Expr]:
-        """Return the operands of `node`. The one operand of a use of a let is the let's expression."""
+        """Return the subexpressions of `node`. If `node` is the name of a let, that is the let's expression."""
         return (self.links[node],) if node in self.links else node.args
 
     def is_index(self, node: Expr) -> bool:
@@ -96,7 +99,7 @@ class Names:
         return indices
 
     def _link(self, roots: Sequence[Expr]) -> None:
-        """Resolve the names under `roots` to the lets that are defined so far, and record the rest as indices."""
+        """Resolve the names under `roots` to the lets defined so far, and record unknown names as indices."""
         for node in postorder(roots, lambda node: node.args):
             if node.kind != "name":
                 continue

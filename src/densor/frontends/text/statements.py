@@ -1,8 +1,12 @@
-"""The lowering of one statement to steps of a program.
+"""The lowering of one statement to steps of a `Program`.
 
-`Lowering` checks the statement, infers its ranges, and builds one comprehension that mirrors the text. `_Write` then
-turns that comprehension into steps. A buffer is written only once, so an update of an existing tensor needs two: one
-step computes the new values, and a pointwise step merges them with the old buffer into a new one.
+A *step* computes one array, its *buffer*, by a comprehension: `out[subscripts] op= term` for all values of some indices
+(see `kernels/ir/program.py`). The *target* of a statement is the tensor that it writes, and its *term* is its right
+side. A statement is a *scatter* unless the target's subscripts are distinct bare indices.
+
+`Lowering` checks the statement, infers its ranges, and builds one comprehension that mirrors the source. `_Write` then
+turns that comprehension into steps. A buffer is written only once, so a tensor is never updated in place: the new
+values are computed first, and an elementwise step then merges them with the old buffer into a new buffer.
 """
 
 import math
@@ -31,7 +35,8 @@ from densor.kernels.rewrites.densify import densify
 _MAX_POINTS = 1 << 62  # Offsets and loop counters are 64-bit integers.
 _MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows.
 _BYTE = np.dtype("uint8")  # A reduction of bools is computed in this type.
-_COMBINE = expr.COMBINE | {"logsumexp": "logaddexp"}  # These operations combine a tensor's old value with a reduction.
+# For each reduction, the binary operation that merges its result into the target's old value when there is no `!`.
+_COMBINE = expr.COMBINE | {"logsumexp": "logaddexp"}
 
 
 class Declared(NamedTuple):
@@ -42,7 +47,7 @@ class Declared(NamedTuple):
 
 
 class LoweredStatement(NamedTuple):
-    """A statement with its inferred ranges, its target's new buffer, the slots of all its steps, and its checks."""
+    """A statement with its ranges, its target's new buffer, the numbers of all its buffers, and its bounds checks."""
 
     statement: Statement
     ranges: dict[str, Range]
@@ -58,14 +63,14 @@ class Lowering:
         self.statement, self.scope, self.program, self.declared = statement, scope, program, declared
         self.target, self.name = statement.target, statement.target.text
         self.names = Names(statement, scope)
-        self.left = self.names.left
+        self.left = self.names.left  # The index in each subscript of the target, or None if it is not a bare index.
         self.reduced = [name for name in self.names.used if name not in self.left]
         self.is_scatter = None in self.left or len(set(self.left)) < len(self.left)
         self.old = scope.tensors.get(self.name)
         declared_dims = declared.dims if declared else None
         self.dims = self.old.shape if self.old else declared_dims  # The target's dimensions, as far as they are known.
         extents = tuple(extent for extent in self.dims or () if extent is not None)
-        self.known_shape = extents if extents == self.dims else None
+        self.known_shape = extents if extents == self.dims else None  # This is None unless every dimension is known.
 
     def run(self) -> LoweredStatement:
         """Add the statement's steps to the program, and make its result the target's value in the scope."""
@@ -73,19 +78,20 @@ class Lowering:
         self._check_operator(inference)
         self._check_target()
         ranges, shape = self._ranges_and_shape(inference)
-        # An index of the IR starts at 0, so each index of the text is an index of the IR plus the start of its range.
-        indices = {name: self._index(name, span.extent) for name, span in ranges.items()}
+        # An index of the IR starts at 0, so an index of the source is an index of the IR plus the start of its range.
+        indices = {name: self._index(name, interval.extent) for name, interval in ranges.items()}
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
         box, first_slot = tuple(indices.values()), len(self.program.buffers)
         elaboration = Elaboration(self.names, self.names.roots, values)
         spanned = inference.spanned_axes()
         if self.scope.has_real_sizes:
             self._check_size(ranges, shape)
-            self._check_spans(spanned)
+            self._warn_of_mismatched_axes(spanned)
         checks = []
         if self.scope.has_real_sizes and volume(box):
             gathers, safe = check_accesses(elaboration, self.target, shape, ranges)
             checks = add_checks(self.program, gathers, self.scope.types)
+            # Translate again, to leave out the range tests of the reads that their guards keep in bounds.
             elaboration = Elaboration(self.names, self.names.roots, values, safe) if safe else elaboration
         subscripts = tuple(elaboration.subscript(arg) for arg in self.target.args)
         term = self._term(elaboration.values[self.statement.value])
@@ -97,17 +103,20 @@ class Lowering:
             result = _converted(self.program, result, self.declared.dtype)
         self.scope.tensors[self.name] = result
         if shape != self.known_shape:
-            # A scatter never changes the shape, so every subscript here is an index.
+            # The target has a new shape. A scatter never gives it one, so every subscript here is a bare index.
             sizes = (self._size_of(name, ranges[name].extent, spanned) for name in self.left if name)
             self.scope.declared_sizes[self.name] = tuple(sizes)
         return LoweredStatement(self.statement, ranges, result, range(first_slot, result.slot + 1), checks)
 
     def _index(self, name: str, extent: int) -> Index:
-        """Return the IR's index for `name`. The id of an index on the left is its axis, as `Program` requires."""
+        """Return the IR's index for `name`. `Program` requires an index of the target to have its axis as its id."""
         return Index(self.left.index(name), extent, name) if name in self.left else self.program.new_index(extent, name)
 
     def _check_operator(self, inference: Inference) -> None:
-        """Raise if the statement's operator does not suit its subscripts, its reduced indices or its target."""
+        """Raise if the operator does not suit the subscripts, the reduced indices or the target.
+
+        Also raise for a name such as `pi` that is meant as a constant, but would be taken for a reduced index.
+        """
         statement, operator = self.statement, self.statement.operator
         if statement.op is None and self.is_scatter:
             raise self.target.span.error(
@@ -158,15 +167,16 @@ class Lowering:
         if self.is_scatter or not self.statement.resets:
             assert known is not None
             return inference.solve(known, clip=True), known
+        # The statement overwrites its target, so first see which shape the reads alone would give it.
         ranges = inference.solve(known, clip=False)
         box = [ranges[name] for name in self.left if name]
-        shape = tuple(span.extent for span in box)
+        shape = tuple(interval.extent for interval in box)
         if self.old is None:
             if self.scope.has_real_sizes:
                 self._check_first_definition(ranges, shape)
             return ranges, shape
         outgrows = any(new > old for new, old in zip(shape, self.old.shape, strict=True))
-        if outgrows and not self.declared and not any(span.start for span in box):
+        if outgrows and not self.declared and not any(interval.start for interval in box):
             self.old = None  # The name gets a value with a new shape, as in `a(i, j) = a(j, i)`.
             return ranges, shape
         return inference.solve(known, clip=True), self.old.shape
@@ -174,10 +184,10 @@ class Lowering:
     def _check_first_definition(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
         """Raise if an axis of a new tensor would start above 0, and warn if its shape is not the declared one."""
         for arg in self.target.args:
-            if (span := ranges[arg.text]).start and span.extent:
+            if (interval := ranges[arg.text]).start and interval.extent:
                 raise arg.span.error(
-                    f"index `{arg.text}` of the new tensor `{self.name}` runs over {span}, but axes start at 0.",
-                    f"Shift the index, writing `{Affine.of(Index(0, 1, arg.text)) + span.start}` on the right, "
+                    f"index `{arg.text}` of the new tensor `{self.name}` runs over {interval}, but axes start at 0.",
+                    f"Shift the index, writing `{Affine.of(Index(0, 1, arg.text)) + interval.start}` on the right, "
                     f"or fill `{self.name}` first and then update a part of it.",
                 )
         if self.declared and any(d not in (None, s) for d, s in zip(self.declared.dims, shape, strict=True)):
@@ -185,8 +195,8 @@ class Lowering:
             fix = "The ranges decide. Mend the declaration, or set the ranges with `where`."
             warn(self.target.span.show(message, fix))
 
-    def _check_spans(self, spanned: Mapping[str, Sequence[SpannedAxis]]) -> None:
-        """Warn of an index that spans axes of different sizes. That is legal, but is usually a typing mistake."""
+    def _warn_of_mismatched_axes(self, spanned: Mapping[str, Sequence[SpannedAxis]]) -> None:
+        """Warn of an index that subscripts axes of different sizes. That is legal, but is usually a typo."""
         for name, axes in spanned.items():
             short, long = (pick(axes, key=lambda axis: axis.extent) for pick in (min, max))
             if short.extent < long.extent:
@@ -195,28 +205,32 @@ class Lowering:
                 warn(short.read.args[short.axis].span.show(message, fix))
 
     def _size_of(self, name: str, extent: int, spanned: Mapping[str, Sequence[SpannedAxis]]) -> str | None:
-        """Return the declared size that a new axis inherits from the range of its index `name`, if there is one."""
+        """Return the declared size, such as "N", that gave the index `name` its `extent`, or None if none did."""
         if name in self.names.ranges:
             _, stop = self.names.ranges[name]
             return stop.text if self.scope.sizes.get(stop.text) == extent else None
         return next((axis.size for axis in spanned.get(name, ()) if axis.extent == extent), None)
 
     def _check_size(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
-        """Raise if the target has too many elements, or the box too many points, to count in 64 bits."""
+        """Raise if the target's size, the number of terms or an end of a range is too large for 64-bit arithmetic."""
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise self.target.span.error(
                 f"`{self.name}` would have shape {shape}, which is too large for any array.",
                 "Check the sizes, or narrow the ranges with `where`.",
             )
-        points = math.prod(span.extent or 1 for span in ranges.values())
-        if max([points, *(abs(end) for span in ranges.values() for end in span)]) > _MAX_POINTS:
+        points = math.prod(interval.extent or 1 for interval in ranges.values())
+        if max([points, *(abs(end) for interval in ranges.values() for end in interval)]) > _MAX_POINTS:
             raise self.target.span.error(
                 f"these ranges are too large to count in 64 bits: {describe(ranges)}.",
                 "Narrow them with `where`.",
             )
 
     def _term(self, value: Value) -> Node:
-        """Convert the right side to the type in which the statement reduces it, or raise if that would lose values."""
+        """Convert the right side to the type in which the statement reduces it.
+
+        Raise if a declared type would need a cast, from float to integer or from a number to bool, or if an untyped
+        integer does not fit. Other narrowing, such as from float64 to a declared float32, is silent.
+        """
         op, types = self.statement.op, self.scope.types
         if op in ARG_OPS:
             return types.numbers([value])[0]
@@ -255,7 +269,7 @@ class _Write:
         program: The program that receives the steps.
         name: The name of the target.
         comp: The statement as it is written, with the target's whole shape.
-        position: The value of the reduced index, for an argmin or an argmax.
+        position: For an argmin or an argmax, the reduced index as the source counts it, from the start of its range.
         old: The target's value before the statement, if it has one.
         resets: Whether the new values replace the old ones, instead of being combined with them.
     """
@@ -268,7 +282,7 @@ class _Write:
     resets: bool
 
     def block(self) -> Buffer:
-        """Lower a write whose subscripts are distinct indices, each of which covers all or a part of its axis."""
+        """Lower a write whose subscripts are distinct indices, and so cover a rectangular block of the target."""
         comp = self.comp
         subscripts = [subscript.affine or Affine() for subscript in comp.subscripts]
         inner = [subscript.indices[0] for subscript in subscripts]
@@ -281,9 +295,10 @@ class _Write:
         return self._update(axes, part.read(shifted), expr.in_range(shifted, part.shape))
 
     def scatter(self) -> Buffer:
-        """Lower a write with any other subscripts."""
+        """Lower a write whose subscripts are not distinct indices, such as `h(ix(i))`, `y(i + k)` or `d(i, i)`."""
         comp, axes = self.comp, axes_of(self.comp.shape)
 
+        # A scatter step can only be a sum, prod, max or min. `decompose` builds the other reductions out of those.
         def fold(op: str, term: Node) -> Folded:
             part = self._add(self._densified(replace(comp, op=op, term=term)))
             return Folded(part.read(comp.subscripts), part.at(axes))
@@ -313,25 +328,34 @@ class _Write:
         return _converted(self.program, part, comp.dtype)
 
     def _densified(self, comp: Comprehension) -> Comprehension:
-        """Return `comp` as a dense reduction if that is cheap, with the index ids that `Program` requires."""
+        """Rewrite the scatter `comp` as an ordinary reduction for each output element, if that is cheap.
+
+        Either way, renumber its indices as `Program` requires: by axis for those of the output, and uniquely otherwise.
+        """
         dense = densify(comp, comp.next_id)
         spanning = {index: axis for axis, index in enumerate(dense.plain_axes)}
-        fresh = [
+        renumbered = [
             Index(spanning[i], i.extent, i.name) if i in spanning else self.program.new_index(i.extent, i.name)
             for i in dense.indices
         ]
-        return dense.substitute(dict(zip(dense.indices, map(expr.affine, fresh), strict=True)), fresh)
+        return dense.substitute(dict(zip(dense.indices, map(expr.affine, renumbered), strict=True)), renumbered)
 
     def _reachable(self, axes: Sequence[Index]) -> Node:
-        """Return the condition that a scatter's subscripts could reach an element on some data. `!` resets those."""
+        """Return the condition that the scatter could write the element at `axes` for some input data.
+
+        A `!` resets exactly those elements. A subscript that is affine in the indices, such as `2*i`, reaches only the
+        values that it takes. Any other subscript is assumed to reach its whole axis.
+        """
         comp = self.comp
-        exact = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
-        subscripts = tuple(comp.subscripts[n] for n in exact)
+        affine_axes = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
+        subscripts = tuple(comp.subscripts[n] for n in affine_axes)
         indices = tuple(sorted({index for subscript in subscripts for index in subscript.free}))
-        marks = Comprehension("max", tuple(comp.shape[n] for n in exact), subscripts, indices, expr.const(1, _BYTE))
+        marks = Comprehension(
+            "max", tuple(comp.shape[n] for n in affine_axes), subscripts, indices, expr.const(1, _BYTE)
+        )
         if marks.is_dense:
             return expr.TRUE
-        return self._add(self._densified(marks)).at([axes[n] for n in exact]) > 0
+        return self._add(self._densified(marks)).at([axes[n] for n in affine_axes]) > 0
 
     def _update(self, axes: Sequence[Index], value: Node, covered: Node) -> Buffer:
         """Add the step that merges `value` into the old buffer, at the elements where `covered` holds."""

@@ -1,4 +1,4 @@
-"""The syntax tree, the places in the text that errors point at, and the suggestions that errors make."""
+"""The syntax tree, the source locations that errors point at, and the suggestions that errors make."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from densor._common.errors import ProgramError
 
-_CONTEXT = 60  # An error shows up to twice this many characters on each side of the caret.
-# Constants that other languages have, by their names in lower case. They are not built in, because names such as `e`
-# are common for indices and parameters, and a forgotten declaration would then pass as a number.
+_CONTEXT = 60  # An error quotes at most twice this many characters on each side of its first caret.
+# Constants that other languages have, keyed by their names in lower case. They serve only for advice in errors. If `e`
+# were built in, a kernel that forgot to declare its own parameter `e` would silently compute with 2.718.
 _CONSTANTS = {
     **dict.fromkeys(("pi", "π", "m_pi"), math.pi), **dict.fromkeys(("e", "m_e"), math.e),
     **dict.fromkeys(("tau", "τ"), math.tau), "euler_gamma": 0.5772156649015329,
@@ -23,6 +23,7 @@ _CONSTANTS = {
     "flt_max": 3.4028234663852886e38, "flt_min": 2.0**-126, "flt_epsilon": 2.0**-23,
     "dbl_max": sys.float_info.max, "dbl_min": sys.float_info.min, "dbl_epsilon": sys.float_info.epsilon,
 }  # fmt: skip
+# Other languages' names for values that this language does have, each with its spelling here.
 _SPELLINGS = {
     **dict.fromkeys(("inf", "infinity", "infty", "huge_val"), "inf"),
     "nan": "nan", "true": "bool(1)", "false": "bool(0)",
@@ -30,7 +31,7 @@ _SPELLINGS = {
 
 
 class Span(NamedTuple):
-    """A range of characters in a program's text."""
+    """The characters `source[start:end]` of a kernel's source text."""
 
     source: str
     start: int
@@ -42,7 +43,7 @@ class Span(NamedTuple):
         return self.source.count("\n", 0, self.start) + 1
 
     def show(self, message: str, fix: str = "") -> str:
-        """Return `message`, then the line of text with carets under this span, and then the advice `fix`."""
+        """Return `message`, then the source line with carets under this span, and then the advice `fix`."""
         first = self.source.rfind("\n", 0, self.start) + 1
         before = self.source[first : self.start].replace("\t", " ").lstrip(" \ufeff")
         after = self.source[self.start : self.start + 2 * _CONTEXT].partition("\n")[0].replace("\t", " ")
@@ -77,7 +78,7 @@ class Expr:
     """An expression as it is written. Two occurrences of the same text are different objects.
 
     `kind` is number, name, call, unary, binary or ternary. `text` is the main token: the number, the name or the
-    operator. A read of a tensor is a call.
+    operator, which is `?` for a ternary. A tensor with subscripts, such as `x(i)`, is parsed as a call.
     """
 
     kind: str
@@ -88,7 +89,7 @@ class Expr:
 
 
 class Declaration(NamedTuple):
-    """A parameter or a result. A result may have no type, and then `dims` is None too."""
+    """A parameter or a result. For a result that is declared by name alone, `type` and `dims` are None."""
 
     name: str
     type: str | None
@@ -100,7 +101,7 @@ class Clause(NamedTuple):
     """An item of a `where` list. `kind` is one of the following.
 
     - "range" is `name in start:stop`, and `args` holds the two bounds.
-    - "let" is `name = expression`, and `args` holds the expression.
+    - "let" is `name = expression`, which names a subexpression, and `args` holds the expression.
     - "exists" is `exists expression`. It has no name, and `args` holds the expression.
     """
 
@@ -112,8 +113,9 @@ class Clause(NamedTuple):
 class Statement(NamedTuple):
     """The statement `target operator value where clauses`.
 
-    `op` is the IR's name for the reduction, or None for a plain `=`. `resets` says whether the target's old value is
-    discarded, as it is by `=` and by a reduction with `!`.
+    `operator` is the token as written, such as `+=!`. `op` is the IR's name for its reduction, such as "sum", or None
+    for a plain `=`. `resets` is true for `=` and for a reduction with `!`, which overwrite the elements that they
+    write. It is false for a reduction without `!`, which accumulates into them.
     """
 
     target: Expr
@@ -126,7 +128,7 @@ class Statement(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """One `def` of a program. It compares and hashes by identity, so it is a cheap cache key."""
+    """One `def` of the source text. It compares and hashes by identity, so it is a cheap cache key."""
 
     name: str
     parameters: tuple[Declaration, ...]
