@@ -2,6 +2,6 @@
 
 All packages report bad input in one way. An error names the argument in backticks, gives the value that was seen, and
 says what to try. A plainly bad argument is a `ValueError` or a `TypeError`. An argument that breaks a rule of one
-package, such as the sizes of a kernel, raises that package's `DensorError`. Warnings go through `errors.warn`. The
-arguments `key`, `devices`, `progress`, `epsilon` and `tol` mean the same everywhere.
+package, such as an array whose shape does not fit a kernel, raises that package's subclass of `DensorError`. Warnings
+go through `errors.warn`. The arguments `key`, `devices`, `progress`, `epsilon` and `tol` mean the same everywhere.
 """

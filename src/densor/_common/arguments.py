@@ -24,9 +24,9 @@ Result = TypeVar("Result")
 def as_array(name: str, value: object) -> Array | np.ndarray:
     """Convert a user's argument to an array of numbers or booleans that JAX accepts.
 
-    JAX arrays and tracers pass as they are, and a list that holds tracers is stacked. Everything else becomes a NumPy
-    array in the machine's byte order, with no copy if it already is one. It stays on the host, so its values can be
-    checked even inside `jit`. A Python number becomes an array with no axes, and so loses its weak type.
+    JAX arrays and tracers are returned unchanged, and a list that holds tracers is stacked. Everything else becomes a
+    NumPy array in the machine's byte order, with no copy if it already is one. That array stays on the host, so its
+    values can be checked even inside `jit`. A Python number becomes an array with no axes, and so loses its weak type.
 
     A missing value in a pandas Series of numbers becomes NaN. Other missing values, text, dates, ragged lists and
     masked entries raise a `TypeError` that calls the argument `name`.
@@ -64,7 +64,7 @@ def _why_not_numbers(array: np.ndarray) -> str:
 
 
 def as_count(name: str, value: Any, least: int = 0) -> int:
-    """Convert `value` to an int that is at least `least`. Booleans and floats are refused."""
+    """Convert `value` to an int, and raise if it is less than `least`. Booleans and floats are refused."""
     try:
         count = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -100,13 +100,13 @@ def call_user_function(name: str, form: str, function: Callable[..., Result], *a
     try:
         return function(*args)
     except TypeError as error:
-        if _takes(function, args):
+        if _signature_accepts(function, args):
             raise
         raise TypeError(f"`{name}` is called as {form}, but {error}.") from None
 
 
-def _takes(function: Callable, args: tuple) -> bool:
-    """Return whether the signature of `function` accepts `args`. A function with no signature is assumed to."""
+def _signature_accepts(function: Callable, args: tuple) -> bool:
+    """Return whether the signature of `function` accepts `args`. Return True if it has no known signature."""
     try:
         inspect.signature(function).bind(*args)
     except (TypeError, ValueError) as error:
@@ -138,7 +138,7 @@ def as_real(name: str, value: Any) -> float:
 
 
 def as_positive(name: str, value: Any, below: float = math.inf) -> Any:
-    """Convert `value` to a float that is above 0 and less than `below`. A traced scalar is returned unchecked."""
+    """Convert `value` to a float, and raise unless `0 < value < below`. A traced scalar is returned unchecked."""
     if is_traced(value):
         if value.shape:
             raise TypeError(
@@ -188,7 +188,7 @@ def as_devices(devices: Any) -> list[jax.Device]:
 
 
 def call_cached(function: Any, *args: Any) -> Any:
-    """Call a function that has an `lru_cache`. The cache is bypassed if an argument cannot be hashed."""
+    """Call a function that is wrapped in `lru_cache`. The cache is bypassed if an argument cannot be hashed."""
     try:
         hash(args)
     except TypeError:

@@ -30,7 +30,7 @@ class TrainingError(DensorError):
 
     Attributes:
         step: The number of the step that failed, counted from 0, or None if no step failed.
-        leaf: The name of the leaf that held a NaN or an infinity, or None if that was not the cause.
+        leaf: The name of the array that was not finite, such as `gradient['w']`, or None if that was not the cause.
         result: What `fit` would have returned for the steps so far.
     """
 
@@ -45,7 +45,7 @@ class TrainingError(DensorError):
 
     @property
     def state(self) -> Any:
-        """The state as it was after the last successful step, or None if there is no `result`."""
+        """The `state` of `fit` as it was after the last successful step, or None if there is no `result`."""
         return getattr(self.result, "state", None)
 
 

@@ -1,7 +1,8 @@
 """Flattening a pytree of real and complex arrays into one real vector, and back.
 
 The ODE solvers and the samplers work on one vector, whatever the structure of the user's state. Unlike
-`jax.flatten_util.ravel_pytree`, a `FlatLayout` is hashable, accepts leading batch axes, and can name each component.
+`jax.flatten_util.ravel_pytree`, a `FlatLayout` is hashable, accepts leading batch axes, and can name each scalar
+component of the vector for an error message.
 """
 
 import math
@@ -44,7 +45,7 @@ class FlatLayout:
 
     @property
     def dtype(self) -> np.dtype:
-        """The type of the vector: the widest real type among the leaves, and at least float32."""
+        """The vector's dtype: the widest float among the leaves and their real parts, and at least float32."""
         return max([np.dtype("float32"), *(jnp.finfo(d).dtype for d in self.dtypes)], key=lambda dtype: dtype.itemsize)
 
     @property
@@ -60,12 +61,15 @@ class FlatLayout:
         return xp.concatenate([xp.ravel(part).astype(flat_dtype) for part in parts] or [xp.zeros(0, flat_dtype)])
 
     def spread(self, leaves: Sequence[ArrayLike]) -> Array:
-        """Broadcast a real number or array for each leaf, such as a tolerance, to one number for each component."""
+        """Expand one real scalar or array per leaf, such as a tolerance, into a vector with this layout.
+
+        Each is broadcast to its leaf's shape. For a complex leaf it serves both the real and the imaginary parts.
+        """
         parts = [jnp.broadcast_to(x, shape).astype(self.dtype) for x, shape in zip(leaves, self.shapes, strict=True)]
         return self.pack([lax.complex(x, x) if d.kind == "c" else x for x, d in zip(parts, self.dtypes, strict=True)])
 
     def leaves(self, flat: Array) -> list[Array]:
-        """Return the leaves in `flat`, each in its own type. Leading axes of `flat` stay in front of each leaf."""
+        """Return the leaves in `flat`, each in its own dtype. Leading axes of `flat` stay in front of each leaf."""
         leaves = []
         parts = lax.split(flat, self.sizes, flat.ndim - 1) if len(self.sizes) > 1 else [flat] * len(self.sizes)
         for part, shape, dtype in zip(parts, self.shapes, self.dtypes, strict=True):
@@ -76,7 +80,7 @@ class FlatLayout:
     def slices(self, flat: AnyArray) -> Iterator[AnyArray]:
         """Yield the slice of `flat` for each leaf, in the leaf's shape. Every leaf must be real.
 
-        Unlike `leaves`, this keeps the type of `flat`, and gives views of a NumPy array without involving JAX.
+        Unlike `leaves`, this keeps the dtype of `flat`, and gives views of a NumPy array without involving JAX.
         """
         start = 0
         for size, shape in zip(self.sizes, self.shapes, strict=True):
@@ -88,11 +92,11 @@ class FlatLayout:
         return jax.tree.unflatten(self.tree, self.leaves(flat))
 
     def name(self, component: int) -> str:
-        """Return the expression for one component of the vector, such as y['z'][2].imag."""
+        """Return the expression for the entry at index `component` of the vector, such as y['z'][2].imag."""
         for name, shape, dtype, size in zip(self.names, self.shapes, self.dtypes, self.sizes, strict=True):
             if component < size:
-                is_imaginary, place = divmod(component, math.prod(shape))
-                index = f"[{', '.join(map(str, np.unravel_index(place, shape)))}]" if shape else ""
+                is_imaginary, offset = divmod(component, math.prod(shape))
+                index = f"[{', '.join(map(str, np.unravel_index(offset, shape)))}]" if shape else ""
                 part = ".imag" if is_imaginary else ".real"
                 return name + index + (part if dtype.kind == "c" else "")
             component -= size

@@ -5,7 +5,8 @@ first is how the array is sharded along explicit mesh axes. The second, inside `
 along which the value "varies", which means that it may differ between devices. If a later JAX drops those attributes,
 arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
 
-The second half of the file serves `raising.py`, which must inspect the whole program while one check is lowered.
+The functions from `call_host` onwards mostly serve `raising.py`. To decide how to lower one call of `raise_if`, that
+module must inspect the whole program around the call.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ def is_traced(value: object) -> bool:
 
 
 def is_tracing() -> bool:
-    """Return whether JAX is staging operations into a program, as inside `jit`, even those with no traced input."""
+    """Return whether even an operation with no traced input would now be staged into a program, as inside `jit`."""
     return is_traced(jax.device_put(np.zeros(())))
 
 
@@ -57,7 +58,7 @@ def _varying(aval: object) -> frozenset:
     return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
 
 
-def _is_split(aval: object) -> bool:
+def _is_sharded(aval: object) -> bool:
     """Return whether an array of this type is sharded along an explicit mesh axis."""
     return any(getattr(getattr(aval, "sharding", None), "spec", ()))
 
@@ -71,12 +72,12 @@ def _vary(array: Array, axes: frozenset) -> Array:
 def unsharded(array: Any) -> Any:
     """Return `array`, gathered onto every device if it is sharded along an explicit mesh axis."""
     aval = jax.typeof(array)
-    return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_split(aval) else array
+    return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_sharded(aval) else array
 
 
-def _split_as(array: Array, aval: Any) -> Array:
+def _reshard_as(array: Array, aval: Any) -> Array:
     """Reshard `array` as the type `aval` says, if that type is sharded along an explicit mesh axis."""
-    return jax.sharding.reshard(array, aval.sharding) if _is_split(aval) else array
+    return jax.sharding.reshard(array, aval.sharding) if _is_sharded(aval) else array
 
 
 def unify_sharding(operands: Sequence[Array]) -> list[Array]:
@@ -91,13 +92,21 @@ def vary_like(tree: Tree, *others: object) -> Tree:
 
 
 def trace_expanded(function: Callable[..., object], *args: object) -> tuple[Jaxpr, PyTreeDef]:
-    """Return the jaxpr of `function`, with JAX's high-level primitives expanded, and the structure of its result."""
+    """Return the jaxpr of `function` in ordinary primitives, and the tree structure of its result.
+
+    A traced jaxpr may hold "hijax" primitives. Each is a Python object with its own rules, such as a custom derivative,
+    and stands for a piece of ordinary JAX code. Here each is replaced by that code, as JAX does before it compiles.
+    """
     traced = jax.jit(function).trace(*args)
     return traced.lojax.jaxpr, jax.tree.structure(traced.out_info)
 
 
 def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
-    """Return the jaxpr that `jitted` has cached for `args`, the values that it closes over, and its result's shapes."""
+    """Return the jaxpr that `jitted` has cached for `args`, the values that it closes over, and its result's shapes.
+
+    Tracing a call of `jitted` gives an outer jaxpr that ends in a `jit` equation, which holds the cached jaxpr. Values
+    that are closed over are either constants of the cached jaxpr, or operands of that equation in front of `args`.
+    """
     outer, shapes = jax.make_jaxpr(jitted, return_shape=True)(*args)
     call = outer.jaxpr.eqns[-1]
     constants = dict(zip(outer.jaxpr.constvars, outer.consts, strict=True))
@@ -109,11 +118,11 @@ def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
     """Run `jaxpr`, even if its constants and arguments no longer have the sharding that they were traced with.
 
-    They may have been gathered since, or may vary along more mesh axes. In the second case `eval_jaxpr` would refuse
-    them, so the equations are bound one by one.
+    A value that has since been gathered onto every device is sharded again. If a value now varies along other mesh
+    axes, `eval_jaxpr` would refuse it, so the equations are bound one by one, with casts on their operands.
     """
-    consts = [_split_as(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)]
-    args = tuple(_split_as(value, var.aval) for var, value in zip(jaxpr.invars, args, strict=True))
+    consts = [_reshard_as(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)]
+    args = tuple(_reshard_as(value, var.aval) for var, value in zip(jaxpr.invars, args, strict=True))
     pairs = list(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     if all(_varying(var.aval) == _varying(jax.typeof(value)) for var, value in pairs):
         return jax.core.eval_jaxpr(jaxpr, consts, *args)
@@ -164,7 +173,10 @@ def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
 
 
 def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
-    """Return a mesh of all the devices that will run this program. The axes of an enclosing `shard_map` are manual."""
+    """Return a mesh of all the devices that will run this program.
+
+    Its "manual" axes, in JAX's terms, are those that an enclosing `shard_map` maps over.
+    """
     context: Any = ctx.module_context.axis_context
     current = jax.sharding.get_abstract_mesh()
     manual = frozenset(getattr(context, "manual_axes", ()))
@@ -195,11 +207,11 @@ def lower_locally(
     The function is the code of one device, so the mesh in the operands' types would only cause type errors.
     """
     plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    # An export for several platforms passes each function the index of the platform. Its integer type must match the
-    # present setting of `jax_enable_x64`.
-    number = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
-    numbers = [stablehlo.convert(number, value) for value in ctx.dim_var_values]
-    return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=numbers), *operands)
+    # When `jax.export` lowers for several platforms, `dim_var_values` holds the index of the platform. That index must
+    # have the integer type that the current setting of `jax_enable_x64` implies.
+    int_type = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
+    dim_values = [stablehlo.convert(int_type, value) for value in ctx.dim_var_values]
+    return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=dim_values), *operands)
 
 
 _call_host_p = Primitive("call_host")
@@ -209,8 +221,9 @@ _call_host_p.def_abstract_eval(lambda *_, function: ShapedArray((), np.dtype(boo
 def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     """Call the Python `function` on NumPy copies of `operands`, from each device that runs this code, and return False.
 
-    Use this only inside a lowering rule. It replaces `jax.pure_callback`, which would log a traceback for an error that
-    the user goes on to catch, and would copy the operands to a device that may itself be blocked in a callback.
+    Use this only inside a lowering rule. The caller must use the result, or XLA removes the call as dead code. It
+    replaces `jax.pure_callback`, which would log a traceback even for an error that the user goes on to catch, and
+    would copy the operands to a device that may itself be blocked in a callback.
     """
     return _call_host_p.bind(*operands, function=function)
 
@@ -231,8 +244,8 @@ def forget_failed_computations(mentioning: str) -> None:
     """Keep JAX from raising again, at exit, the run-time errors whose messages contain `mentioning`.
 
     JAX keeps a token for each device's latest computation that had a host callback. It waits for those tokens at exit,
-    and so raises the error of a failed computation even if the user has already caught it. If JAX no longer keeps them
-    where this function looks, it does nothing.
+    and so raises the error of a failed computation even if the user has already caught it. This function deletes the
+    tokens of such computations. It does nothing if a later JAX keeps its tokens elsewhere.
     """
     token_set = getattr(sys.modules.get("jax._src.dispatch"), "runtime_tokens", None)
     for tokens in getattr(token_set, "output_runtime_tokens", {}), getattr(token_set, "current_tokens", {}):
@@ -252,11 +265,12 @@ _UNIFORM_CALLS = CALLS | CUSTOM_DERIVATIVES | {"custom_linear_solve", "eval_jaxp
 
 
 def is_reached_by_all_devices(parameter: object) -> bool:
-    """Return whether all devices run, equally often, every equation that has `parameter`. Call it in a lowering rule.
+    """Return whether all devices are sure to run, equally often, every equation with `parameter` among its params.
 
-    JAX lowers an inner `jit` once and reuses the result wherever it is called. So it is not enough to know the place
-    that is being lowered now, and this searches the whole program for the object `parameter`. The answer is False if
-    the program or the equation cannot be found.
+    Call this in a lowering rule. JAX lowers an inner `jit` once and reuses the code at every call of it, and another of
+    those calls may be in a branch that only some devices take. So this searches the whole program for the object
+    `parameter`, and not only the place that is being lowered. The answer is False if the program or the equation cannot
+    be found.
     """
     visited = set()
 
@@ -286,16 +300,17 @@ def num_cores() -> int:
 def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
     """Return whether adding a collective to the program being lowered could deadlock XLA's CPU runtime.
 
-    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread of a pool for each device, and
-    blocks those threads once 32 calls are queued. A collective needs as many threads again. So a Python loop that reads
-    no results deadlocks if the pool has fewer than two threads for each device of the program. The pool has a thread
-    for each core, or for each CPU device if those are more. A program that already has a collective gains no risk.
+    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread per device from a pool, and those
+    threads block once 32 calls are queued. A collective needs one more thread per device from the same pool. So a
+    Python loop that reads no results deadlocks if the pool has fewer than two threads for each of the program's
+    `devices`. The pool's size is the larger of the number of cores and the number of CPU devices. If the program
+    already has a collective, another adds no risk, and the answer is False.
     """
     if jax.__version_info__ >= (0, 12, 2) or "cpu" not in ctx.module_context.platforms:
         return False
-    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    nproc = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
     local_devices = jax.local_device_count("cpu")
-    if max(int(chosen) if chosen.isdigit() else num_cores(), local_devices) >= 2 * min(devices, local_devices):
+    if max(int(nproc) if nproc.isdigit() else num_cores(), local_devices) >= 2 * min(devices, local_devices):
         return False
 
     @functools.cache
@@ -326,12 +341,12 @@ def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     The primitive of densor's ODE loop does not hold its jaxpr as a parameter. Its parameter `traced` is a function that
     returns the jaxpr.
     """
-    hidden = eqn.params.get("traced")
-    return jaxprs_in_params({**eqn.params, "traced": hidden()} if callable(hidden) else eqn.params)
+    get_jaxpr = eqn.params.get("traced")
+    return jaxprs_in_params({**eqn.params, "traced": get_jaxpr()} if callable(get_jaxpr) else eqn.params)
 
 
 def _runs_uniformly(eqn: JaxprEqn, shard_map: JaxprEqn) -> bool:
-    """Return whether all devices of `shard_map` that reach `eqn` take the same path through its jaxprs."""
+    """Return whether all devices of `shard_map` that reach `eqn` are sure to take the same path through its jaxprs."""
     if eqn.primitive.name == "cond":
         predicate = eqn.invars[0].aval
     elif eqn.primitive.name == "while":

@@ -1,12 +1,15 @@
-"""Reading a traced function as a template and its data, so that compiled code is reused for new data and never stale.
+"""Splitting a traced function into a template and its data, so that compiled code can be reused for new data.
 
-`jax.jit` finds compiled code by the identity of a function, and so misses a change in what the function reads from its
-surroundings. Here the caller traces the function every time, under `fresh_traces`, and `split` takes the jaxpr apart:
+`jax.jit` finds compiled code by the identity of a function, and so misses a change in a global or a closed-over value.
+To see such changes, the caller traces the function on every call. The trace must be *fresh*, which means that JAX
+reuses no cached trace of the jitted functions and loop bodies inside it (see `fresh_traces`). `split` then takes the
+jaxpr apart:
 
-- The constants are all the values in it: the arrays that it closes over and its scalar literals, also those inside
+- The `Constants` are the arrays that the jaxpr closes over and its scalar literals, including those inside
   `jit`, `scan`, `while_loop`, `cond` and `checkpoint`.
-- The `Template` is what remains: a hashable list of operations on numbered variables, which can be run on any constants
-  of the same types. It is its own cache key, so equal keys run the same operations.
+- The `Template` is what remains: a hashable list of operations, called *steps*, on numbered variables. It can be run on
+  any constants of the same shapes and dtypes. The template itself is the cache key of the compiled code, so a cache hit
+  always runs the same operations.
 
 XLA cannot fold constants that arrive as arguments. To make up for that, the operations that depend on constants alone
 are hoisted into a "setup", which runs once before the loop that calls the function (loop-invariant code motion).
@@ -34,10 +37,12 @@ from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
 # A template runs on one device, so it leaves out the primitives that only place an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
-# The body repeats these even if they are hoisted, because computing them is cheaper than reading a stored result.
+# Even if these primitives are hoisted, the template's body computes them again, which is cheaper than reading a stored
+# result.
 _RECOMPUTED = frozenset({"broadcast_in_dim", "iota"})
-# An operation on constants is not hoisted if it expands them beyond this many elements, because XLA may be able to fuse
-# it into a reduction and never store it. The limit is a judgement of what is harmless to store: 32 MB in float64.
+# An operation on constants is not hoisted if its result is larger than its operands and has more than this many
+# elements. Hoisting would store that result, whereas XLA may be able to fuse it into a reduction. The limit, 32 MB in
+# float64, was chosen by hand as harmless to store.
 _LARGEST_EXPANSION = 1 << 22
 # XLA and LLVM turn a power with one of these exponents into products or a square root, which is far cheaper.
 _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
@@ -47,12 +52,14 @@ _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
 def _trace_token() -> Any:
     """Return a JAX user context. JAX adds its current value to the keys of all its caches of traces.
 
-    Making one changes those keys, so every jitted function compiles once more. It is therefore made only when needed.
+    Creating the context changes those keys, so every jitted function in the process compiles once more. It is therefore
+    created on first use, and not at import.
     """
     return jax.make_user_context(None)
 
 
 def _is_tracing_afresh() -> bool:
+    """Return whether this code runs under `fresh_traces`, without creating the user context just to find out."""
     return bool(_trace_token.cache_info().currsize) and _trace_token().value is not None
 
 
@@ -82,7 +89,7 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One operation of a template. Steps are compared by `key`, which describes all that the function `run` does."""
+    """One operation of a template. Functions cannot be compared, so `key` describes everything that `run` does."""
 
     key: Hashable
     inputs: tuple[int, ...]
@@ -91,7 +98,7 @@ class Step:
 
 
 class Constants(NamedTuple):
-    """The data of a template. Scalars are gathered in one vector for each dtype, since every argument has a cost."""
+    """The data of a template. Host scalars are packed into one vector per dtype, as each argument slows a call."""
 
     arrays: list[Any]
     scalars: list[np.ndarray]
@@ -122,20 +129,21 @@ def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = Fal
     `fixed` gives the values of the jaxpr's last inputs, which become constants too. NumPy arrays are copied, so
     changing one in place later does not change the constants.
 
-    By default the template computes the jaxpr's values, but inlines custom derivative rules away. With `differentiable`
-    it also has the right derivatives, unless `has_hidden_rules(jaxpr)` is true. The parameters of such a template may
-    still mention the mesh along which the traced arrays were sharded.
+    By default, a function with a custom derivative is inlined and its rule is lost, so only the template's values can
+    be trusted. With `differentiable`, JAX's own functions, such as `logaddexp`, keep their rules. The derivatives are
+    then right too, unless `has_hidden_rules(jaxpr)` is true. The calls that are kept may still mention the mesh on
+    which the traced arrays were sharded.
     """
     reader = _Reader(differentiable)
-    varying = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
-    given = [reader.constant(value, var.aval) for value, var in zip(fixed, jaxpr.invars[len(varying) :], strict=True)]
-    reader.foldable.clear()
-    inputs = reader.variables(len(varying))
+    unfixed = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
+    given = [reader.constant(value, var.aval) for value, var in zip(fixed, jaxpr.invars[len(unfixed) :], strict=True)]
+    reader.foldable.clear()  # The `fixed` values are arguments of the jaxpr, so XLA could not have folded them.
+    inputs = reader.variables(len(unfixed))
     steps: list[Step] = []
     outputs = reader.inline(jaxpr, [*inputs, *given], steps, nested=False)
     template = Template(
-        tuple(_type(var.aval) for var in varying),
-        tuple((variable, _type(array)) for variable, array in reader.arrays.items()),
+        tuple(_shape_and_dtype(var.aval) for var in unfixed),
+        tuple((variable, _shape_and_dtype(array)) for variable, array in reader.arrays.items()),
         tuple((dtype, tuple(group)) for dtype, group in reader.scalars.items()),
         tuple(reader.setup),
         Block(inputs, tuple(steps), outputs),
@@ -148,7 +156,8 @@ def interned(jaxpr: Jaxpr) -> Jaxpr:
     """Return an earlier jaxpr that computes the same function as `jaxpr`, or `jaxpr` itself if there is none.
 
     Under `fresh_traces` each trace makes a new jaxpr. Interning lets work that is cached by the identity of a jaxpr,
-    such as the trace of an ODE solve, be reused. Outside `fresh_traces`, this function returns its argument.
+    such as the trace of an ODE solve, be reused. Outside `fresh_traces`, or if `has_hidden_rules(jaxpr)` is true, this
+    function returns its argument.
     """
     if not _is_tracing_afresh() or has_hidden_rules(jaxpr):
         return jaxpr
@@ -169,8 +178,10 @@ def _first_with(_key: Hashable) -> dict[str, Jaxpr]:
 def has_hidden_rules(jaxpr: Jaxpr) -> bool:
     """Return whether differentiating `jaxpr` may run Python code that its equations do not show.
 
-    A user's `custom_jvp` rule is such code. Two equal jaxprs can then have different derivatives, so the derivative
-    itself must be traced.
+    Such code is a *hidden rule*. An example is a user's `custom_jvp` rule, which JAX traces only when it
+    differentiates. Two jaxprs with equal equations can then have different derivatives, so the caller must trace the
+    derivative itself. To be safe, the answer is also True for `checkpoint`, for hijax primitives (see
+    `jax_compat.trace_expanded`), and for any other equation with a Python function among its parameters.
     """
 
     def hides(eqn: JaxprEqn) -> bool:
@@ -184,8 +195,8 @@ def has_hidden_rules(jaxpr: Jaxpr) -> bool:
 def _has_jax_rule(eqn: JaxprEqn) -> bool:
     """Return whether `eqn` calls one of JAX's own functions that has a custom derivative, such as `logaddexp`.
 
-    The function and its rule then come from the same source file of JAX. The two files that are excluded here wrap
-    functions of the user.
+    Such a function is recognised by being defined in the same source file of JAX as its rule. Two files are excluded,
+    because their functions and rules are only wrappers around the user's code.
     """
     if eqn.primitive.name != "custom_jvp_call":
         return False
@@ -204,7 +215,7 @@ def aval_of(atom: Var | Literal) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
-def _type(array: Any) -> Hashable:
+def _shape_and_dtype(array: Any) -> Hashable:
     return getattr(array, "shape", None), getattr(array, "dtype", None)
 
 
@@ -218,7 +229,7 @@ class _Reader:
         self.scalars: dict[np.dtype, dict[int, np.ndarray]] = {}
         self.setup: list[Step] = []
         self.invariant: set[int] = set()  # the variables that depend on constants alone
-        self.foldable: set[int] = set()  # the invariant variables that XLA could have folded as constants
+        self.foldable: set[int] = set()  # the invariant variables that XLA would have folded under a plain `jit`
         self.exponents: dict[int, float] = {}  # the variables known to hold one of `_CHEAP_EXPONENTS`
 
     def variables(self, count: int) -> tuple[int, ...]:
@@ -228,7 +239,7 @@ class _Reader:
 
     def constant(self, value: Any, aval: Any) -> int:
         """Record `value` as a constant of the template, and return the number of its variable."""
-        if isinstance(value, jax.Ref):  # The template gets a copy, so what it writes there is not passed on.
+        if isinstance(value, jax.Ref):  # The template gets a copy, so its writes never reach the user's `Ref`.
             copy = Step("reference", (self.constant(value[...], aval),), self.variables(1), _run_new_ref)
             self.setup.append(copy)
             return copy.outputs[0]
@@ -252,7 +263,7 @@ class _Reader:
 
     def inline(self, jaxpr: Jaxpr, inputs: Sequence[int], steps: list[Step], nested: bool) -> tuple[int, ...]:
         """Append the equations of `jaxpr` to `steps` or to the setup, and return the variables of its results."""
-        if len(inputs) == len(jaxpr.invars):  # Otherwise the caller gives the constants too.
+        if len(inputs) == len(jaxpr.invars):  # Otherwise `inputs` already starts with the jaxpr's constants.
             pairs = zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True)
             inputs = [*(self.constant(value, var.aval) for var, value in pairs), *inputs]
         numbers = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
@@ -284,7 +295,8 @@ class _Reader:
                 inputs = barrier.outputs
             return self.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, steps, nested)
         if name == "div" and inputs[1] in self.foldable and inputs[0] not in self.invariant and _is_float32_or_64(eqn):
-            # XLA multiplies by the reciprocal of a constant, which takes half the time of dividing.
+            # XLA turns a division by a constant into a multiplication by its reciprocal, which takes half the time. It
+            # cannot do so once the constant is an argument, so the template makes that change itself.
             reciprocal = Step("reciprocal", inputs[1:], self.variables(1), _run_reciprocal)
             product = Step("product", (inputs[0], *reciprocal.outputs), self.variables(1), _run_product)
             self.setup.append(reciprocal)
@@ -313,10 +325,11 @@ class _Reader:
             body = self.block(params["jaxpr"], inputs[:num_consts])
             run = _run_scan
             settings = body, num_consts, num_carry, params["length"], params["reverse"], params["unroll"]
-        elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:  # `vmap` can batch a condition.
-            first, num_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            cond = self.block(params["cond_jaxpr"], inputs[:first])
-            run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[first:num_consts]), num_consts)
+        elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:
+            # `lax.while_loop` needs a scalar condition, so a loop whose condition `vmap` has batched is left whole.
+            n_cond, num_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            cond = self.block(params["cond_jaxpr"], inputs[:n_cond])
+            run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[n_cond:num_consts]), num_consts)
         elif name == "cond" and not params.get("branches_platforms"):
             run, settings = _run_cond, (tuple(self.block(branch, inputs[1:]) for branch in params["branches"]),)
         elif name == "pow" and inputs[1] in self.exponents:
@@ -328,7 +341,10 @@ class _Reader:
         return (run, settings), functools.partial(run, *settings)
 
     def follow_exponent(self, eqn: JaxprEqn, step: Step) -> None:
-        """Follow a cheap exponent through conversions, and through the subtraction of 1 in a power's derivative."""
+        """Record the result of `step` in `exponents`, if it is a cheap exponent that is computed from known ones.
+
+        The cases are a conversion, a broadcast, and a subtraction such as the `p - 1` in the derivative of `x ** p`.
+        """
         name = eqn.primitive.name
         known = [self.exponents[variable] for variable in step.inputs if variable in self.exponents]
         if name not in ("convert_element_type", "broadcast_in_dim", "sub") or len(known) < len(step.inputs):
@@ -345,8 +361,8 @@ def _is_float32_or_64(eqn: JaxprEqn) -> bool:
 def _may_hoist(eqn: JaxprEqn, nested: bool) -> bool:
     """Return whether an equation that depends only on constants may be hoisted into the setup.
 
-    An equation that is `nested` in a loop or a branch might never have run, so it is hoisted only if it cannot fail or
-    hang.
+    An equation that is `nested` in a loop or a branch might never have run, whereas the setup always runs. So such an
+    equation is not hoisted if it holds a jaxpr or a Python function, which might fail or never end.
     """
     sizes_in, sizes_out = ([getattr(var.aval, "size", 0) for var in each] for each in (eqn.invars, eqn.outvars))
     if eqn.effects or max(sizes_out, default=0) > max([_LARGEST_EXPANSION, *sizes_in]):
@@ -358,8 +374,8 @@ def _may_hoist(eqn: JaxprEqn, nested: bool) -> bool:
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """Return how many operands of a scan are the same in all its iterations, and how many are carried.
 
-    The other operands and results are stacked, so they have one axis more than in the body. That holds in every version
-    of JAX, whereas the parameters that give these counts differ between versions.
+    The counts come from the ranks: the remaining operands and results are stacked, and so have one axis more than in
+    the body. That holds in every version of JAX, whereas the parameters that give these counts differ between versions.
     """
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -370,8 +386,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return unstacked(eqn.invars, body.invars) - num_carry, num_carry
 
 
-# These functions run a template. Each `_run_*` function takes its static settings, the values of all variables so far,
-# and its operands.
+# These functions run a template. From `_run_primitive` on, each is the `run` of a step. It takes its static settings,
+# if it has any, then the values of all variables so far, and then its operands.
 
 
 def _run_steps(steps: Sequence[Step], values: dict[int, Array]) -> None:
@@ -442,8 +458,8 @@ def _run_cond(branches: tuple[Block, ...], values: dict, operands: list[Array]) 
     return lax.switch(operands[0], [functools.partial(_run_block, branch, values, ()) for branch in branches])
 
 
-# These functions compare the parameters of all other primitives.
-# Two that cannot be shown to be equal count as different.
+# These functions make the keys of the steps that `_run_primitive` runs. Parameters that cannot be shown to be equal get
+# different keys, which at worst costs a compilation.
 
 
 def _is_jaxpr(value: object) -> bool:
@@ -457,7 +473,7 @@ def _params_key(eqn: JaxprEqn, params: dict[str, Any]) -> Hashable:
     key = value_key(params)
     if not holds_functions(params):
         return key
-    # Functions that were made anew may still do the same, which the code that the equation lowers to will show.
+    # Each trace may make new function objects that behave like the old ones. So compare the code that they lower to.
     operands = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(aval_of, eqn.invars))
     step = Step((eqn.primitive, key), (), (), functools.partial(_run_primitive, eqn.primitive, params, eqn.ctx))
     return _lowered_digest(step, operands) or key
@@ -471,7 +487,8 @@ def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> b
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
     except (ValueError, RuntimeError):  # The primitive has no lowering for a CPU.
         return None
-    # The text only refers to a Python callback, or to a constant that JAX passes as a hidden argument.
+    # StableHLO does not contain the code of a Python callback, or the value of a constant that JAX passes as an extra
+    # argument. So two different steps could have the same text.
     return None if re.search(r"callback|jax\.const", text) else hashlib.sha256(text.encode()).digest()
 
 
@@ -502,7 +519,7 @@ def value_key(value: Any) -> Any:
 def _function_key(function: types.FunctionType) -> Hashable:
     """Return a key that is equal for functions with the same code and defaults that read the very same variables.
 
-    So a `lambda` that is given to `pure_callback` anew in each trace needs no new compilation.
+    So a `lambda` for `pure_callback` causes no new compilation, although each trace makes a new function object for it.
     """
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return function.__code__, *map(_Identity, [function.__globals__, *(function.__closure__ or ()), *defaults])

@@ -1,4 +1,4 @@
-"""Helpers for printing results. Every result prints as `Name(fact, fact, ...)`, on one line and without its arrays."""
+"""Helpers for the `repr` of result objects, which is one line without arrays, such as `FitResult(3 steps, ...)`."""
 
 from typing import SupportsInt
 

@@ -16,8 +16,8 @@ from densor._common.arguments import check_choice
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-# How long a SIGTERM waits for a safe point. Kubernetes and Slurm send SIGKILL after 30 s by default, and Docker after
-# 10 s, so this leaves time to save.
+# How long a loop is given, after SIGTERM, to reach a safe point before it is interrupted. Kubernetes and Slurm send
+# SIGKILL after 30 s by default, and Docker after 10 s, so this leaves time to save.
 _GRACE_SECONDS = 5.0
 
 
@@ -31,20 +31,20 @@ def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: 
         interactive = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         progress = interactive and jax.process_index() == 0
     if not progress:
-        from tqdm import tqdm as hidden  # `tqdm.auto` would look for notebook widgets, and might warn.
+        from tqdm import tqdm as plain_tqdm  # `tqdm.auto` would look for notebook widgets, and might warn.
 
-        return hidden(disable=True)
-    from tqdm.auto import tqdm as shown
+        return plain_tqdm(disable=True)
+    from tqdm.auto import tqdm as auto_tqdm
 
-    return shown(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
+    return auto_tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
 
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
     """Yield an event that the first Ctrl-C sets, so that a loop can stop at a safe point.
 
-    A second Ctrl-C raises `KeyboardInterrupt` as usual. Nothing changes outside the main thread, or if the program has
-    its own handler.
+    A second Ctrl-C raises `KeyboardInterrupt` as usual. Outside the main thread, or if the program has its own handler
+    of SIGINT, no handler is installed and the event is never set.
     """
     pressed = threading.Event()
 
@@ -67,9 +67,9 @@ def deferred_interrupt() -> Iterator[threading.Event]:
 def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -> Iterator[None]:
     """Make SIGTERM set `stop` at once, and end the process only when the `with` block is left.
 
-    If the block is not left within a few seconds, for example because it waits for data, a `KeyboardInterrupt` is
-    raised in it, though never while `is_saving()` is true. Nothing changes outside the main thread, or if the program
-    has its own handler.
+    If the block is still running `_GRACE_SECONDS` after the signal, for example because it waits for data, a
+    `KeyboardInterrupt` is raised in it, though never while `is_saving()` is true. Outside the main thread, or if the
+    program has its own handler of SIGTERM, this context does nothing.
     """
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -98,7 +98,7 @@ def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -
     try:
         yield
     except Exception:
-        if received:  # The process ends before any caller could report it.
+        if received:  # The process ends below, before any caller could report the exception.
             traceback.print_exc()
         raise
     finally:
@@ -112,4 +112,4 @@ def _terminate() -> None:
     """End the process as an unhandled SIGTERM would."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-    raise SystemExit(128 + signal.SIGTERM)  # Linux ignores that signal in the first process of a container.
+    raise SystemExit(128 + signal.SIGTERM)  # Linux ignores an unhandled SIGTERM in a container's process 1.

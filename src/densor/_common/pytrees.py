@@ -1,7 +1,7 @@
 """Working with users' pytrees: naming their leaves, and splitting them into arrays and a static remainder.
 
 `partition` lets any pytree be an argument of a jitted function. It resembles `equinox.partition`, but its static part
-is always hashable, tells 1 from True, and needs no import of Equinox, which is slow.
+is always hashable and distinguishes 1 from True. It also avoids importing Equinox, which is slow to import.
 """
 
 import dataclasses
@@ -24,9 +24,10 @@ def named_leaves(root: str, tree: PyTree) -> list[tuple[str, Any]]:
 
 
 def subtrees(prefix: Any, tree: PyTree) -> list[Any]:
-    """Return the subtrees of `tree` that stand at the leaves of the tree structure `prefix`.
+    """Flatten `tree` only as deep as `prefix`, a `PyTreeDef`, and return one subtree for each leaf of `prefix`.
 
-    Raise a `ValueError` if `prefix` is not a prefix of the structure of `tree`.
+    If `prefix` is the structure of `(0, 0)`, the tree `([a, b], c)` gives `[[a, b], c]`. Raise a `ValueError` if the
+    outer containers of `tree` differ from those of `prefix`.
     """
     return prefix.flatten_up_to(tree)
 
@@ -66,6 +67,8 @@ class _StaticLeaf:
 
     def __init__(self, value: object):
         self.value = value
+        # An instance of an ordinary class hashes by identity and has attributes that can be assigned, so it can change
+        # while its key stays the same. Callables are assumed not to change, as `jit` assumes of a function.
         self.is_mutable = type(value).__hash__ is object.__hash__ and hasattr(value, "__dict__") and not callable(value)
         try:
             self.key = (type(value), hash(value), value)
@@ -88,7 +91,10 @@ class StaticPart:
 
     @property
     def is_mutable(self) -> bool:
-        """Whether a static leaf could be changed in place and still compare equal, which makes a cached trace stale."""
+        """Whether a static leaf is unhashable, or is an ordinary object that compares by identity and is not callable.
+
+        Such a leaf can change in place and still compare equal, so a trace cached under this key could be stale.
+        """
         return any(x.is_mutable for x in self.leaves if x)
 
     def fill(self, leaves: Sequence[Any]) -> PyTree:
@@ -100,7 +106,11 @@ class StaticPart:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Partitioned:
-    """A pytree whose only leaves are arrays, which stands for any pytree as an argument or a result of `jit`."""
+    """The two halves of a pytree, as `partition` returns them.
+
+    JAX sees only `leaves`, by default the arrays, and treats `static` as part of the tree structure. So this object can
+    be an argument or a result of `jit` even if the original pytree holds strings or functions.
+    """
 
     leaves: list[Any]
     static: StaticPart = dataclasses.field(metadata={"static": True})
@@ -126,9 +136,10 @@ def partition(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> Par
 def numbers_as_arrays(tree: PyTree, kinds: tuple[type, ...] = (float, complex)) -> PyTree:
     """Convert the Python numbers of the given `kinds` in `tree` to weakly typed arrays.
 
-    Numbers inside an Equinox module are left alone, because there they are settings and not parameters.
+    Numbers inside an `equinox.Module` are left alone, because there they are settings and not parameters.
     """
-    module = getattr(sys.modules.get("equinox"), "Module", ())  # Without the import, there can be no module.
+    # If nobody has imported Equinox, `tree` holds no `equinox.Module`. The empty tuple then matches no instance.
+    equinox_module = getattr(sys.modules.get("equinox"), "Module", ())
     return jax.tree.map(
-        lambda x: jnp.asarray(x) if isinstance(x, kinds) else x, tree, is_leaf=lambda x: isinstance(x, module)
+        lambda x: jnp.asarray(x) if isinstance(x, kinds) else x, tree, is_leaf=lambda x: isinstance(x, equinox_module)
     )

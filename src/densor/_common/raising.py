@@ -1,18 +1,18 @@
 """Reporting a failure from code that may be compiled, with `raise_if` and `warn_if`. A call of either is a "check".
 
-On concrete values they raise or warn at once. In compiled code they become a `cond` whose failing branch calls back to
-Python, so a healthy run never leaves the device.
+On concrete values a check raises or warns at once. In compiled code it becomes a `cond` whose failing branch calls back
+to Python with the *evidence*, the arrays that the message needs. So a run with no failure never leaves the device.
 
 On several devices there is one rule: the devices raise all together or not at all. If only some of them raised, the
 others would wait in their next collective until XLA ended the process. What a failed `raise_if` does therefore depends
 on where it is in the program, which is known only when the whole program is lowered:
 
 - Under automatic or explicit sharding, every device follows the same control flow, and every device raises.
-- In a `shard_map`, the devices first agree on whether any has failed. They then gather the evidence of the first that
-  did, and all raise the same error.
-- In a `shard_map`, under control flow that may differ between devices, even agreeing could hang a healthy program. The
-  failing device's results become NaN, and a warning gives the error. The same is done where agreeing could deadlock
-  the CPU runtime of an older JAX.
+- In a `shard_map`, the devices first agree on whether any has failed. They then gather the evidence of the first device
+  that failed, and all raise the same error.
+- In a `shard_map`, under control flow that may differ between devices, agreeing could hang even a program with no
+  failure, because it takes a collective that some devices may never reach. Instead, the failing device's results become
+  NaN, and a warning gives the error. The same is done where agreeing could deadlock the CPU runtime of an older JAX.
 - In `Parallel` and `fit`, whose meshes have the axis `DEFERRING`, the results become NaN and the program runs to its
   end. The error goes to the `Collector` of the call that ran the program.
 """
@@ -52,8 +52,8 @@ def raise_if(
 
     `evidence` is a pytree of the arrays that the error message needs. The function `error` gets them as NumPy arrays,
     with a leading axis for each `vmap`. `context` holds static values. The return value is `results`, made to depend
-    on the check. The caller must use it, or XLA would remove the check as dead code. Where raising is not safe, the
-    floating-point leaves of the return value are NaN.
+    on the check. The caller must use it, or XLA would remove the check as dead code. If the check fails where raising
+    is not safe (see the top of this file), the floating-point leaves of the return value are NaN instead.
     """
     return _checked(True, failed, results, error, evidence, context)
 
@@ -72,9 +72,9 @@ _throw_is_forced = contextvars.ContextVar("throw_is_forced", default=False)
 def forced_throw() -> Iterator[None]:
     """Make the ODE solves that this thread traces raise on failure, even those that were given `throw=False`.
 
-    Such a solve leaves only NaN behind. Code that meets a NaN in a user's function, as `sample` does at its start,
-    calls the function again in this context to get the solve's own explanation. The switch is read while tracing, so
-    that call must not reuse an earlier trace.
+    A failed solve with `throw=False` gives NaN and no message. When a user's function returns NaN, as a density may at
+    the start of `sample`, the caller can run it again in this context to get the solve's own explanation. This setting
+    is read while tracing, so the second run must not reuse an earlier trace (see `jaxprs.fresh_traces`).
     """
     token = _throw_is_forced.set(True)
     try:
@@ -101,7 +101,8 @@ class Collector:
     callbacks to this collector and to no other.
 
     Args:
-        keep: Which failure to keep of a check that fails more than once in a call. The first may have caused the rest.
+        keep: Which failure to keep if one check fails several times in a call. The first is often the cause of the
+            later ones.
 
     Attributes:
         has_checks: Whether the function contains a check. If so, a call must wait for its results inside `collecting`.
@@ -168,11 +169,11 @@ def _checked(
     if not jax_compat.is_traced(passed):
         return results
 
-    def otherwise(x: Array) -> Array | float:
-        # The barrier keeps XLA from seeing that both branches of the select are the same.
+    def if_failed(x: Array) -> Array | float:
+        # Without the barrier, XLA would simplify `where(passed, x, x)` to `x`, and then remove the unused check.
         return np.nan if fatal and jnp.issubdtype(jnp.result_type(x), jnp.inexact) else lax.optimization_barrier(x)
 
-    return jax.tree.map(lambda x: jnp.where(passed, x, otherwise(x)), results)
+    return jax.tree.map(lambda x: jnp.where(passed, x, if_failed(x)), results)
 
 
 def _check_concrete(failed: Array, *leaves: Array, check: _Check) -> Array:
@@ -201,6 +202,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, check: _Che
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, check: _Check) -> Any:
     mesh = jax_compat.mesh_being_lowered(ctx)
+    # None means that the devices raise. A `warn_if` is reported like an error that cannot be raised, with no prefix.
     warning_prefix = _why_not_raise(ctx, mesh, check) if check.fatal else ""
     if warning_prefix is None:
         run = functools.partial(_raise_together, mesh, check)
@@ -235,15 +237,16 @@ def _why_not_raise(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh, check: _Ch
 def _raise_together(mesh: AbstractMesh, check: _Check, failed: Array, leaves: Sequence[Array]) -> Array:
     """Raise on every device if any has failed. Every device must reach this code."""
     manual = tuple(axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
-    every = tuple(axis for axis in mesh.axis_names if mesh.shape[axis] > 1)
+    all_axes = tuple(axis for axis in mesh.axis_names if mesh.shape[axis] > 1)
 
     def fail(failed: Array, *leaves: Array) -> Array:
-        # This collective is needed even where all devices hold the same evidence. XLA runs collectives in one order on
-        # all devices, so it ensures that no device is still inside an earlier one, or starts a later one, when they
-        # raise. Without it, a collective that does not depend on the check could still be running.
-        first = lax.pmin(jnp.where(failed, lax.axis_index(every), mesh.size), every) if every else np.int32(0)
+        # The `pmin` finds the first device that failed, and is needed even where all devices hold the same evidence.
+        # XLA runs collectives in the same order on all devices, so after the `pmin` no device is still inside an
+        # earlier collective, and none starts a later one before it raises. Without the `pmin`, a collective that does
+        # not depend on the check could still be running.
+        first = lax.pmin(jnp.where(failed, lax.axis_index(all_axes), mesh.size), all_axes) if all_axes else np.int32(0)
         if manual:
-            leaves = tuple(lax.all_gather(leaf, every)[first] for leaf in leaves)
+            leaves = tuple(lax.all_gather(leaf, all_axes)[first] for leaf in leaves)
         return jax_compat.call_host(functools.partial(_raise, check, mesh, manual), first, *leaves)
 
     anywhere = lax.pmax(failed.astype(np.int32), manual) > 0 if manual else failed
@@ -256,20 +259,21 @@ def _raise(check: _Check, mesh: AbstractMesh, manual: tuple, first: np.ndarray, 
     if manual:
         position = dict(zip(mesh.axis_names, np.unravel_index(first, mesh.axis_sizes), strict=True))
         place = ", ".join(f"{axis}={position[axis]}" for axis in manual)
-        error.args = (f"{error}\nThe first device of the `shard_map` to fail is at {place}.",)  # XLA drops notes.
+        # The place goes into the message, because text from `add_note` is lost when the error passes through XLA.
+        error.args = (f"{error}\nThe first device of the `shard_map` to fail is at {place}.",)
     raise error
 
 
 def _report_alone(mesh: AbstractMesh, report: Callable[..., None], failed: Array, leaves: Sequence[Array]) -> Array:
     """Call `report` from the device that failed, with no communication between the shards of a `shard_map`."""
-    copies = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes and mesh.shape[axis] > 1)
+    replica_axes = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes and mesh.shape[axis] > 1)
 
-    def once(copy: np.ndarray, *leaves: np.ndarray) -> None:
-        if copy == 0:  # Devices that differ only along automatic or explicit axes hold the same evidence.
+    def report_once(replica: np.ndarray, *leaves: np.ndarray) -> None:
+        if replica == 0:  # Devices that differ only along automatic or explicit axes hold the same evidence.
             report(leaves)
 
     def fail(*leaves: Array) -> Array:
-        return jax_compat.call_host(once, lax.axis_index(copies) if copies else np.int32(0), *leaves)
+        return jax_compat.call_host(report_once, lax.axis_index(replica_axes) if replica_axes else np.int32(0), *leaves)
 
     return _passed_unless(failed, _on_each_device(mesh, fail), *leaves)
 
@@ -312,5 +316,5 @@ _check_p.def_abstract_eval(lambda *operands, check: jax_compat.result_type(opera
 batching.primitive_batchers[_check_p] = _batch
 mlir.register_lowering(_check_p, _lower, cacheable=False)  # How a check is lowered depends on the code around it.
 
-# The message of an error from a callback includes the Python traceback, and so the name of this file.
+# An error from a callback has the Python traceback in its message, so the name of this file identifies failed checks.
 atexit.register(jax_compat.forget_failed_computations, mentioning=__file__)

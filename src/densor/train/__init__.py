@@ -1,8 +1,9 @@
 """Data-parallel training that skips non-finite steps, resumes after a crash, and says what went wrong.
 
-For contributors: every device holds the whole model and one *shard* of each batch, which is an equal slice of its rows.
-A step is *bad* if it produces a NaN or an infinity, and the *guard* is the logic that skips such steps. `fit` has four
-layers, from the outside in:
+For contributors: every device holds the whole model and one *shard* of each batch, which is an equal slice of the
+batch's rows. A *step* is one update by the optimizer, and the *carry* is what one step hands to the next. A step is
+*bad* if it produces a NaN or an infinity. The *guard* is the logic that skips such steps, and it *gives up* after too
+many in a row. `fit` has four layers, from the outside in:
 
 - `api.py` checks the arguments, and builds or restores the state of the run (`result.py`).
 - `host_loop.py` is the Python loop. It reads batches (`data.py`), reports progress, saves checkpoints (`checkpoints.py`

@@ -56,8 +56,8 @@ def fit(
         data: A pytree of arrays, a function of the step number, an iterator, or None.
         optimizer: An optax optimizer whose updates are shaped like the parameters.
         key: A random key, which determines the order of the rows and the keys that `loss_fn` gets.
-        steps: The number of steps, counting skipped ones and those in a checkpoint.
-        batch_size: The rows of `data`'s arrays in each step, over all devices. All of them by default.
+        steps: The total number of steps, including skipped steps and those that a checkpoint has already done.
+        batch_size: How many rows of `data`'s arrays each step uses, over all devices. By default, all the rows.
         state: Values that `loss_fn` updates itself, such as batch statistics. They are averaged over the devices.
         has_aux: Whether `loss_fn` gives metrics, which are averaged over the devices.
         max_consecutive_errors: How many non-finite steps in a row to skip before raising `TrainingError`.
@@ -66,7 +66,8 @@ def fit(
         callback_every: The steps between calls of `callback`.
         devices: A list of devices, or a number of them. By default, all devices of all processes.
         checkpoint_dir: A local directory for checkpoints. If it holds one, the run goes on from there.
-        checkpoint_every: The steps between checkpoints. By default, a tenth of the run or a minute if that is less.
+        checkpoint_every: The steps between checkpoints. By default, one is written every tenth of the run, and at
+            least once a minute.
         progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
 
     >>> import optax
@@ -125,8 +126,8 @@ def _initial_carry(model: PyTree, state: PyTree, optimizer: optax.GradientTransf
 def _lock_directory(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:
     """Lock the checkpoint directory for this run, unless the run is finished and will only be read.
 
-    Only the first process takes the lock. The others wait here for it, since it may still be saving an earlier run. If
-    it cannot get the lock, every process raises its error.
+    Only the first process takes the lock. The other processes wait here for that one, so that they do not read the
+    directory while it is still saving an earlier run. If it cannot get the lock, all processes raise the same error.
     """
     lock_error = None
     try:
@@ -138,10 +139,10 @@ def _lock_directory(locks: contextlib.ExitStack, storage: Storage, steps: int, m
         raise error_anywhere
 
 
-def _restore(storage: Storage, fresh: RunState, source: Source, steps: int, mesh: Mesh) -> RunState:
-    """Return the run in the newest checkpoint, or `fresh` if there is none. Raise if this call cannot continue it."""
+def _restore(storage: Storage, new_run: RunState, source: Source, steps: int, mesh: Mesh) -> RunState:
+    """Return the run in the newest checkpoint, or else `new_run`. Raise if the checkpoint does not fit this call."""
     folders = storage.folders()
-    run = checkpoints.load(storage, folders[-1], fresh.carry) if folders else fresh
+    run = checkpoints.load(storage, folders[-1], new_run.carry) if folders else new_run
     steps_done = gather_integers(mesh, [run.step]).ravel()
     if len(set(steps_done)) > 1:
         raise TrainingError(

@@ -1,15 +1,17 @@
 """The contents of a checkpoint: a run as numbered arrays, and a JSON description of them called the *notes*.
 
-The carry's arrays come first, in the order of the note "leaves", which gives the name and type of each. The history's
-arrays follow, in the order of the note "history". No array is stored in shards, so a checkpoint loads on any number of
-devices. `storage.py` puts the arrays and the notes on the disk.
+The arrays of the carry (`step.Carry`) come first, in the order of the notes' entry "leaves", which gives the name,
+dtype and shape of each. The arrays of the history, which has a record of every step, follow in the order of the entry
+"history". No array is stored in shards, so a checkpoint loads on any number of devices. `storage.py` puts the arrays
+and the notes on the disk.
 
 A leaf's name is its path, such as `model.field.network.layers[0].weight`, and leaves are matched by name on loading. So
-the field names of densor's own modules and of the guard's state are part of the format, but class and module names are
-not. Changing those field names, or what a checkpoint holds, needs a new `FORMAT_VERSION` and a reader for the old one.
+the field names of densor's own Equinox modules and of the guard's state are part of the format, but the names of
+classes and of Python modules are not. Changing those field names, or what a checkpoint holds, needs a new
+`FORMAT_VERSION` and a reader for the old one.
 
-Format version 2 added the note "data", the fingerprint of the data. A checkpoint of version 1 has none, so it is
-resumed with whatever data it is given.
+Format version 2 added the entry "data", a hash of the training data (`data.Fingerprint`). A checkpoint of version 1 has
+none, so it is resumed with whatever data it is given.
 """
 
 import dataclasses
@@ -95,8 +97,9 @@ def load(storage: Storage, folder: Path, fresh: Carry) -> RunState:
 def check_data(folder: Path, run: RunState, fingerprint: Fingerprint | None, steps: int) -> None:
     """Raise `TrainingError` if `run` was trained on other arrays than those that `fingerprint` identifies.
 
-    Two cases get a warning from the host loop instead. A stream may be random, so a different first batch proves
-    nothing. And a run that skipped steps may go on with data that has been cleaned, as its warning advised.
+    In two cases this does not raise, and the host loop warns instead. One is that the old or the new data is a function
+    or an iterable, which may be random, so that a different fingerprint proves nothing. The other is an unfinished run
+    that skipped steps, whose data the user may have cleaned, as the warning about those steps advised.
     """
     saved = run.fingerprint
     if not (saved and fingerprint) or saved == fingerprint or {saved.of, fingerprint.of} != {"arrays"}:
@@ -111,7 +114,7 @@ def check_data(folder: Path, run: RunState, fingerprint: Fingerprint | None, ste
 
 
 def _check_model(folder: Path, notes: dict[str, Any], fresh: Carry) -> None:
-    """Raise `TrainingError` if the checkpoint differs from `fresh` in its arrays' names and types or its functions."""
+    """Raise `TrainingError` if the checkpoint and `fresh` differ in an array's name or type or a function's name."""
     there, here = dict(notes["leaves"]), dict(_array_types(fresh))
     for name, function in _function_names(fresh).items():
         there[name], here[name] = notes["functions"].get(name, function), function

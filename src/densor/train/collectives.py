@@ -12,15 +12,16 @@ from densor._common.pytrees import PyTree, is_key
 from densor.train.sharding import map_key_data
 
 
-@jax.transfer_guard("allow")  # Outside `jit`, every constant in the code is a transfer to the device.
+@jax.transfer_guard("allow")  # Outside `jit`, a transfer guard would refuse to copy constants to the device.
 def batch_moments(x: Array, axis: int | Sequence[int] = 0, *, axis_name: Hashable = "batch") -> tuple[Array, Array]:
     """Return the mean and variance of the whole batch, inside `Parallel` or a loss of `fit`.
 
     `x` is this device's shard of the batch. The statistics are taken over its `axis` and over the devices of
     `axis_name`. Averaging the devices' own variances instead would leave out the spread between the devices.
 
-    Sums are taken in float32 or wider. The results have the type of `x` if that can hold a variance. For float16, whose
-    largest value is 256 squared, they are float32, and for integers and booleans they have JAX's default float type.
+    Sums are taken in float32 or wider. The results have the type of `x` if that can hold a variance. For float16 they
+    are float32, because a standard deviation of 256 already gives a variance that overflows float16. For integers and
+    booleans they have JAX's default float type.
     """
     x = jnp.asarray(as_array("x", x))
     if jnp.issubdtype(x.dtype, jnp.integer):
@@ -34,7 +35,7 @@ def batch_moments(x: Array, axis: int | Sequence[int] = 0, *, axis_name: Hashabl
 
 
 def _moments(x: Array, axis: int | Sequence[int], axis_name: Hashable) -> tuple[Array, Array]:
-    """Use the two-pass algorithm, which avoids the cancellation in E[x^2] - E[x]^2.
+    """Return the mean and variance by the two-pass algorithm, which avoids the cancellation in E[x^2] - E[x]^2.
 
     All shards have the same size, so the mean of the devices' means is the mean of the batch.
     """
@@ -43,7 +44,11 @@ def _moments(x: Array, axis: int | Sequence[int], axis_name: Hashable) -> tuple[
 
 
 def _integer_moments(x: Array, axis: int | Sequence[int], axis_name: Hashable) -> tuple[Array, Array]:
-    """Subtract the minimum before converting to floats, which could round away the differences of large integers."""
+    """Return the mean and variance of integers.
+
+    For the variance, the minimum is subtracted first, since converting large integers to floats could round away their
+    differences.
+    """
     minimum = lax.pmin(jnp.min(x, axis, keepdims=True), axis_name)
     unsigned = np.dtype(f"uint{jnp.iinfo(x.dtype).bits}")  # The difference may not fit the signed type.
     _, variance = _moments((x - minimum).astype(unsigned).astype(float), axis, axis_name)
@@ -53,7 +58,7 @@ def _integer_moments(x: Array, axis: int | Sequence[int], axis_name: Hashable) -
 def sum_over_devices(tree: PyTree, axis_name: Hashable, divisor: int = 1) -> PyTree:
     """Return each leaf's sum over the devices, divided by `divisor`, in the leaf's own type.
 
-    Half precision is summed in float32, so that the result does not depend on the number of devices.
+    Half precision is summed in float32, so that the result barely depends on the number of devices.
     """
     wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.itemsize < 4 else x, tree)
     return jax.tree.map(lambda total, x: (total / divisor).astype(x.dtype), lax.psum(wide, axis_name), tree)

@@ -22,11 +22,12 @@ from densor._common.pytrees import PyTree, in_native_byte_order, is_array, is_ke
 from densor.train.sharding import BatchLeaf, check_divisible, check_splittable, common_size, place
 from densor.train.step import MAX_STEPS_PER_CALL
 
-# The most bytes in a chunk of several batches. The value is a judgement: larger chunks need fewer calls, but every
-# chunk is padded to this size and copied to the devices.
+# The most bytes in a chunk of several batches, chosen by hand. Larger chunks need fewer calls, but even a chunk with
+# few batches is padded to its full capacity and copied to the devices.
 _CHUNK_BYTES = 1 << 22
 # Small data is shuffled for several epochs at once, up to this many rows, which saves seeding a generator for every
-# epoch. The value is a judgement. It determines the order of the rows, so it is part of the checkpoint format.
+# epoch. The value was chosen by hand. It determines the order of the rows, which a resumed run must reproduce, so it is
+# part of the checkpoint format.
 _SHUFFLED_ROWS = 1 << 14
 # The most bytes of each array that a fingerprint covers, which bounds the work for a huge memory map to about a second.
 # This value is part of the checkpoint format too.
@@ -39,7 +40,7 @@ class Chunk(NamedTuple):
 
     Attributes:
         batches: The batches, stacked along axis 0 and padded to a fixed number so that nothing recompiles.
-        length: The number of steps that they are for.
+        length: The number of steps to take with these batches.
         error: The exception that a stream raised after these batches, if any. `StopIteration` means that it ran out.
     """
 
@@ -54,7 +55,7 @@ class Fingerprint(NamedTuple):
     The field names are part of the checkpoint format.
 
     Attributes:
-        of: "arrays" if it was taken of the data as a whole, or "first batch" for a function or an iterable.
+        of: What was hashed: "arrays" for the data as a whole, or "first batch" for a stream.
         digest: A SHA-256 of the arrays' names, types, shapes and values.
     """
 
@@ -84,7 +85,8 @@ class Source:
     """The base class of the sources of batches. Call `seek` once, and then `take` for each chunk.
 
     Attributes:
-        stride: How far one step moves the position in the data, which a checkpoint records.
+        stride: What one step adds to the position in the data, which a checkpoint records. It is the batch size for
+            shuffled arrays, and otherwise 1.
         arrays: All of the data, or None for a stream.
     """
 
@@ -96,9 +98,9 @@ class Source:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint | None:
-        """The data's fingerprint. A stream's is None until it gives the batch of step 0.
+        """The data's fingerprint. For a stream it is None until the stream has given the batch of step 0.
 
-        A function in a resumed run is not asked for that batch, so its fingerprint stays None.
+        A run that resumes part-way never calls a data function for step 0, so the fingerprint then stays None.
         """
         return Fingerprint("arrays", _digest(self.arrays))
 
@@ -106,7 +108,7 @@ class Source:
         """Move to the place in the data that a run with this `key` had reached after `step` steps."""
 
     def take(self, count: int, should_stop: Callable[[], bool]) -> Chunk:
-        """Return a chunk of at most `count` batches. A stream stops reading early once `should_stop()` is true."""
+        """Return a chunk for at most `count` steps. A stream stops reading early once `should_stop()` is true."""
         raise NotImplementedError
 
     def _place(self, batches: PyTree) -> PyTree:
@@ -170,7 +172,7 @@ class _Shuffled(Source):
 
 
 def _gather(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return `array[rows]`. `take` is faster, but it would first copy the whole of a view such as `table[:, :-1]`."""
+    """Return `array[rows]`. NumPy's `take` is faster, but first copies all of a view such as `table[:, :-1]`."""
     return array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
@@ -187,9 +189,9 @@ class _Stream(Source):
         """Start a function at `step`, or wind an iterable forward past its first `step` batches."""
         first = step if callable(self.data) else 0
         batches = map(self.data, itertools.count(first)) if callable(self.data) else _repeat(self.data)
-        self.batches = itertools.islice(map(self._observe, itertools.count(first), batches), step - first, None)
+        self.batches = itertools.islice(map(self._hash_first, itertools.count(first), batches), step - first, None)
 
-    def _observe(self, step: int, batch: PyTree) -> PyTree:
+    def _hash_first(self, step: int, batch: PyTree) -> PyTree:
         """Return `batch`, after taking the fingerprint if it is the batch of step 0."""
         if step == 0:
             batch = _on_host("batch", batch)
@@ -213,7 +215,7 @@ class _Stream(Source):
         return Chunk(self._place(buffer.stacked()), buffer.count)
 
     def _check(self, batch: PyTree) -> None:
-        """Raise unless `batch` can be split among the devices. The very first batch must also match `batch_size`."""
+        """Raise unless `batch` can be split among the devices. This run's first batch must match `batch_size`."""
         leaves = _batch_leaves("batch", batch)
         check_splittable(leaves, self.mesh.size, _CLOSURE_ADVICE)
         if leaves and self.batch_size not in (None, len(leaves[0].value)):
@@ -276,7 +278,7 @@ def _batch_leaves(root: str, tree: PyTree) -> list[BatchLeaf]:
 
 
 def _repeat(data: Iterable[PyTree]) -> Iterator[PyTree]:
-    """Yield the batches of `data` over and over, until a pass is empty. An iterator therefore gives only one pass."""
+    """Yield the batches of `data` over and over, until a pass is empty. An iterator is empty after one pass."""
     while True:
         empty = True
         for batch in data:
@@ -287,7 +289,10 @@ def _repeat(data: Iterable[PyTree]) -> Iterator[PyTree]:
 
 
 def is_stream(data: PyTree) -> bool:
-    """Return whether `data` is an iterable of batches, and not an array or a pytree of arrays such as a list."""
+    """Return whether `data` is an iterable of batches, and not an array or a pytree of arrays such as a list.
+
+    The other kind of stream, a function, gives False.
+    """
     return isinstance(data, Iterable) and not hasattr(data, "__array__") and jax.tree_util.all_leaves([data])
 
 

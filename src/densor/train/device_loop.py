@@ -1,11 +1,13 @@
 """The loop on the devices, which runs many steps of `fit` in one compiled call.
 
-The number of steps is an argument of the compiled `while` loop, and a step's key and rows depend only on its number. So
-the way in which a run is cut into calls, by timing, callbacks or resuming, changes no bit of the result.
+The number of steps is an argument of the compiled `while` loop, and a step's random key and batch depend only on the
+step's number. So the way in which a run is cut into calls, by timing, callbacks or resuming, changes no bit of the
+result.
 
-There are two ways to skip a bad step. A small model's step keeps the old values beside the new ones, and selects
-between them. For a large model that would be a third of all the memory traffic, so it is updated *in place* instead. A
-bad step then destroys the values and ends the call, and the host rolls it back by replaying the call's good steps.
+There are two ways to skip a bad step. For a small model, the step keeps the old values beside the new ones, and selects
+between them. For a large model that would be a third of all the memory traffic, so the model is updated *in place*
+instead. A bad step then overwrites the good values and ends the call. The host still has the carry with which the call
+began, and recovers the good values by replaying the steps before the bad one.
 """
 
 import dataclasses
@@ -25,8 +27,9 @@ from densor._common.pytrees import PyTree, is_inexact
 from densor._common.raising import Collector, Failure
 from densor.train.step import AXIS, MAX_STEPS_PER_CALL, Carry, Record, Trainer
 
-# A model with this many parameters or more is updated in place. The value is a judgement of where the parameters and
-# the optimizer's state outgrow the CPU's cache. Below it, selecting is cheap and a bad step needs no replay.
+# A model with this many parameters or more is updated in place. The value is an estimate, not measured, of where the
+# parameters and the optimizer's state outgrow the CPU's cache. For smaller models, selecting is cheap and a bad step
+# needs no replay.
 _IN_PLACE_PARAMETERS = 1 << 17
 
 
@@ -41,8 +44,8 @@ class _LoopState(NamedTuple):
 def _loop(trainer: Trainer, carry: Carry, batches: PyTree, first_step: Array, start: Array, stop: Array) -> _LoopState:
     """Take a step on each batch from index `start` up to `stop`. Batch 0 belongs to the run's step `first_step`.
 
-    The loop ends early if the guard gives up, or after a bad step in place. An index beyond `batches` reads the last
-    batch, so a single batch serves every step of full-batch training.
+    The loop ends early if the guard gives up, or after a bad step that updated the model in place. An index beyond
+    `batches` reads the last batch, so a single batch serves every step of full-batch training.
     """
     step = jax.jit(trainer.step)  # With `jit`, one trace serves both `eval_shape` and the loop.
     device_key = jax.random.fold_in(carry.key, lax.axis_index(AXIS))
@@ -69,7 +72,7 @@ def _loop(trainer: Trainer, carry: Carry, batches: PyTree, first_step: Array, st
 
 @functools.lru_cache(maxsize=4)  # The cache is small because each entry keeps alive any data that its loss closes over.
 def _compile(trainer: Trainer) -> tuple[jax.stages.Wrapped, Collector]:
-    """Return the jitted loop, and the collector that receives the failures of checks inside it."""
+    """Return the jitted loop, and the collector of the failures that `raise_if` and `warn_if` report inside it."""
 
     def run(*args: PyTree) -> _LoopState:
         return _loop(trainer, *args)
@@ -81,7 +84,11 @@ def _compile(trainer: Trainer) -> tuple[jax.stages.Wrapped, Collector]:
 
 
 def _should_update_in_place(carry: Carry) -> bool:
-    """Return whether the model is large, and all arrays but scalars start finite, as a step in place assumes."""
+    """Return whether the model is large, and the carry's arrays, scalars aside, are all finite.
+
+    A step in place cannot compare an array with its old value, so an infinity that was there from the start would make
+    every step bad.
+    """
     arrays = (np.asarray(x) for x in jax.tree.leaves(carry) if is_inexact(x) and x.ndim)
     return sum(x.size for x in carry.model.leaves) >= _IN_PLACE_PARAMETERS and all(np.isfinite(x).all() for x in arrays)
 
@@ -90,7 +97,8 @@ class DeviceLoop:
     """The compiled loop of a run that starts from `carry`.
 
     Attributes:
-        failures: The latest failure of each check inside the loss, such as an ODE solve's, with the most recent last.
+        failures: The latest failure of each `raise_if` or `warn_if` inside the loss, such as that of an ODE solve. The
+            most recent comes last.
     """
 
     def __init__(self, trainer: Trainer, carry: Carry):
@@ -126,7 +134,7 @@ class DeviceLoop:
             start, state = end, launch(carry, end, count)
 
     def _launch(self, batches: PyTree, first_step: int, carry: Carry, start: int, stop: int) -> _LoopState:
-        """Make one compiled call, and note the checks that failed in it."""
+        """Make one compiled call, and add the failures that were reported in it to `self.failures`."""
         with self.collector.collecting() as failures:
             state = self.compiled(carry, batches, np.uint32(first_step), np.int32(start), np.int32(stop))
             if self.collector.has_checks:
@@ -135,7 +143,7 @@ class DeviceLoop:
         return state
 
     def _roll_back(self, launch: Callable[..., _LoopState], before: Carry, start: int, state: _LoopState) -> _LoopState:
-        """If a call ended with a bad step in place, return its `state` with the arrays from before that step.
+        """Return a call's final `state`, with the last step undone if that step was bad and made in place.
 
         The call began at batch `start` with the carry `before`. The guard's counts still include the bad step.
         """

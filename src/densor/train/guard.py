@@ -1,9 +1,9 @@
 """The guard, which skips a step that produces a NaN or an infinity. Such a step is called *bad*.
 
-`apply_if_finite` is the guard as an optax transformation, with the counting of `optax.apply_if_finite`. optax checks
-only the gradient. This guard also checks the updates and the optimizer's new state, because a finite gradient can
-overflow inside the optimizer, and it records the name of the first leaf that failed. `fit` builds its own step from the
-same state and the same checks.
+`apply_if_finite` is the guard as an optax transformation. It counts bad steps as `optax.apply_if_finite` does, but
+optax checks only the gradient. This guard also checks the updates and the optimizer's new state, because a finite
+gradient can overflow inside the optimizer, and it records the name of the first leaf that failed. `fit` builds its own
+step from this file's `ApplyIfFiniteState` and `LeafCheck`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -22,7 +22,7 @@ from densor._common.pytrees import PyTree, is_array, is_inexact, named_leaves, s
 from densor._common.raising import raise_if
 
 # A leaf's name is stored as this many bytes, so that the guard's state is plain arrays whose shapes do not depend on
-# the model. The length is a judgement, and longer names lose their middle. It is part of the checkpoint format.
+# the model. Longer names lose their middle. The length was chosen by hand, and is part of the checkpoint format.
 _NAME_BYTES = 128
 
 
@@ -66,8 +66,8 @@ def apply_if_finite(
     Args:
         inner: Any optax transformation. Extra arguments of `update` are passed on to it.
         max_consecutive_errors: How many bad steps in a row to skip before giving up.
-        axis_name: An axis of `Parallel`, `shard_map`, `pmap` or `vmap`. A step that is bad anywhere on it is bad
-            everywhere.
+        axis_name: An axis of `Parallel`, `shard_map`, `pmap` or `vmap`. A step that is bad at one position along that
+            axis counts as bad at all of them.
         on_give_up: What to do after giving up: "apply" the bad step as optax does, "skip" it like the earlier ones,
             or "raise" `TrainingError`.
 
@@ -135,7 +135,10 @@ def count_step(state: ApplyIfFiniteState, good: Array, bad_leaf: Array) -> Apply
 
 
 def keep_if(accept: Array, new: PyTree, old: PyTree) -> PyTree:
-    """Return `new` if `accept` is true, and otherwise `old` converted to the types of `new`."""
+    """Return `new` if `accept` is true, and otherwise `old` converted to the dtypes of `new`.
+
+    A leaf that is not numeric always comes from `new`.
+    """
 
     def choose(x: Array, before: Array) -> Array:
         if x is before or not (is_array(x) or isinstance(x, int | float | complex)) or _is_float0(x):
@@ -160,14 +163,14 @@ def _check_structure(new: PyTree, old: PyTree) -> None:
         )
 
 
-def _raise_if_given_up(flag: Array, updates: PyTree, state: ApplyIfFiniteState) -> tuple[PyTree, ApplyIfFiniteState]:
-    """Raise `TrainingError` if `flag` is true, even in compiled code. The caller must use the returned values."""
+def _raise_if_given_up(gave_up: Array, updates: PyTree, state: ApplyIfFiniteState) -> tuple[PyTree, ApplyIfFiniteState]:
+    """Raise `TrainingError` if `gave_up` is true, even in compiled code. The caller must use the returned values."""
     evidence = (state.notfinite_count, state.bad_leaf_bytes)
-    failed = jnp.isnan(raise_if(flag, jnp.float32(0), _give_up_error, evidence))
-    # XLA drops a check that nothing depends on, and the caller may use only the updates or only the state. So both are
-    # made to depend on the check, in a way that changes neither value.
-    updates = jax.tree.map(lambda x: jnp.where(failed & flag, 0, x) if is_inexact(x) else x, updates)
-    count = jnp.maximum(state.notfinite_count, (failed & flag).astype(np.int32))
+    failed = jnp.isnan(raise_if(gave_up, jnp.float32(0), _give_up_error, evidence))
+    # XLA drops a `raise_if` whose result is unused, and the caller may use only the updates or only the state. So both
+    # are made to depend on `failed`. Neither changes, since after giving up the updates are 0 and the count is above 0.
+    updates = jax.tree.map(lambda x: jnp.where(failed & gave_up, 0, x) if is_inexact(x) else x, updates)
+    count = jnp.maximum(state.notfinite_count, (failed & gave_up).astype(np.int32))
     return updates, state._replace(notfinite_count=count)
 
 
@@ -220,6 +223,7 @@ def run_checks(checks: Sequence[LeafCheck], axis_name: Hashable | None = None) -
 
     With `axis_name`, a check passes only if it does so on every device of that axis.
     """
+    # This index means that no check failed. Inside `shard_map`, the cast gives both branches below the same type.
     past_end = vary_like(jnp.int32(len(checks)), [(check.value, check.before) for check in checks])
 
     def first_failure() -> Array:
@@ -236,13 +240,13 @@ def run_checks(checks: Sequence[LeafCheck], axis_name: Hashable | None = None) -
 
 
 def _quick_check(checks: Sequence[LeafCheck]) -> Array:
-    """Return true only if all the checks pass. False proves nothing, and calls for the exact checks.
+    """Return true only if all the checks pass. False may be a false alarm, so the exact checks must follow.
 
     A sum is finite only if all its terms are, and summing is several times cheaper than the exact checks.
     """
     good, total = jnp.array(True), jnp.float32(0)
     for check in checks:
-        if check.value.ndim == 0:  # Optimizers keep their deliberate infinities in scalars, so check those exactly.
+        if check.value.ndim == 0:  # Check scalars exactly: an optimizer may keep an infinity in one on purpose.
             good &= ~check.fails()
         else:
             sum_dtype = np.float32 if check.value.dtype.itemsize < 4 else None

@@ -1,11 +1,12 @@
 """The Python loop of `fit`, and the warnings and errors that it gives.
 
-Each iteration takes a chunk of batches and runs its steps in one compiled call. Between two calls the loop updates the
-progress bar, saves a checkpoint, calls the user's callback, and decides whether to go on. The length of the chunks
-adapts so that a call takes about `_SECONDS_PER_CALL`, and a chunk always ends where a callback or a checkpoint is due.
+Each iteration takes a *chunk*, a stack of consecutive batches, and runs its steps in one compiled call. Between two
+calls the loop updates the progress bar, saves a checkpoint, calls the user's callback, and decides whether to go on.
+The length of the chunks adapts so that a call takes about `_SECONDS_PER_CALL`, and a chunk never extends past a
+*pause*: the last step, or a step at which a callback or a checkpoint is scheduled.
 
-However a run ends, its finished steps are kept: in the result, or on the exception as its `result`. They are also saved
-if there is a checkpoint directory, unless the guard gave up.
+Whether `fit` returns or raises, the finished steps are kept: in the result, or in the exception's attribute `result`.
+They are also saved if there is a checkpoint directory, unless the guard gave up.
 """
 
 import contextlib
@@ -28,15 +29,15 @@ from densor.train.result import FitResult, RunState, StoredMetrics
 from densor.train.step import MAX_STEPS_PER_CALL, Record, Trainer
 from densor.train.storage import Storage
 
-# Both values are judgements. Longer calls would cost less overhead, but Ctrl-C and the bar wait for the current call.
-# Rarer checkpoints would cost less time, but a crash loses the work since the last one.
+# Both values were chosen by hand. Longer calls would cost less overhead, but Ctrl-C and the progress bar wait for the
+# current call. Rarer checkpoints would cost less time, but a crash loses the work since the last one.
 _SECONDS_PER_CALL = 0.25
 _SECONDS_PER_CHECKPOINT = 60
 
 
 @dataclasses.dataclass
 class HostLoop:
-    """The loop that takes `run` on to `steps` steps. The options are those of `fit`, and `bar` is a tqdm bar."""
+    """The loop that continues `run` up to step `steps`. The options are those of `fit`, and `bar` is a tqdm bar."""
 
     trainer: Trainer
     source: Source
@@ -84,8 +85,8 @@ class HostLoop:
         try:
             self._save_at_end()
         finally:
-            # An interrupt needs no exit notice. Either all processes agreed on it, or it is a second Ctrl-C, which must
-            # not wait for the others.
+            # After an interrupt the other processes are not told. Either all of them agreed on the interrupt, or it is
+            # a second Ctrl-C, which must not wait for them.
             if not interrupted:
                 self.processes.leave(failed=False)
         if interrupted:
@@ -107,7 +108,11 @@ class HostLoop:
             self._iterate()
 
     def _inspect_finished_run(self) -> None:
-        """Read the first batch if it is needed to take the data's fingerprint, or to learn the metrics' structure."""
+        """Complete a run that was loaded with no steps left, by reading its first batch if that is needed.
+
+        The batch gives a stream's fingerprint, to compare with the checkpoint's. It also lets the loss be traced, which
+        shows the tree structure of the metrics. A checkpoint stores only their names.
+        """
         run = self.run
         has_stored_metrics = isinstance(run.records().metrics, StoredMetrics)
         if has_stored_metrics or (run.fingerprint and not self.source.fingerprint):
@@ -135,7 +140,7 @@ class HostLoop:
         chunk = self.prefetched or self._take_chunk(self._steps_until_pause(self.run.step))
         self.prefetched = None
         self._update_fingerprint()
-        # The data may have ended or failed early in one process only, so all take the smallest length.
+        # The data may have ended or failed early in one process only, so every process uses the smallest length.
         chunk = chunk._replace(length=int(self.processes.all_gather(chunk.length).min()))
         if chunk.length:
             self._run_chunk(chunk)
@@ -167,12 +172,15 @@ class HostLoop:
         return self.sigint.is_set() or self.sigterm.is_set()
 
     def _take_chunk(self, count: int) -> Chunk:
-        """Read up to `count` batches. A signal cuts the reading short, but only in a run with one process."""
+        """Read up to `count` batches. A signal cuts the reading short, but only in a run with one process.
+
+        With several, a signal may reach one process alone, and their chunks must have the same length.
+        """
         should_stop = (lambda: False) if self.trainer.mesh.is_multi_process else self._is_signalled
         return self.source.take(min(count, self.max_chunk_length), should_stop)
 
     def _pause_intervals(self) -> list[int]:
-        """Return the intervals, in steps, at which a chunk must end for the last step, a callback or a checkpoint."""
+        """Return the periods, in steps, of the pauses. A chunk must end at every multiple of each period."""
         intervals = [self.steps]
         if self.callback:
             intervals.append(self.callback_every)

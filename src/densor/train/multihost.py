@@ -1,8 +1,8 @@
 """Agreement among the processes of a run on several hosts.
 
-Every process must make the same compiled calls in the same order, or the others wait for ever in a collective. So the
-processes take each decision together through an all-gather, and a process that stops early tells the others first. With
-one process, nothing here communicates.
+Every process must make the same compiled calls in the same order, or some will wait for ever in a collective. So the
+processes take each decision together through an all-gather, and before a process leaves the run, it sends the others an
+*exit notice* in one more all-gather. With one process, nothing here communicates.
 """
 
 import enum
@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 
 from densor._common.errors import TrainingError
 
-# Every message is padded to this many numbers, which is the most that any caller sends. With one length for all, a
-# process's exit notice matches whichever all-gather the others are blocked in.
+# A message of `ProcessGroup` is a status and then this many numbers, the most that any caller sends. Shorter messages
+# are padded, so that a process's exit notice matches whichever all-gather the others are blocked in.
 _MESSAGE_LENGTH = 3
 
 
@@ -33,7 +33,10 @@ def gather_integers(mesh: Mesh, numbers: list[int]) -> np.ndarray:
 
 
 def error_of_any_process(mesh: Mesh, error: Exception | None) -> Exception | None:
-    """Return this process's `error`, or else that of the first process that has one, or else None."""
+    """Return this process's `error`, or else that of the first process that has one, or else None.
+
+    This is a collective, so every process must call it.
+    """
     if not mesh.is_multi_process:
         return error
     pickled = b"" if error is None else pickle.dumps(error)
@@ -57,7 +60,7 @@ class _Status(enum.IntEnum):
 
 
 class ProcessGroup:
-    """The processes of one run of `fit`. The group is closed as soon as any of them leaves."""
+    """The processes of one run of `fit`. `is_closed` means that an exchange has ended the run, so no other follows."""
 
     def __init__(self, mesh: Mesh):
         self.mesh = mesh
@@ -89,7 +92,8 @@ class ProcessGroup:
     def is_lost_contact(self, error: BaseException) -> bool:
         """Return whether `error` is a failure on the devices, which probably means that another process has died.
 
-        In a function that has run before, JAX reports such a failure as a `ValueError` that starts with a status code.
+        JAX reports such a failure as a `JaxRuntimeError`, or, if the compiled function has run before, as a
+        `ValueError` whose message starts with a status code.
         """
         has_code = type(error) is ValueError and re.match(r"(UNKNOWN|INTERNAL|UNAVAILABLE|ABORTED): ", str(error))
         return self.mesh.is_multi_process and bool(has_code or isinstance(error, jax.errors.JaxRuntimeError))

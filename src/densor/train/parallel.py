@@ -1,11 +1,11 @@
 """`Parallel`, which runs one function on every device's shard of a batch, and the check that such calls do not nest.
 
 `Parallel` is `shard_map` under `jit`, made to behave like `vmap`. It turns off the check of varying axes (`check_vma`).
-With that check, `grad` inside the function would sum over the devices for a replicated value, which `vmap` does not do,
-and loops would need casts.
+With that check, a gradient with respect to a replicated value, taken inside the function, would be summed over the
+devices, which `vmap` does not do. The user's loops would also need casts to satisfy the check.
 
-Each `Parallel` owns a `Collector`, which is bound into its callbacks when they are lowered. So a failure on a device,
-such as that of an ODE solve, reaches only the call that caused it.
+Each `Parallel` owns a `raising.Collector`, to which the host callbacks in its compiled code report failures. So a
+failure on a device, such as that of an ODE solve, reaches only the call that caused it.
 """
 
 import contextlib
@@ -66,9 +66,9 @@ class Parallel:
         fn: Any function of pytrees. It may use collectives over `axis_name`. `grad` inside it gives the gradient of
             that device's shard.
         in_axes: As for `vmap`: the axis to split, or None to replicate, for all arguments or for each. Keyword
-            arguments are split along axis 0. A replicated typed key is folded with the device's index.
+            arguments are split along axis 0. The device's index is folded into a replicated typed key.
         reduce: "concat", "mean", "sum", "first" (for what is equal on all devices), or a function of the results
-            stacked along a new first axis. A tuple or dict of these treats each result in its own way.
+            stacked along a new first axis. A tuple or dict of these gives each result its own rule.
         devices: A list of devices, or a number of them. All by default.
         axis_name: The name for collectives.
 
@@ -129,7 +129,7 @@ class Parallel:
         users_mesh = sharding.mesh_in_use((args, kwargs))
         with sharding.internal_settings():
             results = self._call(*numbers_as_arrays((args, kwargs)))
-            if users_mesh is not None:  # JAX would refuse to combine arrays on our mesh with the user's.
+            if users_mesh is not None:  # JAX would refuse to combine results on `self._mesh` with the user's arrays.
                 results = jax.tree.map(lambda x: sharding.replicated_on(users_mesh, x), results)
         return results.combine()
 
@@ -146,11 +146,12 @@ class Parallel:
         axes = tuple(None if axis is None else axis % x.ndim for x, axis in arrays)
         packed = partition(jax.tree.unflatten(structure, leaves))
         packed = Partitioned(list(map(self._on_mesh, packed.leaves, axes)), packed.static)
-        # Threads take turns inside `collecting`. Tracing first lets the Python code of `fn` run without that lock.
+        # `collecting` holds a lock. Tracing first, which JAX caches, lets the Python code of `fn` run without it.
         self._compiled.trace(packed, axes)
         with self._collector.collecting() as failures:
             results = self._compiled(packed, axes)
-            has_checks = self._collector.has_checks  # If so, the call must end while failures are being collected.
+            # If `fn` holds a `raise_if` or a `warn_if`, the devices must finish while failures are being collected.
+            has_checks = self._collector.has_checks
             results = jax.tree.map(lambda x: sharding.place_and_wait(x, self._mesh, always_wait=has_checks), results)
         if self._collector.has_checks and not is_tracing():
             self._report(list(failures.values()))
@@ -202,7 +203,8 @@ class Parallel:
             return sharding.place(leaf, self._mesh, axis)
         if jax.typeof(leaf).sharding.mesh.explicit_axes:  # The tracer's type names another mesh.
             leaf = jax.device_put(leaf, sharding.sharding_along(self._mesh, None))
-        # Under `vmap` a traced array has more axes than it shows, so splitting it is left to `jit`.
+        # Under `vmap` the array behind a tracer has an extra axis, so `axis` may not be the one to split. The array is
+        # therefore not split here, and the compiled function splits it.
         return sharding.place_and_wait(leaf, self._mesh)
 
     def _run(self, arguments: Partitioned, axes: Axes) -> Partitioned:
@@ -272,7 +274,10 @@ def _apply_rule(rule: str | Callable[[PyTree], PyTree], root: str, stacked: PyTr
 
 
 class _Region(NamedTuple):
-    """A user's `function` that is being traced for every device, by the `api` "Parallel" or "fit", from `frame`."""
+    """The parallel call that is being traced: the user's `function`, and the `api`, which is "Parallel" or "fit".
+
+    `frame` is the stack frame that called `function`.
+    """
 
     function: Callable[..., PyTree]
     api: str
@@ -336,7 +341,7 @@ def _is_user_frame(frame: FrameType) -> bool:
 
 
 def _call_chain(frames: list[FrameType]) -> str:
-    """Return a chain such as `loss -> grad -> helper`. A long chain keeps its two ends."""
+    """Return a chain such as `loss -> grad -> helper`. The middle of a long chain is left out."""
     links: list[str] = []
     for frame in frames:
         name = frame.f_code.co_name

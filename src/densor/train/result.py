@@ -50,7 +50,7 @@ class FitResult:
 
 
 class StoredMetrics(NamedTuple):
-    """Metrics as a checkpoint stores them, by name. They become a pytree once tracing the loss shows its structure."""
+    """Metrics as a checkpoint stores them, by name. They become a pytree again once the loss has been traced."""
 
     by_name: dict[str, np.ndarray]
 
@@ -75,8 +75,8 @@ class RunState(NamedTuple):
     def advance(self, carry: Carry, records: Record, stride: int) -> "RunState":
         """Return the state after the steps in `records`, each of which moves the position by `stride`."""
         history = [*self.with_metrics_like(records).history, records]
-        # Merge the last two pieces until their lengths decrease, like the carries of a binary counter. This keeps the
-        # pieces few without copying the whole history after every call.
+        # Merge the last two pieces until the last is the shorter, as a binary counter merges equal powers of two. This
+        # keeps the pieces few without copying the whole history after every call.
         while len(history) > 1 and len(history[-1].loss) >= len(history[-2].loss):
             history[-2:] = [_concatenate(history[-2:])]
         count = len(records.loss)

@@ -37,7 +37,8 @@ def make_mesh(devices: Sequence[jax.Device] | int | None, axis_name: Hashable) -
 def mesh_in_use(tree: PyTree) -> Mesh | AbstractMesh | None:
     """Return the mesh that the user has set, or else the mesh of an array in `tree` that has explicit axes.
 
-    The mesh is abstract where JAX does not say which devices it has, as under `jit`.
+    Return None if there is neither. Where JAX does not reveal the devices, as under `jit`, the mesh is an
+    `AbstractMesh`.
     """
     if not jax.sharding.get_abstract_mesh().empty:
         return jax.sharding.get_abstract_mesh() if is_tracing() or concrete_mesh().empty else concrete_mesh()
@@ -53,8 +54,9 @@ def internal_settings() -> Iterator[None]:
     """Suspend the user's JAX settings that would keep `fit` and `Parallel` from working.
 
     Both make a mesh of their own, so the user's mesh is unset. Moving data to the devices and results back is their
-    job, so no transfer guard applies. Both always compile, because under `disable_jit` JAX reuses the code of each
-    operation, with its callbacks, in all calls of `shard_map`. An error could then reach the wrong caller.
+    job, so no transfer guard applies. Both always compile. Under `disable_jit`, `shard_map` compiles each operation
+    separately, and every later call reuses that code. The callbacks in it report to the `raising.Collector` of the
+    first call, so an error could reach the wrong caller.
     """
     with without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
         yield
@@ -114,11 +116,11 @@ def map_key_data(function: Callable[[Array], Array], keys: Array | np.ndarray) -
 
 
 def place_and_wait(array: Array, mesh: Mesh, always_wait: bool = False) -> Array:
-    """Move `array` to `mesh` if it is elsewhere, and wait for its value if queuing more work behind it is unsafe.
+    """Replicate `array` on `mesh` if it is elsewhere, and wait for its value if queuing more work behind it is unsafe.
 
     XLA's CPU runtime deadlocks, and 40 s later ends the process, once about 32 calls are queued behind one that has a
-    collective. A plain training loop gets there at once. So on several CPU devices this waits for the array. With
-    `always_wait` it waits on any devices.
+    collective. A Python loop that reads no results soon queues that many. So on several CPU devices this waits for the
+    array. With `always_wait` it waits on any devices.
 
     This is a JAX primitive so that it also acts under `grad` and `vmap`, and on the cotangent in a backward pass. Under
     `jit` it does nothing.
@@ -143,7 +145,7 @@ mlir.register_lowering(_place_and_wait_p, lambda ctx, array, **_: [array])
 
 
 class BatchLeaf(NamedTuple):
-    """A leaf that is to be split along `axis`, with its name for error messages. It may turn out to be no array."""
+    """A leaf that is to be split along `axis`, with its name for error messages. `common_size` checks its type."""
 
     name: str
     value: Any

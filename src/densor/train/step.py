@@ -32,8 +32,9 @@ from densor.train.parallel import parallel_region
 
 AXIS = "batch"  # The name of the mesh axis, which a user's loss may pass to collectives.
 
-# The most steps in one compiled call, and so the length of its buffers of keys and records. The value is a judgement.
-# A larger one spreads the cost of a call over more steps of a small model, but every call makes keys for all of them.
+# The most steps in one compiled call, and so the length of its buffers of keys and records. It was chosen by hand. A
+# larger value spreads the cost of a call over more steps of a small model, but every call makes this many keys, however
+# few steps it takes.
 MAX_STEPS_PER_CALL = 512
 
 
@@ -88,7 +89,7 @@ def _with_params(model: PyTree, params: PyTree) -> PyTree:
 class Trainer:
     """Everything that a compiled step depends on, apart from the types of its arrays.
 
-    It is the key of the cache of compiled code. With `in_place`, a step keeps its new values even if they are not
+    Compiled loops are cached by this object. With `in_place`, a step keeps its new values even if they are not
     finite, and the caller must roll the step back.
     """
 
@@ -122,7 +123,8 @@ class Trainer:
             *guard.changed_leaf_checks("model", new_model, model),
         ]
         if self.in_place:
-            # The old arrays are known to be finite, and reading them here would keep XLA from reusing their memory.
+            # Compare only scalars with their old values. The other old arrays are known to be finite, and reading them
+            # here would keep XLA from reusing their memory.
             checks = [check._replace(before=None) if check.value.ndim else check for check in checks]
         good, bad_leaf = guard.run_checks(checks)  # The values are equal on all devices, so this needs no collective.
         new_guard = carry.guard._replace(inner_state=new_opt_state)
@@ -135,7 +137,8 @@ class Trainer:
         form = "loss_fn(model, state, batch, key)" if self.has_state else "loss_fn(model, batch, key)"
 
         def local_loss(params: PyTree) -> tuple[Array, PyTree]:
-            # The loss gets new containers, so that if it assigns to them, the old values remain to compare with.
+            # The loss gets copies of the model's and the state's containers. If it assigns into those, the originals
+            # keep the old values, which are compared with the new ones later.
             local_model, local_state = _with_params(model, params), jax.tree.map(_local_state_leaf, state)
             args = (local_model, local_state, batch, key) if self.has_state else (local_model, batch, key)
             with parallel_region(self.loss_fn, "fit"):
@@ -165,7 +168,8 @@ class Trainer:
 def _local_state_leaf(leaf: Array) -> Array:
     """Make a random key in the state differ between devices. Other leaves are returned as they are.
 
-    The first device keeps the key unchanged, because its new state is the one that the next step gets.
+    The next step gets the first device's new state. That device's key is left unchanged, so the key in the state
+    advances only as the loss advances it.
     """
     if not is_key(leaf):
         return leaf
@@ -180,7 +184,7 @@ def _synchronize(new: Array, old: Array) -> Array:
 
 
 def _warn_if_mutated(model: PyTree, original: PyTree) -> None:
-    """Warn if the loss has assigned to an attribute of the model, since `fit` loses such a change.
+    """Warn if the loss has replaced an array in an attribute of the model, since `fit` loses such a change.
 
     Flax's nnx layers do this with their batch statistics and random counters.
     """
@@ -198,7 +202,8 @@ def _warn_if_mutated(model: PyTree, original: PyTree) -> None:
 def _line_search_objective(evaluate: Callable[[PyTree], _Evaluation]) -> Callable[[PyTree], Array]:
     """Return the whole batch's loss as a function of the parameters, for optimizers with a line search.
 
-    Plain `grad` of that loss would give each device a different gradient, so a custom rule supplies the summed one.
+    Plain `grad` of that loss would see only this device's shard, and the devices' line searches would disagree. So a
+    custom rule supplies the gradient that is summed over the devices.
     """
 
     @jax.custom_jvp
@@ -237,7 +242,7 @@ def _as_metrics(metrics: PyTree) -> PyTree:
 
 
 def _as_state(new: PyTree, old: PyTree) -> PyTree:
-    """Convert the new state to the types of the old one, since the types in a compiled loop cannot change."""
+    """Check the new state and cast it to the old one's dtypes, since the types in a compiled loop cannot change."""
     after, before = partition(numbers_as_arrays(new, (int, float, complex))), partition(old)
     if after.static != before.static:
         raise TypeError(

@@ -5,7 +5,7 @@
         arrays/         an Orbax checkpoint of a flat dict
 
 A folder is written under a hidden name and then renamed, and it gets a hidden name again before it is deleted. So after
-a crash at any moment, every visible folder is complete. Only the run that holds the lock on `densor.lock` writes. The
+a crash at any moment, every `step-*` folder is complete. Only the run that holds the lock on `densor.lock` writes. The
 lock is the operating system's, so it is released when its process ends, even by `kill -9`.
 """
 
@@ -32,8 +32,8 @@ _NUM_KEPT = 2  # Keeping the previous checkpoint too leaves one to fall back on 
 _MANIFEST = "manifest.json"
 _PARTIAL_PREFIX = ".densor-partial-"
 _LOCK = "densor.lock"
-# A URL may have only one slash, because pathlib turns "gs://bucket" into "gs:/bucket". Its scheme needs two letters or
-# more, because one letter would be a drive on Windows.
+# One slash after the colon is enough to mark a URL, because pathlib turns "gs://bucket" into "gs:/bucket". The scheme
+# needs two letters or more, because one letter would be a drive on Windows.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(::[A-Za-z0-9+._-]+)*:[/\\]")
 
 
@@ -153,7 +153,7 @@ class Storage:
         return self.directory / f"{_PARTIAL_PREFIX}{uuid.uuid4().hex}"
 
     def _prune(self) -> None:
-        """Delete all but the newest checkpoints, sparing any folder that is damaged or belongs to another model."""
+        """Delete all but the `_NUM_KEPT` newest checkpoints, sparing any that is damaged or of another model."""
         *older, newest = self.folders()
         leaves = json.loads((newest / _MANIFEST).read_text("utf-8"))["notes"]["leaves"]
         for folder in older[: 1 - _NUM_KEPT]:
@@ -193,7 +193,7 @@ def _checkpointer() -> Any:
         import orbax.checkpoint as ocp
     except ImportError:
         raise ImportError("`checkpoint_dir` needs Orbax: pip install orbax-checkpoint") from None
-    # Each process acts alone, since it has all of every array. Otherwise Orbax would wait for the others.
+    # Every process has all of every array, so it can act alone. By default, Orbax would wait for the other processes.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"p{me}")
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
