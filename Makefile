@@ -1,10 +1,15 @@
 # The targets make their own virtual environments, with only what they need.
 PYTHON ?= python3
-LATEST_PYTHON ?= python3.13
+# jax 0.12 needs Python 3.12 or later. Each candidate is run, because a pyenv shim can exist and still fail.
+CANDIDATES = $(PYTHON) python3.13 python3.14 python3.12 $$(ls -r "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.*/bin/python)
+NEW_ENOUGH = -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))'
+LATEST_PYTHON ?= $(shell exec 2>/dev/null; for p in $(CANDIDATES); do "$$p" $(NEW_ENOUGH) && echo "$$p" && break; done)
+NO_PYTHON = jax 0.12 needs Python 3.12 or later, and none was found. Install one, or name it with LATEST_PYTHON=
+INTERPRETER = $(PYTHON)
 EXTRA =
 PINS =
 
-.PHONY: demo tour test test-latest check-install bench bench-latest gpu clean
+.PHONY: demo tour test test-latest check-install bench bench-latest bench-oldest gpu clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -26,12 +31,13 @@ check-install:
 	PYTHON=$(PYTHON) .ci/check-install wheel
 	PYTHON=$(PYTHON) .ci/check-install git
 
-bench: .venv-bench/installed
-	.venv-bench/bin/python -m benchmarks $(SECTIONS)
+bench: .venv-bench-latest/installed
+	.venv-bench-latest/bin/python -m benchmarks $(SECTIONS)
 
-bench-latest: .venv-latest/installed
-	.venv-latest/bin/python -m pip install --quiet --disable-pip-version-check blackjax diffrax numpyro 'jax==0.12.*'
-	.venv-latest/bin/python -m benchmarks $(or $(SECTIONS),ode stiff mcmc)
+bench-latest: bench
+
+bench-oldest: .venv-bench-oldest/installed
+	.venv-bench-oldest/bin/python -m benchmarks $(or $(SECTIONS),ode)
 
 # The driver is looked for first, because the environment takes several gigabytes.
 gpu:
@@ -39,13 +45,14 @@ gpu:
 	$(MAKE) .venv-gpu/installed
 	.venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
 
-.venv-test/installed .venv-bench/installed: PINS = 'jax==0.10.2'
-.venv-latest/installed: PYTHON = $(LATEST_PYTHON)
+.venv-test/installed .venv-bench-oldest/installed: PINS = 'jax==0.10.2'
+.venv-latest/installed .venv-bench-latest/installed: PINS = 'jax==0.12.*'
+.venv-latest/installed .venv-bench-latest/installed: INTERPRETER = $(or $(LATEST_PYTHON),$(error $(NO_PYTHON)))
 .venv-latest/installed: EXTRA = test
-.venv-latest/installed: PINS = 'jax==0.12.*'
+.venv-bench-latest/installed .venv-bench-oldest/installed: EXTRA = bench
 .venv-gpu/installed: EXTRA = gpu-check
 .venv-%/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(INTERPRETER) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(or $(EXTRA),$*)]' $(PINS)
 	touch $@
 

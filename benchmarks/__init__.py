@@ -1,1 +1,1 @@
-"""densor beside its peers. Run `python -m benchmarks [section ...]` on an idle machine."""
+"""Benchmarks of densor against its peers. Run `python -m benchmarks [section ...]` on an idle machine."""

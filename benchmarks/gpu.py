@@ -1,7 +1,7 @@
 """Run the whole test suite and the benchmarks on a GPU, and end with one table.
 
-Each part is a process of its own, so a crash ends only that part, and this one never holds the card. The exit status is
-1 if a test or a section failed. A missed target is only reported, since most are set for a CPU.
+Each part runs in a process of its own, so that a crash ends only that part and this process never holds the card. The
+exit status is 1 if a test failed or a benchmark section crashed.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from benchmarks.sections import SECTIONS
 
 ROOT = Path(__file__).parent.parent
 SETTINGS = {
-    "DENSOR_CUDA": "1",  # whatever the shell says, and with a warning if the card is too old
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the card
-    "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # or references and peers would round their factors to 11 bits
+    "DENSOR_CUDA": "1",  # This overrides the shell, and warns if the card is too old.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes use the card at once.
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # Otherwise references and peers round their factors to 11 bits.
     "PYTHONUNBUFFERED": "1",
 }
 PROBE = "import jax; d = jax.devices(); print(d[0].platform, f'jax {jax.__version__} on {len(d)} x {d[0].device_kind}')"
@@ -33,10 +33,12 @@ REFUSAL = """JAX sees no GPU here, so nothing was run.
 Check that `nvidia-smi` shows one, that jax[cuda13] is installed, and that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES
 do not hide it. To try this command on a CPU, add --rehearse."""
 REHEARSED_TESTS, REHEARSED_SECTIONS = ["tests/test_gpu_lowering.py"], ["cuda", "shortcuts", "latency"]
-TEST_HOURS, SECTION_HOURS = 4, 0.5  # after which a part is taken to hang
+TEST_HOURS, SECTION_HOURS = 4, 0.5  # A part that takes longer is assumed to hang, and is killed.
 
 
 class Outcome(NamedTuple):
+    """A row of the final table."""
+
     part: str
     result: str
     details: str = ""
@@ -48,6 +50,7 @@ def environment() -> dict[str, str]:
 
 
 def find_device(rehearse: bool) -> str:
+    """Describe JAX's devices. Exit if they are not GPUs, unless this is a rehearsal."""
     probe = subprocess.run([sys.executable, "-c", PROBE], env=environment(), capture_output=True, text=True)
     platform, _, description = probe.stdout.strip().rpartition("\n")[2].partition(" ")
     if probe.returncode or (platform != "gpu" and not rehearse):
@@ -56,12 +59,12 @@ def find_device(rehearse: bool) -> str:
 
 
 def run(arguments: list[str], log: Path, hours: float) -> tuple[int, str]:
-    """The exit status and the output of a Python module. The output is also shown as it comes, and saved."""
+    """Run a Python module, and return its exit status and output. The output is also shown as it comes, and saved."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
     command = [sys.executable, "-m", *arguments]
     with subprocess.Popen(command, cwd=ROOT, env=environment(), start_new_session=True, **pipes) as child:
 
-        def end() -> None:  # with its own children, which would keep the card's memory
+        def end() -> None:  # Kill its children too, since they would keep the card's memory.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
 
@@ -79,18 +82,23 @@ def run(arguments: list[str], log: Path, hours: float) -> tuple[int, str]:
     return child.returncode, log.read_text("utf-8")
 
 
-def crash(status: int, output: str) -> str:
+def describe_crash(status: int, output: str) -> str:
+    """Say in one line why a process failed."""
     if status < 0:
         return "killed: out of time or memory" if status == -signal.SIGKILL else f"ended by signal {-status}"
     lines = output.strip().splitlines() or [f"exit status {status}"]
     errors = [line for line in lines if re.match(r"[\w.]+(Error|Exception)\b", line)]
-    return (errors or lines)[-1][:160]
+    verdicts = [line for line in lines if line.startswith("The section FAILED")]
+    return (errors or verdicts or lines)[-1][:160]
 
 
 def package_of(case: ElementTree.Element) -> str:
-    """A file that cannot be imported has its module as its name, and no class."""
-    found = re.match(r"tests\.(?!test_)(\w+)", case.get("classname") or case.get("name", ""))
-    return found[1] if found else "compiler and the rest"
+    """Return the folder of tests/ that holds a test case.
+
+    pytest reports a file that cannot be imported as a case with no class name, whose name is that of the module.
+    """
+    match = re.match(r"tests\.(?!test_)(\w+)", case.get("classname") or case.get("name", ""))
+    return match[1] if match else "top level"
 
 
 def count_tests(report: Path) -> list[Outcome]:
@@ -117,27 +125,17 @@ def run_tests(paths: list[str], workers: int, logs: Path) -> list[Outcome]:
     status, output = run(["pytest", *options, *paths], logs / "tests.log", TEST_HOURS)
     outcomes = count_tests(report) if report.exists() else []
     if status not in (0, 1) or (status and not any(outcome.failed for outcome in outcomes)):
-        outcomes.append(Outcome("tests", "FAILED", f"pytest did not finish: {crash(status, output)}", True))
+        outcomes.append(Outcome("tests", "FAILED", f"pytest did not finish: {describe_crash(status, output)}", True))
     return outcomes
 
 
-def missed_targets(output: str) -> list[str]:
-    """For each, the first cell of its row, if it has one, and the target."""
-    return [
-        f"{line.split('|')[1].strip()} ({target.strip()})" if line.startswith("|") else target.strip()
-        for line in output.splitlines()
-        for target in re.findall(r"([^|:]*): MISSED", line)
-    ]
-
-
 def judge_section(name: str, status: int, output: str) -> Outcome:
-    part, missed = f"benchmark: {name}", missed_targets(output)
-    notes = [f"MISSED: {'; '.join(missed)}"] * bool(missed) + re.findall(r"^Not measured: .*", output, re.MULTILINE)
+    part, notes = f"benchmark: {name}", re.findall(r"^Not measured: .*", output, re.MULTILINE)
     if status:
-        return Outcome(part, "FAILED", ". ".join([crash(status, output), *notes]), True)
+        return Outcome(part, "FAILED", ". ".join([describe_crash(status, output), *notes]), True)
     if skipped := re.search(r"^Skipped: (.*)", output, re.MULTILINE):
         return Outcome(part, "skipped", skipped[1])
-    return Outcome(part, "ran", ". ".join(notes) or "no target missed")
+    return Outcome(part, "ran", ". ".join(notes))
 
 
 def run_section(name: str, logs: Path) -> Outcome:

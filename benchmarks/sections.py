@@ -1,4 +1,4 @@
-"""The sections by name. Each is imported only when it runs, so one does not need another's peers."""
+"""The list of benchmark sections. A section is imported only when it runs, so it needs only its own peers."""
 
 import importlib
 import importlib.util
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 
 class Section(NamedTuple):
+    """A function that prints one or more tables."""
+
     module: str
     function: str
     peers: tuple[str, ...] = ()  # the packages that it imports on any device
-    not_on_gpu: str = ""  # the reason, if it is left out there
+    not_on_gpu: str = ""  # why `make gpu` leaves it out, if it does
 
     def missing(self) -> list[str]:
         return [name for name in self.peers if importlib.util.find_spec(name) is None]
@@ -24,26 +26,26 @@ class Section(NamedTuple):
 SECTIONS = {
     "cuda": Section("kernels.cuda", "against_peers"),
     "instructions": Section("kernels.instructions", "per_term"),
-    "logsumexp": Section("kernels.log_sums", "against_peers", (), "its peers are tuned for a CPU; see `cuda`"),
-    "shortcuts": Section("kernels.log_sums", "shortcuts", (), "they belong to the `cpu` back end"),
-    "axes": Section("kernels.log_sums", "along_each_axis"),
-    "memory": Section("kernels.costs", "memory"),
-    "assorted": Section("kernels.assorted", "against_numpy_style"),
-    "latency": Section("kernels.costs", "latency"),
-    "sinkhorn": Section("transport.races", "iterations", ("ott",)),
-    "converged-clouds": Section("transport.races", "converged_clouds", ("ott",)),
-    "converged-grids": Section("transport.races", "converged_grids", ("ott",)),
-    "full-size": Section("transport.full_size", "divergences"),
-    "ode": Section("ode.races", "nonstiff", ("diffrax",)),
-    "control": Section("ode.races", "error_control", ("diffrax",)),
-    "stiff": Section("ode.races", "stiff", ("diffrax",)),
-    "long": Section("ode.races", "long_gradients", ("diffrax",), "a million tiny steps would time only the launches"),
+    "logsumexp": Section("kernels.logsumexp", "against_peers", (), "its peers are tuned for a CPU; see `cuda`"),
+    "dimensions": Section("kernels.logsumexp", "in_many_dimensions", (), "its peers are tuned for a CPU"),
+    "shortcuts": Section("kernels.logsumexp", "shortcuts", (), "they belong to the `cpu` back end"),
+    "axes": Section("kernels.logsumexp", "along_each_axis"),
+    "memory": Section("kernels.overheads", "memory"),
+    "everyday": Section("kernels.everyday", "against_jax_numpy"),
+    "latency": Section("kernels.overheads", "latency"),
+    "sinkhorn": Section("transport.speed", "iterations", ("ott",)),
+    "converged-clouds": Section("transport.speed", "converged_clouds", ("ott",)),
+    "converged-grids": Section("transport.speed", "converged_grids", ("ott",)),
+    "full-size": Section("transport.speed", "full_size"),
+    "ode": Section("ode.speed", "small_system", ("diffrax",)),
+    "neural-ode": Section("ode.speed", "neural_fields", ("diffrax",)),
+    "stiff": Section("ode.speed", "stiff", ("diffrax",)),
+    "long": Section("ode.speed", "long_gradients", ("diffrax",), "a million tiny steps would time only the launches"),
     "diagrams": Section("ode.diagrams", "draw", ("diffrax", "matplotlib"), "tiny solves would time only the launches"),
-    "train": Section("training", "against_a_loop"),
-    "tracing": Section("mcmc.races", "tracing_again"),
-    "mcmc": Section("mcmc.races", "against_jax_samplers", ("blackjax", "numpyro")),
-    "gradients": Section("mcmc.races", "against_nutpie", ("nutpie",), "its counts do not depend on the device"),
     "flows": Section("flows", "against_diffrax", ("diffrax",)),
-    "learning": Section("flows", "quality"),
+    "learning": Section("flows", "learning"),
     "endurance": Section("flows", "endurance"),
+    "mcmc": Section("mcmc.speed", "against_jax_samplers", ("blackjax", "diffrax", "numpyro")),
+    "gradients": Section("mcmc.speed", "against_nutpie", ("diffrax", "nutpie"), "its counts are the same on a CPU"),
+    "train": Section("training", "against_hand_written"),
 }

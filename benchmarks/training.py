@@ -1,4 +1,4 @@
-"""`fit` against a Python loop over a hand-written, guarded `shard_map` step."""
+"""Time `fit` against a hand-written `shard_map` step with optax's NaN guard, in a Python loop and in a `scan`."""
 
 import itertools
 
@@ -9,10 +9,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import densor as dn
-from benchmarks.measure import best_times, duration, header, in_new_process, on_gpu, row, verdict
+from benchmarks.measure import best_times, duration, header, in_new_process, on_gpu, ratio, row
 
-# The widths of the layers, the batch size, the steps in one timed run, and the least speed-up.
-MODELS = [((256, 880, 880, 1), 256, 100, 1 / 1.1), ((8, 27, 27, 1), 32, 5000, 2)]
+# Each model has the widths of its layers, a batch size, and the number of steps in one timed run.
+MODELS = [((256, 880, 880, 1), 256, 96), ((8, 27, 27, 1), 32, 4800)]
 BATCHES = 16
 
 
@@ -30,55 +30,69 @@ def loss(layers, batch, key=None):
 
 
 def hand_written(layers, data, inner, steps):
-    """The loop at its best: batches wait on the devices, buffers are donated, and it seldom waits."""
+    """Return two ways to train: a Python loop over a jitted step, and a jitted `scan` over all the steps.
+
+    In both, the batches are already on the devices, the buffers are donated, and no loss is read back.
+    """
     mesh = Mesh(np.array(jax.devices()), ("batch",))
-    whole, split = PartitionSpec(), PartitionSpec("batch")
+    replicated, split, stacked_split = PartitionSpec(), PartitionSpec("batch"), PartitionSpec(None, "batch")
     optimizer = optax.apply_if_finite(inner, 10)
 
-    def step(layers, state, batch):
+    def step(carry, batch):
+        layers, state = carry
         value, gradient = jax.lax.pmean(jax.value_and_grad(loss)(layers, batch), "batch")
         updates, state = optimizer.update(gradient, state, layers)
-        return optax.apply_updates(layers, updates), state, value
+        return (optax.apply_updates(layers, updates), state), value
 
-    step = jax.shard_map(step, mesh=mesh, in_specs=(whole, whole, split), out_specs=whole, check_vma=False)
-    step = jax.jit(step, donate_argnums=(0, 1))
-    batches = jax.device_put(list(zip(*(np.split(x, BATCHES) for x in data), strict=True)), NamedSharding(mesh, split))
+    def all_steps(carry, stacked):
+        return jax.lax.scan(lambda carry, n: step(carry, [x[n] for x in stacked]), carry, jnp.arange(steps) % BATCHES)
 
-    def run():
-        model, state = jax.device_put(
-            jax.tree.map(jnp.copy, (layers, optimizer.init(layers))), NamedSharding(mesh, whole)
-        )
+    def compiled(function, data_spec):
+        specs = {"in_specs": (replicated, data_spec), "out_specs": replicated}
+        return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=False, **specs), donate_argnums=0)
+
+    def start():
+        return jax.device_put(jax.tree.map(jnp.copy, (layers, optimizer.init(layers))), NamedSharding(mesh, replicated))
+
+    jitted_step, jitted_scan = compiled(step, split), compiled(all_steps, stacked_split)
+    stacked = [x.reshape(BATCHES, -1, x.shape[1]) for x in data]
+    batches = jax.device_put(list(zip(*stacked, strict=True)), NamedSharding(mesh, split))
+    stacked = jax.device_put(stacked, NamedSharding(mesh, stacked_split))
+
+    def by_loop():
+        carry = start()
         for n in range(steps):
-            model, state, value = step(model, state, batches[n % BATCHES])
-            if mesh.size > 1 and n % BATCHES == 0:  # XLA's CPU runtime deadlocks once 32 such calls are queued
+            carry, value = jitted_step(carry, batches[n % BATCHES])
+            if mesh.size > 1 and n % BATCHES == 0:  # XLA's CPU runtime deadlocks once 32 such calls are queued.
                 value.block_until_ready()
+        return carry[0]
+
+    def by_scan():
+        (model, _), _ = jitted_scan(start(), stacked)
         return model
 
-    return run
+    return by_loop, by_scan
 
 
-def race(widths, batch_size, steps, devices):
+def _print_row(widths, batch_size, steps, devices):
     jax.config.update("jax_num_cpu_devices", devices)
     x = np.random.default_rng(0).standard_normal((BATCHES * batch_size, widths[0]), np.float32)
     data, layers, inner = (x, np.sin(x[:, :1])), mlp(widths), optax.adam(1e-3)
 
-    def ours():
-        key = jax.random.key(0)
-        return dn.train.fit(
-            loss, layers, data, inner, key=key, steps=steps, batch_size=batch_size, progress=False
-        ).model
+    def by_fit():
+        options = {"key": jax.random.key(0), "steps": steps, "batch_size": batch_size, "progress": False}
+        return dn.train.fit(loss, layers, data, inner, **options).model
 
-    theirs = hand_written(layers, data, inner, steps)
-    times = best_times([ours, theirs], rounds=4)
+    runs = [by_fit, *hand_written(layers, data, inner, steps)]
+    times = best_times(runs, rounds=2)
     size = sum(x.size for x in jax.tree.leaves(layers))
-    return size, jax.device_count(), [t / steps for t in times], [float(loss(run(), data)) for run in (ours, theirs)]
+    losses = ", ".join(f"{loss(run(), data):.1e}" for run in runs)
+    step_times = (duration(seconds / steps) for seconds in times)
+    row(f"{size:,}", str(jax.device_count()), *step_times, ratio(min(times[1:]) / times[0]), losses)
 
 
-def against_a_loop():
-    header("parameters", "devices", "a step of `fit`", "by hand", "speed-up", "target", "final losses")
-    virtual = (1,) if on_gpu() else (1, 2, 8)  # CPU devices, which a run on GPUs does not use
-    for (widths, batch_size, steps, target), devices in itertools.product(MODELS, virtual):
-        size, count, (ours, theirs), losses = in_new_process(race, widths, batch_size, steps, devices)
-        ratio = theirs / ours
-        cells = (f"{size:,}", str(count), duration(ours), duration(theirs), f"{ratio:.2f}")
-        row(*cells, verdict(ratio, at_least=round(target, 2)), ", ".join(f"{x:.1e}" for x in losses))
+def against_hand_written():
+    header("parameters", "devices", "a step of `fit`", "Python loop", "`scan`", "speed-up on the best", "final losses")
+    cpu_devices = (1,) if on_gpu() else (1, 2)  # A run on GPUs does not use these virtual devices.
+    for model, devices in itertools.product(MODELS, cpu_devices):
+        in_new_process(_print_row, *model, devices)

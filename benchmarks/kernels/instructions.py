@@ -1,4 +1,4 @@
-"""The instructions in the inner loops of the CUDA kernels, as NVIDIA's assembler makes them. This needs no GPU."""
+"""Count the machine instructions in the inner loops of the CUDA kernels, with NVIDIA's assembler and no GPU."""
 
 import collections
 import importlib.util
@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import densor as dn
-from benchmarks.kernels.log_sums import CLOUD, CONV
+from benchmarks.kernels.logsumexp import CLOUD, CONV
 from benchmarks.measure import header, row
 from densor.runtime import ptx_launch
 
@@ -23,18 +23,18 @@ ARCHITECTURES = ("sm_80", "sm_90")
 
 
 class Assembled(NamedTuple):
-    report: str  # of ptxas
-    code: str
+    report: str  # what ptxas printed
+    code: str  # the disassembly, if it was asked for
 
 
 def tool(name: str) -> Path | None:
-    """A program from one of NVIDIA's wheels, which do not exist for macOS."""
+    """Return the path of a program in NVIDIA's wheels, or None if it is not installed, as on macOS."""
     spec = importlib.util.find_spec("nvidia")
     folders = spec.submodule_search_locations or () if spec else ()
     return next((path for folder in folders for path in sorted(Path(folder).glob(f"*/bin/{name}"))), None)
 
 
-def _run(name: str, *arguments: Any) -> str:
+def _run(name: str, *arguments: str | Path) -> str:
     done = subprocess.run([tool(name) or name, *arguments], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{name} failed: {done.stderr}")
@@ -49,8 +49,8 @@ def assemble(ptx: str, architecture: str, disassemble: bool = False) -> Assemble
         return Assembled(report, _run("nvdisasm", "-c", binary) if disassemble else "")
 
 
-def kernels_of(function: Callable[..., Any], *shapes: tuple[int, ...]) -> list[str]:
-    """The PTX of each kernel that a function of float32 arrays launches."""
+def kernels_of(function: Callable[..., object], *shapes: tuple[int, ...]) -> list[str]:
+    """Return the PTX of each kernel that a function of float32 arrays launches."""
     with mock.patch.object(ptx_launch, "call", wraps=ptx_launch.call) as call:
         traced = jax.jit(lambda *args: function(*args)).trace(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes))
         traced.lower(lowering_platforms=("cuda",))
@@ -66,7 +66,7 @@ def headline_kernels() -> Iterator[tuple[str, str]]:
 
 
 def _inner_loop(code: str) -> list[str]:
-    """The instructions of the shortest loop that has an exponential in it."""
+    """Return the instructions of the shortest loop that has an exponential in it."""
     lines = re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4}\*/\s+(.*?);", code, re.MULTILINE)
     labels = {label: n for n, (label, _) in enumerate(lines) if label}
     jumps = ((n, re.search(r"BRA.*\((\.L_x_\d+)\)", text)) for n, (_, text) in enumerate(lines))
@@ -75,7 +75,7 @@ def _inner_loop(code: str) -> list[str]:
 
 
 def _usual_path(code: str) -> list[str]:
-    """That loop, without the block that a forward branch skips: there a logsumexp moves its shift."""
+    """Return the inner loop without the rarely taken branch in which a logsumexp updates its shift."""
     loop = _inner_loop(code)
     start, stop = (next((n for n, text in enumerate(loop) if name in text), None) for name in ("BRA", "BSYNC"))
     return loop[: start + 1] + loop[stop:] if start and stop and start < stop else loop
@@ -87,14 +87,14 @@ def _counted(instructions: Sequence[str]) -> collections.Counter:
 
 def per_term() -> None:
     if not (tool("ptxas") and tool("nvdisasm")):
-        print("NVIDIA's ptxas and nvdisasm are not installed.")
+        print("Skipped: NVIDIA's ptxas and nvdisasm are not installed.")
         return
     header("kernel", "for", "instructions a term", "when the shift moves", "shared loads", "registers", "local memory")
     for name, ptx in headline_kernels():
         for architecture in ARCHITECTURES:
             report, code = assemble(ptx, architecture, disassemble=True)
-            usual, whole = _counted(_usual_path(code)), _counted(_inner_loop(code))
-            terms = usual["MUFU"]  # one ex2 each
-            counts = [f"{count / terms:.1f}" for count in (usual.total(), whole.total(), usual["LDS"])]
+            usual, full = _counted(_usual_path(code)), _counted(_inner_loop(code))
+            terms = usual["MUFU"]  # Each term takes one ex2.
+            counts = [f"{count / terms:.1f}" for count in (usual.total(), full.total(), usual["LDS"])]
             registers, local = (re.search(rf"(\d+) {what}", report)[1] for what in ("registers", "bytes stack frame"))
-            row(name, architecture, counts[0], counts[1] * (usual != whole), counts[2], registers, f"{local} B")
+            row(name, architecture, counts[0], counts[1] if usual != full else "", counts[2], registers, f"{local} B")

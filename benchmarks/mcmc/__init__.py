@@ -1,0 +1,1 @@
+"""Benchmarks of NUTS against BlackJAX, NumPyro and nutpie."""

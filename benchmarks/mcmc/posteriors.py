@@ -1,14 +1,16 @@
-"""Seven posteriors from posteriordb (Magnusson, Bürkner, Vehtari and contributors), with their reference moments.
+"""The posteriors on which the samplers are compared, and the checks of their draws.
 
-The data and the reference draws are read from the checkout that `POSTERIORDB` names.
+Seven are from posteriordb (Magnusson, Bürkner, Vehtari and contributors), and their data and reference draws are read
+from the checkout that `POSTERIORDB` names. Two more have seeded synthetic data, and are checked against a peer.
 """
 
+import itertools
 import json
 import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +22,14 @@ from densor.mcmc import interval, ordered, positive, positive_ordered, simplex
 
 
 class Posterior(NamedTuple):
-    data: str
-    reference: str | None
-    log_prob: Callable[..., Any]
+    """A log-density of constrained parameters, with its data and its starting point."""
+
+    data: str | Callable[[], dict]  # a name in posteriordb, or a function that simulates the data
+    reference: str | None  # the name of the model whose draws posteriordb holds
+    log_prob: Callable[..., jax.Array]
     init: dict
     constraints: dict
-    derived: Callable[[dict], dict] = dict  # the draws under the reference's names
+    derived: Callable[[dict], dict] = dict  # It gives the draws under the names that the reference uses.
 
 
 def eight_schools(p, data):
@@ -63,11 +67,11 @@ def predation(t, z, theta):
     return jnp.stack([(theta[0] - theta[1] * z[1]) * z[0], (theta[3] * z[0] - theta[2]) * z[1]])
 
 
-TOLERANCE, MOST_STEPS = 1e-6, 1000
+TOLERANCE, MAX_STEPS = 1e-6, 1000
 
 
 def solve_by_densor(z, ts, theta):
-    options = {"rtol": TOLERANCE, "atol": TOLERANCE, "max_steps": MOST_STEPS, "throw": False}
+    options = {"rtol": TOLERANCE, "atol": TOLERANCE, "max_steps": MAX_STEPS, "throw": False}
     return dn.ode.solve(predation, z, 0.0, ts[-1], theta, saveat=ts, **options).ys
 
 
@@ -90,6 +94,39 @@ def kilpisjarvi(p, data):
     prior = norm.logpdf(p["alpha"], data["pmualpha"], data["psalpha"])
     prior += norm.logpdf(p["beta"], data["pmubeta"], data["psbeta"])
     return prior + norm.logpdf(data["y"], p["alpha"] + p["beta"] * data["x"], p["sigma"]).sum()
+
+
+def simulate_logistic():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1000, 25))
+    return {"x": x, "y": (x @ rng.normal(0, 0.3, 25) + rng.logistic(size=1000) > 0).astype(float)}
+
+
+def logistic_regression(p, data):
+    logits = data["x"] @ p["beta"]
+    return norm.logpdf(p["beta"]).sum() + jnp.sum(data["y"] * logits - jnp.logaddexp(0, logits))
+
+
+def simulate_returns(mu=-1.0, phi=0.95, sigma=0.25):
+    rng = np.random.default_rng(0)
+    shocks = sigma * rng.standard_normal(1000)
+    shocks[0] /= np.sqrt(1 - phi**2)
+    log_variance = mu + np.array(list(itertools.accumulate(shocks, lambda h, shock: phi * h + shock)))
+    return {"y": np.exp(log_variance / 2) * rng.standard_normal(1000)}
+
+
+def stochastic_volatility(p, data):
+    """The log-variance of the returns is a stationary AR(1) process, in non-centred form with the shocks `z`."""
+
+    def advance(h, shock):
+        h = p["phi"] * h + shock
+        return h, h
+
+    shocks = p["sigma"] * p["z"]
+    first = shocks[0] / jnp.sqrt(1 - p["phi"] ** 2)
+    log_variance = p["mu"] + jnp.append(first, jax.lax.scan(advance, first, shocks[1:])[1])
+    prior = norm.logpdf(p["z"]).sum() + norm.logpdf(p["mu"], 0, 5) + norm.logpdf(p["sigma"])
+    return prior - jnp.sum(log_variance + data["y"] ** 2 * jnp.exp(-log_variance)) / 2
 
 
 HALVES, ONES = np.full(2, 0.5), np.ones(2)
@@ -137,6 +174,16 @@ POSTERIORS = {
         "kilpisjarvi_mod", "kilpisjarvi", kilpisjarvi, {"alpha": 0.0, "beta": 0.0, "sigma": 1.0}, {"sigma": positive}
     ),
 }
+SYNTHETIC = {
+    "logistic regression": Posterior(simulate_logistic, None, logistic_regression, {"beta": np.zeros(25)}, {}),
+    "stochastic volatility": Posterior(
+        simulate_returns,
+        None,
+        stochastic_volatility,
+        {"z": np.zeros(1000), "mu": 0.0, "phi": 0.5, "sigma": 0.5},
+        {"phi": interval(-1, 1), "sigma": positive},
+    ),
+}
 
 # posteriordb has no draws for radon. These are from integrating its linear part exactly and its two scales on a grid.
 RADON = {
@@ -155,16 +202,28 @@ def _read(folder, name):
 
 
 def load(posterior):
+    if callable(posterior.data):
+        return posterior.data()
     data = {name: np.array(value) for name, value in _read("data/data", posterior.data).items()}
     return {name: x if name == "county_idx" else x.astype(float) for name, x in data.items()}
 
 
 def _moments(x):
-    return np.array([x.mean(), x.std(ddof=1)]), np.array([dn.mcmc.mcse_mean(x), dn.mcmc.mcse_sd(x)])
+    """Return the mean and sd of draws with the axes (chain, draw, ...), and the Monte Carlo errors of both."""
+    return np.array([x.mean((0, 1)), x.std((0, 1), ddof=1)]), np.array([dn.mcmc.mcse_mean(x), dn.mcmc.mcse_sd(x)])
+
+
+def _distance(x, expected, expected_error):
+    moments, error = _moments(x)
+    return np.max(np.abs(moments - expected) / np.hypot(error, expected_error))
+
+
+def _greatest_r_hat(draws):
+    return np.max([dn.mcmc.r_hat(x).max() for x in draws.values()])
 
 
 def reference(posterior):
-    """For each quantity its mean and sd, and their Monte Carlo errors."""
+    """Return each quantity's mean and sd, and their Monte Carlo errors, for a posterior from posteriordb."""
     if posterior.reference is None:
         return {name: (np.array(moments), np.zeros(2)) for name, moments in RADON.items()}
     chains = _read("reference_posteriors/draws/draws", f"{posterior.data}-{posterior.reference}")
@@ -172,13 +231,18 @@ def reference(posterior):
 
 
 def agreement(posterior, draws):
-    """The farthest that a mean or sd lies from the reference, in Monte Carlo errors, and the greatest R-hat."""
+    """Return the greatest distance of a mean or sd from the reference, in Monte Carlo errors, and the worst R-hat."""
     derived, distances = posterior.derived(draws), []
-    for name, (expected, its_error) in reference(posterior).items():
+    for name, moments in reference(posterior).items():
         leaf, _, index = name.rstrip("]").partition("[")
-        found, error = _moments(np.asarray(derived[leaf])[..., int(index) - 1] if index else np.asarray(derived[leaf]))
-        distances.append(np.abs(found - expected) / np.hypot(error, its_error))
-    return np.max(distances), np.max([dn.mcmc.r_hat(x).max() for x in draws.values()])
+        x = np.asarray(derived[leaf])
+        distances.append(_distance(x[..., int(index) - 1] if index else x, *moments))
+    return np.max(distances), _greatest_r_hat(draws)
+
+
+def agreement_with_peer(draws, peer_draws):
+    """Return the same as `agreement`, with another sampler's draws as the reference."""
+    return np.max([_distance(draws[name], *_moments(peer_draws[name])) for name in draws]), _greatest_r_hat(draws)
 
 
 def least_ess(draws):

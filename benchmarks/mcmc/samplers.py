@@ -1,33 +1,49 @@
-"""Each sampler as a function from a seed to its draws and its gradient count after the warm-up: 4 chains of 1000.
+"""The NUTS samplers of densor, BlackJAX, NumPyro and nutpie behind one interface.
 
-The peers get the same unconstrained density, start at `init`, and have their usual warm-up. The two in JAX run each
-chain on a CPU device of its own, with warm-up and sampling in one compiled function. On one GPU they use `vmap`.
+Each function here takes a posterior, its data and the name of a metric. It returns a function from a seed to the draws
+and the number of gradients that each draw took. All have the same numbers of chains, warm-up draws and kept draws.
+
+The peers get densor's maps to unconstrained space, so that all samplers face the same geometry, and they start at
+`init`. The two in JAX have the warm-up and the draws of a chain in one compiled function, with the data as constants.
 """
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 import densor as dn
 from benchmarks.mcmc import posteriors
-from densor.mcmc.space import as_values, make_space
+from benchmarks.measure import on_gpu
 
-CHAINS, DRAWS, PEER_WARMUP = 4, 1000, 1000
+CHAINS, WARMUP, DRAWS = 4, 400, 1000  # These are densor's defaults.
+
+# "Fisher" metrics are fitted to draws and gradients together, and the others to the draws alone.
+METRICS = {
+    "densor": ("auto",),
+    "blackjax": ("diagonal", "Fisher diagonal", "dense", "low-rank"),
+    "numpyro": ("diagonal", "dense"),
+    "nutpie": ("Fisher diagonal", "low-rank"),
+}
 
 
-def densor(posterior, data):
+def densor(posterior, data, metric):
+    options = {"args": (data,), "constraints": posterior.constraints, "progress": False}
+    options |= {"num_chains": CHAINS, "num_warmup": WARMUP, "num_draws": DRAWS}
+    options["adaptation"] = dn.mcmc.WindowAdaptation(metric=metric)
+
     def run(seed):
-        options = {"args": (data,), "constraints": posterior.constraints, "progress": False}
-        r = dn.mcmc.sample(posterior.log_prob, posterior.init, key=jax.random.key(seed), **options)
-        return r.draws, r.stats["num_steps"]
+        result = dn.mcmc.sample(posterior.log_prob, posterior.init, key=jax.random.key(seed), **options)
+        return result.draws, result.stats["num_steps"]
 
     return run
 
 
 def solve_by_diffrax(z, ts, theta):
-    """In forward mode, which for six inputs is several times faster than Diffrax's reverse mode."""
+    """Solve with derivatives by forward mode, which for six inputs is faster than Diffrax's reverse mode."""
     import diffrax
 
     def solve(inputs):
@@ -42,7 +58,7 @@ def solve_by_diffrax(z, ts, theta):
             saveat=diffrax.SaveAt(ts=ts),
             stepsize_controller=diffrax.PIDController(posteriors.TOLERANCE, posteriors.TOLERANCE),
             adjoint=diffrax.ForwardMode(),
-            max_steps=posteriors.MOST_STEPS,
+            max_steps=posteriors.MAX_STEPS,
             throw=False,
         ).ys
         return ys, ys
@@ -54,35 +70,62 @@ def solve_by_diffrax(z, ts, theta):
 
 
 def _unconstrained(posterior, data):
-    """The density of a vector, the start, and the map from draws of it to the parameters."""
-    values = as_values("init", posterior.init)
-    space = make_space("init", posterior.init, values, posterior.constraints)
-    log_prob = posterior.log_prob
+    """Return the log-density of an unconstrained vector, its start, and the map from its draws to the parameters."""
+    log_prob, constraints = posterior.log_prob, posterior.constraints
     if log_prob is posteriors.lotka_volterra:
         log_prob = functools.partial(log_prob, solve=solve_by_diffrax)
+    init = {name: np.asarray(value, float) for name, value in posterior.init.items()}
+    start, unravel = ravel_pytree(init | {name: each.unconstrain(init[name]) for name, each in constraints.items()})
+
+    def constrain(x):
+        position, log_jacobian = unravel(x), 0.0
+        for name, constraint in constraints.items():
+            position[name], term = constraint.constrain(position[name])
+            log_jacobian += term
+        return position, log_jacobian
 
     def density(x):
-        position, log_jacobian = space.constrain(x)
+        position, log_jacobian = constrain(x)
         return log_prob(position, data) + log_jacobian
 
-    return density, space.unconstrain(values), jax.vmap(lambda x: space.constrain(x)[0])
+    return density, start, jax.vmap(lambda x: constrain(x)[0])
 
 
-def _on_devices(chain):
-    chains = jax.pmap(chain) if jax.device_count() >= CHAINS else jax.jit(jax.vmap(chain))
-    return lambda seed: chains(jax.random.split(jax.random.key(seed), CHAINS))
+def _in_parallel(chain):
+    """Run a jitted chain on a thread of its own, so that no chain waits for another's trees. A GPU uses `vmap`."""
+    if on_gpu():
+        chains = jax.jit(jax.vmap(chain))
+        return lambda seed: chains(jax.random.split(jax.random.key(seed), CHAINS))
+
+    @functools.cache
+    def compiled():
+        return jax.jit(lambda seed: chain(jax.random.key(seed))).lower(0).compile()
+
+    def run(seed):
+        function, seeds = compiled(), range(CHAINS * seed, CHAINS * (seed + 1))
+        with ThreadPoolExecutor(CHAINS) as pool:
+            results = pool.map(lambda seed: jax.device_get(function(seed)), seeds)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+
+    return run
 
 
-def blackjax(posterior, data):
+def blackjax(posterior, data, metric):
     import blackjax
     from blackjax.adaptation.base import get_filter_adapt_info_fn
 
     density, start, constrain = _unconstrained(posterior, data)
+    if metric == "low-rank":
+        warmup = blackjax.window_adaptation_low_rank(blackjax.nuts, density)
+    else:
+        recipe = {"diagonal": "welford_diag", "Fisher diagonal": "fisher_diag", "dense": "welford_dense"}[metric]
+        warmup = blackjax.staged_adaptation(
+            blackjax.nuts, density, recipe, adaptation_info_fn=get_filter_adapt_info_fn()
+        )
 
     def chain(key):
-        warming, key = jax.random.split(key)
-        warmup = blackjax.window_adaptation(blackjax.nuts, density, adaptation_info_fn=get_filter_adapt_info_fn())
-        (state, parameters), _ = warmup.run(warming, jnp.asarray(start), PEER_WARMUP)
+        warmup_key, key = jax.random.split(key)
+        (state, parameters), _ = warmup.run(warmup_key, start, WARMUP)
         step = blackjax.nuts(density, **parameters).step
 
         def draw(state, key):
@@ -92,11 +135,11 @@ def blackjax(posterior, data):
         x, steps = jax.lax.scan(draw, state, jax.random.split(key, DRAWS))[1]
         return constrain(x), steps
 
-    return _on_devices(chain)
+    return _in_parallel(chain)
 
 
-def numpyro(posterior, data):
-    """Through its kernel, since its `MCMC` class compiles again at each run."""
+def numpyro(posterior, data, metric):
+    """Use NumPyro's kernel directly, since its `MCMC` class compiles again at each run."""
     from numpyro.infer.hmc import hmc
 
     density, start, constrain = _unconstrained(posterior, data)
@@ -108,23 +151,23 @@ def numpyro(posterior, data):
             state = step(state)
             return state, (state.z, state.num_steps)
 
-        state = init(jnp.asarray(start), PEER_WARMUP, rng_key=key, trajectory_length=None)
-        x, steps = jax.lax.scan(draw, state, length=PEER_WARMUP + DRAWS)[1]
-        return constrain(x[PEER_WARMUP:]), steps[PEER_WARMUP:]
+        state = init(start, WARMUP, dense_mass=metric == "dense", rng_key=key, trajectory_length=None)
+        x, steps = jax.lax.scan(draw, state, length=WARMUP + DRAWS)[1]
+        return constrain(x[WARMUP:]), steps[WARMUP:]
 
-    return _on_devices(chain)
+    return _in_parallel(chain)
 
 
-def nutpie(posterior, data):
-    """With its low-rank metric. Only its gradients are counted, so the cost of calling Python does not matter."""
+def nutpie(posterior, data, metric):
+    """Give nutpie a density that calls Python. That is slow, but only its gradients are counted."""
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
     density, start, constrain = _unconstrained(posterior, data)
-    both = jax.jit(jax.value_and_grad(density))
+    value_and_grad, start = jax.jit(jax.value_and_grad(density)), np.asarray(start)
 
     def evaluate(x):
-        value, gradient = both(x)
+        value, gradient = value_and_grad(x)
         return float(value), np.array(gradient)
 
     model = from_pyfunc(
@@ -138,8 +181,8 @@ def nutpie(posterior, data):
     )
 
     def run(seed):
-        options = {"chains": CHAINS, "cores": 1, "draws": DRAWS, "progress_bar": False}
-        trace = nutpie.sample(model, seed=seed, low_rank_modified_mass_matrix=True, **options)
+        options = {"chains": CHAINS, "cores": 1, "tune": WARMUP, "draws": DRAWS, "progress_bar": False}
+        trace = nutpie.sample(model, seed=seed, adaptation="low_rank" if metric == "low-rank" else "diag", **options)
         return jax.vmap(constrain)(trace.posterior["x"].values), trace.sample_stats["n_steps"].values
 
     return run

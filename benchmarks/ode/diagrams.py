@@ -1,9 +1,7 @@
-"""Work-precision diagrams: the time that each solver takes to reach each error."""
+"""Draw work-precision diagrams, which show the time that each solver takes to reach each error."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import diffrax
 import jax
@@ -11,21 +9,24 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.measure import best_times, error
-from benchmarks.ode import races
+from benchmarks.ode import solvers
 from benchmarks.ode.problems import NONSTIFF, STIFF, Problem
 from densor import ode
 
 PICTURE = Path("build/work-precision.png")
 
 
-def nonstiff_solvers(problem: Problem) -> dict[str, Callable[[float], Any]]:
-    def compiled(solve: Callable, solver: Any, **options: Any) -> Callable[[float], Any]:
-        y0 = np.array(problem.y0, float)
-        return jax.jit(lambda tol: solve(problem.field, y0, problem.t1, None, tol, tol, solver=solver, **options)[0])
+def _nonstiff_solvers(problem: Problem) -> dict[str, solvers.SolveToTolerance]:
+    solves = {type(each).__name__: solvers.by_densor(each) for each in (ode.Tsit5(), ode.Dop853(), ode.Adams(8))}
+    for each in (diffrax.Tsit5(), diffrax.Dopri8()):
+        solves[f"Diffrax {type(each).__name__}"] = solvers.by_diffrax(each, 10**5)
+    return {label: solvers.jitted(solve, problem) for label, solve in solves.items()}
 
-    own = {type(solver).__name__: compiled(races.ours, solver) for solver in (ode.Tsit5(), ode.Dop853(), ode.Adams(8))}
-    peers = diffrax.Tsit5(), diffrax.Dopri8()
-    return own | {f"Diffrax {type(s).__name__}": compiled(races.theirs, s, max_steps=10**5) for s in peers}
+
+def _stiff_solvers(problem: Problem) -> dict[str, solvers.SolveToTolerance]:
+    peers = solvers.diffrax_stiff(problem)
+    shown = {f"Diffrax {name}": solve for (name, gains), solve in peers.items() if gains == solvers.STIFF_GAINS[0]}
+    return solvers.densor_stiff(problem) | shown | {"LSODA": solvers.lsoda(problem)}
 
 
 @jax.enable_x64(True)
@@ -35,11 +36,10 @@ def draw() -> None:
     spare.remove()
     for ax, (name, problem) in zip(axes, (STIFF | NONSTIFF).items(), strict=True):
         stiff = name in STIFF
-        for label, solve in (races.stiff_solvers if stiff else nonstiff_solvers)(problem).items():
-            calls = [
-                functools.partial(solve, rtol) for rtol in (np.logspace(-4, -10, 7) * (1 if stiff else 0.01)).tolist()
-            ]
-            errors = [races.relative_error(call(), problem) if stiff else error(call(), problem.y1) for call in calls]
+        tolerances = np.logspace(-4, -10, 7) if stiff else np.logspace(-6, -12, 7)
+        for label, solve in (_stiff_solvers if stiff else _nonstiff_solvers)(problem).items():
+            calls = [functools.partial(solve, rtol) for rtol in tolerances.tolist()]
+            errors = [problem.relative_error(call()) if stiff else error(call(), problem.y1) for call in calls]
             style = "x--" if label.startswith(("Diffrax", "LSODA")) else "o-"
             ax.loglog(errors, best_times(calls, rounds=2, seconds=0.02), style, label=label)
         ax.set(title=name, xlabel="relative error at the end", ylabel="seconds")

@@ -5,34 +5,42 @@ University of Bari). The Arenstorf orbit is from Hairer, Norsett and Wanner. Fie
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 
 class Problem(NamedTuple):
-    rates: Callable[[Any], Sequence[Any]]
+    """An autonomous initial value problem that starts at t = 0."""
+
+    rates: Callable[[Array], list[Array] | Array]
     y0: Sequence[float]
     t1: float
-    y1: Sequence[float] | None  # published
+    y1: Sequence[float]  # the published state at t1
     floor: float = 1  # the absolute tolerance, as a fraction of the relative one
 
-    def field(self, t: Any, y: Any, args: Any) -> Any:
+    def field(self, t: Array, y: Array, args: None) -> Array:
         rates = self.rates(y)
         return jnp.stack(rates) if isinstance(rates, list) else rates
 
+    def relative_error(self, y1: ArrayLike) -> float:
+        """Return the greatest relative error in any component of the last state."""
+        return float(np.max(np.abs(np.asarray(y1) / np.array(self.y1) - 1)))
 
-def lotka_volterra(t: Any, y: Any, p: Any) -> Any:
+
+def lotka_volterra(t: Array, y: Array, p: Array) -> Array:
     return jnp.stack([p[0] * y[0] - p[1] * y[0] * y[1], p[2] * y[0] * y[1] - p[3] * y[1]])
 
 
-def _rober(y: Any) -> list[Any]:
+def _rober(y: Array) -> list[Array]:
     slow, medium, fast = 0.04 * y[0], 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
     return [medium - slow, slow - medium - fast, fast]
 
 
-def _hires(y: Any) -> list[Any]:
+def _hires(y: Array) -> list[Array]:
     binding = 280 * y[5] * y[7]
     return [
         -1.71 * y[0] + 0.43 * y[1] + 8.32 * y[2] + 0.0007,
@@ -46,13 +54,13 @@ def _hires(y: Any) -> list[Any]:
     ]
 
 
-def _arenstorf(y: Any, moon: float = 0.012277471) -> list[Any]:
+def _arenstorf(y: Array, moon: float = 0.012277471) -> list[Array]:
     pulls = (1 - moon) / ((y[0] + moon) ** 2 + y[1] ** 2) ** 1.5, moon / ((y[0] - 1 + moon) ** 2 + y[1] ** 2) ** 1.5
     along = y[0] + 2 * y[3] - pulls[0] * (y[0] + moon) - pulls[1] * (y[0] - 1 + moon)
     return [y[2], y[3], along, y[1] - 2 * y[2] - (pulls[0] + pulls[1]) * y[1]]
 
 
-def _pleiades(y: Any) -> Any:
+def _pleiades(y: Array) -> Array:
     places = y[:14].reshape(2, 7)
     apart = places[:, None, :] - places[:, :, None]
     pulls = np.arange(1.0, 8) / ((apart**2).sum(0) + np.eye(7)) ** 1.5

@@ -1,1 +1,1 @@
-"""Sinkhorn against OTT-JAX, POT and GeomLoss."""
+"""Benchmarks of Sinkhorn's algorithm against OTT-JAX, POT and GeomLoss."""

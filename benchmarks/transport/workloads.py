@@ -23,7 +23,7 @@ def as_measure(array: np.ndarray) -> Cloud | Grid:
 
 
 def clouds(count: int, epsilon: float) -> Workload:
-    """The whole cube, and a thick spherical shell."""
+    """Return points in the whole cube, and points in a thick spherical shell."""
     rng = np.random.default_rng(0)
     directions = rng.normal(size=(count, 3))
     shell = 0.5 + directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(0.3, 0.5, (count, 1))
@@ -31,7 +31,7 @@ def clouds(count: int, epsilon: float) -> Workload:
 
 
 def grids(size: int, epsilon: float) -> Workload:
-    """Two blobs, and a shell, each on a faint floor."""
+    """Return a density of two blobs and that of a shell, each on a faint uniform background."""
     axes = np.meshgrid(*[np.arange(size, dtype=np.float32) / size] * 3, indexing="ij", sparse=True)
 
     def bump(centre: tuple[float, ...], radius: float, width: float) -> np.ndarray:

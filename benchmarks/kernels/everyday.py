@@ -1,9 +1,9 @@
-"""Ten everyday kernels, each beside the faster of the usual ways to write it in jitted `jax.numpy`."""
+"""Ten everyday kernels, each against the fastest of the usual ways to write it in jitted `jax.numpy`."""
 
 import functools
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 import densor as dn
-from benchmarks.measure import best_times, duration, error, header, row, verdict
+from benchmarks.measure import best_times, duration, error, header, ratio, row
 
 SOURCE = """
 def gaussian_sum(float(N, D) x, float(M, D) y, float(M) w) -> (out) {
@@ -56,7 +56,7 @@ class Case(NamedTuple):
     name: str
     label: str
     inputs: tuple[np.ndarray, ...]
-    peers: list[Callable[..., Array]]  # the first is the reference
+    peers: list[Callable[..., Array]]  # The first also gives the reference values.
 
 
 def _by_differences(x: Array, y: Array) -> Array:
@@ -74,7 +74,7 @@ def _layer_norm(x: Array, scale: Array, shift: Array) -> Array:
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
-    def normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    def normal(*shape: int, dtype: type = np.float32) -> np.ndarray:
         return rng.standard_normal(shape, dtype)
 
     distances = (_by_differences, _by_product)
@@ -102,18 +102,17 @@ def cases() -> Iterator[Case]:
     yield Case("matmul", "matrix product, 1024^3", (normal(1024, 1024), normal(1024, 1024)), [jnp.matmul])
 
 
-def against_numpy_style() -> None:
-    header("kernel", "type", "densor", "jax.numpy", "speed-up", "target", "difference")
+def against_jax_numpy() -> None:
+    header("kernel", "type", "densor", "jax.numpy", "speed-up", "difference")
     ratios = []
     for name, label, inputs, peers in cases():
         double = inputs[0].dtype == np.float64
         with jax.enable_x64(double):
             arrays = [jnp.asarray(x) for x in inputs]
             calls = [functools.partial(jax.jit(f), *arrays) for f in (dn.define(SOURCE, name), *peers)]
-            mine, *others = best_times(calls)
+            ours, *others = best_times(calls)
             difference = error(calls[0](), calls[1]())
-        ratios.append(min(others) / mine)
-        cells = duration(mine), duration(min(others)), f"{ratios[-1]:.1f}", verdict(ratios[-1], at_least=0.8)
+        ratios.append(min(others) / ours)
+        cells = duration(ours), duration(min(others)), ratio(ratios[-1])
         row(label, "float64" if double else "float32", *cells, f"{difference:.0e}")
-    mean = statistics.geometric_mean(ratios)
-    row("geometric mean", "", "", "", f"{mean:.1f}", verdict(mean, at_least=2), "")
+    row("geometric mean", "", "", "", ratio(statistics.geometric_mean(ratios)), "")
