@@ -77,9 +77,14 @@ def error(actual: ArrayLike, exact: ArrayLike) -> float:
     return float(np.max(np.abs(actual - exact)) / np.max(np.abs(exact)))
 
 
-def describe_hardware() -> str:
+def read_cpuinfo() -> str:
+    """Return Linux's description of the processor, or an empty string on other systems."""
     path = Path("/proc/cpuinfo")
-    cpuinfo = path.read_text() if path.exists() else ""
+    return path.read_text() if path.exists() else ""
+
+
+def describe_hardware() -> str:
+    cpuinfo = read_cpuinfo()
     model = re.search(r"model name\s*: (.*)", cpuinfo)
     text = f"{os.cpu_count()} cores of {model[1] if model else platform.processor() or platform.machine()}"
     if "avx512f" in cpuinfo:

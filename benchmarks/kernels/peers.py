@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from benchmarks.measure import read_cpuinfo
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -66,7 +68,11 @@ def halide_convs(a: np.ndarray, k: np.ndarray) -> dict[str, Callable[[], np.ndar
     """Return schedules that split the rows among threads and keep several vectors of outputs in registers."""
     import halide as hl
 
-    size, lanes = a.shape[1], hl.get_host_target().natural_vector_size(hl.Float(32))
+    target, cpuinfo = hl.get_host_target(), read_cpuinfo()
+    if cpuinfo and "avx512f" not in cpuinfo:  # Halide infers AVX-512 from the model, but a virtual machine may hide it.
+        target = hl.Target("-".join(part for part in str(target).split("-") if "avx512" not in part))
+    target = target.with_feature(hl.TargetFeature.NoAsserts)
+    size, lanes = a.shape[1], target.natural_vector_size(hl.Float(32))
 
     def scheduled(vectors: int) -> Callable[[], np.ndarray]:
         x, r, tile = hl.Var("x"), hl.Var("r"), hl.Var("tile")
@@ -83,7 +89,6 @@ def halide_convs(a: np.ndarray, k: np.ndarray) -> dict[str, Callable[[], np.ndar
             stage.update().reorder(x, p.x).vectorize(x)
         result = np.empty_like(a)
         buffer = hl.Buffer(result)
-        target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts)
         return lambda: (out.realize(buffer, target), result)[1]
 
     return {f"Halide, {vectors} vectors": scheduled(vectors) for vectors in (2, 4, 8)}
