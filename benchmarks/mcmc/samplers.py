@@ -113,10 +113,14 @@ def _in_parallel(chain):
 def blackjax(posterior, data, metric):
     import blackjax
     from blackjax.adaptation.base import get_filter_adapt_info_fn
+    from blackjax.adaptation.low_rank_adaptation import build_growing_window_schedule
 
     density, start, constrain = _unconstrained(posterior, data)
     if metric == "low-rank":
-        warmup = blackjax.window_adaptation_low_rank(blackjax.nuts, density)
+        # These options follow nutpie. The schedule is made outside `jit`, since BlackJAX reads it with NumPy.
+        schedule = np.asarray(build_growing_window_schedule(WARMUP))
+        options = {"gradient_based_init": True, "buffer_policy": "accumulating", "recompute_every": 20}
+        warmup = blackjax.window_adaptation_low_rank(blackjax.nuts, density, schedule_fn=lambda _: schedule, **options)
     else:
         recipe = {"diagonal": "welford_diag", "Fisher diagonal": "fisher_diag", "dense": "welford_dense"}[metric]
         warmup = blackjax.staged_adaptation(
@@ -125,7 +129,9 @@ def blackjax(posterior, data, metric):
 
     def chain(key):
         warmup_key, key = jax.random.split(key)
-        (state, parameters), _ = warmup.run(warmup_key, start, WARMUP)
+        (state, parameters), history = warmup.run(warmup_key, start, WARMUP)
+        if metric == "low-rank":  # The state that it returns is moved to an estimated mean, where a chain can stick.
+            state = jax.tree.map(lambda x: x[-1], history.state)
         step = blackjax.nuts(density, **parameters).step
 
         def draw(state, key):
@@ -144,6 +150,10 @@ def numpyro(posterior, data, metric):
 
     density, start, constrain = _unconstrained(posterior, data)
 
+    # Regularisation hides a very narrow direction: on kilpisjarvi it costs a factor of 300 in effective draws. So it
+    # is kept only where the 25 draws of the first window are too few for a dense metric.
+    options = {"dense_mass": metric == "dense", "regularize_mass_matrix": metric == "dense" and start.size >= 20}
+
     def chain(key):
         init, step = hmc(lambda x: -density(x), algo="NUTS")
 
@@ -151,7 +161,7 @@ def numpyro(posterior, data, metric):
             state = step(state)
             return state, (state.z, state.num_steps)
 
-        state = init(start, WARMUP, dense_mass=metric == "dense", rng_key=key, trajectory_length=None)
+        state = init(start, WARMUP, rng_key=key, trajectory_length=None, **options)
         x, steps = jax.lax.scan(draw, state, length=WARMUP + DRAWS)[1]
         return constrain(x[WARMUP:]), steps[WARMUP:]
 
