@@ -1,4 +1,4 @@
-"""The operators against SciPy, and their derivatives against plain JAX."""
+"""Compare the operators with SciPy, and their derivatives with those of plain JAX."""
 
 import doctest
 
@@ -11,7 +11,7 @@ from helpers import room_for_tiles
 from scipy import ndimage, special, stats
 
 import densor as dn
-from densor.ops import convolution, distances, mixtures, ordering
+from densor.ops import convolution, point_clouds
 
 ops = dn.ops
 
@@ -21,7 +21,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("module", [convolution, distances, mixtures])
+@pytest.mark.parametrize("module", [convolution, point_clouds])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted
@@ -64,8 +64,8 @@ def test_a_nan_reaches_only_as_far_as_the_filter(taps):
 
 
 def assert_same_gradients(ours, plain, *args):
-    found, expected = (jax.jit(jax.grad(lambda args, f=f: jnp.sum(jnp.sin(f(*args)))))(args) for f in (ours, plain))
-    for mine, theirs in zip(found, expected, strict=True):
+    actual, expected = (jax.jit(jax.grad(lambda args, f=f: jnp.sum(jnp.sin(f(*args)))))(args) for f in (ours, plain))
+    for mine, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(mine, theirs, rtol=1e-9, atol=1e-11)
 
 
@@ -86,8 +86,8 @@ def test_softmin_gradients(x64, rng):
 
 @pytest.mark.parametrize("sorted_first", [False, True])
 def test_softmin_is_accurate_in_clusters_far_apart(rng, monkeypatch, sorted_first):
-    monkeypatch.setattr(distances, "_WORTH_SORTING", 1 if sorted_first else 10**9)
-    count = 100 + sorted_first  # a new shape, so a new trace
+    monkeypatch.setattr(point_clouds, "_MIN_SORTED_POINTS", 1 if sorted_first else 10**9)
+    count = 101 if sorted_first else 100  # Each case needs its own shape, so that JAX traces it afresh.
     x, y = (rng.normal(size=(2, count, 2)) + 1e5 * rng.integers(0, 2, (2, count, 1))).astype(np.float32)
     log_w = np.where(rng.random(count) < 0.2, -np.inf, rng.normal(size=count))
     squares = np.sum((x[:, None].astype(float) - y) ** 2, -1)
@@ -131,11 +131,11 @@ def test_mixture_gradients_take_linear_memory(rank):
     assert compiled.memory_analysis().temp_size_in_bytes < 20_000**2 / 10 + room_for_tiles()
 
 
-def test_sorted_runs_are_compact(rng):
+def test_tiles_of_sorted_points_are_compact(rng):
     points = rng.random((32 * 64 - 5, 3))
-    order = np.asarray(ordering.spatial_order(jnp.asarray(points)))
+    order = np.asarray(point_clouds.spatial_order(jnp.asarray(points)))
     np.testing.assert_array_equal(np.sort(order), np.arange(len(points)))
-    assert np.ptp(points[order][: 32 * 63].reshape(-1, 32, 3), axis=1).mean() < 1 / 4  # 4 x 4 x 4 boxes
+    assert np.ptp(points[order][: 32 * 63].reshape(-1, 32, 3), axis=1).mean() < 1 / 4  # There are 4 x 4 x 4 tiles.
 
 
 X = np.zeros((3, 2))
@@ -159,14 +159,14 @@ X = np.zeros((3, 2))
         (lambda: ops.mixture_log_prob(X, X, 1, [-np.inf] * 3), "`log_weights` must have a finite"),
     ],
 )
-def test_refusals(call, message):
+def test_invalid_arguments_are_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
 
 
-def test_the_slope_by_a_tiny_scale_does_not_overflow():
-    slope = jax.grad(lambda scale: ops.mixture_log_prob(2e-12, [0.0], scale))(1e-12)
-    assert slope == pytest.approx(3e12, rel=1e-5)
+def test_the_gradient_with_respect_to_a_tiny_scale_does_not_overflow():
+    gradient = jax.grad(lambda scale: ops.mixture_log_prob(2e-12, [0.0], scale))(1e-12)
+    assert gradient == pytest.approx(3e12, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_the_slope_by_a_tiny_scale_does_not_overflow():
     [lambda x: x.astype(">f4"), lambda x: (pd.DataFrame if x.ndim == 2 else pd.Series)(x, dtype="Float64")],
     ids=["big-endian", "nullable"],
 )
-def test_arrays_as_users_have_them(rng, convert):
+def test_big_endian_arrays_and_pandas_tables(rng, convert):
     def results(x, w):
         return ops.log_conv(x, w), ops.softmin(x, x, w, 0.5), ops.mixture_log_prob(x, x, x, w)
 

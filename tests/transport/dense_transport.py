@@ -1,4 +1,4 @@
-"""The reference: plain Sinkhorn on the whole cost matrix, in NumPy and float64, with the primal cost."""
+"""Reference solvers that form the whole cost matrix, in NumPy and float64."""
 
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ class Dense(NamedTuple):
 
 
 def solve(x, a, y, b, epsilon, rho=None):
+    """Run plain Sinkhorn between points `x` and `y` with weights `a` and `b`, and evaluate the primal cost."""
     if rho is None:
         a, b = a / a.sum(), b / b.sum()
     squares = np.sum((x[:, None] - y) ** 2, axis=-1)
-    gibbs, power, v = np.exp(-squares / epsilon), 1 if rho is None else rho / (rho + epsilon), np.ones(len(y))
+    gibbs, v = np.exp(-squares / epsilon), np.ones(len(y))
+    power = 1 if rho is None else rho / (rho + epsilon)
     for _ in range(100_000):
         u = (gibbs @ (b * v)) ** -power
         v, before = ((a * u) @ gibbs) ** -power, v
@@ -27,12 +29,12 @@ def solve(x, a, y, b, epsilon, rho=None):
     cost = np.sum(plan * squares) + epsilon * kl_div(plan, np.outer(a, b)).sum()
     if rho is not None:
         return Dense(cost + rho * (kl_div(plan.sum(1), a).sum() + kl_div(plan.sum(0), b).sum()), plan, f, g)
-    excess = (a @ f - b @ g) / 2
-    return Dense(cost, plan, f - excess, g + excess)
+    shift = (a @ f - b @ g) / 2
+    return Dense(cost, plan, f - shift, g + shift)
 
 
 def clouds(n=7, m=5, seed=0):
-    """Points and weights for two clouds. The second weight of each is 0."""
+    """Return points and weights for two clouds. The second weight of each is 0."""
     rng = np.random.default_rng(seed)
     a, b = rng.uniform(0.5, 1.5, n) / n, rng.uniform(0.5, 2, m) / m
     a[1] = b[1] = 0
@@ -40,39 +42,40 @@ def clouds(n=7, m=5, seed=0):
 
 
 def cells(shape, spacing=1.0, origin=0.0):
+    """Return the positions of a grid's cells, one in each row."""
     return np.indices(shape).reshape(len(shape), -1).T * np.asarray(spacing) + origin
 
 
 def newton(x, a, y, b, epsilon, rho=None, start=None):
-    """As `solve`, but by damped Newton steps on the dual, for plans so nearly diagonal that Sinkhorn's steps crawl."""
+    """Solve by damped Newton steps on the dual. This is for nearly diagonal plans, where `solve` is too slow."""
     if rho is None:
         a, b = a / a.sum(), b / b.sum()
     squares, weights, n = np.sum((x[:, None] - y) ** 2, axis=-1), np.r_[a, b], len(a)
 
     def evaluate(h):
         plan = np.outer(a, b) * np.exp((h[:n, None] + h[n:] - squares) / epsilon)
-        gains = h if rho is None else -rho * np.expm1(-h / rho)
-        return weights @ gains - epsilon * (plan.sum() - a.sum() * b.sum()), plan
+        unit_values = h if rho is None else -rho * np.expm1(-h / rho)
+        return weights @ unit_values - epsilon * (plan.sum() - a.sum() * b.sum()), plan
 
     h = np.zeros(len(weights)) if start is None else start
     for _ in range(40):
         value, plan = evaluate(h)
-        found, wanted = np.r_[plan.sum(1), plan.sum(0)], weights if rho is None else weights * np.exp(-h / rho)
-        curvature = np.diag(found / epsilon + (1e-12 if rho is None else wanted / rho))
+        marginals, wanted = np.r_[plan.sum(1), plan.sum(0)], weights if rho is None else weights * np.exp(-h / rho)
+        curvature = np.diag(marginals / epsilon + (1e-12 if rho is None else wanted / rho))
         curvature[:n, n:], curvature[n:, :n] = plan / epsilon, plan.T / epsilon
-        step = np.linalg.solve(curvature, wanted - found)
+        step = np.linalg.solve(curvature, wanted - marginals)
         step /= max(1, np.abs(step).max() / epsilon)
         while evaluate(h + step)[0] < value - 1e-14 * abs(value):
             step /= 2
         h = h + step
-    assert np.abs(wanted - found).sum() < 1e-11 * found.sum()
+    assert np.abs(wanted - marginals).sum() < 1e-11 * marginals.sum()
     return Dense(value, plan, h[:n], h[n:])
 
 
 def divergence(x, a, y, b, epsilon, rho=None):
-    """The divergence and its gradient by `x`."""
+    """Return the Sinkhorn divergence and its gradient with respect to `x`."""
     aa, bb = newton(x, a, x, a, epsilon, rho), newton(y, b, y, b, epsilon, rho)
     ab = newton(x, a, y, b, epsilon, rho, np.r_[aa.f + aa.g, bb.f + bb.g] / 2)
     mass_term = 0 if rho is None else epsilon / 2 * (a.sum() - b.sum()) ** 2
-    slope = 2 * ((ab.plan.sum(1) - aa.plan.sum(1))[:, None] * x - ab.plan @ y + aa.plan @ x)
-    return ab.cost - (aa.cost + bb.cost) / 2 + mass_term, slope
+    gradient = 2 * ((ab.plan.sum(1) - aa.plan.sum(1))[:, None] * x - ab.plan @ y + aa.plan @ x)
+    return ab.cost - (aa.cost + bb.cost) / 2 + mass_term, gradient

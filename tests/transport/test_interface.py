@@ -1,6 +1,7 @@
-"""Refusals, warnings and transformations."""
+"""Test the errors and warnings of the transport functions, and their behaviour under JAX's transformations."""
 
 import doctest
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from helpers import room_for_tiles
 from jax.sharding import Mesh, PartitionSpec
 
 import densor as dn
-from densor.transport import Cloud, Grid, api, barycenter, divergence, sinkhorn
+from densor.transport import Cloud, Grid, barycenter, divergence, divergences, sinkhorn, solver
 from transport import dense_transport as dense
 
 X, A, Y, B = dense.clouds()
@@ -20,8 +21,9 @@ def solve(**options):
     return sinkhorn(Cloud(X, A), Cloud(Y, B), **{"epsilon": 0.01, **options})
 
 
-def test_docstrings():
-    failed, attempted = doctest.testmod(api)
+@pytest.mark.parametrize("module", [solver, divergences])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
 
@@ -53,7 +55,7 @@ def test_docstrings():
         (lambda: barycenter([Grid(X)], [-1], epsilon=1), "`weights` must not be negative"),
     ],
 )
-def test_refusals(call, message):
+def test_invalid_arguments_are_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
 
@@ -97,11 +99,20 @@ def test_a_tolerance_below_the_resolution_ends_early():
     assert r.marginal_error < 1e-4
 
 
-def test_no_tolerance_runs_every_iteration_and_can_show_a_bar(capsys):
+def test_a_tolerance_of_zero_runs_every_iteration_and_can_show_a_bar(capsys):
     r = solve(tol=0, max_iterations=777, progress=True)
     assert r.iterations == 777
     assert "777/777" in capsys.readouterr().err
     assert "\n" not in repr(r)
+
+
+def test_a_result_that_version_0_1_pickled_can_be_loaded():
+    r = solve()
+    data = pickle.dumps(r, protocol=2)  # This protocol stores module names as plain lines, so they can be replaced.
+    for module, old_module in (b"dual", b"problem"), (b"geometry", b"supports"):
+        assert b"densor.transport." + module in data
+        data = data.replace(b"densor.transport." + module, b"densor.transport." + old_module)
+    assert jax.tree.structure(pickle.loads(data)) == jax.tree.structure(r)
 
 
 def test_new_values_compile_nothing(caplog):
@@ -120,9 +131,9 @@ def test_under_shard_map():
         return jax.grad(lambda x: sinkhorn(Cloud(x, A), Cloud(Y, B), epsilon=0.1, tol=1e-5).f[0])(x)
 
     mesh, rows = Mesh(np.array(jax.devices("cpu")[:2]), "batch"), PartitionSpec("batch")
-    found = jax.jit(jax.shard_map(slope, mesh=mesh, in_specs=rows, out_specs=rows))(np.concatenate([X, X]))
+    actual = jax.jit(jax.shard_map(slope, mesh=mesh, in_specs=rows, out_specs=rows))(np.concatenate([X, X]))
     expected = dense.solve(X + 1e-6, A, Y, B, 0.1).f[0] - dense.solve(X, A, Y, B, 0.1).f[0]
-    assert found[7:].sum() == pytest.approx(expected / 1e-6, abs=1e-3)
+    assert actual[7:].sum() == pytest.approx(expected / 1e-6, abs=1e-3)
 
 
 def test_the_gradient_for_two_full_size_scans_fits_in_memory():

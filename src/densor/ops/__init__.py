@@ -1,7 +1,12 @@
-"""Log-domain operators, written in the kernel language: differentiable to any order, in linear memory."""
+"""Log-domain operators, which are differentiable to any order and take memory linear in their inputs.
+
+For contributors: each operator checks its arguments in Python, and then calls a jitted function that runs kernels
+written in the kernel language. The derivatives come from the kernel compiler, so no operator has a rule of its own.
+`convolution.py` holds the operator on grids, and `point_clouds.py` holds those on scattered points. `inputs.py` holds
+the argument checks, which `densor.transport` uses too.
+"""
 
 from densor.ops.convolution import log_conv
-from densor.ops.distances import softmin
-from densor.ops.mixtures import mixture_log_prob
+from densor.ops.point_clouds import mixture_log_prob, softmin
 
 __all__ = ["log_conv", "mixture_log_prob", "softmin"]

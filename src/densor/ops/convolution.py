@@ -1,82 +1,91 @@
-"""Separable convolution in the log domain."""
+"""Separable convolution in the log domain.
 
-import functools
+Along one axis, `out(x) = log sum_p exp(a(p) + k(x - p))`. The kernels reduce with `logsumexp`, so the result is right
+even where `exp(a)` or `exp(k)` would overflow or underflow. A separable filter is a product of one filter for each
+axis, so convolving along the axes in turn gives the full convolution. The entries of a filter are called its taps.
+"""
+
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from densor.frontends.text.kernel import define
-from densor.ops.inputs import as_operand, as_real, float_type
+from densor.ops.inputs import as_operand, as_real_array, float_dtype
 
+# This kernel sums over every position `p` of the axis. Its filter has exactly 2 X - 1 taps.
 _over_axis = define("""
 def over_axis(float(U, X, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) + k(X - 1 + x - p)
 }""")
 
+# This kernel sums over the taps `t` only. Its input is padded at both ends by the filter's radius.
 _over_taps = define("""
 def over_taps(float(U, P, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, x + t, w) + k(T - 1 - t)
 }""")
 
-# A sum over the whole axis becomes a matrix product, whose terms are about this much cheaper.
-_MATRIX_ADVANTAGE = 4
+# The compiler turns `_over_axis` into a matrix product, whose terms are roughly this many times cheaper than those of
+# `_over_taps`. The factor is an estimate. It decides only which kernel runs, and both give the same result.
+_MATRIX_PRODUCT_SPEEDUP = 4
 
 
-def log_conv(log_a: Any, log_k: Any, *, axes: int | Sequence[int] | None = None) -> Array:
-    """`log(convolve(exp(log_a), exp(log_k)))` along each axis in turn, with no overflow or underflow.
+def log_conv(log_a: ArrayLike, log_k: ArrayLike, *, axes: int | Sequence[int] | None = None) -> Array:
+    """Return `log(convolve(exp(log_a), exp(log_k)))` along each axis in turn, with no overflow or underflow.
 
     Args:
-        log_a: An array of any rank, taken to be -inf outside. The result has its shape.
-        log_k: One centred filter of odd length for all the axes, or a list with one for each.
-        axes: The axes to convolve. By default, all.
+        log_a: An array of any rank, which counts as -inf beyond its edges. The result has the same shape.
+        log_k: One centred filter of odd length for all the axes, or a list with one filter for each axis.
+        axes: The axes to convolve. By default, all of them are convolved.
 
     >>> log_conv([-jnp.inf, 0, -jnp.inf, -jnp.inf], [-1000, 0, -2000]).tolist()
     [-1000.0, 0.0, -2000.0, -inf]
     """
-    log_a = as_real("log_a", log_a)
-    chosen = _as_axes(axes, np.ndim(log_a))
-    with jax.transfer_guard("allow"):  # for filters given as lists
-        return _convolve(log_a, _as_filters(log_k, len(chosen)), chosen)
+    log_a = as_real_array("log_a", log_a)
+    axes = _as_axes(axes, np.ndim(log_a))
+    with jax.transfer_guard("allow"):  # A filter that is given as a list must be copied to the device.
+        return _convolve(log_a, _as_filters(log_k, len(axes)), axes)
 
 
 def as_lines(array: Array, axis: int) -> Array:
-    """A view with three axes, of which `axis` is the middle one."""
+    """Reshape `array` to three axes: all those before `axis` merged, `axis` itself, and all those after it merged."""
     return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis:][1:]))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _convolve(log_a: Array, filters: list[Array], axes: tuple[int, ...]) -> Array:
-    dtype = float_type(log_a, *filters)
+    dtype = float_dtype(log_a, *filters)
     result = as_operand(log_a, dtype)
     for axis, taps in zip(axes, filters, strict=True):
         if result.size:
-            result = _along_lines(as_lines(result, axis), as_operand(taps, dtype)).reshape(result.shape)
+            result = _convolve_lines(as_lines(result, axis), as_operand(taps, dtype)).reshape(result.shape)
     return result
 
 
-def _along_lines(lines: Array, taps: Array) -> Array:
-    length, reach = lines.shape[1], len(taps) // 2
-    if reach >= length - 1:
-        return _over_axis(lines, taps[reach - length + 1 : reach + length])
+def _convolve_lines(lines: Array, taps: Array) -> Array:
+    """Convolve along the middle axis of `lines`, with whichever of the two kernels is cheaper."""
+    length, radius = lines.shape[1], len(taps) // 2
+    if radius >= length - 1:
+        return _over_axis(lines, taps[radius - length + 1 : radius + length])
 
     def over_taps() -> Array:
-        return _over_taps(jnp.pad(lines, ((0, 0), (reach, reach), (0, 0)), constant_values=-np.inf), taps)
+        return _over_taps(jnp.pad(lines, ((0, 0), (radius, radius), (0, 0)), constant_values=-np.inf), taps)
 
     def over_axis() -> Array:
-        return _over_axis(lines, jnp.pad(taps, length - 1 - reach, constant_values=-np.inf))
+        return _over_axis(lines, jnp.pad(taps, length - 1 - radius, constant_values=-np.inf))
 
-    if len(taps) * _MATRIX_ADVANTAGE <= length:
+    if len(taps) * _MATRIX_PRODUCT_SPEEDUP <= length:
         return over_taps()
-    # The padding of the filter would carry a NaN or +inf beyond the filter's reach.
+    # A NaN or +inf in the input gives NaN when it is added to the -inf that pads the filter. With `over_axis`, it
+    # would therefore spread beyond the filter's radius.
     return lax.cond(jnp.all(lines < np.inf), over_axis, over_taps)
 
 
-def _as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+def _as_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     try:
         return np.lib.array_utils.normalize_axis_tuple(range(rank) if axes is None else axes, rank)
     except TypeError:
@@ -85,7 +94,8 @@ def _as_axes(axes: Any, rank: int) -> tuple[int, ...]:
         raise ValueError(f"`axes` must be distinct axes of `log_a`, which has {rank}, not {axes!r}.") from None
 
 
-def _as_filters(log_k: Any, count: int) -> list[Array]:
+def _as_filters(log_k: object, count: int) -> list[Array]:
+    """Return one filter for each of `count` axes. A flat list of numbers is a single filter, and is repeated."""
     if not (isinstance(log_k, list | tuple) and any(isinstance(k, list | tuple) or np.ndim(k) for k in log_k)):
         return [_as_filter("log_k", log_k)] * count
     if len(log_k) != count:
@@ -93,8 +103,8 @@ def _as_filters(log_k: Any, count: int) -> list[Array]:
     return [_as_filter(f"log_k[{n}]", taps) for n, taps in enumerate(log_k)]
 
 
-def _as_filter(name: str, value: Any) -> Array:
-    taps = as_real(name, value)
+def _as_filter(name: str, value: object) -> Array:
+    taps = as_real_array(name, value)
     if np.ndim(taps) != 1:
         raise ValueError(f"`{name}` must be a vector, not of shape {np.shape(taps)}. For one per axis, pass a list.")
     if len(taps) % 2 == 0:

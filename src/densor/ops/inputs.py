@@ -1,4 +1,7 @@
-"""Checks of the arrays that the operators take."""
+"""Checks and conversions of the arrays that the operators and the transport solvers take.
+
+In each function, `name` is what an error message calls the user's argument.
+"""
 
 from typing import Any
 
@@ -6,40 +9,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from densor._common.arguments import as_array
 from densor._common.jax_compat import unify_sharding
 
 
-def as_real(name: str, value: Any) -> Any:
-    """A real array. A concrete one stays concrete even inside `jit`, so that its values can be checked."""
-    if type(value) in (int, float):  # Python numbers do not widen the arrays that they meet
+def as_real_array(name: str, value: object) -> Any:
+    """Convert a user's argument to a JAX or NumPy array of floats, integers or booleans.
+
+    A concrete array stays concrete even inside `jit`, so that its values can be checked. A Python number is returned
+    as it is, so that it keeps its weak type and does not widen the arrays that it is combined with.
+    """
+    if type(value) in (int, float):
         return value
     array = as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"`{name}` must be an array of real numbers, not an array of {array.dtype}.")
-    return array.astype(np.float64) if array.dtype.itemsize > 8 else array  # JAX has no long double
+    return array.astype(np.float64) if array.dtype.itemsize > 8 else array  # JAX has no long double.
 
 
-def float_type(*arrays: Any) -> np.dtype:
-    """The common floating type, at least float32."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.promote_types(jnp.result_type(float, *arrays), np.float32)
-
-
-def as_operand(value: Any, dtype: np.dtype) -> Array:
-    """`value` in the type `dtype`, gathered onto every device if it is split along an explicit mesh axis."""
-    return unify_sharding([jnp.asarray(value, dtype)])[0]
-
-
-def as_points(name: str, value: Any) -> Any:
-    """An array of (points, dimensions). A vector holds points on a line."""
-    points = as_real(name, value)
+def as_points(name: str, value: object) -> Array | np.ndarray:
+    """Convert a user's argument to a real array of shape (points, dimensions). A vector holds points on a line."""
+    points = as_real_array(name, value)
     if np.ndim(points) not in (1, 2) or np.shape(points)[1:] == (0,):
         raise ValueError(f"`{name}` must have shape (points, dimensions), or (points,) in 1-D, not {np.shape(points)}.")
     return points.reshape(len(points), 1) if points.ndim == 1 else points
 
 
-def check_one_each(name: str, value: Any, count: int, what: str) -> None:
+def check_length(name: str, value: ArrayLike, count: int, item: str) -> None:
+    """Raise unless `value` is a vector with one entry for each of `count` items. The message calls each an `item`."""
     if np.shape(value) != (count,):
-        raise ValueError(f"`{name}` must have shape ({count},), one for each {what}, not {np.shape(value)}.")
+        raise ValueError(f"`{name}` must have shape ({count},), one for each {item}, not {np.shape(value)}.")
+
+
+def float_dtype(*arrays: Array | np.ndarray) -> np.dtype:
+    """Return the floating type that the arrays promote to, or float32 if that type is narrower."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(float, *arrays), np.float32)
+
+
+def as_operand(value: ArrayLike, dtype: np.dtype) -> Array:
+    """Cast `value` to `dtype`, and gather it onto every device if it is sharded along an explicit mesh axis."""
+    return unify_sharding([jnp.asarray(value, dtype)])[0]

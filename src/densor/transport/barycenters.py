@@ -1,41 +1,55 @@
-"""Debiased barycentres of grids: algorithm 1 of Janati, Cuturi and Gramfort, "Debiased Sinkhorn barycenters" (2020).
+"""The debiased Sinkhorn barycentre of grids.
 
-Plan k is `a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon)`, where the weighted mean of the `g_k` is 0, and
-`d` scales the barycentre's plan to itself.
+The barycentre is the density that minimises a weighted mean of Sinkhorn divergences to the grids. This is algorithm 1
+of Janati, Cuturi and Gramfort, "Debiased Sinkhorn barycenters" (2020), in the log domain and with the annealing and
+over-relaxation of `iteration.py`. The plan from grid `k` to the barycentre is
+
+    a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon),
+
+where the weighted mean of the `g_k` is 0. The debiasing factor `d` is the scaling of the barycentre's symmetric plan to
+itself, and it removes the blur that the entropy would otherwise add. At the fixed point, every plan has its grid as
+the first marginal and the barycentre as the second. The gradient of the mean divergence is then 0.
 """
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from densor._common import printing
 from densor._common.arguments import as_positive
 from densor._common.jax_compat import is_traced
-from densor.ops.inputs import as_operand, as_real, check_one_each, float_type
-from densor.transport import driver
-from densor.transport.diagnosis import Flaw, Flaws, any_flaw, report
+from densor._common.pytrees import PyTree
+from densor.ops.inputs import as_operand, as_real_array, check_length, float_dtype
+from densor.transport import iteration
+from densor.transport.diagnostics import Failure, Failures, any_failure, are_finite, is_positive, report
+from densor.transport.dual import safe_log
+from densor.transport.geometry import Lattice
+from densor.transport.iteration import Control, Limits, marginal_error, over_relax
 from densor.transport.measures import Grid, check_masses, is_valid, normalised, support_of
-from densor.transport.pace import MAX_OMEGA, Limits, Pace, first_pace, misfit, relax
-from densor.transport.problem import is_positive, log_of
-from densor.transport.result import are_finite, convergence
-from densor.transport.supports import Lattice
+from densor.transport.result import describe_solve
 
-# The limit in `relax` does not allow for `d`, and with a high omega the error can swing for ever. So omega has a
-# ceiling, whose excess over 1 shrinks by _RETREAT in each iteration that takes the error further above _SWING * least.
-_SWING, _RETREAT = 1.2, 0.99
+# The safeguard in `over_relax` takes no account of `d`, so with a high omega the error can oscillate for ever, as it
+# does for sparse images. Omega therefore has a ceiling. Whenever the error rises to over `_OSCILLATION_RATIO` times the
+# best error so far, the ceiling's excess over 1 is multiplied by `_CEILING_DECAY`. Both values are judgements: a faster
+# decay ends an oscillation sooner, but gives up more of the speed of over-relaxation.
+_OSCILLATION_RATIO, _CEILING_DECAY = 1.2, 0.99
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Barycenter:
-    """The barycentre's `density`, of mass 1 on the grids' cells, and how its solve went."""
+    """The result of `barycenter`.
+
+    Attributes:
+        density: The barycentre, which has mass 1 and lies on the same cells as the grids.
+        converged, iterations, marginal_error: These say how the solve ended, as they do in a `Transport`.
+    """
 
     density: Array
     converged: Array
@@ -43,133 +57,143 @@ class Barycenter:
     marginal_error: Array
 
     def __repr__(self) -> str:
-        return printing.one_line(self, *convergence(self))
+        return printing.one_line(self, *describe_solve(self.converged, self.iterations, self.marginal_error))
 
 
 class _Problem(NamedTuple):
     lattice: Lattice
-    log_densities: Array  # (grid, *cells), as are the potentials
-    weights: Array  # (grid, 1, ...)
+    log_densities: Array  # The grids, stacked along a leading axis.
+    weights: Array  # One weight for each grid, shaped to broadcast against `log_densities`.
     epsilon: Array
 
 
 class _State(NamedTuple):
-    f: Array
-    g: Array
-    best_f: Array
-    log_d: Array
-    log_density: Array
-    ceiling: Array  # of omega
-    pace: Pace
+    f: Array  # The potentials on the grids, stacked along a leading axis.
+    g: Array  # The potentials on the barycentre, one for each grid.
+    best_f: Array  # The plain Sinkhorn update of `f`, for the next step.
+    log_d: Array  # The log of the debiasing factor.
+    log_density: Array  # The log of the barycentre.
+    omega_ceiling: Array
+    control: Control
 
 
 def barycenter(
     grids: Sequence[Grid],
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     *,
-    epsilon: Any,
-    tol: Any = 1e-3,
+    epsilon: float | Array,
+    tol: float | Array = 1e-3,
     max_iterations: int = 2000,
     progress: bool | None = None,
 ) -> Barycenter:
-    """The density that has the least weighted mean `divergence` to the grids. It cannot be differentiated.
+    """Return the density that minimises the weighted mean `divergence` to the grids. It cannot be differentiated.
 
     Args:
-        grids: `Grid`s of one shape, spacing and origin. Each is scaled to mass 1.
-        weights: One for each grid, normalised here. By default they are equal.
-        epsilon, tol, max_iterations, progress: As for `sinkhorn`.
+        grids: `Grid`s that all have the same shape, spacing and origin. Each is scaled to mass 1.
+        weights: One weight for each grid. They need not sum to 1, and by default they are equal.
+        epsilon, tol, max_iterations, progress: These mean the same as in `sinkhorn`.
     """
     _check_grids(grids)
-    weights = np.ones(len(grids), bool) if weights is None else as_real("weights", weights)
-    check_one_each("weights", weights, len(grids), "grid")
+    weights = np.ones(len(grids), bool) if weights is None else as_real_array("weights", weights)
+    check_length("weights", weights, len(grids), "grid")
     check_masses("weights", weights)
-    with jax.transfer_guard("allow"):  # for the options, and for reading the progress of the solve
-        inputs = _constant((list(grids), weights, as_positive("epsilon", epsilon)))
-        problem, state, flaws = _start(*inputs, driver.as_limits(tol, max_iterations))
-        state = driver.run(_step, problem, state, "barycenter", progress)
-        pace, density = state.pace, jax.nn.softmax(state.log_density, axis=None)
+    with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
+        inputs = _not_differentiable((list(grids), weights, as_positive("epsilon", epsilon)))
+        problem, state, failures = _setup(*inputs, iteration.as_limits(tol, max_iterations))
+        state = iteration.run(_step, problem, state, "barycenter", progress)
+        density = jax.nn.softmax(state.log_density, axis=None)
         is_finite = are_finite(density)
-        result = Barycenter(density, pace.converged & is_finite, pace.iteration, pace.error)
-        return report("barycenter", result, flaws | {Flaw.OVERFLOW: ~is_finite}, {"barycenter": pace})
+        result = Barycenter(density, state.control.converged & is_finite, state.control.iteration, state.control.error)
+        return report("barycenter", result, failures | {Failure.OVERFLOW: ~is_finite}, {"barycenter": state.control})
 
 
 @jax.jit
-def _start(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State, Flaws]:
-    dtype = float_type(*(grid.density for grid in grids))
-    densities, weights = jnp.stack([normalised(grid.density, dtype) for grid in grids]), normalised(weights, dtype)
+def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State, Failures]:
+    """Return the problem, the first state, and the failures of traced arguments. Any failure makes epsilon NaN."""
+    dtype = float_dtype(*(grid.density for grid in grids))
+    densities = jnp.stack([normalised(grid.density, dtype) for grid in grids])
+    weights = normalised(weights, dtype)
     grids, epsilon = jax.tree.map(lambda x: as_operand(x, dtype), (grids, epsilon))
-    first = grids[0]
     are_valid = [
-        is_valid(grid, density) & _coincide((grid.spacing, grid.origin), (first.spacing, first.origin))
+        is_valid(grid, density) & _same_cells(grid.spacing, grid.origin, grids[0].spacing, grids[0].origin)
         for grid, density in zip(grids, densities, strict=True)
     ]
-    flaws = {
-        Flaw.INVALID_GRIDS: ~functools.reduce(operator.and_, are_valid),
-        Flaw.INVALID_WEIGHTS: ~jnp.all(weights >= 0),
-        Flaw.INVALID_EPSILON: ~is_positive(epsilon),
+    failures = {
+        Failure.INVALID_GRIDS: ~jax.tree.reduce(jnp.logical_and, are_valid),
+        Failure.INVALID_WEIGHTS: ~jnp.all(weights >= 0),
+        Failure.INVALID_EPSILON: ~is_positive(epsilon),
     }
-    epsilon = jnp.where(any_flaw(flaws), np.nan, epsilon)
-    lattice, pooled = support_of(first, first.origin), densities.mean(0)
+    epsilon = jnp.where(any_failure(failures), np.nan, epsilon)
+    lattice, pooled = support_of(grids[0], grids[0].origin), densities.mean(0)
     assert isinstance(lattice, Lattice)
-    spread = lattice.spread(pooled) - jnp.sum(lattice.mean(pooled) ** 2)
-    problem = _Problem(lattice, log_of(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
-    each, one = jnp.zeros_like(densities), jnp.zeros_like(pooled)
-    ceiling = jnp.full_like(epsilon, MAX_OMEGA)
-    return problem, _State(each, each, each, one, one, ceiling, first_pace(limits, 2 * spread, epsilon)), flaws
+    variance = lattice.second_moment(pooled) - jnp.sum(lattice.mean(pooled) ** 2)
+    problem = _Problem(lattice, safe_log(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
+    stacked_zeros, zeros = jnp.zeros_like(densities), jnp.zeros_like(pooled)
+    ceiling = jnp.full_like(epsilon, iteration.MAX_OMEGA)
+    # The annealing starts at the mean squared distance between two points of the pooled grids.
+    control = iteration.initial_control(limits, 2 * variance, epsilon)
+    return problem, _State(stacked_zeros, stacked_zeros, stacked_zeros, zeros, zeros, ceiling, control), failures
 
 
 def _step(problem: _Problem, state: _State) -> _State:
-    pace, weights = state.pace, problem.weights
-    epsilon = pace.anneal(problem.epsilon)
+    """Update the potentials `f`, then the barycentre and the potentials `g`, and then the debiasing factor."""
+    control, weights = state.control, problem.weights
+    epsilon = control.annealed(problem.epsilon)
 
-    def blur(h: Array) -> Array:
-        return problem.lattice.log_sum(problem.lattice, h, epsilon)
+    def apply_log_kernel(h: Array) -> Array:
+        return problem.lattice.apply_log_kernel(problem.lattice, h, epsilon)
 
-    f = relax(state.f, state.best_f, pace.omega, epsilon)
-    arrived = blur(problem.log_densities + f / epsilon)
-    mean = jnp.sum(weights * arrived, axis=0)
-    best_g = epsilon * (mean[None] - arrived)
-    g = relax(state.g, best_g, pace.omega, epsilon)
-    log_density, own = state.log_d + mean, blur(state.log_d)
-    log_d = state.log_d + (mean - own) / 2
-    best_f = -epsilon * blur(state.log_d[None] + g / epsilon)
+    f = over_relax(state.f, state.best_f, control.omega, epsilon)
+    # These are the logs of the plans' second marginals, without the factors in `d` and `g`. The barycentre is `d` times
+    # their weighted geometric mean, and the best `g` makes each plan's second marginal equal to the barycentre.
+    log_columns = apply_log_kernel(problem.log_densities + f / epsilon)
+    log_mean = jnp.sum(weights * log_columns, axis=0)
+    best_g = epsilon * (log_mean[None] - log_columns)
+    g = over_relax(state.g, best_g, control.omega, epsilon)
+    log_density = state.log_d + log_mean
+    # `d` takes a symmetric Sinkhorn step towards `d * K(d) = barycentre`, where K is the Gibbs kernel.
+    log_blurred_d = apply_log_kernel(state.log_d)
+    log_d = state.log_d + (log_mean - log_blurred_d) / 2
+    best_f = -epsilon * apply_log_kernel(state.log_d[None] + g / epsilon)
     density = jnp.exp(log_density)
-    error_f, size_f = misfit(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
-    error_g, size_g = misfit(weights * density[None], g, best_g, epsilon)
-    error_d, size_d = misfit(density, own, mean, jnp.ones_like(epsilon))
-    pace = pace.after(error_f + error_g + error_d, size_f + size_g + size_d)
-    swinging = pace.error > jnp.maximum(state.pace.error, _SWING * state.pace.least)
-    ceiling = jnp.where(swinging, 1 + _RETREAT * (state.ceiling - 1), state.ceiling)
-    return _State(f, g, best_f, log_d, log_density, ceiling, pace._replace(omega=jnp.minimum(pace.omega, ceiling)))
+    error_f, size_f = marginal_error(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
+    error_g, size_g = marginal_error(weights * density[None], g, best_g, epsilon)
+    error_d, size_d = marginal_error(density, log_blurred_d, log_mean, jnp.ones_like(epsilon))
+    control = control.updated(error_f + error_g + error_d, size_f + size_g + size_d)
+    oscillates = control.error > jnp.maximum(state.control.error, _OSCILLATION_RATIO * state.control.best_error)
+    ceiling = jnp.where(oscillates, 1 + _CEILING_DECAY * (state.omega_ceiling - 1), state.omega_ceiling)
+    control = control._replace(omega=jnp.minimum(control.omega, ceiling))
+    return _State(f, g, best_f, log_d, log_density, ceiling, control)
 
 
 @jax.custom_jvp
-def _constant(inputs: Any) -> Any:
+def _not_differentiable(inputs: PyTree) -> PyTree:
+    """Return `inputs` unchanged, but raise if JAX differentiates through them."""
     return inputs
 
 
-@_constant.defjvp
-def _refuse(*_: Any) -> NoReturn:
+@_not_differentiable.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
         "`barycenter` has no derivative. Pass its arguments through jax.lax.stop_gradient, or minimise a weighted sum "
         "of `divergence`s, which has one."
     )
 
 
-def _check_grids(grids: Any) -> None:
+def _check_grids(grids: object) -> None:
+    """Raise unless `grids` is a list of valid grids on the same cells. Traced values are checked in `_setup`."""
     if not isinstance(grids, list | tuple) or not all(isinstance(grid, Grid) for grid in grids):
         raise TypeError("`grids` must be a list of Grids. Wrap each image as Grid(image).")
     if not grids:
         raise ValueError("`grids` must hold at least one Grid.")
     for n, grid in enumerate(grids):
         grid.check(f"grids[{n}].")
-        cells = [(each.spacing, each.origin) for each in (grid, grids[0])]
-        traced = any(map(is_traced, jax.tree.leaves(cells)))
-        if grid.density.shape != grids[0].density.shape or not (traced or _coincide(*jax.device_get(cells))):
+        cells = grid.spacing, grid.origin, grids[0].spacing, grids[0].origin
+        traced = any(map(is_traced, cells))
+        if grid.density.shape != grids[0].density.shape or not (traced or _same_cells(*jax.device_get(cells))):
             raise ValueError(f"`grids[{n}]` is {grid}, but `grids[0]` is {grids[0]}. Resample them to the same cells.")
 
 
-def _coincide(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
-    """Whether two pairs of spacing and origin are the same, but for rounding."""
-    (step, start), (other_step, other_start) = a, b
-    return ((abs(step - other_step) <= 1e-5 * step) & (abs(start - other_start) <= 1e-3 * step)).all()
+def _same_cells(spacing: Array, origin: Array, other_spacing: Array, other_origin: Array) -> Array:
+    """Return whether two grids have the same spacing and origin, to within tolerances that allow for rounding."""
+    return ((abs(spacing - other_spacing) <= 1e-5 * spacing) & (abs(origin - other_origin) <= 1e-3 * spacing)).all()

@@ -1,89 +1,179 @@
-"""Derivatives of a solution, attached after the solve: no iteration is ever differentiated.
+"""The derivatives of a solution, by implicit differentiation. No iteration of the solver is ever differentiated.
 
-Each rule is written in terms of `potentials`, which has a rule of its own, so derivatives of every order are right.
+`potentials` and `dual_value` return constants from a finished solve, and their JVP rules say how those constants
+depend on the problem.
+
+- The potentials are a fixed point of the two c-transforms. By the implicit function theorem, their tangents solve a
+  linear system. The system is self-adjoint and positive, so the method of conjugate gradients solves it.
+- The dual value is a maximum over the potentials. By the envelope theorem, its derivative is that of the dual objective
+  with the potentials held fixed. The gradient of a cost therefore needs no linear solve.
+
+Both rules get the potentials by calling `potentials`. When JAX differentiates a rule, it thus applies the first rule
+again, and so derivatives of every order are right.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from densor.transport.linear import solve_self_adjoint
-from densor.transport.problem import Problem
-from densor.transport.solver import Solution
+from densor._common.control_flow import while_loop
+from densor.transport.dual import Problem, Solution
+from densor.transport.iteration import Limits
+
+LinearMap = Callable[[Array], Array]
+Arguments = tuple[Problem, Solution]  # The arguments of the two functions that have a JVP rule.
+Potentials = tuple[Array, Array]
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+# Conjugate gradients may take this many steps even if `max_iterations` is smaller, because a good starting point
+# shortens the solve but not the linear solve of its derivative. The number is a judgement: a larger one only delays
+# the NaN of a linear solve that cannot converge.
+_MIN_CG_STEP_LIMIT = 500
 
 
 @jax.custom_jvp
-def potentials(problem: Problem, solution: Solution) -> tuple[Array, Array]:
-    """`f` and `g`. If the problem is balanced, their tangents are known only up to opposite constants."""
+def potentials(problem: Problem, solution: Solution) -> Potentials:
+    """Return the solution's `f` and `g` as differentiable functions of `problem`.
+
+    If the problem is balanced, their tangents are determined only up to a constant that moves from one to the other.
+    """
     return solution.f, solution.g
 
 
 @jax.custom_jvp
-def optimum(problem: Problem, solution: Solution) -> Array:
-    """`solution.value`."""
+def dual_value(problem: Problem, solution: Solution) -> Array:
+    """Return `solution.value` as a differentiable function of `problem`."""
     return solution.value
 
 
-def row_means(problem: Problem, g: Array) -> Callable[[Array], Array]:
-    """The linear map that averages values on `b` over each row of the plan."""
-    return jax.linearize(problem.log_sum, problem.logits(g))[1]
+def row_means(problem: Problem, g: Array) -> LinearMap:
+    """Return the linear map that averages values on `b` over each row of the plan.
+
+    The tangent of a logsumexp is a mean weighted by the softmax of its terms, and here that softmax is a row of the
+    plan, scaled to sum to 1.
+    """
+    return jax.linearize(problem.apply_log_kernel, problem.logits(g))[1]
 
 
-def _potentials_jvp(primals: tuple[Problem, Solution], tangents: tuple[Problem, Solution]) -> tuple[Any, Any]:
-    """Differentiate the fixed point: `df = p - rows(dg)` and `dg = q - columns(df)`, and eliminate `df`."""
+def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials, Potentials]:
+    """Differentiate the fixed point of the two c-transforms.
+
+    Let `p` and `q` be the tangents of the c-transforms with the potentials held fixed. The potentials' tangents satisfy
+    `df = p - damping * rows(dg)` and `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`.
+    """
     problem, solution = primals
+    problem_tangent, _ = tangents
     f, g = potentials(problem, solution)
-    p, q = _tangent(lambda moved: (moved.best_f(g), moved.flipped.best_f(f)), problem, tangents[0])
-    rows, columns, damping = row_means(problem, g), row_means(problem.flipped, f), problem.damping
-    marginal = lax.stop_gradient(jax.nn.softmax(problem.flipped.log_marginal(g, f), axis=None))
+    p, q = _tangent(lambda varied: (varied.c_transform(g), varied.transposed.c_transform(f)), problem, problem_tangent)
+    rows, columns, damping = row_means(problem, g), row_means(problem.transposed, f), problem.damping
+    marginal = lax.stop_gradient(jax.nn.softmax(problem.transposed.log_row_sums(g, f), axis=None))
 
-    def operator(dg: Array) -> Array:
+    def schur_complement(dg: Array) -> Array:
         image = dg - damping**2 * columns(rows(dg))
-        # A balanced problem leaves a constant free. This gives it the eigenvalue 1 in place of 0.
+        # In a balanced problem the constant vector has eigenvalue 0. The extra term changes that eigenvalue to 1.
         return image + jnp.sum(marginal * dg) if problem.rho is None else image
 
-    dg = solve_self_adjoint(operator, q - damping * columns(p), marginal, solution.pace.limits)
+    dg = _solve_self_adjoint(schur_complement, q - damping * columns(p), marginal, solution.control.limits)
     df = p - damping * rows(dg)
-    # The solve ignores points of no weight, and this last substitution fills them in.
+    # The linear solve ignores points of weight 0. Substituting `df` back gives their entries of `dg` too.
     return (f, g), (df, q - damping * columns(df))
 
 
-def _optimum_jvp(primals: tuple[Problem, Solution], tangents: tuple[Problem, Solution]) -> tuple[Array, Array]:
-    """The envelope theorem: differentiate the dual objective with the potentials held."""
-    (problem, solution), change = primals, tangents[0]
+def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
+    """Differentiate the dual objective with the potentials held fixed, as the envelope theorem allows."""
+    problem, solution = primals
+    change, _ = tangents
     f, g = potentials(problem, solution)
 
-    def dual(parts: tuple) -> Array:
-        x, y, epsilon, rho = parts
-        moved = Problem(problem.a._replace(support=x), problem.b._replace(support=y), epsilon, rho)
-        mass = jnp.sum(jnp.exp(moved.log_marginal(f, g)))
-        return moved.gains(f, g) - epsilon * (mass - 1 if rho is None else mass)
+    def dual_objective(all_but_weights: tuple) -> Array:
+        x, y, epsilon, rho = all_but_weights
+        varied = Problem(problem.a._replace(support=x), problem.b._replace(support=y), epsilon, rho)
+        mass = jnp.sum(jnp.exp(varied.log_row_sums(f, g)))
+        return varied.marginal_terms(f, g) - epsilon * (mass - 1 if rho is None else mass)
 
-    slope = _tangent(dual, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
-    # The weights' part needs no pass over the pairs, and in this form it is right at a weight of 0.
-    for facing, potential, weights in ((problem, f, change.a.weights), (problem.flipped, g, change.b.weights)):
-        if not isinstance(weights, SymbolicZero):
-            entropic = 0 if problem.rho is None else problem.epsilon * facing.share(potential)
-            slope += jnp.sum(weights * (facing.gain(potential) - entropic))
-    return optimum(problem, solution), slope
-
-
-def _tangent(function: Callable[[Any], Any], primal: Any, tangent: Any) -> Any:
-    """The tangent of `function(primal)`, with no work for the leaves that do not move."""
-    leaves, structure = jax.tree.flatten(primal)
-    moving = {n: leaf for n, leaf in enumerate(jax.tree.leaves(tangent)) if not isinstance(leaf, SymbolicZero)}
-    if not moving:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, primal))
-
-    def of_moving(values: dict[int, Array]) -> Any:
-        return function(jax.tree.unflatten(structure, [values.get(n, leaf) for n, leaf in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({n: leaves[n] for n in moving},), (moving,))[1]
+    tangent = _tangent(dual_objective, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
+    # The derivative with respect to the weights is written out. In this form it needs no pass over the pairs of
+    # points, and it is right at a weight of 0.
+    for oriented, potential, d_weights in ((problem, f, change.a.weights), (problem.transposed, g, change.b.weights)):
+        if not isinstance(d_weights, SymbolicZero):
+            entropic = 0 if problem.rho is None else problem.epsilon * oriented.marginal_ratio(potential)
+            tangent += jnp.sum(d_weights * (oriented.unit_value(potential) - entropic))
+    return dual_value(problem, solution), tangent
 
 
 potentials.defjvp(_potentials_jvp, symbolic_zeros=True)
-optimum.defjvp(_optimum_jvp, symbolic_zeros=True)
+dual_value.defjvp(_dual_value_jvp, symbolic_zeros=True)
+
+
+def _tangent(function: Callable[[Input], Output], primal: Input, tangent: Input) -> Output:
+    """Return the tangent of `function(primal)`, and do no work for the leaves whose tangents are symbolic zeros."""
+    leaves, structure = jax.tree.flatten(primal)
+    nonzero = {n: leaf for n, leaf in enumerate(jax.tree.leaves(tangent)) if not isinstance(leaf, SymbolicZero)}
+    if not nonzero:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, primal))
+
+    def of_varied_leaves(varied: dict[int, Array]) -> Output:
+        return function(jax.tree.unflatten(structure, [varied.get(n, leaf) for n, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_varied_leaves, ({n: leaves[n] for n in nonzero},), (nonzero,))[1]
+
+
+def _solve_self_adjoint(operator: LinearMap, rhs: Array, weights: Array, limits: Limits) -> Array:
+    """Solve `operator(x) = rhs` on the entries where `weights` is above 0, in a way that JAX can differentiate.
+
+    The operator must be self-adjoint in the inner product `sum(weights * u * v)`, with its eigenvalues in (0, 1]. Its
+    transpose is then `weights * operator(x / weights)`, so one solver serves both directions.
+    """
+
+    def solve(matvec: LinearMap, b: Array) -> Array:
+        return _conjugate_gradients(matvec, b, weights, limits)
+
+    def solve_transposed(_: LinearMap, b: Array) -> Array:
+        return weights * solve(operator, jnp.where(weights > 0, b / weights, 0))
+
+    return lax.custom_linear_solve(operator, rhs, solve, solve_transposed)
+
+
+class _CGState(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    squared_norm: Array  # The squared norm of the residual.
+    steps: Array
+
+
+def _conjugate_gradients(operator: LinearMap, rhs: Array, weights: Array, limits: Limits) -> Array:
+    """Solve `operator(x) = rhs` by the method of Hestenes and Stiefel (1952), or return NaN if the steps run out.
+
+    The solve stops at a relative residual of `tol / 10`. With `tol=0` it stops at 1e-4, as it would at the default.
+    """
+
+    def dot(u: Array, v: Array) -> Array:
+        return jnp.sum(weights * u * v)
+
+    rounding = 8 * float(jnp.finfo(rhs.dtype).eps)
+    # The right-hand side is rescaled so that its squared norm does not underflow.
+    scale = jnp.maximum(jnp.max(weights * jnp.abs(rhs)), jnp.finfo(rhs.dtype).tiny)
+    rhs = jnp.where(weights > 0, rhs / scale, 0)
+    threshold = jnp.maximum(jnp.where(limits.tol > 0, limits.tol / 10, 1e-4), rounding) ** 2 * dot(rhs, rhs)
+
+    def step(state: _CGState) -> _CGState:
+        # A plan that is nearly block diagonal gives eigenvalues below the rounding error. Adding a small multiple of
+        # the identity keeps those eigenvalues from amplifying noise.
+        image = operator(state.direction) + rounding * state.direction
+        length = state.squared_norm / dot(state.direction, image)
+        residual = jnp.where(weights > 0, state.residual - length * image, 0)
+        squared_norm = dot(residual, residual)
+        direction = residual + squared_norm / state.squared_norm * state.direction
+        return _CGState(state.x + length * state.direction, residual, direction, squared_norm, state.steps + 1)
+
+    max_steps = jnp.maximum(limits.max_iterations, _MIN_CG_STEP_LIMIT)
+    first = _CGState(jnp.zeros_like(rhs), rhs, rhs, dot(rhs, rhs), jnp.zeros_like(scale, np.int32))
+    last = while_loop(lambda s: (s.squared_norm > threshold) & (s.steps < max_steps), step, first, weights)
+    return jnp.where(last.squared_norm <= threshold, scale * last.x, np.nan)

@@ -1,14 +1,15 @@
 """The Sinkhorn divergence, computed so that it stays accurate as the two measures approach each other.
 
-The divergence is the cost from `a` to `b`, less half the cost from each measure to itself (Feydy et al., "Interpolating
-between optimal transport and MMD", 2019). An unbalanced one also has the term `epsilon / 2 * (mass(a) - mass(b))^2` of
-Séjourné et al., "Sinkhorn divergences for unbalanced optimal transport" (2019). That term cancels the products of
-masses in the three costs exactly, so neither is computed here.
+The divergence is the cost from `a` to `b`, minus half the cost from each measure to itself (Feydy et al.,
+"Interpolating between optimal transport and MMD", 2019). An unbalanced divergence also has the term
+`epsilon / 2 * (mass(a) - mass(b))^2` of Séjourné et al., "Sinkhorn divergences for unbalanced optimal transport"
+(2019). That term exactly cancels the products of masses in the three costs, so neither it nor they are computed here.
 
-For close measures the difference is far smaller than the error that `tol` allows in each cost. So the two symmetric
-problems are solved first. With their potentials `p` and `q` put into the dual objective from `a` to `b`, the divergence
-comes out as `epsilon / 2` times a squared kernel norm of `a exp(p / epsilon) - b exp(q / epsilon)`. That is at least 0,
-and it is a lower bound, since the true potentials maximise the dual. If the bound is small beside `epsilon`:
+For close measures, the divergence is far smaller than the error that `tol` allows in each cost. To detect that case,
+the two symmetric problems are solved first. Call their potentials `p` and `q`. If `p` and `q` are put into the dual
+objective from `a` to `b`, the divergence comes out as `epsilon / 2` times a squared kernel norm of
+`a exp(p / epsilon) - b exp(q / epsilon)`. This is at least 0. It is also a lower bound on the divergence, since the
+true potentials maximise the dual objective. If the bound is small compared with `epsilon`, two things change.
 
 - The solve from `a` to `b` starts at `p` and `q`, without annealing. Its error is then proportional to the difference
   between the measures, even in the modes that converge slowly.
@@ -16,100 +17,145 @@ and it is a lower bound, since the true potentials maximise the dual. If the bou
   second order in the marginal error, so the divergence and its gradient keep their relative accuracy.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from densor.transport import driver, solver
-from densor.transport.pace import Limits
-from densor.transport.problem import Problem
-from densor.transport.result import reduced_cost
-from densor.transport.solver import Solution, State
+from densor.transport.diagnostics import Failure, are_finite, report
+from densor.transport.dual import Problem, Solution, as_problem
+from densor.transport.iteration import Control, Limits, as_limits, repeat, run
+from densor.transport.measures import Measure
+from densor.transport.result import cost_without_mass_term, make_result
+from densor.transport.solver import State, are_equal, as_constants, initial_state, solution_of, step, symmetric_step
 
-NAMES = ("divergence (a to b)", "divergence (a to a)", "divergence (b to b)")
+# The three problems always come in this order. Their names label the progress bars and the warnings.
+_NAMES = _NAME_AB, _NAME_AA, _NAME_BB = "divergence (a to b)", "divergence (a to a)", "divergence (b to b)"
 
-# Measures are close if the lower bound is under this fraction of epsilon, for each unit of mass. The marginal error at
-# `p` and `q` is about the square root of that fraction, so the default `tol` asks close measures to divide it by 100.
-_CLOSE = 1e-2
+# Measures count as close if the lower bound, for each unit of mass, is under this fraction of epsilon. The marginal
+# error at `p` and `q` is about the square root of that fraction. This value therefore makes the default `tol` ask close
+# measures to divide their initial error by 100.
+_CLOSE_FRACTION = 1e-2
 
 
-def three_problems(ab: Problem) -> tuple[Problem, Problem, Problem]:
-    """The problems from `a` to `b`, from `a` to itself and from `b` to itself."""
+def divergence(
+    a: Measure,
+    b: Measure,
+    *,
+    epsilon: float | Array,
+    rho: float | Array | None = None,
+    tol: float | Array = 1e-3,
+    max_iterations: int = 2000,
+    progress: bool | None = None,
+    return_info: bool = False,
+) -> Any:
+    """Return the Sinkhorn divergence `cost(a, b) - cost(a, a) / 2 - cost(b, b) / 2`.
+
+    It is 0 for equal measures and positive for any other pair. With `rho` it includes the term
+    `epsilon / 2 * (mass(a) - mass(b))^2`, which keeps it positive when the masses differ (Séjourné et al., 2019).
+
+    The options are those of `sinkhorn`. If the measures are close, the solves continue below `tol`, so that a small
+    divergence is accurate too. With `return_info=True` the result is `(divergence, (ab, aa, bb))`, where `ab`, `aa`
+    and `bb` are the `Transport` results of the three solves.
+
+    >>> from densor.transport import Cloud
+    >>> round(float(divergence(Cloud([0, 1, 3]), Cloud([2, 3, 5]), epsilon=0.5)), 4)
+    4.0
+    """
+    with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
+        problem, failures = as_problem(a, b, epsilon, rho)
+        solutions = _solve_three(problem, as_limits(tol, max_iterations), progress)
+        value = _divergence_of(problem, solutions)
+        results = tuple(map(make_result, _three_problems(problem), solutions)) if return_info else ()
+        failures[Failure.OVERFLOW] = ~are_finite(value, *(result.cost for result in results))
+        controls = {name: solution.control for name, solution in zip(_NAMES, solutions, strict=True)}
+        return report("divergence", (value, results) if return_info else value, failures, controls)
+
+
+def _three_problems(ab: Problem) -> tuple[Problem, Problem, Problem]:
+    """Return the problems from `a` to `b`, from `a` to itself, and from `b` to itself."""
     return ab, ab._replace(b=ab.a), ab._replace(a=ab.b)
 
 
-def solve_three(problem: Problem, limits: Limits, progress: bool | None) -> tuple[Solution, Solution, Solution]:
-    """Solve the `three_problems`, as accurately as their divergence needs."""
-    ab, aa, bb = three_problems(solver.as_constants(problem))
+def _solve_three(problem: Problem, limits: Limits, progress: bool | None) -> tuple[Solution, Solution, Solution]:
+    """Solve the three problems as accurately as their divergence needs."""
+    ab, aa, bb = _three_problems(as_constants(problem))
 
     def solve_symmetric(states: tuple[State, State]) -> tuple[State, State]:
-        """Solve both, and then lower their goal if the measures turn out to be close."""
-        on_a = driver.run(solver.symmetric_step, aa, states[0], NAMES[1], progress)
-        on_b = driver.run(solver.symmetric_step, bb, states[1], NAMES[2], progress)
-        goal_a, goal_b = _goals(ab, on_a, on_b)
-        return on_a._replace(pace=on_a.pace._replace(goal=goal_a)), on_b._replace(pace=on_b.pace._replace(goal=goal_b))
+        """Continue both symmetric solves. If the measures then prove to be close, lower the solves' target error."""
+        state_aa, state_bb = states
+        state_aa = run(symmetric_step, aa, state_aa, _NAME_AA, progress)
+        state_bb = run(symmetric_step, bb, state_bb, _NAME_BB, progress)
+        control_aa, control_bb = _retargeted_controls(ab, state_aa, state_bb)
+        return state_aa._replace(control=control_aa), state_bb._replace(control=control_bb)
 
-    first = solver.start(aa, limits, True), solver.start(bb, limits, True)
-    on_a, on_b = driver.repeat(solve_symmetric, ab, first)
-    own_a, own_b = solver.finish(aa, on_a), solver.finish(bb, on_b)
-    del first, on_a, on_b  # to free their arrays before the largest solve
-    across = driver.run(solver.step, ab, _start_across(ab, limits, own_a, own_b), NAMES[0], progress)
-    return solver.finish(ab, across), own_a, own_b
-
-
-@jax.jit
-def divergence_of(problem: Problem, solutions: tuple[Solution, Solution, Solution]) -> Array:
-    """The divergence. Its derivatives are those of the three costs, but its value is summed with less rounding."""
-    ab, aa, bb = map(reduced_cost, three_problems(problem), solutions)
-    by_costs = ab - (aa + bb) / 2
-    problem, (across, own_a, own_b) = lax.stop_gradient((problem, solutions))
-    value = _from_potentials(problem, across.f, across.g, own_a.f, own_b.f)
-    return value + (by_costs - lax.stop_gradient(by_costs))
+    initial = initial_state(aa, limits, symmetric=True), initial_state(bb, limits, symmetric=True)
+    state_aa, state_bb = repeat(solve_symmetric, ab, initial)
+    solution_aa, solution_bb = solution_of(aa, state_aa), solution_of(bb, state_bb)
+    del initial, state_aa, state_bb  # This frees their arrays before the largest solve.
+    state_ab = run(step, ab, _initial_state_ab(ab, limits, solution_aa, solution_bb), _NAME_AB, progress)
+    return solution_of(ab, state_ab), solution_aa, solution_bb
 
 
 @jax.jit
-def _goals(problem: Problem, on_a: State, on_b: State) -> tuple[Array, Array]:
-    """The marginal error that the two symmetric solves must reach, from the lower bound that they give now."""
-    _, aa, bb = three_problems(problem)
-    p, q = solver.finish(aa, on_a).f, solver.finish(bb, on_b).f
-    mass = 1.0 if problem.rho is None else (problem.marginal(p).sum() + problem.flipped.marginal(q).sum()) / 2
-    bound = _from_potentials(problem, problem.best_f(q), q, p, q) / mass / problem.epsilon
-    factor = jnp.sqrt(jnp.clip(bound, jnp.finfo(bound.dtype).eps, _CLOSE) / _CLOSE)
-    # Equal measures take the same steps in all three solves, so that their errors cancel at any tolerance.
-    is_close = (bound < _CLOSE) & ~solver.are_equal(problem.a, problem.b)
-    goal = on_a.pace.limits.tol * jnp.where(is_close, factor, 1)
-    return goal, goal
+def _retargeted_controls(problem: Problem, state_aa: State, state_bb: State) -> tuple[Control, Control]:
+    """Return the controls of the two symmetric solves, with the target error that their current lower bound needs."""
+    _, aa, bb = _three_problems(problem)
+    p, q = solution_of(aa, state_aa).f, solution_of(bb, state_bb).f
+    mass = 1.0 if problem.rho is None else (problem.marginal(p).sum() + problem.transposed.marginal(q).sum()) / 2
+    bound = _lower_bound(problem, problem.c_transform(q), q, p, q) / mass / problem.epsilon
+    factor = jnp.sqrt(jnp.clip(bound, jnp.finfo(bound.dtype).eps, _CLOSE_FRACTION) / _CLOSE_FRACTION)
+    # Equal measures take the same steps in all three solves, so their errors cancel at any tolerance.
+    is_close = (bound < _CLOSE_FRACTION) & ~are_equal(problem.a, problem.b)
+    target_error = state_aa.control.limits.tol * jnp.where(is_close, factor, 1)
+    return state_aa.control._replace(target_error=target_error), state_bb.control._replace(target_error=target_error)
 
 
 @jax.jit
-def _start_across(problem: Problem, limits: Limits, own_a: Solution, own_b: Solution) -> State:
-    cold, goal = solver.start(problem, limits, False), own_a.pace.goal
-    is_close = goal < cold.pace.goal
-    f, g = jnp.where(is_close, own_a.f, 0), jnp.where(is_close, own_b.f, 0)
-    pace = cold.pace._replace(goal=jnp.minimum(goal, cold.pace.goal), stages=jnp.where(is_close, 0, cold.pace.stages))
-    return cold._replace(f=f, g=g, best_f=f, pace=pace)
+def _initial_state_ab(problem: Problem, limits: Limits, aa: Solution, bb: Solution) -> State:
+    """Return the first state of the solve from `a` to `b`. Close measures start from the symmetric potentials."""
+    cold = initial_state(problem, limits, symmetric=False)
+    is_close = aa.control.target_error < cold.control.target_error
+    f, g = jnp.where(is_close, aa.f, 0), jnp.where(is_close, bb.f, 0)
+    control = cold.control._replace(
+        target_error=jnp.minimum(aa.control.target_error, cold.control.target_error),
+        annealing_iterations=jnp.where(is_close, 0, cold.control.annealing_iterations),
+    )
+    return cold._replace(f=f, g=g, best_f=f, control=control)
 
 
-def _from_potentials(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
-    """The divergence if `f` and `g` are optimal, and otherwise a lower bound on it."""
-    # Only rounding, or a solve that has not converged, can leave the excess below 0.
-    excess = jnp.maximum(_excess(problem, f, g, p, q), 0)
-    return excess + jnp.sum((problem.a.centre - problem.b.centre) ** 2)
+@jax.jit
+def _divergence_of(problem: Problem, solutions: tuple[Solution, Solution, Solution]) -> Array:
+    """Return the divergence, with the derivatives of the three costs but a value that has less rounding error."""
+    cost_ab, cost_aa, cost_bb = map(cost_without_mass_term, _three_problems(problem), solutions)
+    from_costs = cost_ab - (cost_aa + cost_bb) / 2
+    problem, (ab, aa, bb) = lax.stop_gradient((problem, solutions))
+    value = _lower_bound(problem, ab.f, ab.g, aa.f, bb.f)
+    return value + (from_costs - lax.stop_gradient(from_costs))
 
 
-def _excess(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
-    """The dual objective at `f` and `g`, less the mean of the symmetric ones at `p` and at `q`.
+def _lower_bound(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
+    """Return a lower bound on the divergence, which equals the divergence if `f` and `g` are optimal."""
+    # Only rounding, or a solve that has not converged, can make the difference negative.
+    centred = jnp.maximum(_dual_difference(problem, f, g, p, q), 0)
+    return centred + jnp.sum((problem.a.centre - problem.b.centre) ** 2)
 
-    `f` must be the best one for `g`. The potentials are subtracted point by point, so that the sums are small.
+
+def _dual_difference(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
+    """Return the dual objective at `f` and `g`, minus the mean of the symmetric dual objectives at `p` and at `q`.
+
+    `f` must be the c-transform of `g`. The potentials are subtracted point by point, which avoids the cancellation of
+    large sums.
     """
     if problem.rho is None:
         return jnp.sum(problem.a.weights * (f - p)) + jnp.sum(problem.b.weights * (g - q))
-    rho, epsilon, flipped = problem.rho, problem.epsilon, problem.flipped
+    rho, epsilon, transposed = problem.rho, problem.epsilon, problem.transposed
 
-    def mass_lost(problem: Problem, own: Array, across: Array) -> Array:
-        """How much less mass the plan across has on the first side than the symmetric plan, without cancellation."""
-        larger = problem.marginal(jnp.minimum(own, across))
-        return jnp.sum(jnp.sign(own - across) * larger * jnp.expm1(-jnp.abs(own - across) / rho))
+    def mass_lost(problem: Problem, symmetric: Array, cross: Array) -> Array:
+        """Return `sum(problem.marginal(symmetric) - problem.marginal(cross))`, computed without cancellation."""
+        larger = problem.marginal(jnp.minimum(symmetric, cross))
+        return jnp.sum(jnp.sign(symmetric - cross) * larger * jnp.expm1(-jnp.abs(symmetric - cross) / rho))
 
-    imbalance = flipped.marginal(q).sum() - problem.marginal(p).sum()
-    return (rho + epsilon) * mass_lost(problem, p, f) + rho * mass_lost(flipped, q, g) + epsilon / 2 * imbalance
+    imbalance = transposed.marginal(q).sum() - problem.marginal(p).sum()
+    return (rho + epsilon) * mass_lost(problem, p, f) + rho * mass_lost(transposed, q, g) + epsilon / 2 * imbalance

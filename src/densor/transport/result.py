@@ -1,9 +1,6 @@
-"""What `sinkhorn` returns, in the user's order and coordinates."""
+"""The result of a transport solve, converted back from the centred and sorted problem to the user's measures."""
 
 import dataclasses
-import functools
-import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from densor._common import printing
-from densor.transport.derivatives import optimum, potentials
+from densor.transport.derivatives import dual_value, potentials
+from densor.transport.diagnostics import are_finite
+from densor.transport.dual import Problem, Solution
 from densor.transport.plan import Plan
-from densor.transport.problem import Problem, offsets
-from densor.transport.solver import Solution
 
 
 @jax.tree_util.register_dataclass
@@ -23,12 +20,14 @@ class Transport:
     """A solved transport problem.
 
     Attributes:
-        cost: The least `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P, with the penalties if unbalanced.
-        f, g: The dual potentials, shaped like the weights of `a` and of `b`. If balanced, their means are equal.
-        plan: The plan, which can be applied without being formed.
+        cost: The minimum of `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P. If the problem is unbalanced, it
+            includes the penalties on the marginals.
+        f, g: The dual potentials, with the shapes of the weights of `a` and of `b`. If the problem is balanced, the
+            two have the same weighted mean.
+        plan: The transport plan, which can be applied without forming its matrix.
         converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite.
-        iterations: How many were run, with those that anneal.
-        marginal_error: A bound on the L1 error of the plan's two marginals together, relative to its mass.
+        iterations: The number of iterations that ran, including those that annealed epsilon.
+        marginal_error: A bound on the L1 error of the plan's two marginals together, relative to the plan's mass.
     """
 
     cost: Array
@@ -41,49 +40,49 @@ class Transport:
 
     def __repr__(self) -> str:
         cost = "" if printing.why_no_values(self.cost) or np.ndim(self.cost) else f"cost {self.cost:.6g}"
-        return printing.one_line(self, cost, *convergence(self))
+        return printing.one_line(self, cost, *describe_solve(self.converged, self.iterations, self.marginal_error))
 
 
-def convergence(result: Any) -> list[str]:
-    """How the iterations of a `Transport` or a `Barycenter` ended, as facts to print."""
-    if reason := printing.why_no_values(result.converged, result.iterations, result.marginal_error):
+def describe_solve(converged: Array, iterations: Array, marginal_error: Array) -> list[str]:
+    """Return the phrases that say how a solve ended, for the repr of a `Transport` or a `Barycenter`."""
+    if reason := printing.why_no_values(converged, iterations, marginal_error):
         return [reason]
-    if shape := np.shape(result.converged):
-        return [printing.format_batch(shape), f"{np.count_nonzero(result.converged)} converged"]
-    ending = "converged in" if result.converged else "NOT converged after"
-    return [
-        f"{ending} {printing.counted(result.iterations, 'iteration')}",
-        f"marginal error {result.marginal_error:.2g}",
-    ]
+    if shape := np.shape(converged):
+        return [printing.format_batch(shape), f"{np.count_nonzero(converged)} converged"]
+    ending = "converged in" if converged else "NOT converged after"
+    return [f"{ending} {printing.counted(iterations, 'iteration')}", f"marginal error {marginal_error:.2g}"]
 
 
 @jax.jit
-def reduced_cost(problem: Problem, solution: Solution) -> Array:
-    """The cost, less epsilon times the product of the masses if unbalanced."""
+def cost_without_mass_term(problem: Problem, solution: Solution) -> Array:
+    """Return the differentiable cost, but leave out the term `epsilon * mass(a) * mass(b)` of an unbalanced one."""
     if problem.rho is not None:
-        return optimum(problem, solution)
-    gap, (a, b) = problem.a.centre - problem.b.centre, problem[:2]
-    # The mean of the `offsets`. The means are 0 but for rounding, and are here for their derivatives.
-    drift = a.support.mean(a.weights) - b.support.mean(b.weights)
-    return optimum(problem, solution) + jnp.sum(gap * (gap + 2 * drift))
+        return dual_value(problem, solution)
+    # A balanced problem was solved with each measure about its own centre, so the cost of the gap between the
+    # centres is added back. The two centred means are 0 apart from rounding, but their derivatives are not.
+    a, b = problem.a, problem.b
+    gap = a.centre - b.centre
+    mean_gap = a.support.mean(a.weights) - b.support.mean(b.weights)
+    return dual_value(problem, solution) + jnp.sum(gap * (gap + 2 * mean_gap))
 
 
 @jax.jit
 def make_result(problem: Problem, solution: Solution) -> Transport:
-    a, b, pace = problem.a, problem.b, solution.pace
-    cost, (f, g) = reduced_cost(problem, solution), potentials(problem, solution)
+    """Attach the derivatives to a solution, and undo the centring and the sorting of its problem."""
+    a, b, control = problem.a, problem.b, solution.control
+    cost = cost_without_mass_term(problem, solution)
+    f, g = potentials(problem, solution)
     plan = Plan(problem, f, g)
     if problem.rho is None:
-        on_a, on_b = offsets(problem)
-        f, g = f + on_a, g + on_b
-        excess = (jnp.sum(a.weights * f) - jnp.sum(b.weights * g)) / 2
-        f, g = f - excess, g + excess
+        # Centring removed `|gap|^2 + 2 gap . (x - y)` from the cost of each pair. The potentials take it back.
+        gap = a.centre - b.centre
+        half = jnp.sum(gap**2) / 2
+        offset_a, offset_b = half + a.support.dot(2 * gap), half - b.support.dot(2 * gap)
+        f, g = f + offset_a, g + offset_b
+        # Balanced potentials are unique only up to a constant, which is chosen here to make their means equal.
+        shift = (jnp.sum(a.weights * f) - jnp.sum(b.weights * g)) / 2
+        f, g = f - shift, g + shift
     else:
         cost += problem.epsilon * a.weights.sum() * b.weights.sum()
-    converged = pace.converged & are_finite(cost, f, g)
-    return Transport(cost, a.to_user(f), b.to_user(g), plan, converged, pace.iteration, pace.error)
-
-
-@jax.jit
-def are_finite(*arrays: Array) -> Array:
-    return functools.reduce(operator.and_, (jnp.isfinite(array).all() for array in arrays))
+    converged = control.converged & are_finite(cost, f, g)
+    return Transport(cost, a.to_user_order(f), b.to_user_order(g), plan, converged, control.iteration, control.error)

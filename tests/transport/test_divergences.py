@@ -1,4 +1,4 @@
-"""The divergence of close measures and of unequal masses, against Newton's method on the dense dual in float64."""
+"""Compare the divergence of close measures, and of unequal masses, with Newton's method on the dense dual."""
 
 import jax
 import numpy as np
@@ -8,48 +8,51 @@ import densor as dn
 from densor.transport import Cloud, Grid, divergence, sinkhorn
 from transport import dense_transport as dense
 
-EVEN = np.full(50, 0.02)
+UNIFORM = np.full(50, 0.02)
 
 
 def close_clouds(noise):
-    """50 points and a noisy copy, both exact in float32."""
+    """Return 50 points and a noisy copy, both exact in float32."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 2))
     return (np.float64(np.float32(points)) for points in (x, x + noise * rng.normal(size=x.shape)))
 
 
 @jax.jit(static_argnames="rho")
-def value_and_slope(x, y, rho):
+def value_and_gradient(x, y, rho):
     return jax.value_and_grad(lambda x: divergence(Cloud(x), Cloud(y), epsilon=0.05, rho=rho))(x)
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])
 @pytest.mark.parametrize("is_double", [True, False], ids=["float64", "float32"])
 def test_a_cloud_against_a_noisy_copy(is_double, rho):
-    """The marginal error falls by 100, so the slope is good to 1%, and the value to that or to epsilon's rounding."""
+    """The solves divide the initial marginal error by 100, so the gradient should be accurate to 1%.
+
+    The value should be accurate to 1% too, or to the rounding error of epsilon if that is larger.
+    """
     for noise in (1e-2, 1e-4, 1e-6) if is_double else (1e-2, 1e-4):
         x, y = close_clouds(noise)
         with jax.enable_x64(is_double):
-            value, slope = map(np.asarray, value_and_slope(x, y, rho))
-        exact, exact_slope = dense.divergence(x, EVEN, y, EVEN, 0.05, rho)
+            value, gradient = map(np.asarray, value_and_gradient(x, y, rho))
+        exact, exact_gradient = dense.divergence(x, UNIFORM, y, UNIFORM, 0.05, rho)
         assert value == pytest.approx(exact, rel=1e-2, abs=0.05 * float(np.finfo(value.dtype).eps))
-        assert np.linalg.norm(slope - exact_slope) < 1e-2 * np.linalg.norm(exact_slope)
+        assert np.linalg.norm(gradient - exact_gradient) < 1e-2 * np.linalg.norm(exact_gradient)
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])
 def test_a_divergence_below_rounding_is_not_negative(rho):
     x, y = close_clouds(1e-7)
     for other in (y, x[::-1], np.roll(y, 7, axis=0)):
-        assert 0 <= value_and_slope(x, other, rho)[0] < 0.05 * np.finfo(np.float32).eps
+        assert 0 <= value_and_gradient(x, other, rho)[0] < 0.05 * np.finfo(np.float32).eps
 
 
 def test_close_grids_in_a_batch_with_far_ones(x64):
     rng, cells = np.random.default_rng(0), dense.cells((5, 6))
     a = rng.uniform(0.5, 1.5, (5, 6))
     others = a * np.exp(np.array([1e-5, 0.5, 0])[:, None, None] * rng.normal(size=a.shape))
-    found = jax.jit(jax.vmap(lambda b: divergence(Grid(a), Grid(b), epsilon=1.0)))(others)
+    actual = jax.jit(jax.vmap(lambda b: divergence(Grid(a), Grid(b), epsilon=1.0)))(others)
     exact = [dense.divergence(cells, a.ravel(), cells, b.ravel(), 1.0)[0] for b in others]
-    np.testing.assert_allclose(found, exact, rtol=1e-2, atol=1e-12)
+    np.testing.assert_allclose(actual, exact, rtol=1e-2, atol=1e-12)
 
 
 def test_measures_that_are_not_close_take_no_more_iterations_than_their_costs():
@@ -70,22 +73,22 @@ def test_close_measures_that_reach_only_tol_are_reported():
 def test_the_unbalanced_divergence_is_least_at_equal_masses(x64):
     x, ones = np.random.default_rng(0).random((50, 2)), np.ones(50)
 
-    def found(m):
+    def actual(m):
         return divergence(Cloud(x, m * ones), Cloud(x, ones), epsilon=0.01, rho=0.1)
 
     # Scaling a measure by m scales its symmetric plan by m^power, and its plan to the original by m^(power / 2).
     power, mass = 0.22 / 0.21, dense.solve(x, ones, x, ones, 0.01, 0.1).plan.sum()
     for m in (0.5, 1.0, 1.1, 2.0):
-        value, slope = jax.value_and_grad(found)(m)
+        value, gradient = jax.value_and_grad(actual)(m)
         root = m ** (power / 2)
         assert value == pytest.approx(0.105 * mass * (root - 1) ** 2, rel=1e-3, abs=1e-12)
-        assert slope == pytest.approx(0.105 * mass * (root - 1) * power * root / m, rel=1e-3, abs=1e-10)
+        assert gradient == pytest.approx(0.105 * mass * (root - 1) * power * root / m, rel=1e-3, abs=1e-10)
 
 
-def test_the_unbalanced_divergence_of_grids_and_its_slope_by_a_density(x64):
+def test_the_unbalanced_divergence_of_grids_and_its_gradient_with_respect_to_a_density(x64):
     rng, cells = np.random.default_rng(0), dense.cells((30,))
     a, b, rate = rng.uniform(0.5, 1.5, 30), rng.uniform(1, 3, 30), rng.normal(size=30)
-    value, slope = jax.value_and_grad(lambda a: divergence(Grid(a), Grid(b), epsilon=1.0, rho=0.5, tol=1e-10))(a)
+    value, gradient = jax.value_and_grad(lambda a: divergence(Grid(a), Grid(b), epsilon=1.0, rho=0.5, tol=1e-10))(a)
     up, here, down = (dense.divergence(cells, a + h * rate, cells, b, 1.0, 0.5)[0] for h in (1e-4, 0, -1e-4))
     assert value == pytest.approx(here, rel=1e-9)
-    assert slope @ rate == pytest.approx((up - down) / 2e-4, rel=1e-6)
+    assert gradient @ rate == pytest.approx((up - down) / 2e-4, rel=1e-6)

@@ -1,4 +1,4 @@
-"""Costs, potentials, plans and barycentres against independent references."""
+"""Compare costs, potentials, plans and barycentres with independent references."""
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ def test_clouds_against_dense_sinkhorn(x64, sizes, rho):
     x, a, y, b = dense.clouds(*sizes)
     r, exact = sinkhorn(Cloud(x, a), Cloud(y, b), epsilon=0.05, rho=rho, tol=1e-11), dense.solve(x, a, y, b, 0.05, rho)
     assert r.converged
-    for found, expected in [
+    for actual, expected in [
         (r.cost, exact.cost),
         (r.f, exact.f),
         (r.g, exact.g),
@@ -24,7 +24,7 @@ def test_clouds_against_dense_sinkhorn(x64, sizes, rho):
         (r.plan.T.marginal(), exact.plan.sum(0)),
         (exact.plan.sum(0)[:, None] * r.plan.T.destinations(), exact.plan.T @ x),
     ]:
-        np.testing.assert_allclose(found, expected, atol=1e-9)
+        np.testing.assert_allclose(actual, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_measure_against_itself(rho):
 @pytest.mark.parametrize(("start", "shift"), [(0, [0.5, -1]), (0, [3000, 4000]), (1e4, [0.5, -1])])
 def test_a_cloud_against_its_translate(start, shift):
     x, a, _, _ = dense.clouds()
-    x = start + np.round(x * 256) / 256  # exact in float32
+    x = start + np.round(x * 256) / 256  # These points are exact in float32.
     value = divergence(Cloud(x, a), Cloud(x + shift, a), epsilon=0.01)
     assert value == pytest.approx(np.sum(np.square(shift)), rel=1e-5)
 
@@ -160,7 +160,7 @@ def test_partners_follow_the_plan():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_an_epsilon_that_drowns_the_cost_in_rounding_is_warned_of(wrap):
+def test_an_epsilon_so_large_that_rounding_hides_the_cost_warns(wrap):
     a, b = (dn.transport.Cloud(np.float32(points)) for points in ([0, 1], [0.2, 0.5]))
     with pytest.warns(dn.DensorWarning, match="`epsilon` is so large"):
         wrap(lambda a: sinkhorn(a, b, epsilon=1e6).cost)(a).block_until_ready()

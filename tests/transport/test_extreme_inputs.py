@@ -1,4 +1,4 @@
-"""Extreme weights, padding, long axes, and arrays as users have them."""
+"""Test extreme weights, padding points, very long axes, and unusual types of array."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ X, A, Y, B = dense.clouds()
 
 @jax.jit(static_argnames="rho")
 def solve(x, a, y, b, rho=None):
-    """The result, and the gradient of its cost by the first cloud."""
+    """Return the result, and the gradient of its cost with respect to the first cloud."""
 
     def cost(cloud):
         r = sinkhorn(cloud, Cloud(y, b), epsilon=0.05, rho=rho, tol=1e-5)
@@ -32,7 +32,7 @@ def test_the_scale_of_balanced_weights_does_not_matter(scale):
     assert r.converged
     assert r.cost == pytest.approx(exact.cost, rel=1e-5)
     np.testing.assert_allclose(r.plan.dense(), exact.plan, atol=2e-5)
-    if 1e-30 < scale < 1e30:  # beyond, the gradient itself is out of float32's range
+    if 1e-30 < scale < 1e30:  # At other scales, the gradient itself is out of float32's range.
         by_weights = (exact.f - A @ exact.f / A.sum()) / A.sum()
         np.testing.assert_allclose(slope.weights * scale, by_weights, atol=1e-4)
 
@@ -128,7 +128,7 @@ def test_a_long_axis_against_dense_sinkhorn(x64):
     [lambda x: x.astype(">f8"), lambda x: (pd.DataFrame if x.ndim == 2 else pd.Series)(x, dtype="Float64")],
     ids=["big-endian", "nullable"],
 )
-def test_arrays_as_users_have_them(convert):
+def test_big_endian_arrays_and_pandas_tables(convert):
     def results(convert):
         plan = sinkhorn(Cloud(convert(X), convert(A)), Cloud(convert(Y), convert(B)), epsilon=0.05).plan
         grid = Grid(convert(X), convert(Y[0]), convert(Y[1]))

@@ -1,0 +1,114 @@
+"""The geometry of a measure's support, which is a set of scattered `Points` or a regular `Lattice`.
+
+Sinkhorn's algorithm needs one operation on pairs of points: to apply the Gibbs kernel `exp(-|x - y|^2 / epsilon)` in
+the log domain. `apply_log_kernel` does so without storing the kernel. The tangent of that function is an average over
+each row of the transport plan, so the same operation also applies the plan.
+
+On a lattice the Gibbs kernel is separable, that is, a product of one factor for each axis. It is therefore applied one
+axis at a time, which takes `3 n^4` terms in place of `n^6` for a grid of `n^3` cells.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor.frontends.text.kernel import define
+from densor.ops.convolution import as_lines
+
+_between_points = define("""
+def between_points(float(N, C) x, float(M, C) y, float(M) h) -> (out) {
+    d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
+    out(i) logsumexp=! h(j) - d(i, j)
+}""")
+
+# This kernel reads the exponents from a table `k`, which all the lines along the axis use.
+_along_axis = define("""
+def along_axis(float(U, P, W) a, float(X, P) k) -> (out) {
+    out(u, x, w) logsumexp=! a(u, p, w) + k(x, p)
+}""")
+
+# This kernel computes the exponents from the coordinates, for an axis whose table would be too large.
+_along_long_axis = define("""
+def along_long_axis(float(U, P, W) a, float(X) target, float(P) source, float s) -> (out) {
+    out(u, x, w) logsumexp=! a(u, p, w) - s * (d * d) where d = target(x) - source(p)
+}""")
+
+# An axis gets a table if the table has at most this many entries, or is no larger than this many copies of the grid.
+# Both limits are judgements. Their only purpose is to keep the memory linear in the size of the grid.
+_SMALL_TABLE_SIZE, _MAX_GRID_COPIES = 2**18, 4
+
+
+class Points(NamedTuple):
+    """The support of a cloud: scattered points, with one point in each row."""
+
+    rows: Array
+
+    def apply_log_kernel(self, source: Self, h: Array, epsilon: Array) -> Array:
+        """Return `log(sum_y exp(h(y) - |x - y|^2 / epsilon))` at each point x of `self`, for y in `source`."""
+        scale = lax.rsqrt(epsilon)
+        return _between_points(self.rows * scale, source.rows * scale, h)
+
+    def positions(self) -> Array:
+        """Return the coordinates of every point, along the last axis."""
+        return self.rows
+
+    def dot(self, vector: Array) -> Array:
+        """Return the dot product of each point with `vector`."""
+        return jnp.sum(self.rows * vector[None], axis=1)
+
+    def mean(self, weights: Array) -> Array:
+        """Return the weighted mean position."""
+        return jnp.sum(self.rows * weights[:, None], axis=0) / weights.sum()
+
+    def second_moment(self, weights: Array) -> Array:
+        """Return the weighted mean of the squared distance from the origin."""
+        return Points(self.rows**2).mean(weights).sum()
+
+    def width(self, weights: Array) -> Array:
+        """Return the longest side of the bounding box of the points that have mass."""
+        has_mass = weights[:, None] > 0
+        highest = jnp.max(self.rows, axis=0, where=has_mass, initial=-np.inf)
+        return jnp.max(highest - jnp.min(self.rows, axis=0, where=has_mass, initial=np.inf))
+
+
+class Lattice(NamedTuple):
+    """The support of a grid: the Cartesian product of one vector of coordinates for each axis.
+
+    The methods mean the same as those of `Points`, but take and return arrays that have the shape of the grid.
+    """
+
+    axes: tuple[Array, ...]
+
+    def apply_log_kernel(self, source: Self, h: Array, epsilon: Array) -> Array:
+        """Apply the Gibbs kernel one axis at a time. `h` may have leading batch axes."""
+        # Taking the axes that grow last ensures that no intermediate array is larger than both of the grids.
+        for n in sorted(range(len(self.axes)), key=lambda n: len(self.axes[n]) > len(source.axes[n])):
+            x, y = self.axes[n], source.axes[n]
+            axis = h.ndim - len(self.axes) + n
+            if len(x) * len(y) <= max(_SMALL_TABLE_SIZE, _MAX_GRID_COPIES * h.size):
+                lines = _along_axis(as_lines(h, axis), -((x[:, None] - y[None]) ** 2) / epsilon)
+            else:
+                lines = _along_long_axis(as_lines(h, axis), x, y, 1 / epsilon)
+            h = lines.reshape(*h.shape[:axis], len(x), *h.shape[axis + 1 :])
+        return h
+
+    def positions(self) -> Array:
+        return jnp.stack(jnp.meshgrid(*self.axes, indexing="ij"), axis=-1)
+
+    def dot(self, vector: Array) -> Array:
+        terms = (x * component for x, component in zip(self.axes, vector, strict=True))
+        first, *rest = jnp.meshgrid(*terms, indexing="ij", sparse=True)
+        return sum(rest, first)
+
+    def mean(self, weights: Array) -> Array:
+        moments = [jnp.sum(as_lines(weights, axis).sum((0, 2)) * x) for axis, x in enumerate(self.axes)]
+        return jnp.stack(moments) / weights.sum()
+
+    def second_moment(self, weights: Array) -> Array:
+        return Lattice(tuple(x**2 for x in self.axes)).mean(weights).sum()
+
+    def width(self, weights: Array) -> Array:
+        """Return the length of the longest axis, including any cells that have no mass."""
+        return jnp.max(jnp.stack([x[-1] - x[0] for x in self.axes]))

@@ -1,0 +1,270 @@
+"""The control and the loop of a Sinkhorn-type iteration, which all three algorithms of this package use.
+
+An algorithm supplies a pure `step` function and a state that holds a `Control`. The control decides three things.
+
+- Annealing, also called epsilon-scaling. Sinkhorn's algorithm is slow at a small epsilon, so the first iterations use a
+  large one and halve it each time. Each of them starts from the potentials of the one before.
+- Over-relaxation. An update overshoots by a factor `omega` between 1 and 2, as in successive over-relaxation for linear
+  systems. `omega` is tuned from the observed rate of convergence, and `over_relax` limits each overshoot so that the
+  dual objective still rises. Neither annealing nor over-relaxation changes the fixed point.
+- Stopping. The error is the L1 error of the plan's marginals. The *resolution* is the smallest error that rounding
+  lets the iteration show. A solve stops when it reaches its target, or when it stalls near the resolution.
+
+`run` repeats the step. If the solve is traced, it is one compiled loop. Otherwise it runs in short chunks from Python,
+so that it can show a progress bar and be interrupted.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor._common.arguments import as_count, as_positive, is_real_number
+from densor._common.control_flow import while_loop
+from densor._common.jax_compat import is_traced, vary_like
+from densor._common.progress import progress_bar
+from densor.frontends.text.kernel import define
+
+# The tuning constants in this file, named or not, are judgements and do not come from a recorded measurement.
+
+# Each annealing iteration multiplies epsilon by this factor. A factor nearer 1 gives a better start in more iterations.
+_ANNEALING_FACTOR = 0.5
+# The rate of convergence is measured over this many iterations. A longer window is steadier, but tunes omega later.
+_RATE_WINDOW = 4
+# Over-relaxation does not converge at an omega of 2, so omega stays a little below it.
+MAX_OMEGA = 1.95
+# An error that is within this factor of the resolution may be due to rounding alone.
+_ROUNDING_MARGIN = 16
+# A solve has stalled after this many iterations near the resolution without progress. A larger number wastes time on
+# an unreachable `tol`, and a smaller one gives up on slow progress.
+_PATIENCE = 40
+# A chunk of iterations should take this long. A longer one has less overhead, but delays the bar and Ctrl-C.
+_CHUNK_SECONDS = 0.25
+# A solve shows a progress bar by default only after it has run for this long.
+_BAR_DELAY_SECONDS = 2.0
+# Iterations are counted in int32, so `max_iterations` is capped at this.
+_ITERATION_CAP = 2**30
+
+# The exponent is capped so that a point of weight 0 adds 0 to the error, and not 0 * inf.
+_marginal_error = define("""
+def marginal_error(float(N) w, float(N) f, float(N) best, float s) -> (error, size) {
+    error +=! w(i) * abs(expm1(min((f(i) - best(i)) * s, 30)))
+    size +=! w(i) * abs(best(i) * s)
+}""")
+
+
+class Limits(NamedTuple):
+    """The user's stopping criteria. A `tol` of 0 asks for exactly `max_iterations` iterations."""
+
+    tol: Array | float
+    max_iterations: Array | int
+
+
+def as_limits(tol: float | Array, max_iterations: int) -> Limits:
+    """Check the user's `tol` and `max_iterations`. A traced `tol` is accepted unchecked."""
+    if is_real_number(tol) and tol < 0:
+        raise ValueError(f"`tol` must be at least 0, not {tol}.")
+    tol = 0.0 if is_real_number(tol) and tol == 0 else as_positive("tol", tol)
+    return Limits(tol, min(as_count("max_iterations", max_iterations, 1), _ITERATION_CAP))
+
+
+class Control(NamedTuple):
+    """The scalars that steer the annealing, the over-relaxation and the stopping of one solve."""
+
+    limits: Limits
+    target_error: Array  # The error to stop at: `tol`, or less for the divergence of close measures.
+    resolution: Array  # The smallest error that rounding lets the iteration show.
+    log_epsilon_ratio: Array  # The log of the ratio of the first epsilon to the final one.
+    annealing_iterations: Array  # The number of iterations that run above the final epsilon.
+    iteration: Array  # The number of iterations done so far.
+    error: Array  # The latest marginal error, or inf during the annealing.
+    omega: Array  # The over-relaxation factor, where 1 means a plain Sinkhorn update.
+    window_start_error: Array  # The error at the start of the current window of `_RATE_WINDOW` iterations.
+    best_error: Array  # The lowest error so far. An improvement of under 1% does not count.
+    stalled_iterations: Array  # The number of consecutive iterations near the resolution with no new `best_error`.
+
+    @property
+    def converged(self) -> Array:
+        """Whether the error has reached its target, or has reached `tol` and may be due to rounding alone."""
+        near_rounding = (self.error <= _ROUNDING_MARGIN * self.resolution) & (self.error <= self.limits.tol)
+        return (self.error <= self.target_error) | near_rounding
+
+    @property
+    def failed(self) -> Array:
+        """Whether the solve was asked to converge and has not. With `tol=0` it is not asked to."""
+        return ~self.converged & (self.limits.tol > 0)
+
+    @property
+    def stalled(self) -> Array:
+        """Whether rounding has stopped the error from falling."""
+        return self.stalled_iterations >= _PATIENCE
+
+    @property
+    def running(self) -> Array:
+        """Whether the solve needs another iteration. A NaN error ends it at once."""
+        stops_early = (self.converged | self.stalled) & (self.limits.tol > 0)
+        return ~(stops_early | jnp.isnan(self.error)) & (self.iteration < self.limits.max_iterations)
+
+    def annealed(self, epsilon: Array) -> Array:
+        """Return the epsilon for the current iteration, which falls geometrically to the final `epsilon`."""
+        remaining = jnp.maximum(self.annealing_iterations - self.iteration, 0).astype(epsilon.dtype)
+        total = jnp.maximum(self.annealing_iterations, 1).astype(epsilon.dtype)
+        return epsilon * jnp.exp(self.log_epsilon_ratio * remaining / total)
+
+    def updated(self, error: Array, exponent_size: Array) -> Self:
+        """Return the control after one more iteration, given that iteration's results from `marginal_error`."""
+        since_annealing = self.iteration - self.annealing_iterations
+        # Rounded updates can reach an exact fixed point, but that is no evidence of an error below the resolution.
+        resolution = float(jnp.finfo(error.dtype).eps) * (1 + exponent_size / 4)
+        error = jnp.where((since_annealing < 0) & ~jnp.isnan(error), np.inf, jnp.maximum(error, resolution))
+        improved = error < 0.99 * self.best_error
+        can_progress = improved | (since_annealing < 0) | (error > _ROUNDING_MARGIN * resolution)
+        stalled_iterations = jnp.where(can_progress, 0, self.stalled_iterations + 1)
+        starts_window = since_annealing % _RATE_WINDOW == 0
+        has_rate = starts_window & (since_annealing > 0)
+        rate = (error / self.window_start_error) ** (1 / _RATE_WINDOW)
+        omega = jnp.where(has_rate, _tuned_omega(self.omega, rate), self.omega)
+        return self._replace(
+            iteration=self.iteration + 1,
+            error=error,
+            resolution=resolution,
+            # Over-relaxation amplifies rounding errors, so a solve that is stalling tries plain updates first.
+            omega=jnp.where(stalled_iterations > _PATIENCE // 2, 1, omega),
+            window_start_error=jnp.where(starts_window, error, self.window_start_error),
+            best_error=jnp.where(improved, error, self.best_error),
+            stalled_iterations=stalled_iterations,
+        )
+
+
+def initial_control(limits: Limits, first_epsilon: Array, epsilon: Array) -> Control:
+    """Return a control that anneals from `first_epsilon` down to `epsilon`, within half of `max_iterations`."""
+    log_ratio = jnp.log(jnp.maximum(first_epsilon / epsilon, 1))
+    # Every field is derived from `log_ratio`, so that all of them lie on the same device mesh. Otherwise `vmap` could
+    # not batch the loop along an explicit mesh axis.
+    zero, infinity = jnp.zeros_like(log_ratio, np.int32), jnp.full_like(log_ratio, np.inf)
+    tol = jnp.zeros_like(log_ratio) + jnp.asarray(limits.tol, log_ratio.dtype)
+    max_iterations = zero + jnp.asarray(limits.max_iterations, np.int32)
+    halvings = jnp.nan_to_num(jnp.ceil(log_ratio / -float(np.log(_ANNEALING_FACTOR))))
+    return Control(
+        Limits(tol, max_iterations),
+        target_error=tol,
+        resolution=jnp.zeros_like(log_ratio),
+        log_epsilon_ratio=log_ratio,
+        annealing_iterations=jnp.minimum(halvings, (max_iterations // 2).astype(log_ratio.dtype)).astype(np.int32),
+        iteration=zero,
+        error=infinity,
+        omega=jnp.ones_like(log_ratio),
+        window_start_error=infinity,
+        best_error=infinity,
+        stalled_iterations=zero,
+    )
+
+
+def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) -> tuple[Array, Array]:
+    """Return the L1 error of one marginal of the plan, and the weighted mean size of the exponents `best / scale`.
+
+    `best` is the plain Sinkhorn update of `potential`, and `weights` is the marginal that is wanted. The plan's actual
+    marginal is `weights * exp((potential - best) / scale)`, so the error needs no further pass over the pairs of
+    points. The size of the exponents determines their rounding error, and so the resolution.
+    """
+    return _marginal_error(weights.ravel(), potential.ravel(), best.ravel(), 1 / scale)
+
+
+def over_relax(old: Array, best: Array, omega: Array, scale: Array) -> Array:
+    """Move a potential from `old` to its plain Sinkhorn update `best`, and then overshoot.
+
+    The overshoot is the fraction `omega - 1` of a small step, and a smaller fraction of a step that is large compared
+    with `scale`. Thibault, Chizat, Dossal and Papadakis (2017) limit omega so that the dual objective rises. The
+    formula here does so for each element separately. In units of `scale`, it keeps the overshoot of a step of length
+    `d` below `log(1 + d)`, where the dual objective is still above its old value.
+    """
+    step = best - old
+    return best + (omega - 1) * step / (1 + jnp.abs(step) / (2 * scale))
+
+
+def _tuned_omega(omega: Array, rate: Array) -> Array:
+    """Return the next omega, given the factor `rate` by which each iteration with this `omega` reduced the error.
+
+    This is the adaptive method of Hageman and Young, "Applied Iterative Methods", chapter 9. It infers the rate that
+    plain updates would have, and from that the optimal omega. Here omega moves at most halfway to 2 at a time.
+    """
+    plain_rate = jnp.minimum((rate + omega - 1) ** 2 / (rate * omega**2), 1)
+    optimal = 2 / (1 + jnp.sqrt(1 - plain_rate))
+    # At or above the optimal omega, either the rate is omega - 1 or the error oscillates. The rate then says nothing
+    # about the plain rate, so omega is lowered a little instead.
+    informative = (rate > (omega - 1) ** 0.75) & (rate < 1)
+    return jnp.where(informative, jnp.minimum(optimal, jnp.minimum(1 + omega / 2, MAX_OMEGA)), 1 + 0.97 * (omega - 1))
+
+
+class _HasControl(Protocol):
+    @property
+    def control(self) -> Control: ...
+
+
+State = TypeVar("State", bound=_HasControl)
+States = TypeVar("States", bound=tuple[_HasControl, ...])
+Problem = TypeVar("Problem")
+Step = Callable[[Problem, State], State]
+
+
+def run(step: Step[Problem, State], problem: Problem, state: State, name: str, progress: bool | None) -> State:
+    """Apply `step` until the state's control says to stop, and return the last state. `name` labels the progress bar.
+
+    The arrays of `state` are donated to the loop, so the caller must not use them again.
+    """
+    if any(map(is_traced, jax.tree.leaves((problem, state)))):
+        return _advance_traced(step, problem, vary_like(state, problem), _ITERATION_CAP)[0]
+    return _run_in_chunks(step, problem, state, name, progress)
+
+
+def repeat(advance: Callable[[States], States], problem: object, states: States) -> States:
+    """Apply `advance` to several states until none of them needs another iteration. `advance` may call `run`."""
+    if any(map(is_traced, jax.tree.leaves((problem, states)))):
+        return while_loop(_any_running, advance, states, problem)
+    while _any_running(states):
+        states = advance(states)
+    return states
+
+
+@jax.jit
+def _any_running(states: tuple[_HasControl, ...]) -> Array:
+    return jax.tree.reduce(jnp.logical_or, [state.control.running for state in states])
+
+
+def _advance(step: Step[Problem, State], problem: Problem, state: State, until: Array) -> tuple[State, Array]:
+    """Step until the solve ends or reaches iteration `until`. Return the state, and whether it is still running."""
+    state = lax.while_loop(
+        lambda s: s.control.running & (s.control.iteration < until), lambda s: step(problem, s), state
+    )
+    return state, state.control.running
+
+
+_advance_traced = jax.jit(_advance, static_argnums=0)
+_advance_in_place = jax.jit(_advance, static_argnums=0, donate_argnums=2)
+
+
+def _run_in_chunks(step: Step[Problem, State], problem: Problem, state: State, name: str, show: bool | None) -> State:
+    """Run a solve that is not traced, and return to Python about every `_CHUNK_SECONDS`."""
+    solve_start, done = time.perf_counter(), int(state.control.iteration)
+    chunk_size, running, bar = 1, True, None
+    with contextlib.ExitStack() as stack:
+        while running:
+            chunk_start = time.perf_counter()
+            state, running = _advance_in_place(step, problem, state, min(done + chunk_size, _ITERATION_CAP))
+            done_before, done = done, int(state.control.iteration)
+            now = time.perf_counter()
+            # The growth is capped, because the time of a short chunk is a poor guide to that of a long one.
+            chunk_size = math.ceil(chunk_size * min(_CHUNK_SECONDS / max(now - chunk_start, 1e-6), 32))
+            if bar is None and (show or now - solve_start > _BAR_DELAY_SECONDS):
+                total = int(state.control.limits.max_iterations)
+                bar = stack.enter_context(progress_bar(show, name, total, "iteration", done_before))
+            if bar is not None:
+                bar.set_postfix_str(f"error={float(state.control.error):.1e}", refresh=False)
+                bar.update(done - done_before)
+    return state
