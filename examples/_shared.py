@@ -1,4 +1,7 @@
-"""What every example shares: `python examples/NAME.py [--small]` runs its `main(small)` and saves build/NAME.png."""
+"""The command line and the saving of pictures, which all the examples use.
+
+`python examples/NAME.py [--small]` runs that example's `main(small)`, which saves a picture as build/NAME.png.
+"""
 
 import argparse
 import sys
@@ -6,7 +9,7 @@ from pathlib import Path
 
 
 def options(parser=None):
-    """The command line, as keyword arguments of `main`. A given `parser` brings options of its own."""
+    """Parse the command line into keyword arguments for `main`. Pass a `parser` to add further options."""
     parser = parser or argparse.ArgumentParser()
     parser.description = sys.modules["__main__"].__doc__
     parser.add_argument("--small", action="store_true", default=False, help="a smaller problem, for a quick look")

@@ -1,4 +1,4 @@
-"""A cloud of points flows onto a spiral, by gradient descent on the Sinkhorn divergence."""
+"""Move a cloud of points onto a spiral, by gradient descent on the Sinkhorn divergence."""
 
 import time
 
@@ -11,7 +11,7 @@ from densor.transport import Cloud, divergence
 
 
 def shapes(count):
-    """A square, and a spiral beside it."""
+    """Return `count` random points in a square, and as many on a spiral beside it."""
     rng = np.random.default_rng(0)
     radius = np.sqrt(rng.uniform(0.02, 1, (count, 1)))
     spiral = 0.5 * radius * np.hstack([np.cos(12 * radius), np.sin(12 * radius)]) + rng.normal(0, 0.012, (count, 2))
@@ -19,13 +19,14 @@ def shapes(count):
 
 
 def flow(points, target, steps, epsilon):
-    """The points before each step, and their divergence from the target."""
+    """Run gradient descent. Return the points before each step and at the end, and their divergences from `target`."""
 
     @jax.jit
     def step(x):
-        value, slope = jax.value_and_grad(lambda x: divergence(Cloud(x), Cloud(target), epsilon=epsilon, tol=1e-2))(x)
-        # A point has mass 1 / N and the cost is a square, so a rate of N / 2 would go all the way.
-        return x - 0.2 * len(x) * slope, value
+        value, grad = jax.value_and_grad(lambda x: divergence(Cloud(x), Cloud(target), epsilon=epsilon, tol=1e-2))(x)
+        # Each point has mass 1 / N and the cost is a squared distance, so a step size of N / 2 would move the points
+        # all the way to the target. This step moves them 40% of the way.
+        return x - 0.2 * len(x) * grad, value
 
     path, values = [], []
     for _ in range(steps + 1):

@@ -1,5 +1,7 @@
 """Train a small convolutional network on four devices, with a batch of NaNs now and then.
 
+`fit` skips the steps whose batch is NaN and warns of them, so the network still learns.
+
 The data is the UCI handwritten digits (Alpaydin and Kaynak, 1998), as scikit-learn ships it.
 """
 
@@ -16,6 +18,8 @@ import densor as dn
 
 
 class Network(eqx.Module):
+    """Two convolutions and a linear classifier. Dropout is applied only if the call is given a key."""
+
     first: eqx.nn.Conv2d
     second: eqx.nn.Conv2d
     dropout: eqx.nn.Dropout
@@ -39,7 +43,7 @@ def loss(network, batch, key):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def is_right(network, images, labels):
+def fraction_right(network, images, labels):
     return jnp.mean(jax.vmap(network)(images).argmax(1) == labels)
 
 
@@ -50,10 +54,12 @@ def main(small):
     held_out = 360
 
     def batch(step):
+        """Return a random training batch. One batch in 50 is NaN, as if its data were corrupt."""
         rows = np.random.default_rng(step).integers(held_out, len(labels), 64)
         return images[rows] * (np.nan if step % 50 == 7 else 1), labels[rows]
 
-    parallel = dn.train.Parallel(is_right, in_axes=(None, 0, 0), reduce="mean")
+    # This splits the images among the devices, and averages the devices' results.
+    parallel = dn.train.Parallel(fraction_right, in_axes=(None, 0, 0), reduce="mean")
 
     def accuracy(run):
         return float(parallel(run.model, images[:held_out], labels[:held_out]))

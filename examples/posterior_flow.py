@@ -1,8 +1,8 @@
-"""Fit a flow to draws from a posterior, check its density against the true one, and get the evidence from it.
+"""Fit a flow to draws from a posterior, check its density against the true one, and estimate the evidence.
 
-NUTS gives draws but no normalised density. The flow has one, so the ratios of the model's density to the flow's are
-importance weights: their mean is the evidence, and they are all equal if the flow is exact. The readings are
-made up.
+NUTS gives draws, but no normalised density. The flow has a normalised density, so the ratios of the model's joint
+density to the flow's are importance weights. Their mean is the evidence (the marginal likelihood), and they are all
+equal if the flow is exact. The readings are made up.
 """
 
 import jax
@@ -20,13 +20,17 @@ TIMES, READINGS, NOISE = np.array([1, 2, 3, 4, 6]), np.array([58, 79, 131, 128, 
 
 
 def log_joint(x):
-    """A rise towards a level. The readings end too soon to tell a high level from a fast rate."""
+    """Return the log of the prior times the likelihood, for readings that rise exponentially towards a level.
+
+    `x` holds the logs of the level and the rate. The readings end too soon to tell a high level from a fast rate.
+    """
     level, rate = jnp.exp(x)
     prior = norm.logpdf(x, np.log([200, 0.3]), np.array([0.4, 1.0])).sum()
     return prior + norm.logpdf(READINGS, level * (1 - jnp.exp(-rate * TIMES)), NOISE).sum()
 
 
 def fit_flow(draws, steps, key):
+    """Train a continuous normalizing flow on the draws, by flow matching."""
     field_key, fit_key = jax.random.split(key)
     flow = dn.flows.CNF(dn.flows.MLPField(2, 64, 3, key=field_key), 2, mean=draws.mean(0), scale=draws.std(0))
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
@@ -34,6 +38,7 @@ def fit_flow(draws, steps, key):
 
 
 def report(log_weights):
+    """Print what the importance weights say about the evidence and the flow's accuracy. Return the log-evidence."""
     log_evidence = logsumexp(log_weights) - np.log(len(log_weights))
     weights = np.exp(log_weights - log_evidence)
     print(f"The log-evidence is {log_evidence:.3f} ± {weights.std() / len(weights) ** 0.5:.3f}.")
@@ -59,7 +64,7 @@ def draw(draws, flow, log_posterior, log_flow):
 def main(small):
     num_draws, steps = (2000, 1500) if small else (10_000, 10_000)
     sample_key, fit_key, check_key = jax.random.split(jax.random.key(0), 3)
-    adaptation = dn.mcmc.WindowAdaptation(target_accept=0.95)  # the ridge is thin and curved
+    adaptation = dn.mcmc.WindowAdaptation(target_accept=0.95)  # The posterior is a thin, curved ridge.
     result = dn.mcmc.sample(log_joint, np.log([200, 0.3]), key=sample_key, num_draws=num_draws, adaptation=adaptation)
     draws = result.as_matrix()
     flow = fit_flow(draws, steps, fit_key).model

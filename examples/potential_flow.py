@@ -1,4 +1,7 @@
-"""Train a flow along the gradient of a potential on eight Gaussians, and draw its density, field and samples."""
+"""Train a continuous normalizing flow on a mixture of eight Gaussians, and draw its density, field and samples.
+
+The flow's velocity is the gradient of a scalar potential, which is a small neural network.
+"""
 
 import functools
 
@@ -12,6 +15,7 @@ import densor as dn
 
 
 def eight_gaussians(count):
+    """Return `count` draws from eight Gaussians that are evenly spaced on a circle."""
     rng = np.random.default_rng(0)
     angles = rng.integers(8, size=count) * np.pi / 4
     centres = 2.828 * np.column_stack([np.cos(angles), np.sin(angles)])
@@ -20,7 +24,8 @@ def eight_gaussians(count):
 
 def train(steps):
     field = dn.flows.GradientField(dn.flows.MLPPotential(2, 64, 2, key=jax.random.key(0)))
-    # Fixed steps train fastest. The penalty keeps the paths simple enough for eight of them.
+    # Training is fastest with fixed ODE steps. The penalty on kinetic energy keeps the paths simple enough that eight
+    # steps suffice.
     flow = dn.flows.CNF(field, 2, controller=dn.ode.ConstantStep(), dt0=1 / 8)
     loss = functools.partial(dn.flows.likelihood_loss, kinetic=0.01)
     optimizer = optax.chain(optax.clip_by_global_norm(5), optax.adam(optax.cosine_decay_schedule(2e-2, steps), b2=0.99))
@@ -41,7 +46,8 @@ def draw(flow, run):
 
 def main(small):
     run = train(300 if small else 1500)
-    flow = run.model.with_options(controller=dn.ode.PIDController(), dt0=None)  # judged with its error controlled
+    # Evaluate with adaptive steps, so that the error of the fixed steps cannot flatter the likelihood.
+    flow = run.model.with_options(controller=dn.ode.PIDController(), dt0=None)
     nats = -flow.log_prob(eight_gaussians(10_000)).mean()
     print(f"{nats:.3f} nats, where the best possible is 2.832")
     save(draw(flow, run), "build/potential_flow.png")

@@ -17,15 +17,19 @@ TRUTH = {"rates": np.array([0.55, 0.028, 0.8, 0.024]), "start": np.array([34.0, 
 
 
 def populations(p, times=YEARS):
+    """Solve the equations with the parameters `p`, and return the numbers of hares and lynxes at `times`."""
+
     def field(t, z, rates):
         birth, predation, death, growth = rates
         return jnp.stack([(birth - predation * z[1]) * z[0], (growth * z[0] - death) * z[1]])
 
-    # A failed solve gives NaN, which the sampler counts as a divergence.
+    # With `throw=False` a failed solve gives NaN, which the sampler counts as a divergent transition.
     return dn.ode.solve(field, p["start"], 0.0, times[-1], p["rates"], saveat=times, max_steps=1000, throw=False).ys
 
 
 def log_prob(p, counts):
+    """Return the log-posterior, up to a constant. The noise in the counts is log-normal."""
+
     def log_normal(x, median, sd):
         return jnp.sum(norm.logpdf(jnp.log(x), jnp.log(median), sd) - jnp.log(x))
 
@@ -35,8 +39,9 @@ def log_prob(p, counts):
 
 
 def fit(**options):
+    """Simulate the counts, and return them with draws from their posterior. `options` go to `dn.mcmc.sample`."""
     counts = populations(TRUTH) * np.exp(TRUTH["noise"] * np.random.default_rng(0).standard_normal((len(YEARS), 2)))
-    # The posterior has a minor mode at each wrong period, so start near the ten years that the counts show.
+    # The posterior has a minor mode at each wrong period, so start near the ten-year period of the counts.
     init = {"rates": np.array([0.6, 0.03, 0.7, 0.03]), "start": counts[0], "noise": 0.5}
     key, constraints = jax.random.key(0), dn.mcmc.positive
     return counts, dn.mcmc.sample(log_prob, init, key=key, args=(counts,), constraints=constraints, **options)

@@ -1,6 +1,8 @@
 """Bend an ellipse onto a flower: a kernel inside an ODE inside a Sinkhorn divergence, trained on four devices.
 
-No point is told its partner. The velocity is smooth, so the map that it makes never tears or folds the plane.
+The points move along a velocity field that is a sum of Gaussians. Each Gaussian has a fixed centre and a trainable
+vector, its momentum. The loss compares the two shapes as clouds, so it needs no correspondence between their points.
+The velocity is smooth, so the resulting map never tears or folds the plane.
 """
 
 import jax
@@ -22,6 +24,7 @@ def gaussian_sum(float(N, D) x, float(M, D) centres, float(M, D) momenta, float 
 
 
 def lattice(side):
+    """Return the points of a square lattice that has `side` points along each edge."""
     axis = np.linspace(-1.3, 1.3, side)
     return np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
 
@@ -34,18 +37,22 @@ def velocity(t, x, momenta):
 
 
 def deform(momenta, points):
+    """Move the points along the velocity field for one unit of time."""
     return dn.ode.solve(velocity, points, 0.0, 1.0, momenta, rtol=1e-3, atol=1e-3).y1
 
 
 def loss(momenta, batch, key):
-    source, target = batch  # each device has its own share of both shapes
+    source, target = batch  # Each device gets its own shard of both shapes.
     mismatch = dn.transport.divergence(Cloud(deform(momenta, source)), Cloud(target), epsilon=0.005, tol=1e-2)
-    roughness = jnp.vdot(momenta, velocity(0, CENTRES, momenta))  # the field's squared norm
+    roughness = jnp.vdot(momenta, velocity(0, CENTRES, momenta))  # This is the field's squared kernel norm.
     return mismatch + 3e-4 * roughness
 
 
 def shapes(count):
-    """Points in an ellipse and in a flower. Any stretch of a Halton sequence is evenly spread, so each share is."""
+    """Return `count` points in an ellipse, and as many in a flower.
+
+    Any run of consecutive points of a Halton sequence is evenly spread, so each device's shard covers the whole shape.
+    """
     points = 2.4 * qmc.Halton(2, scramble=False).random(4 * count) - 1.2
     x, y = points.T
     ellipse, flower = np.hypot(x, y / 0.7) < 1, np.hypot(x, y) < 0.85 + 0.3 * np.sin(5 * np.arctan2(y, x))
@@ -74,7 +81,7 @@ def main(small):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.03, steps))
     run = dn.train.fit(loss, jnp.zeros(CENTRES.shape), (source, target), optimizer, key=jax.random.key(0), steps=steps)
     print(run)
-    start = np.concatenate([source, lattice(105)])  # a mesh rides along, to show the map
+    start = np.concatenate([source, lattice(105)])  # A mesh is deformed too, to show the map.
     end = np.asarray(deform(run.model, start))
     save(draw(target, start, end, run), "build/register_shapes.png")
     return source, target, end[:count], run

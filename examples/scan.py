@@ -1,4 +1,7 @@
-"""Smooth a brain scan in the log domain, and show where the plain way underflows.
+"""Smooth a brain scan in the log domain, and show where ordinary convolution underflows.
+
+Far from the head, the smoothed intensity is too small for float32, so convolving and then taking the log gives -inf. A
+densor kernel that sums with logsumexp stays finite. The script also times that kernel against plain JAX.
 
 The scan is the MNI152 template (ICBM 2009a, McConnell Brain Imaging Centre), which ships inside nilearn.
 """
@@ -20,6 +23,7 @@ from matplotlib.figure import Figure
 
 import densor as dn
 
+# A Gaussian filter is separable, so this kernel convolves along one axis at a time.
 log_blur = dn.define(
     """
     def log_blur(float(X, Y, Z) log_A, float(KX) kx, float(KY) ky, float(KZ) kz) -> (log_B) {
@@ -31,17 +35,18 @@ log_blur = dn.define(
 
 
 def log_gaussian(size: int, sigma: float) -> Array:
-    """A normalised filter that reaches from any voxel to any other."""
+    """Return the log of a normalised Gaussian filter that is long enough to reach from any voxel to any other."""
     return jax.nn.log_softmax(-0.5 * (jnp.arange(1 - size, size) / sigma) ** 2)
 
 
 def as_matrix(taps: Array) -> Array:
+    """Return the Toeplitz matrix of a filter: entry (x, p) is the filter's value at the offset x - p."""
     size = (len(taps) + 1) // 2
     return taps[size - 1 + jnp.arange(size)[:, None] - jnp.arange(size)]
 
 
 def tiled_log_blur(volume: Array, *filters: Array) -> Array:
-    """The same in plain JAX, 16 rows at a time."""
+    """Compute `log_blur` in plain JAX. It takes 16 rows at a time, so that the terms fit in memory."""
     for taps in filters:
         rows, table = jnp.moveaxis(volume, 0, -1), as_matrix(taps)
         one_row = functools.partial(lambda table, row: jax.nn.logsumexp(row + table, axis=1), table)
@@ -51,6 +56,7 @@ def tiled_log_blur(volume: Array, *filters: Array) -> Array:
 
 @jax.jit
 def log_of_plain_blur(volume: Array, *filters: Array) -> Array:
+    """Exponentiate, convolve and take the log. The result is -inf wherever the convolution underflows."""
     volume = jnp.exp(volume)
     for taps in filters:
         volume = jnp.tensordot(volume, jnp.exp(as_matrix(taps)), (0, 1), precision="highest")
@@ -58,6 +64,7 @@ def log_of_plain_blur(volume: Array, *filters: Array) -> Array:
 
 
 def measured(name: str, function: Callable[..., Array], *args: Array) -> tuple[np.ndarray, float]:
+    """Compile and run `function`, and print its times and memory. Return its result and its run time in seconds."""
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
     ready = time.perf_counter()
@@ -88,7 +95,7 @@ def draw(scan: np.ndarray, plain: np.ndarray, exact: np.ndarray) -> Figure:
 
 
 def compare(scan: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Print densor beside tiled JAX, and give the plain result and densor's."""
+    """Time densor against tiled JAX. Return the results of the ordinary convolution and of densor's."""
     args = [jnp.log(scan), *(log_gaussian(size, sigma) for size in scan.shape)]
     print(f"{' x '.join(map(str, scan.shape))} voxels, {scan.size * sum(scan.shape) / 1e9:.1f} billion terms")
     (device,) = args[0].devices()

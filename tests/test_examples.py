@@ -1,4 +1,4 @@
-"""The examples, in small form, against NumPy and SciPy."""
+"""Run the examples in their small form, and compare their results with NumPy and SciPy."""
 
 import functools
 import importlib
@@ -18,12 +18,12 @@ NAMES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
-    """Imports an example, which then saves its picture in a scratch folder."""
+    """Provide a function that imports an example. The example then saves its picture in a temporary folder."""
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
 
     def load(name, devices=1):
-        # As many devices as the script has when it runs alone.
+        # Training uses as many devices as the script has when it runs alone.
         monkeypatch.setattr(dn.train, "fit", functools.partial(dn.train.fit, devices=or_one(devices)))
         return importlib.import_module(name)
 
@@ -31,13 +31,13 @@ def load(monkeypatch, tmp_path):
 
 
 def run_small(example):
-    found = example.main(small=True)
-    assert imread(f"build/{example.__name__}.png")[..., :3].std() > 0.05  # not blank
-    return found
+    result = example.main(small=True)
+    assert imread(f"build/{example.__name__}.png")[..., :3].std() > 0.05  # The picture is not blank.
+    return result
 
 
 def assert_mean_is(values, expected):
-    """Within five Monte Carlo errors, for values by (chain, draw, ...)."""
+    """Assert that `values`, of shape (chain, draw, ...), have this mean to within five Monte Carlo errors."""
     assert np.all(np.abs(values.mean((0, 1)) - expected) < 5 * np.asarray(dn.mcmc.mcse_mean(values)))
 
 
@@ -58,14 +58,14 @@ def test_the_shapes_are_registered(load):
         return (np.exp(-squares / (2 * example.WIDTH**2)) @ np.asarray(run.model)).ravel()
 
     exact = integrate.solve_ivp(velocity, (0, 1), source.ravel(), rtol=1e-6, atol=1e-6).y[:, -1]
-    assert_allclose(moved.ravel(), exact, atol=0.02)  # ten times a step's tolerance
+    assert_allclose(moved.ravel(), exact, atol=0.02)  # This is ten times the tolerance of one step.
 
     def gap(points):
-        """The Hausdorff distance."""
+        """Return the Hausdorff distance between `points` and the target."""
         return max(spatial.distance.directed_hausdorff(*pair)[0] for pair in ((points, target), (target, points)))
 
-    assert gap(source) > 0.4  # a petal's length
-    assert gap(moved) < 0.15  # twice the blur of the loss
+    assert gap(source) > 0.4  # This is the length of a petal.
+    assert gap(moved) < 0.15  # This is twice the blur, sqrt(epsilon), of the loss.
     assert not run.skipped.any()
 
 
@@ -76,9 +76,10 @@ def test_the_deconvolution_draws_from_its_posterior(load):
     blur = np.exp(np.asarray(log_blur, np.float64))[size - 1 + channel[:, None] - np.arange(size)]
     blurred = np.exp(signal) @ blur.T
     excess = counts - blurred * np.exp(gain)[..., detector]
-    pulls = np.diff(np.diff(signal), prepend=0, append=0) * size / 16
-    slopes = [(excess / blurred) @ blur * np.exp(signal) + pulls, excess @ np.eye(3)[detector] - gain / 0.2**2]
-    # By parts, the gradient of the log-density has mean 0, and its product with a coordinate has mean -1.
+    prior_slope = np.diff(np.diff(signal), prepend=0, append=0) * size / 16
+    slopes = [(excess / blurred) @ blur * np.exp(signal) + prior_slope, excess @ np.eye(3)[detector] - gain / 0.2**2]
+    # Integration by parts shows that the gradient of the log-density has mean 0, and that its product with the
+    # matching coordinate has mean -1.
     for draws, slope, name in zip((signal, gain), slopes, ("log_signal", "log_gain"), strict=True):
         assert_mean_is(slope, 0)
         assert_mean_is((draws - draws.mean((0, 1))) * slope, -1)
@@ -97,9 +98,9 @@ def test_the_flow_has_the_density_of_the_posterior(load):
     grid = np.mgrid[3:8:0.01, -5:4:0.01].reshape(2, -1).T
     exact = special.logsumexp(log_joint(grid)) + 2 * np.log(0.01)
     log_weights = log_joint(x.astype(np.float64)) - exact - log_flow
-    # Five standard errors, and 1% for tails that the flow seldom visits.
+    # The tolerance is five standard errors, plus 1% for tails that the flow seldom visits.
     assert log_evidence == pytest.approx(exact, abs=5 * np.exp(log_weights).std() / len(x) ** 0.5 + 0.01)
-    assert -log_weights.mean() < 0.05  # the KL divergence
+    assert -log_weights.mean() < 0.05  # This mean estimates the KL divergence.
 
 
 def test_the_predator_prey_posterior_covers_the_truth(load):
@@ -114,7 +115,7 @@ def test_the_digits_are_learnt_despite_nan_batches(load):
     with pytest.warns(dn.DensorWarning, match="2 of 100 steps were skipped"):
         run, accuracy = run_small(load("digits", devices=4))
     assert np.flatnonzero(run.skipped).tolist() == [7, 57]
-    assert accuracy > 0.5  # chance is 0.1
+    assert accuracy > 0.5  # Guessing would give 0.1.
 
 
 def test_the_potential_flow_begins_to_learn(load):
