@@ -1,8 +1,10 @@
-"""The back ends, which compute a comprehension. They know nothing of differentiation or batching.
+"""The back ends, which compute a comprehension: one array, given as `out[subscripts] op= term`.
+
+They know nothing of differentiation or batching.
 
 dispatch   chooses a back end while JAX lowers a program, when the platform is known
 cpu        generates vector code through LLVM, which runs on XLA's threads
 cuda       generates a CUDA kernel through LLVM
 codegen    the loop nests, expressions and reductions that `cpu` and `cuda` have in common
-xla        uses JAX operations on tiles, or XLA's own routines, and so runs on any device
+xla        computes the terms tile by tile with JAX operations, or calls XLA's own routines, and so runs on any device
 """

@@ -1,4 +1,8 @@
-"""Choosing the back end that computes a comprehension on the platform that is being compiled for."""
+"""Choosing the back end that computes a comprehension on the platform that is being compiled for.
+
+A comprehension is the computation of one array, as `out[subscripts] op= term`. The choice is returned as a `Route`.
+*Native* code is the machine code that the `cpu` and `cuda` back ends generate.
+"""
 
 import functools
 import os
@@ -37,11 +41,14 @@ class Route(Protocol):
         """Return the output. With `correction`, also return the factor that normalises a logsumexp's weights."""
 
     def describe(self) -> list[str]:
-        """Return the lines that `explain` shows: the back end and why it was chosen, and then its schedule."""
+        """Return the lines that `explain` shows: the back end, any reason for a fallback, and the schedule."""
 
 
 class Empty:
-    """The route for a comprehension with no terms, whose output is filled with the identity of its reduction."""
+    """The route for a comprehension with no terms or an empty output.
+
+    The output is filled with the identity of the reduction, or with `NO_POSITION` for an argmin or argmax.
+    """
 
     scratch_bytes = 0
 
@@ -65,12 +72,13 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         )
     if comp.num_terms == 0 or comp.size == 0:
         return Empty(comp)
-    generates = backend != "xla" and platform in ("cpu", "cuda")
-    # On a GPU, XLA's routines are NVIDIA's own libraries, so they are taken at every size.
+    can_generate = backend != "xla" and platform in ("cpu", "cuda")
+    # Unless the user has named the back end that generates code, look for an XLA routine, such as a matrix product. On
+    # an NVIDIA GPU those routines are NVIDIA's own libraries, so they are preferred at every size.
     routine = library.match(comp) if backend != platform else None
-    if routine and (not generates or platform == "cuda" or routine.beats_native_code):
+    if routine and (not can_generate or platform == "cuda" or routine.beats_native_code):
         return routine
-    if not generates:
+    if not can_generate:
         return Tiled(comp, platform)
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
@@ -80,8 +88,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
 def for_export(backend: str) -> str:
     """Return the back end to use in place of `backend` under `jax.export`.
 
-    Native code exists only in this process, and XLA does not promise to keep its launcher of PTX, so JAX refuses to
-    save a call of either.
+    JAX refuses to export a call of generated code. The CPU's code exists only in this process, and XLA does not promise
+    to keep the custom call that launches CUDA kernels.
     """
     if backend in ("auto", "xla"):
         return "xla"
@@ -104,7 +112,7 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
     if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
         return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
     too_old = trial.too_old()
-    # An old card is not a fault, so there is no warning unless the user has asked for CUDA kernels.
+    # An old card is not a fault, so "auto" falls back silently, unless DENSOR_CUDA=1 has asked for CUDA kernels.
     if too_old and backend == "auto" and setting != "1":
         return Tiled(comp, "cuda", too_old)
     if failure := too_old or trial.failure():

@@ -1,6 +1,6 @@
 """The parts of code generation that the `cpu` and `cuda` back ends have in common.
 
-  nest       lowers a comprehension to a loop nest with flat addresses
+  nest       lowers a comprehension, `out[subscripts] op= term`, to a loop nest that reads arrays by flat offsets
   ops        the LLVM code and the cost of each elementwise operation
   emitter    emits an expression at given values of the indices, for one vector or one GPU thread
   reducers   emits the accumulator of each reduction

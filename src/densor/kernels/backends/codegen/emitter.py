@@ -1,9 +1,12 @@
 """Emitting the LLVM instructions that compute an expression of a loop nest.
 
 An expression is evaluated at a *point*, which gives a value to each index. A *register block* is a list of nearby
-points that one iteration of a loop handles together, as in unroll-and-jam. Each value is recorded under its node and
-the indices that it depends on. So the points of a block reuse each other's values, and so does any code inside the loop
-where a value was computed.
+points that one iteration of a loop handles together, as in unroll-and-jam. Each emitted value is recorded under its
+node and the positions of only those indices that the node depends on. So the points of a block reuse what they have in
+common, and later code in the same loop reuses it too.
+
+A *nested reduction* is a `reduce` node inside the term, such as the sum in a squared distance. `nest.py` defines nests
+and their loads.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -24,13 +27,16 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, unravel
 from densor.runtime.cpu_jit import buffer_address
 
-# A term with more math functions than this calls them instead of inlining them, and so compiles much faster. The number
-# is a judgement, which trades the cost of the calls for the time to compile.
+# A term with more long operations than this, such as `exp`, calls them instead of inlining them, and so compiles much
+# faster. The limit is heuristic, and trades the cost of the calls for compile time.
 _MAX_INLINED = 24
 
 
 class Position(NamedTuple):
-    """The value of an index: `base` is known at run time, and `offset` is a constant within a register block."""
+    """The value `base + offset` of an index.
+
+    `base` is known only at run time. `offset` is a compile-time constant, which tells apart the points of a block.
+    """
 
     base: Value
     offset: int = 0
@@ -50,7 +56,7 @@ def identity(builder: Builder, op: str, dtype: np.dtype, lanes: int = 1) -> Valu
 
 
 def value_args(node: Node) -> Sequence[Node]:
-    """Return the arguments to compute before `node`. A load's affine offset goes into its address instead."""
+    """Return the arguments to compute before `node`. A load's affine offset is omitted: it goes into the address."""
     return node.args[1:] if node.op == "load" else node.args
 
 
@@ -60,7 +66,11 @@ def _constant_part(value: Affine, point: Point) -> int:
 
 
 def _is_long(node: Node, target: Target) -> bool:
-    """Return whether an operation takes many instructions. On the oldest processors, rounding calls C for each lane."""
+    """Return whether an operation takes many instructions.
+
+    `floor`, `ceil` and `trunc` count as long on processors too old to have FMA, where they may call the C library for
+    each lane.
+    """
     is_call = node.op in ("floor", "ceil", "trunc") and not target.has_fma
     return is_call or (node.op in OPS and OPS[node.op].cost > 10)
 
@@ -75,16 +85,19 @@ class Emitter:
     def __init__(self, builder: Builder, nest: LoopNest, vector: Index, lanes: int) -> None:
         self.builder, self.vector, self.lanes = builder, vector, lanes
         self.outlines = sum(_is_long(node, builder.target) for node in nest.nodes) > _MAX_INLINED
-        # The nested reduction's index for each load that has been copied to a table.
+        # For each load that `tabulate` has copied to a table, the index that the table runs over.
         self._tabulated: dict[Node, Index] = {}
-        # The table of a load is recorded as the load's value at this stand-in position of the nested index.
+        # A table's address is recorded as if it were the value of its load, with that index at this dummy position.
         self._anywhere = Position(Value(builder, "any", expr.I64))
         # If the vectorised index is shorter than a vector, only the first lanes are in use.
         self.active = min(lanes, vector.extent)
         self.active_mask = memory.prefix_mask(builder, self.active, lanes)
 
     def buffer(self, slot: int) -> Value:
-        """Return the address of an operand or result. Call this once before all loops, so that it is loaded there."""
+        """Return the address of the operand or result with the number `slot`.
+
+        Make the first call for each buffer before all loops, so that later calls reuse the address that it loads.
+        """
         return buffer_address(self.builder, slot)
 
     @staticmethod
@@ -93,7 +106,7 @@ class Emitter:
         return node, *((point[index].base.ref, point[index].offset) for index in node.free)
 
     def distinct(self, node: Node, points: Sequence[Point]) -> list[Point]:
-        """Return one of `points` for each different value that `node` takes on them."""
+        """Return `points` without duplicates, where points are compared only in the indices that `node` depends on."""
         return list({self.key(node, point): point for point in points}.values())
 
     def remember(self, node: Node, point: Point, value: Value) -> None:
@@ -122,15 +135,16 @@ class Emitter:
         return self.builder.available[self.key(root, point)]
 
     def emit_nested_reductions(self, root: Node, points: Sequence[Point]) -> None:
-        """Emit one loop for each nested reduction that serves all points of a block, so that they reuse its loads."""
+        """Emit each nested reduction under `root` as one loop for all `points`, so that they reuse its loads."""
         for node in self._pending([root], points[0]):
             if node.op == "reduce":
                 self._reduce(node, self.distinct(node, points))
 
     def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:
-        """Emit now every part of `root` that `points` determine and that does not depend on the indices `inner`.
+        """Emit now every part of `root` that depends only on indices which `points` set and `inner` does not list.
 
-        Called before a loop, this is loop-invariant code motion.
+        Called before a loop, this is loop-invariant code motion. Floats are also broadcast to vectors here, so that the
+        loop need not do it.
         """
         ready = frozenset(points[0]).difference(inner)
         for node in postorder([root], lambda node: () if node.free <= ready else value_args(node)):
@@ -146,9 +160,10 @@ class Emitter:
         return OPS[expr.COMBINE[op]].emit(total, self.value(term, point).to(total.dtype))
 
     def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
-        """Return `total + term` if the term is an exponential or a multiple of a weight, and otherwise None.
+        """Return `total + term` if the term is an exponential, or a `weight` times another factor, and otherwise None.
 
-        It saves one multiplication, by folding the exponential's two factors into the multiply-add.
+        It saves one multiplication, by folding the exponential's two factors into the multiply-add. If the exponential
+        has been computed already, there is nothing to save, and the result is None too.
         """
         first, *others = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
         can_fold = first.op == "weight" if others else first.op in EXPONENTIALS
@@ -158,9 +173,9 @@ class Emitter:
         return fraction.fma(power * self.value(others[0], point) if others else power, total)
 
     def tabulate(self, load: Node, binder: Index, points: Sequence[Point]) -> None:
-        """Copy the vectors that `load` gathers, for every value of the nested index `binder`, into a contiguous table.
+        """Copy the vectors that `load` gathers into a contiguous table, with one for every value of `binder`.
 
-        Later loops then read the table with plain vector loads.
+        `binder` is an index of a nested reduction. Later loops then read the table with plain vector loads.
         """
         builder, step = self.builder, self.lanes * load.dtype.itemsize
         points = self.distinct(load, [{**point, binder: self._anywhere} for point in points])
@@ -193,7 +208,7 @@ class Emitter:
         return self._in_lanes(offset_of(load), point, dynamic.dtype) + dynamic
 
     def mask(self, load: Node, point: Point) -> Value | None:
-        """Return the mask of the lanes in which a load is in range, or None if all are."""
+        """Return the mask of the lanes that are in use and in range for a load, or None if no mask is needed."""
         mask = None if bounds_mask(load) is expr.TRUE else self.value(bounds_mask(load), point)
         return memory.and_masks(mask, self.active_mask if self.vector in load.free else None)
 
@@ -203,10 +218,14 @@ class Emitter:
         return first + self.builder.vector([lane * step for lane in range(self.lanes)], dtype) if step else first
 
     def _nonneg(self, value: Affine, point: Point) -> Value:
-        """Return `value >= 0`. The points of a block differ only in a constant, so each costs one comparison."""
+        """Return `value >= 0`.
+
+        The constant part is moved to the right side. The left side is then the same for all points of a block, so each
+        point costs one comparison.
+        """
         bases = {index: Position(point[index].base) for index in value.indices}
-        reach = abs(value.const) + sum(abs(c) * (index.extent + self.lanes) for index, c in value.terms)
-        varying = self._in_lanes(value - value.const, bases, expr.I32 if reach < 1 << 31 else expr.I64)
+        magnitude = abs(value.const) + sum(abs(c) * (index.extent + self.lanes) for index, c in value.terms)
+        varying = self._in_lanes(value - value.const, bases, expr.I32 if magnitude < 1 << 31 else expr.I64)
         return varying >= -_constant_part(value, point)
 
     def _compute(self, node: Node, point: Point) -> Value:

@@ -1,14 +1,17 @@
 """Lowering a comprehension to a loop nest, which is the form that the code generators work on.
 
-Lowering fuses multiply-adds, unrolls short reductions, and replaces the subscripts of each read by one flat offset. It
-then removes indices of extent 1, and merges indices that always move together, so that the loops are few and long.
+A comprehension is `out[subscripts] op= term`, where the *term* is a scalar expression of the loop indices. Lowering
+fuses multiply-adds, unrolls short reductions, and replaces the subscripts of each read by one flat offset. It then
+removes indices of extent 1, and merges two indices into one where they always appear as `outer * extent + inner`, so
+that the loops are few and long.
 
 A nest uses three operations that the IR does not otherwise have:
 
-- `load` reads an operand as a flat buffer. Its arguments are an offset that is affine in the indices, a further offset
-  that is any expression, and a mask that is true where the subscripts are in range.
+- `load` reads an operand as a flat buffer. Its first two arguments add up to the offset: one is affine in the indices,
+  like `3*i + j + 1`, and the other is any expression. The third is a mask that is true where the subscripts are in
+  range.
 - `fma` is a fused multiply-add.
-- `weight` is a quick `exp` for the weights of a logsumexp, which gives 0 for NaN.
+- `weight` is a quick `exp` for the weights `exp(term - out)` of a logsumexp. It gives 0 for a NaN argument.
 """
 
 import itertools
@@ -26,21 +29,22 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.rewrite import conjuncts, rewrite, substitute, walk
 
-# These four limits are judgements. A reduction is unrolled if it has at most this many terms and, once unrolled, this
-# many nodes. Higher limits save more loop overhead, but compile more slowly.
+# These four limits are heuristic, not measured. A nested reduction is unrolled if it has at most `_UNROLLED_TERMS`
+# terms, with at most `_UNROLLED_NODES` nodes in all. Higher limits save more loop overhead, but compile more slowly.
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400
-_SPILLED_BYTES = 1 << 19  # the memory that one vector for each node of a term may take
+_SPILLED_BYTES = 1 << 19  # the most memory that a term may need if every node's vector is spilled
 _MAX_GUARDS = 8  # Each guard that is used to shorten loops adds code before those loops.
-OUTPUT = -1  # the slot of the load that stands for the output
-NO_INDEX = Index(-1, 1, "nothing")  # a placeholder for a nest that has no index to vectorise or tile
+OUTPUT = -1  # the slot (operand number) of the `load` node that stands for the output
+NO_INDEX = Index(-1, 1, "nothing")  # a placeholder index, for when there is none to vectorise or tile
 
 
 @dataclass(frozen=True)
 class LoopNest:
     """The loops of `output op= term`, in no particular order yet.
 
-    The `free` indices each span an axis of the output, and the `reduced` indices are all the others. `output` is a
-    `load` node that gives the address of the element which a term is folded into.
+    The `free` indices each span an axis of the output, and the `reduced` indices are all the others. (A node's `free`
+    is different: it is the set of indices that the node depends on.) `output` is a `load` node that gives the address
+    of the element which a term is folded into.
     """
 
     op: str
@@ -65,7 +69,8 @@ class LoopNest:
     def guards(self) -> list[Affine]:
         """Affine forms that are at least 0 wherever the term differs from the reduction's identity.
 
-        They come from conditions that enclose the whole term, and let a loop skip the steps where one is negative.
+        They come from conditions that enclose the whole term, and let a loop skip the iterations in which a guard is
+        negative.
         """
         forms, term = [], self.term
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
@@ -75,14 +80,14 @@ class LoopNest:
 
     @cached_property
     def factors(self) -> list[Node]:
-        """For a sum of products that contain an exponential, that exponential and then the other factors.
+        """The factors of the term, with an exponential first, if the nest sums a product that has an exponential.
 
-        For any other nest, the list is empty.
+        A guard around the product is ignored. For any other nest, the list is empty.
         """
         term = self.term
         while term.op == "select" and term.args[2].equals(0):
             term = term.args[1]
-        # This collects the first exponential, and the products that lead from it up to the term.
+        # This collects the first exponential, and every product that has it as a direct or indirect factor.
         with_exp: set[Node] = set()
         for node in (nodes := postorder([term], lambda node: node.args if node.op == "mul" else ())):
             is_first_exp = node.op in ("exp", "weight") and not with_exp
@@ -93,7 +98,7 @@ class LoopNest:
         return [next(node for node in nodes if node in with_exp), *others] if with_exp and self.op == "sum" else []
 
     def lanes(self, vector_bytes: int) -> int:
-        """Return the number of lanes to use, so that a vector of the term's widest float fits in `vector_bytes`."""
+        """Return how many lanes fit in `vector_bytes`, going by the widest of the term's type and its floats."""
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
         # Any value may be spilled to memory, so an enormous term gets narrower vectors.
         affordable = 1 << (_SPILLED_BYTES // len(self.nodes)).bit_length() >> 1
@@ -106,7 +111,7 @@ def offset_of(load: Node) -> Affine:
 
 
 def dynamic_offset(load: Node) -> Node:
-    """Return the rest of a load's offset, which comes from subscripts that are not affine. It is usually 0."""
+    """Return the part of a load's offset that comes from subscripts that are not affine. It is usually 0."""
     return load.args[1]
 
 
@@ -116,7 +121,7 @@ def bounds_mask(load: Node) -> Node:
 
 
 def stride_bytes(access: Node, index: Index) -> float:
-    """Return how far a load's address moves for one step of `index`, or infinity if it may move irregularly."""
+    """Return how far an address moves when `index` grows by 1, or infinity if it may move irregularly."""
     if index in dynamic_offset(access).free:
         return math.inf
     return abs(offset_of(access).coefficient(index)) * access.dtype.itemsize
@@ -125,7 +130,8 @@ def stride_bytes(access: Node, index: Index) -> float:
 def by_stride(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
     """Return `indices` in a loop order with good locality, from the largest strides to the smallest.
 
-    Each array counts by the square root of its size, which is a heuristic.
+    An index is ranked by the sum of the logarithms of its strides in all arrays. As a heuristic, each array is weighted
+    by the square root of its size.
     """
     accesses = [nest.output, *nest.loads[:64]]
 
@@ -142,8 +148,9 @@ def is_product(node: Node) -> bool:
 def _contract(node: Node) -> Node:
     """Turn `a * b + c` into an `fma`, and the weight of a term in a logsumexp into a `weight`.
 
-    The choice depends only on the structure of the expression, so a derivative kernel rounds a term exactly as its
-    function did. A difference is never fused, because `term - max` must be exactly 0 for the greatest term.
+    The choice depends only on the structure of the expression, so a derivative kernel rounds a term exactly as the
+    original kernel did. A subtraction is never fused, because `term - max` must be exactly 0 for the greatest term. If
+    that term were a product, an `fma` would subtract the rounded product from the unrounded one.
     """
     for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
         if is_product(product):
@@ -152,7 +159,7 @@ def _contract(node: Node) -> Node:
 
 
 def _unroll(node: Node) -> Node:
-    """Write a short nested reduction out term by term, with the same roundings that its loop would have."""
+    """Unroll a short nested reduction (a `reduce` node), with the same roundings that its loop would have."""
     if node.op != "reduce":
         return node
     op, indices, term = node.reduction, node.indices, node.args[0]
@@ -208,10 +215,10 @@ def _substituted(nest: LoopNest, values: dict[Index, Node], free: list[Index], r
 
 
 def _merge_pair(nest: LoopNest) -> LoopNest | None:
-    """Merge two indices that always appear as `outer * extent + inner`, or return None if there are no such two."""
-    leaves = [node.form for node in nest.nodes if node.op in ("affine", "nonneg")]
+    """Merge two indices that always appear as `outer * extent + inner`, or return None if no pair does."""
+    forms = [node.form for node in nest.nodes if node.op in ("affine", "nonneg")]
     for outer, inner in itertools.chain(*(itertools.permutations(kind, 2) for kind in (nest.free, nest.reduced))):
-        if all(leaf.coefficient(outer) == leaf.coefficient(inner) * inner.extent for leaf in leaves):
+        if all(form.coefficient(outer) == form.coefficient(inner) * inner.extent for form in forms):
             merged = Index(inner.id, outer.extent * inner.extent, f"{outer.name}*{inner.name}")
             kinds = [[merged if i == inner else i for i in kind if i != outer] for kind in (nest.free, nest.reduced)]
             return _substituted(nest, {outer: expr.affine(0), inner: expr.affine(merged)}, *kinds)
@@ -221,6 +228,7 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
 def nest_of(comp: Comprehension) -> LoopNest:
     """Lower a comprehension to a loop nest."""
     term, reduced = comp.term, comp.reduced
+    # A short reduction with enough outputs becomes a nested reduction inside the term, so that it can be unrolled.
     if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
         term, reduced = expr.reduce(comp.op, reduced, term), ()
     roots = [term, *comp.subscripts]

@@ -16,7 +16,7 @@ class Op(NamedTuple):
 
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:
-    """Return the emitter of "min" or "max", whose result is NaN if either argument is NaN."""
+    """Return a function that emits "min" or "max". The emitted code gives NaN if either argument is NaN."""
 
     def emit(a: Value, b: Value) -> Value:
         if a.dtype.kind != "f":
@@ -24,16 +24,18 @@ def _extreme(name: str) -> Callable[[Value, Value], Value]:
         if not a.builder.target.is_x86:
             return a.intrinsic(f"{name}imum", b)
         bits = (a.at_least(b) if name == "max" else a.at_most(b)).bitcast("i")
-        # All ones is a NaN, and selecting it compiles to a single `or` with the comparison's mask.
+        # `bits` is already NaN if `a` is. Where `b` is NaN, set every bit, which also makes a NaN. That select compiles
+        # to a single `or` with the comparison's mask.
         return b.is_nan().select(bits.like(-1), bits).bitcast("f")
 
     return emit
 
 
 def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """Return the quotient and remainder as Python rounds them. Both are 0 if the divisor is 0.
+    """Return `a // b` and `a % b`, with the quotient rounded down as in Python. Both are 0 if the divisor is 0.
 
-    The divisors 0 and -1 can make the processor trap, so they never reach its division instruction.
+    The divisors 0 and -1 can make the processor trap, so the code divides by 1 instead. For both of those divisors, the
+    quotient to return is `a * b`.
     """
     if a.dtype.kind == "u":
         safe = b.at_least(1)
@@ -54,7 +56,8 @@ def _comparison(name: str) -> Callable[[Value, Value], Value]:
     return lambda a, b: a.compare(name, b)
 
 
-# The exponentials, each with a function that returns its result as two factors. A sum takes those in one multiply-add.
+# For each exponential, a function that returns its result as two factors, so that one multiply-add can add the result
+# to a sum. "weight" is the quicker exponential that `nest.py` describes.
 EXPONENTIALS: dict[str, Callable[[Value], tuple[Value, Value]]] = {
     "exp": vector_math.exp_factors,
     "weight": vector_math.weight_factors,

@@ -1,8 +1,9 @@
 """The accumulator of each reduction: how it starts, takes terms, merges with another, and gives the output.
 
-An accumulator's *state* is a list of values in registers. Terms reach it one *chunk* at a time, where a chunk is a
-short run of iterations of the reduction's loops. A long float32 sum adds each chunk in float32 and adds the chunks'
-totals in float64. That keeps the inner loop fast, while the error does not grow with the number of chunks.
+`emitter.py` defines points and register blocks. An accumulator's *state* is a list of values in registers. Terms reach
+it one *chunk* at a time, where a chunk is a short run of iterations of the reduction's loops. A long float32 sum adds
+each chunk in float32 and adds the chunks' totals in float64. That keeps the inner loop fast, while the error does not
+grow with the number of chunks.
 """
 
 import functools
@@ -21,11 +22,13 @@ from densor.llvm.builder import Builder
 from densor.llvm.values import Value
 
 State = list[Value]
-# A function that folds values by the named binary operation. It is `combine` or `combine_lanes`.
+# A function that reduces a list of values by the binary operation that it is given by name. It is `combine` or
+# `combine_lanes`.
 Combine = Callable[[str, Sequence[Value]], Value]
 
-# A logsumexp keeps its shift until a term exceeds it by this much. Each rescaling of the sum then shrinks the rounding
-# errors of the earlier ones. Rescaling for every new maximum would let those errors pile up.
+# A logsumexp sums exp(term - shift), and keeps its shift until a term exceeds the shift by this much. Each rescaling
+# then multiplies the sum by at most exp(-0.25), so the rounding errors of earlier rescalings decay geometrically.
+# Rescaling for every new maximum, by factors near 1, would let those errors pile up.
 RESCALE_MARGIN = 0.25
 
 
@@ -33,7 +36,8 @@ RESCALE_MARGIN = 0.25
 class Step:
     """One iteration of the innermost loop, which has a term for each point of the register block.
 
-    The methods take the number `n` of a point. Lanes where that point's mask is false do not count.
+    The methods take the number `n` of a point in `points`. Lanes where that point's mask is false are left out of the
+    reduction.
     """
 
     emitter: Emitter
@@ -77,7 +81,7 @@ def combine_lanes(op: str, values: Sequence[Value]) -> Value:
 
 @dataclass
 class Reducer:
-    """The accumulator of a sum, product, max or min, and the base class of the others.
+    """The accumulator of a sum, product, max or min, and the base class of the other accumulators.
 
     The terms of a chunk are folded in `dtype`, and the totals of the chunks in the type `wide`.
     """
@@ -112,7 +116,7 @@ class Reducer:
         return [self.merge([state, [total.get().to(self.wide)]], combine) for state, total in pairs]
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
-        """Return the state that accounts for the terms of all of `states`."""
+        """Return one state for the terms of all `states`. With `combine_lanes` as `fold`, lanes are merged too."""
         return [fold(expr.COMBINE[self.op], [state[0] for state in states])]
 
     def outputs(self, state: State) -> list[Value]:
@@ -132,9 +136,9 @@ class LogSumExpReducer(Reducer):
     def _rescaled(self, state: State, shift: Value) -> Value:
         """Return the sum in `state`, expressed relative to the new shift `shift`."""
         old_shift, total = state
-        if state == self.start():
+        if state == self.start():  # The sum is the constant 0, which needs no code to rescale.
             return total
-        gap = old_shift.eq(shift).select(shift.like(0), old_shift - shift)
+        gap = old_shift.eq(shift).select(shift.like(0), old_shift - shift)  # Equal infinities must not give NaN.
         return total * vector_math.weight(gap).to(self.wide)
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
@@ -150,7 +154,7 @@ class LogSumExpReducer(Reducer):
 
 
 class ArgReducer(Reducer):
-    """The accumulator of an argmin or argmax. Its state is the best term so far, and the first position that has it."""
+    """The accumulator of an argmin or argmax. Its state is the best term so far, and where it first occurs."""
 
     def start(self) -> State:
         return [self._identity(self.op, self.dtype), self._identity("sum", expr.I32)]
@@ -165,9 +169,9 @@ class ArgReducer(Reducer):
 
         def body(step: Step) -> None:
             for n, (best, where) in enumerate(variables):
-                term, present = step.term(n), best.get()
-                better = self._beats(term, present)
-                best.set(better.select(term, present))
+                term, best_so_far = step.term(n), best.get()
+                better = self._beats(term, best_so_far)
+                best.set(better.select(term, best_so_far))
                 where.set(better.select(step.position(n), where.get()))
 
         chunk(body)
@@ -175,6 +179,7 @@ class ArgReducer(Reducer):
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
         best = fold(self.op.removeprefix("arg"), [value for value, _ in states])
+        # Take the least position among the states that hold the best term. A NaN, if there is one, is the best.
         hits = [value.eq(best) | value.compare("ne", value) for value, _ in states]
         never = expr.limits(expr.I32)[1]
         return [best, fold("min", [hit.select(at, never) for hit, (_, at) in zip(hits, states, strict=True)])]

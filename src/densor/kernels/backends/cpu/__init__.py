@@ -1,17 +1,20 @@
 """The `cpu` back end, which generates explicit vector code through LLVM and runs it on XLA's threads.
 
-  backend              turns a comprehension into a custom call, and decides whether a shortcut applies
-  schedule             the loop structure of every dense kernel, and the terms used for it here: start with this file
+  backend              turns a comprehension into a custom call, and decides whether a shortcut (see below) applies
+  schedule             the loop structure of every dense kernel, and its vocabulary: start with this file
   scheduler            searches for the cheapest schedule, with the estimates of `cost_model`
   dense, inner_loops   emit the outer and the inner loops of a dense kernel
   scatter              schedules and emits a scatter
 
-A *shortcut* computes a sum of exponentials with less than one exponential for each term. There are two. Both look at
-the structure of a nest and never at a particular formula, so they apply to derivatives too.
+A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript is a different index that spans its
+whole axis, and otherwise a *scatter*. `codegen/nest.py` lowers either kind to a loop *nest*.
+
+A *shortcut* computes a sum of exponentials with fewer exponentials than it has terms. There are two shortcuts. Both
+look at the structure of a nest and never at a particular formula, so they apply to derivatives too.
 
   separable_terms, factorised_product   turn the sum into a matrix product
-  culling                               skips tiles of terms that are too small to count
+  culling                               skips tiles of terms that are too small to affect the result
 
-The work is split into tasks by its size alone, and partial results are merged in a fixed order. So the number of
-threads does not change a bit of the result.
+The work is split into tasks by its estimated cost and never by the number of threads, and partial results are merged in
+a fixed order. So the number of threads does not change any bit of the result.
 """

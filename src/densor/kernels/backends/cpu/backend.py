@@ -1,4 +1,8 @@
-"""The routes that compute a comprehension by a call of native code on the CPU."""
+"""The routes that compute a comprehension by calling *native* code, which is generated machine code for the CPU.
+
+A route is a plan for computing one comprehension, with the methods of `dispatch.Route`. Its custom call runs one or
+more *stages*, each of which is a parallel loop.
+"""
 
 import functools
 import os
@@ -25,12 +29,15 @@ from densor.llvm import target
 from densor.runtime import cpu_jit
 from densor.runtime.cpu_jit import Stage
 
-# A shortcut has more code to compile, which a smaller reduction would not repay. The number is a judgement.
+# A shortcut has more code to compile, which a reduction with fewer terms would not repay. The limit is heuristic.
 MIN_SHORTCUT_TERMS = 1 << 18
 
 
 class Native:
-    """The base class of the CPU's routes. `comp` must have terms and an output, and its slots must be 0, 1, ..."""
+    """The base class of the CPU's routes.
+
+    `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
+    """
 
     def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | ScatterCodegen) -> None:
         self.comp, self.nest, self.plan = comp, nest, plan
@@ -63,7 +70,7 @@ class NativeDense(Native):
     plan: Schedule
 
     def output_slots(self, correction: bool) -> range:
-        """Return the numbers of the buffers that hold the outputs."""
+        """Return the numbers of the output buffers. With `correction`, a logsumexp's correction is a second output."""
         return range(self.num_operands, self.num_operands + 1 + correction)
 
     def _code(self, correction: bool) -> DenseCodegen:
@@ -87,7 +94,11 @@ class NativeDense(Native):
 
 
 class NativeScatter(Native):
-    """The route of a scatter. JAX fills the copies of the output before the call, and merges them after it."""
+    """The route of a scatter.
+
+    The call updates one or more copies of the output in place. JAX operations fill the copies with the reduction's
+    identity before the call, and merge them after it.
+    """
 
     plan: ScatterCodegen
 
@@ -108,7 +119,10 @@ class NativeScatter(Native):
 
 
 class NativeFactorised(NativeDense):
-    """A dense reduction as a matrix product. The ordinary loops then redo the outputs that it could not certify."""
+    """A dense reduction as a matrix product of exponentials.
+
+    The ordinary loops then recompute each output that underflow or extreme values may have made inaccurate.
+    """
 
     def __init__(self, comp: Comprehension, nest: LoopNest, factorisation: Factorisation) -> None:
         super().__init__(comp, nest, choose_schedule(nest, target.host(), splits=False))
@@ -133,7 +147,7 @@ class NativeFactorised(NativeDense):
 
 
 class NativeCulled(NativeDense):
-    """A dense reduction whose loops skip the tiles of terms that cannot count."""
+    """A dense reduction whose loops skip the tiles of terms that are too small to affect the result."""
 
     def __init__(self, comp: Comprehension, nest: LoopNest, culling: Culling) -> None:
         plan = choose_schedule(nest, target.host(), splits=False, vector=culling.vector)

@@ -1,7 +1,10 @@
 """A rough model of what the parts of a loop nest cost on a CPU, in units of one simple vector instruction.
 
-The model serves to rank schedules and to size tasks, and does not predict times. Its constants are tuned estimates, for
-which no measurements are on record. A wrong one can make a kernel slower, but never incorrect.
+The model serves to rank schedules and to size tasks, and does not predict times. Its constants are tuned estimates,
+with no measurements on record. A wrong constant can make a kernel slower, but never incorrect.
+
+An *access* is a `load` node, which may also stand for the store to the output. `vector` is always the vectorised index.
+`schedule.py` defines step, chunk and register block.
 """
 
 import math
@@ -20,16 +23,16 @@ from densor.llvm.memory import MAX_SHUFFLED_STRIDE
 
 LINE_BYTES = 64  # the size of a cache line
 CACHED_BYTES = 32 << 10  # An array this small stays in the L1 cache, in whatever order it is read.
-_MAX_TABLE, _MAX_TABLES = 512, 8  # These bound the memory that tables of gathered loads take.
+_MAX_TABLE, _MAX_TABLES = 512, 8  # the most vectors in a table (see `table_index`), and loads in a nest with tables
 # This pseudo-index marks work in a nested reduction that is repeated at every step of the innermost loop.
 EVERY_STEP = Index(-2, 1, "step")
-BYTES_PER_INSTRUCTION = 4  # the memory bandwidth
+BYTES_PER_INSTRUCTION = 4  # the memory bandwidth, as the bytes that arrive in the time of one instruction
 LOAD = 0.7  # the cost of a load from the L1 cache
 MISS = 5  # the cost of a cache line that the hardware has not prefetched
 
 
 class Reduction(NamedTuple):
-    """The costs of one kind of reduction, for each point of a register block."""
+    """The costs of one kind of reduction, and the registers that it needs, for each accumulator of a register block."""
 
     per_term: float
     per_chunk: float
@@ -66,7 +69,7 @@ def traffic(nest: LoopNest) -> float:
 
 
 def is_far(access: Node, index: Index) -> bool:
-    """Return whether each step along `index` lands on a new cache line of an array that does not fit in the cache."""
+    """Return whether each step along `index` jumps over a cache line's length, in an array too large for L1."""
     return stride_bytes(access, index) > LINE_BYTES and footprint_bytes(access) > CACHED_BYTES
 
 
@@ -88,7 +91,8 @@ def miss_cost(access: Node, vector: Index, lanes: int, loops: Sequence[Index]) -
     moving = [index for index in loops if index in access.free]
     if not moving or not is_far(access, moving[0]):
         return 0
-    # If the next loop out walks along the rows, then they form a few streams, which a prefetcher can follow.
+    # The innermost loop jumps from row to row. If the next loop out moves along those rows, each row is read in order,
+    # which a prefetcher can follow.
     streams = len(moving) > 1 and not is_far(access, moving[1])
     return lines * (1 if streams else MISS)
 
@@ -96,7 +100,8 @@ def miss_cost(access: Node, vector: Index, lanes: int, loops: Sequence[Index]) -
 def table_index(nest: LoopNest, node: Node, vector: Index, loops: Sequence[Index]) -> Index | None:
     """Return the index of a nested reduction if `node` is a load that should be tabulated over it, or else None.
 
-    That is so for a gather that does not depend on `loops`, which would otherwise repeat it at every step.
+    To tabulate is to gather the load's vectors once into a contiguous table, as `Emitter.tabulate` does. That pays for
+    a gather that does not depend on the indices `loops`, because each of their steps would otherwise repeat it.
     """
     inner = node.free.difference(nest.indices)
     if node.op != "load" or len(inner) != 1 or vector not in node.free or not node.free.isdisjoint(loops):
@@ -123,7 +128,7 @@ def work(
     loops: Sequence[Index],
     given: Collection[Node] = (),
 ) -> Work:
-    """Return the cost of computing `roots` at one point, if the nodes `given` need only be loaded from a buffer."""
+    """Return the cost of computing one vector of each of `roots`. The nodes `given` are loaded from a buffer."""
     costs: Work = defaultdict(float)
     nodes = postorder(roots, lambda node: () if node in given else value_args(node))
     nested = (node for node in nodes if node.op == "reduce" and loops[0] in node.free)

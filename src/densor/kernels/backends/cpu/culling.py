@@ -1,16 +1,18 @@
-"""The culling shortcut, which skips the tiles of a long reduction whose terms are too small to count.
+"""The culling shortcut, which skips the tiles of a long reduction whose terms are too small to affect the result.
 
-This is branch and bound with interval arithmetic. It applies if the term is built, by operations that have interval
-rules, from *parts* that depend on the longest output index or on the reduced index but not on both. The distance
-between two points is an example, whose parts are the points' coordinates.
+This is branch and bound with interval arithmetic. It applies if the term is built from *parts*, which are
+subexpressions that do not depend on both the longest output index and the reduced index. The operations that combine
+the parts must have rules in `rewrites/intervals.py`. The distance between two points is an example, whose parts are the
+points' coordinates.
 
-The reduced index is cut into tiles. A first stage finds the range of each part over each tile, and those ranges give an
-upper bound of the exponent for any output and tile. The ordinary loops then skip a tile for a register block if this
-holds for every output of the block:
+The reduced index is cut into *tiles* of consecutive values, which become the chunks of `schedule.py`. A first stage
+finds the range of each part over each tile, and those ranges give an upper bound of the exponent for any output and
+tile. The ordinary loops then skip a tile for a register block if this holds for every output of the block:
 
-- In a logsumexp, the bound is so far below one of the actual terms that all skipped tiles together add less than one
-  rounding error. The actual term is the greatest of the tiles' first terms, which a second stage finds.
-- In a sum, the exponential underflows to 0, and the other factors are finite.
+- In a logsumexp, the exponent is the term itself. Its bound is so far below the output's *sample* that all skipped
+  tiles together add less than one rounding error. The sample is a lower bound of the greatest term: it is the greatest
+  of the tiles' first terms, which a second stage finds.
+- In a sum, the exponential of the bound underflows to 0, and the other factors are finite.
 """
 
 import math
@@ -33,10 +35,10 @@ from densor.llvm.builder import Builder
 from densor.llvm.target import Target
 from densor.runtime.cpu_jit import Stage
 
-# These numbers are tuned estimates, for which no measurements are on record. A shorter tile has tighter bounds but more
+# These numbers are tuned estimates, with no measurements on record. A shorter tile has tighter bounds but more
 # tests to pay for. A sum has longer tiles, because its test is longer and succeeds less often.
 TILES = {"logsumexp": 32, "sum": 64}
-MIN_EXTENT = 512  # If either index is shorter, finding the ranges costs more than skipping can save.
+MIN_EXTENT = 512  # If the output index or the reduced one is shorter, finding the ranges does not pay.
 _MAX_NODES, _MAX_PARTS = 200, 16
 
 
@@ -46,8 +48,9 @@ class _Range(NamedTuple):
     part: Node
     others: tuple[Index, ...]  # the free indices that the part also depends on
     stored: Interval  # the loads of its least and greatest value
-    # This is true of a part that is only added to the exponent. In any other, an infinity could cause a NaN that the
-    # bounds do not show, as in 0 * inf, so it makes the range NaN and the tile is not skipped.
+    # Whether an infinite value of the part is harmless, which it is if the part is only added to the exponent or
+    # subtracted from it. In any other part, an infinity could cause a NaN that the bounds do not show, as in 0 * inf.
+    # So there an infinity makes the stored range NaN, and the tile is not skipped.
     may_be_infinite: bool
 
 
@@ -80,7 +83,7 @@ class Culling:
                 first = point[self.tile].base * length
                 with builder.loop(first, (first + length).intrinsic("smin", reduced.extent)) as at:
                     value = emitter.value(part, {**point, reduced: Position(at)})
-                    value = value if may_be_infinite else value + (value - value)
+                    value = value if may_be_infinite else value + (value - value)  # This turns inf into NaN.
                     for op, end in ends.items():
                         end.set(OPS[op].emit(end.get(), value))
                 for load, end in zip(stored, ends.values(), strict=True):
@@ -88,23 +91,23 @@ class Culling:
         return Stage(builder, 1)
 
 
-def _strict(roots: list[Node], mixed: list[Node]) -> set[Node]:
-    """Return the nodes whose value reaches a root through anything but the additions and subtractions of the exponent.
+def _must_be_finite(roots: list[Node], mixed: list[Node]) -> set[Node]:
+    """Return the nodes that must be finite for the bounds to hold: all but the exponent and its signed addends.
 
-    `roots` are the exponent and then the other factors. `mixed` are the nodes that depend on both indices, in
-    postorder.
+    `roots` are the exponent and then the other factors. `mixed` are the nodes that depend on both the longest output
+    index and the reduced index, in postorder.
     """
-    strict = set(roots[1:])
+    finite = set(roots[1:])
     for node in reversed(mixed):
-        if node in strict or node.op not in ("add", "sub", "neg", "fma"):
-            strict.update(node.args)
+        if node in finite or node.op not in ("add", "sub", "neg", "fma"):
+            finite.update(node.args)
         elif node.op == "fma":
-            strict.update(node.args[:2])
-    return strict
+            finite.update(node.args[:2])
+    return finite
 
 
-def _ranges(parts: list[Node], strict: set[Node], nest: LoopNest, tile: Index, slot: int) -> tuple[_Range, ...]:
-    """Lay out the ranges of `parts` one after another in the buffer `slot`."""
+def _ranges(parts: list[Node], finite: set[Node], nest: LoopNest, tile: Index, slot: int) -> tuple[_Range, ...]:
+    """Lay out the ranges of `parts` one after another in the buffer numbered `slot`."""
     ranges, start = [], 0
     for part in parts:
         others, offset = tuple(index for index in nest.free if index in part.free), Affine()
@@ -112,13 +115,13 @@ def _ranges(parts: list[Node], strict: set[Node], nest: LoopNest, tile: Index, s
             offset = offset * index.extent + index
         size = 2 * volume(others) * tile.extent
         stored = Interval(*(load_at(slot, start + size, part.dtype, offset * 2 + start + n) for n in (0, 1)))
-        ranges.append(_Range(part, others, stored, part not in strict))
+        ranges.append(_Range(part, others, stored, part not in finite))
         start += size
     return tuple(ranges)
 
 
 def _needed(exponent: Interval, factors: list[Interval], sample: Node | None, terms: int) -> Node:
-    """Return the condition that a tile may count. The comparisons are negated so that a NaN bound makes it true."""
+    """Return the condition that a tile must be computed. The comparisons are negated so that NaN makes it true."""
     info = np.finfo(exponent.high.dtype)
     if sample:
         return ~(exponent.high - sample < -math.log(terms / float(info.eps)))
@@ -145,7 +148,7 @@ def find_culling(nest: LoopNest, first_slot: int) -> Culling | None:
     if not is_mixed(roots[0]) or any(node.op not in RULES for node in mixed) or len(parts) > _MAX_PARTS:
         return None
     tile = Index(next_id([nest.term], nest.indices), -(-reduced.extent // TILES[nest.op]), f"tile of {reduced.name}")
-    ranges = _ranges(parts, _strict(roots, mixed), nest, tile, first_slot)
+    ranges = _ranges(parts, _must_be_finite(roots, mixed), nest, tile, first_slot)
     bounds = {node: Interval(node, node) for node in nodes} | {each.part: each.stored for each in ranges}
     for node in mixed:
         interval = RULES[node.op](node, *(bounds[arg] for arg in node.args))

@@ -1,8 +1,11 @@
 """Emitting the outer loops of a dense nest on the CPU: over tiles, chunks and register blocks.
 
-`schedule.py` draws the loops and defines these terms, and `inner_loops.py` emits the loops inside a chunk. If a
-reduction has several chunks, the accumulators of a tile wait in an array between one chunk and the next. If it is split
-among threads, each part leaves its accumulators in a scratch buffer, and a second stage merges them.
+`schedule.py` outlines the loops and defines those words, and `inner_loops.py` emits the loops inside a chunk. A *point*
+maps indices to their values, and a register block is a list of points.
+
+If a reduction has several chunks, the accumulators of a tile wait in an array between one chunk and the next. If the
+reduction is split among threads, each part leaves its accumulators in a scratch buffer, and a second *stage* (a
+parallel loop that runs after the first) merges them.
 """
 
 import functools
@@ -27,13 +30,13 @@ from densor.runtime.cpu_jit import Stage, task_loop
 
 
 class Gate(NamedTuple):
-    """A condition under which work is skipped: a register block is computed only if `needed` holds for some output."""
+    """A shortcut's test for skipping work: a register block is computed only if `needed` holds for some output."""
 
     needed: Node
     # If this index is given, `needed` depends on it and is tested for each chunk, with the index set to the chunk's
-    # number. Otherwise a block that is not needed is neither computed nor stored.
+    # number. If it is None, a block that is not needed is neither computed nor stored.
     chunk: Index | None = None
-    switch: Node | None = None  # a condition that is false if no output at all is needed
+    switch: Node | None = None  # a condition that is tested once, and skips the whole stage if it is false
 
 
 class DenseCodegen:
@@ -50,7 +53,8 @@ class DenseCodegen:
         self.outputs = self.buffers[outputs.start : outputs.stop]
         self.inner_loops = InnerLoops(self.emitter, nest, plan)
         self.reducer = self._reducer()
-        # A register block has this many accumulators. In memory, each lane of their states takes 8 bytes.
+        # A register block has `count` accumulators. The state of each is one or two vectors, which are given 8 bytes a
+        # lane in memory, whatever their type.
         self.count = math.prod(plan.blocks.values())
         self.part_bytes = 8 * plan.lanes
         self.block_bytes = self.count * len(self.reducer.start()) * self.part_bytes
@@ -62,7 +66,7 @@ class DenseCodegen:
         if op != "logsumexp":
             return (ArgReducer if op in ARG_OPS else Reducer)(self.builder, op, dtype, wide, plan.lanes)
         steps, num_terms = plan.chunk_steps, volume(self.nest.reduced)
-        # A gate on the chunks leaves little to trim.
+        # Trimming skips negligible terms at the ends of a chunk. A gate on the chunks has skipped most such terms.
         trims = steps >= MIN_TRIMMED_STEPS and not (self.gate and self.gate.chunk)
         return TwoPassLogSumExp(self.builder, op, dtype, wide, plan.lanes, steps, num_terms, trims)
 
@@ -104,7 +108,11 @@ class DenseCodegen:
         return Stage(builder, tasks)
 
     def _tile_points(self, tile: Value) -> tuple[list[Point], Value]:
-        """Return a tile's block along all free indices but the tiled one, and its first step along the tiled one."""
+        """Return what the blocks of a tile have in common, and where the tile starts.
+
+        The first result is a block's points, with every free index set except the tiled one. The second is the tile's
+        first step along the tiled index.
+        """
         *loops, _ = self.plan.free
         *steps, along_row = unravel(tile, [*(loop.steps for loop in loops), self.plan.tiles_per_row])
         points: list[Point] = [{}]
@@ -113,7 +121,10 @@ class DenseCodegen:
         return self._ordered(points), along_row * self.plan.tile_blocks
 
     def _ordered(self, points: list[Point]) -> list[Point]:
-        """Sort a block's points with its longer side slowest, so that only the shorter side's values stay live."""
+        """Sort a block's points so that the index along its longer side varies slowest.
+
+        In a 6 x 2 block of a matrix product, the 2 operands then stay in registers while the 6 are loaded one by one.
+        """
         sides = [loop.index for loop in sorted(self.plan.free, key=lambda loop: -loop.block) if loop.index in points[0]]
         return sorted(points, key=lambda point: [point[index].offset for index in sides])
 
@@ -130,7 +141,10 @@ class DenseCodegen:
             yield self._ordered(block_points(points or tile_points, tiled, first + block)), block
 
     def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager[None]:
-        """Return a context whose code runs only if the gate lets the block at `points` through."""
+        """Return a context whose code runs only if the gate finds the block at `points` needed.
+
+        A gate on the chunks is tested only where `chunk` is given. With no gate to test, the code always runs.
+        """
         gate = self.gate
         if not gate or (gate.chunk and not chunk):
             return nullcontext()
@@ -207,7 +221,7 @@ class DenseCodegen:
         lanes, active = (plan.lanes, self.emitter.active) if stride else (1, 1)
         interleaved = interleaved_loop(self.nest, plan)
         for n, base in enumerate(self.outputs):
-            addresses: dict[int, Value] = {}  # For interleaving, these two group the points by their vector.
+            addresses: dict[int, Value] = {}  # For interleaved stores, both dicts are keyed by the vectorised offset.
             rows: dict[int, list[Value]] = {}
             for point, result in zip(points, results, strict=True):
                 address, value = self.emitter.address(output, point, base), result[n].broadcast(lanes)

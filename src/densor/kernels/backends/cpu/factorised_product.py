@@ -1,14 +1,16 @@
 """Emitting the factorising shortcut: a matrix product of exponentials, in block floating point.
 
-`separable_terms.py` finds the two sides. Their exponentials could overflow or underflow, so the reduced index is cut
-into tiles, and each row and column has an integer *shift* for each tile. The shift is the power of two of the tile's
-largest element, and a side is packed as `factor * exp(exponent) / 2^shift`.
+`separable_terms.py` finds the two *sides*, which are the matrices to multiply. Their exponentials could overflow or
+underflow, so the reduced index is cut into tiles, and each row and column has an integer *shift* for each tile. The
+shift is about the base-2 logarithm of the tile's largest magnitude. A side is *packed*, that is evaluated into a
+buffer, as `factor * exp(exponent) / 2^shift`.
 
 The *unit* of an output is the greatest sum of its row's and its column's shift over all tiles. Each tile's dot product
-is scaled to 2^unit and added up. Scaling by a power of two rounds nothing, so the only new error is underflow, which
-loses at most a tiny known fraction of 2^unit for each term. If the sum is so large that all those losses are less than
-a rounding error, the output is *certified*. Any other output is *marked* in a buffer of flags, as is one that meets a
-NaN or a huge exponent. The ordinary loops, which `explain` calls the exact path, then recompute the marked outputs.
+is rescaled to the common scale 2^unit and added to the output's sum. Scaling by a power of two rounds nothing, so
+the only new error is underflow, which loses at most a tiny known fraction of 2^unit for each term. If the sum is so
+large that all those losses are less than a rounding error, the output is *certified*. Any other output is *marked* in a
+buffer of flags, as is any output whose terms include a NaN or a huge exponent. The ordinary loops, which `explain`
+calls the exact path, then recompute the marked outputs.
 """
 
 import math
@@ -31,17 +33,20 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, unravel
 from densor.runtime.cpu_jit import Stage, task_loop
 
-# Shifts are floats with integer values. Beyond _LIMIT, the ordinary loops round a term so differently from this code
-# that a function and its derivative would disagree if they took different paths.
+# Shifts are floats with integer values. With a shift beyond _LIMIT, the ordinary loops round an exponent so differently
+# from this code that a function and its derivative would disagree if only one of them took the shortcut. So such
+# outputs are marked.
 _LIMIT = 1 << 14
-_FLOOR = -3 * _LIMIT  # A lower exponent is raised to this, so that the shifts are still upper bounds.
+_FLOOR = -3 * _LIMIT  # Lower base-2 exponents are clamped up to this, which can only overestimate an element.
 _EMPTY = -(1 << 20)  # the shift of a tile that has only zeros
 _INVALID = 1 << 23  # the shift of a tile that has a NaN or a huge element
-_TRIES = 2  # If this many first blocks of the small side all fail, the others are marked without being tried.
+# If a block of the large side marks outputs with each of the first `_TRIES` blocks of the small side, the rest of its
+# outputs are marked without being computed.
+_TRIES = 2
 
 
 def marks_bytes(nest: LoopNest) -> int:
-    """Return the size of the marks: a byte for each output and one that says whether any is marked, in whole lines."""
+    """Return the size of the marks, in whole cache lines: a byte for each output, and one that is set if any is."""
     return (nest.output.size // LINE_BYTES + 1) * LINE_BYTES
 
 
@@ -69,10 +74,10 @@ class FactorisedCodegen:
         info = np.finfo(self.dtype)
         # The two sides and the scale of a tile are each multiplied by 2^bias, which keeps them further from underflow.
         self.bias = (info.maxexp - 19) // 3
-        # Underflow loses at most 2^-reach of the unit for each term. A sum is certified if it is so large that those
-        # losses, over all terms, are a small fraction of its last bit.
-        reach = self.bias - info.minexp
-        self.min_certified = 2.0 ** (3 * self.bias - reach + info.nmant + 4 + plan.reduced.extent.bit_length())
+        # Underflow loses at most 2^(unit - underflow_bits) for each term. A sum is certified if it is so large that
+        # those losses, over all terms, are a small fraction of its last bit.
+        underflow_bits = self.bias - info.minexp
+        self.min_certified = 2.0 ** (3 * self.bias - underflow_bits + info.nmant + 4 + plan.reduced.extent.bit_length())
 
     def pack_stage(self) -> Stage:
         """Emit the stage that clears the marks and packs the whole small side."""
@@ -99,7 +104,7 @@ class FactorisedCodegen:
             self._pack(self.large, corner, large)
             failures = builder.variable(builder.const(0))
             with builder.loop(0, count) as turn:
-                block = (turn + count // 2) % count  # Start in the middle, which is more typical than an end.
+                block = (turn + count // 2) % count  # The first tries are in the middle, which is more typical.
                 point = self._corner(corner, self.small, block)
                 small = self._packed_block(batch * count + block)
                 given_up = (turn >= _TRIES) & failures.get().eq(turn)
@@ -119,7 +124,7 @@ class FactorisedCodegen:
         return self.builder.element(self.packed, number * self.plan.block_bytes(self.small))
 
     def _address(self, block: Value, side: Side, tile: Value, step: Value | int, offset: Value | int) -> Value:
-        """Return the address of a packed value: that of term `step` of a tile, for output `offset` of the block.
+        """Return the address of a packed value: term `step` of a tile, in row or column `offset` of the block.
 
         If `step` equals the length of a tile, this is the address of the tile's shift.
         """
@@ -131,7 +136,8 @@ class FactorisedCodegen:
     def _decompose(self, emitter: Emitter, part: Part, point: Point) -> list[Value]:
         """Return x, m and e such that the part's value is exp(x) m 2^e. If it has no factor, return x alone.
 
-        x is -inf if the value is 0, and NaN if the factor is not finite.
+        x is -inf where the guard is false or a zero factor makes the value 0. Otherwise it is NaN if the factor is not
+        finite.
         """
         x, factor_parts = emitter.value(part.exponent, point), []
         if part.factor:
@@ -164,8 +170,8 @@ class FactorisedCodegen:
                 maximum.set(OPS["max"].emit(maximum.get(), _log2_magnitude(x, *factor_parts)))
                 for array, value in zip(held, (x, *factor_parts), strict=True):
                     builder.store(builder.element(array, step * lanes, self.dtype), value)
-            shift, tagged = _tile_shift(maximum.get())
-            builder.store(self._address(block, side, tile, plan.tile, vector * lanes), tagged)
+            shift, stored_shift = _tile_shift(maximum.get())
+            builder.store(self._address(block, side, tile, plan.tile, vector * lanes), stored_shift)
             with builder.loop(0, plan.tile) as step:
                 saved = [builder.load(builder.element(a, step * lanes, self.dtype), self.dtype, lanes) for a in held]
                 m, e = _mantissa_and_exponent(*saved)
@@ -215,7 +221,7 @@ class FactorisedCodegen:
         scales = [vector_math.exp2_relative_to(unit - self.bias) for unit in units]
         with builder.loop(0, plan.tiles) as tile:
             sums = [builder.variable(zero) for _ in range(count)]
-            with builder.loop(0, plan.tile // 2) as pair:  # Fully unrolled, LLVM would reorder this and spill.
+            with builder.loop(0, plan.tile // 2) as pair:  # If this were unrolled, LLVM would reorder it and spill.
                 row = builder.element(rows, pair * (2 * plan.rows.lead.span), self.dtype)
                 column = builder.element(columns, pair * (2 * plan.columns.lead.span), self.dtype)
                 for step in (0, 1):
@@ -245,8 +251,8 @@ class FactorisedCodegen:
         out, error = vector_math.scaled_log(total, unit - 3 * self.bias)
         empty = unit < _EMPTY / 2
         results = [empty.select(out.like(-math.inf), out)]
-        # The correction is exp(error). Three terms of its series suffice, since the error is under 2e-3 (1e-11 in
-        # float64).
+        # `out` is too large by `error`, so the correction, which makes the weights exp(term - out) add up to 1, is
+        # exp(error). Three terms of its series suffice, since the error is under 2e-3 (1e-11 in float64).
         if len(self.outputs) > 1:
             results.append(empty.select(out.like(0), error.fma(error.fma(0.5, 1), 1)))
         return results, certified | empty
@@ -292,7 +298,10 @@ def _mantissa_and_exponent(x: Value, m: Value | None = None, e: Value | None = N
 
 
 def _tile_shift(maximum: Value) -> tuple[Value, Value]:
-    """Return a tile's shift from its greatest `_log2_magnitude`, and the shift to store, which may be a special one."""
+    """Return the shift that scales a tile, given its greatest `_log2_magnitude`, and the shift to store.
+
+    The two are the same, except that the stored one may be `_EMPTY` or `_INVALID`.
+    """
     # The least shift is above any exponent that was raised to _FLOOR, even with the largest float64 as its factor.
     shift = maximum.at_least(_FLOOR + 1100).intrinsic("ceil")
     return shift, maximum.eq(-math.inf).select(maximum.like(_EMPTY), (maximum <= _LIMIT).select(shift, _INVALID))

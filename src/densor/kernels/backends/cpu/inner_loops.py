@@ -1,8 +1,15 @@
 """Emitting the innermost loops of a dense nest on the CPU, which run over one chunk of the reduction.
 
-`schedule.py` defines the terms. Steps at either end of a loop are skipped when none of their terms can count. That is
-so if a guard (a condition on the indices that encloses the whole term) is false, or if the exponential is 0 and the
-other factors are finite. Such terms are exactly the identity, so skipping them changes no bit of the result.
+`schedule.py` defines chunk, step, panel and register block. A *point* maps indices to their values.
+
+Steps at either end of a loop are skipped in two ways, if all of their terms are exactly the reduction's identity.
+Neither way changes any bit of the result.
+
+- *Narrowing* computes the loop's bounds from the guards, which are conditions on the indices that enclose the term.
+- *Trimming*, if the schedule asks for it, tests steps from each end inwards. In a sum of products with an exponential,
+  it skips them while the exponential underflows to 0 and the other factors are finite.
+
+`TwoPassLogSumExp` trims its second pass in a similar way.
 """
 
 import functools
@@ -24,7 +31,7 @@ from densor.llvm import vector_math
 from densor.llvm.values import Value
 
 # A function that emits the body of the loops. It gets the points of a step, the step's number in the chunk, and whether
-# the step is the ragged last one of the vectorised loop, whose lanes need a mask.
+# the step is a last, partial one of the vectorised loop, whose lanes need a mask.
 _Body = Callable[[list[Point], Value, bool], None]
 
 
@@ -39,7 +46,7 @@ class _ChunkBuffer:
         return self.emitter.lanes if self.emitter.vector in node.free else 1
 
     def _addresses(self, points: list[Point], number: Value) -> Iterator[tuple[Node, Point, Value]]:
-        """Yield the node, point and address of each value of a step. The widest come first, which aligns them all."""
+        """Yield the node, point and address of each value of a step. The widest come first, so all are aligned."""
         builder = self.emitter.builder
         cells = [(node, point) for node in self.nodes for point in self.emitter.distinct(node, points)]
         cells.sort(key=lambda cell: -self._lanes(cell[0]) * cell[0].dtype.itemsize)
@@ -96,7 +103,7 @@ class InnerLoops:
         self._loops(points, chunk, [self.nest.term], body, narrow=True)
 
     def _tabulate(self, roots: Sequence[Node], points: Sequence[Point]) -> None:
-        """Copy to tables the gathers under `roots` that the loops would otherwise repeat."""
+        """Gather into tables the loads under `roots` that every step would gather again. See `Emitter.tabulate`."""
         saved = {node for buffer in self.filled for node in buffer.nodes}
         loops = [loop.index for loop in self.plan.inner]
         for node in postorder(roots, lambda node: () if node in saved else value_args(node)):
@@ -111,7 +118,7 @@ class InnerLoops:
             self.emitter.emit_nested_reductions(root, points)
 
     def _may_be_nonzero(self, points: list[Point], number: Value) -> Value:
-        """Return whether a term of a step may differ from 0, because its exponential does or a factor is not finite."""
+        """Return whether a step may have a nonzero term: an exponential is not 0, or another factor is not finite."""
         exponential, *others = self.nest.factors
         self._prepare([exponential.args[0], *others], points, number)
 
@@ -123,14 +130,15 @@ class InnerLoops:
         factors = [value for node in unchecked for value in values(node)]
         if not factors:
             return combine("or", tests).any()
-        # The sum is finite only if every factor is. If it overflows, the step is only computed needlessly.
+        # One test serves for all factors: `total - total` is NaN if any factor is not finite. If the sum of finite
+        # factors overflows, the step is computed needlessly, which does no harm.
         total = combine("add", factors)
         return combine("or", tests).any() | (total - total).is_nan().any()
 
     def _loops(self, points: Sequence[Point], chunk: Value, roots: Sequence[Node], body: _Body, narrow: bool) -> None:
         """Emit the inner loops around `body`, hoisting out of each loop the parts of `roots` that it does not change.
 
-        With `narrow`, the steps at the ends of each loop whose terms cannot count are left out.
+        With `narrow`, the loops are narrowed, and the innermost is also trimmed if the schedule says so.
         """
         builder, loops = self.builder, self.plan.inner
 
@@ -164,14 +172,18 @@ class InnerLoops:
         descend(0, list(points), builder.const(0))
 
     def _narrowed(self, loop: Loop, start: Value, stop: Value, corner: Point) -> tuple[Value, Value]:
-        """Return the bounds of the steps of `loop` in which the guards can hold for the block at `corner`."""
+        """Narrow `start` and `stop` to the steps of `loop` in which the guards can hold.
+
+        `corner` is the first point of the register block. A guard holds where its affine form is at least 0.
+        """
         for guard in self.nest.guards:
             slope = guard.coefficient(loop.index)
             rest = guard - Affine.of(loop.index) * slope
             known = Affine(tuple(term for term in rest.terms if term[0] in corner))
             reach = sum(max(c, 0) * (self.spans[index] - 1) for index, c in known.terms) + (rest - known).bounds()[1]
             greatest = self.emitter.first_lane(known, corner) + reach
-            # The guard can hold where slope * index + greatest >= 0.
+            # `greatest` is the maximum of `rest` over the block and the inner loops. So the guard can hold only where
+            # slope * index + greatest >= 0.
             if slope > 0:
                 start = start.intrinsic("smax", (-greatest).intrinsic("smax", 0) / (slope * loop.span))
             else:
@@ -206,12 +218,13 @@ class _SavedTerms:
 class TwoPassLogSumExp(LogSumExpReducer):
     """A logsumexp that takes each chunk in two passes, so that the loop of exponentials has nothing else in it.
 
-    The first pass computes the terms, saves them and finds their maximum. The second adds up their weights. A NaN term
-    may be missed by the maximum, because its weight makes the sum NaN in any case.
+    The first pass computes the terms, saves them and finds their maximum. The second adds up their weights. A weight is
+    exp(term - shift), for a shift near the maximum. The maximum may ignore a NaN term, which does no harm, because that
+    term's weight makes the sum NaN.
     """
 
     chunk: int  # the most steps in a chunk
-    num_terms: int  # for each output
+    num_terms: int  # the number of terms of each output
     trims: bool  # whether the second pass skips negligible terms at the ends of a chunk
 
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
@@ -234,8 +247,9 @@ class TwoPassLogSumExp(LogSumExpReducer):
         """Emit the second pass, and return the sum of exp(term - shift) for each point of the block."""
         builder, info = self.builder, np.finfo(self.dtype)
         finite = [shift.at_least(float(info.min)) for shift in shifts]
-        # All weights under 2^-bits add up to less than a sixteenth of one rounding of the sum. They count as exactly 0
-        # wherever they stand, so it makes no difference to the result which of them are skipped.
+        # All weights under 2^-bits together are less than a sixteenth of one rounding error of the sum. Such a weight
+        # is flushed to exactly 0 even in a step that is computed, so the result does not depend on which steps are
+        # trimmed.
         bits = info.nmant + 6 + self.num_terms.bit_length()
         floors = [shift - bits * math.log(2) for shift in finite]
 

@@ -1,8 +1,10 @@
 """Scheduling and emitting a scatter on the CPU.
 
-Terms are computed a vector at a time, and folded into memory in a fixed order. No two threads ever update the same
-element, so there are no atomics and the result is deterministic. Either the tasks split an index that spans an output
-axis, or each task has a private copy of the output, and the copies are merged afterwards.
+A scatter, such as `h(bins(i)) += x(i)`, has output subscripts that are not simply different indices. Its terms are
+computed a vector at a time, and folded into memory in a fixed order. No two threads ever update the same element, so
+there are no atomics and the result is deterministic. Either the threads' tasks split an index that is by itself a
+subscript of the output, and so write to different elements, or each task has a private copy of the output, and the
+copies are merged afterwards.
 """
 
 from contextlib import ExitStack
@@ -21,7 +23,7 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, split_range
 from densor.runtime.cpu_jit import Stage, task_number
 
-# These two limits are judgements, which trade parallelism for the work of filling and merging copies of the output.
+# These two limits are heuristic, and trade parallelism for the work of filling and merging copies of the output.
 _MAX_COPIES = 8
 _TERMS_PER_COPY = 8  # the least number of terms for each element of each copy
 
@@ -29,7 +31,7 @@ _TERMS_PER_COPY = 8  # the least number of terms for each element of each copy
 class ScatterCodegen:
     """The schedule of a scatter, and the emitter of its one stage.
 
-    The buffer after the operands holds `copies` outputs of type `wide`, already filled with the identity.
+    The buffer after the operands holds `copies` outputs of type `wide`, already filled with the reduction's identity.
     """
 
     def __init__(self, nest: LoopNest, target: Target) -> None:
@@ -61,7 +63,8 @@ class ScatterCodegen:
         limit = min(tasks_for(self._cost(self.vector)), loop.steps)
         if loop.index not in self.nest.free:
             return max(min(limit, _MAX_COPIES, volume(self.nest.indices) // (_TERMS_PER_COPY * self.size)), 1)
-        # Each task gets several cache lines of a row, so that the cores do not pass lines back and forth.
+        # Each task gets at least 4 cache lines of the output along this index, so that the cores do not pass lines back
+        # and forth.
         row = offset_of(self.nest.output).coefficient(loop.index) * loop.index.extent * self.wide.itemsize
         return max(min(limit, row // (4 * cost_model.LINE_BYTES)), 1)
 
@@ -74,6 +77,7 @@ class ScatterCodegen:
         return [f"{vectors}; loops over {order}; scatters {how} at a time", threads]
 
     def stage(self, num_operands: int) -> Stage:
+        """Emit the scatter's loops, as the one parallel stage of the custom call."""
         builder, nest = Builder(self.target), self.nest
         emitter, task = Emitter(builder, nest, self.vector, self.lanes), task_number(builder)
         *_, base = (emitter.buffer(slot) for slot in range(num_operands + 1))
@@ -91,7 +95,7 @@ class ScatterCodegen:
         return Stage(builder, self.tasks)
 
     def _vector_loop(self, emitter: Emitter, base: Value, outer: Point, start: Value | int, stop: Value | int) -> None:
-        """Emit the steps from `start` to `stop` of the innermost loop: the full vectors, and then a masked last one."""
+        """Emit the steps from `start` to `stop` of the innermost loop: full vectors, then any masked last one."""
         builder, loop = emitter.builder, self.loops[-1]
         full_steps = builder.const(loop.index.extent // loop.span)
         if loop.index.extent >= loop.span:
@@ -105,7 +109,8 @@ class ScatterCodegen:
     def _update(self, emitter: Emitter, base: Value, point: Point, unvisited: Value | None) -> None:
         """Fold one vector of terms into the output at `base`.
 
-        Unless the elements are adjacent this is done lane by lane, because two lanes may go to the same element.
+        Lanes where the mask `unvisited` is false are left out. Unless the elements are adjacent, the update is done
+        lane by lane, because two lanes may go to the same element.
         """
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
         output = expr.intern("load", nest.output.args, self.wide, nest.output.payload)

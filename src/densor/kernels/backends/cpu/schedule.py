@@ -9,8 +9,10 @@ Every schedule has the same structure, which is that of a blocked matrix product
           for each step of the chunk         the block's accumulators stay in registers
             fold one vector of terms into each accumulator
 
-- A *register block* is the group of vectors of terms that one iteration of the innermost loop computes.
-- A *tile* is a row of register blocks along one free index, the *tiled* index. It reuses what is in the cache.
+- The *free* indices span the output, and the *reduced* indices are the others. A *step* is one iteration of a loop.
+- A *register block* is the group of vectors of terms that one step of the innermost loop computes.
+- A *tile* is a row of register blocks along one free index, the *tiled* index. Its blocks all take one chunk before any
+  takes the next, so that they reuse that chunk's data from the cache.
 - A *chunk* is a run of at most 128 steps of the reduced indices.
 - The *panel* is a buffer for the costly subexpressions that do not depend on the tiled index. They are computed once
   for each chunk, and read by every block of the tile. This generalises the packing of an operand in BLAS.
@@ -30,15 +32,15 @@ from densor.kernels.ir.expr import BOOL, Node
 from densor.llvm.memory import MAX_SHUFFLED_STRIDE
 from densor.llvm.values import Value
 
-# These three numbers are judgements, in which an overhead is set against what it can save.
+# These three numbers are heuristic, not measured. Each weighs an overhead against what it can save.
 TASK_COST = 200_000  # the least work, in vector instructions, that repays starting a task on another thread
 MAX_TASKS = 64
-MIN_TRIMMED_STEPS = 16  # the shortest loop that repays testing its ends for terms that underflow
+MIN_TRIMMED_STEPS = 16  # the shortest loop that repays testing its first and last steps for negligible terms
 
 
 @dataclass(frozen=True)
 class Loop:
-    """A loop over an index, each step of which covers `block` registers of `lanes` values."""
+    """A loop over an index, each step of which covers `block` vectors of `lanes` values each."""
 
     index: Index
     block: int = 1
@@ -74,7 +76,7 @@ class Schedule:
     inner: tuple[Loop, ...] = ()  # the reduced loops that are inside a chunk; the first is cut into chunks
     chunk: int = 1  # the steps of the first inner loop in one chunk
     panel: tuple[Node, ...] = ()
-    streams: bool = False  # whether a long tile saves memory traffic
+    streams: bool = False  # whether a long tile pays, because it reads along rows of memory or reuses a panel
     trims: bool = False  # whether steps whose terms underflow are skipped at the ends of each chunk
     fissioned: tuple[Node, ...] = ()  # subexpressions that get a loop of their own over each chunk (loop fission)
     tile_blocks: int = 1  # the register blocks in one tile
@@ -83,7 +85,7 @@ class Schedule:
 
     @property
     def blocks(self) -> dict[Index, int]:
-        """The size of the register block along each index where that is over 1."""
+        """The size of the register block along each index, with sizes of 1 left out."""
         return {loop.index: loop.block for loop in (*self.free, *self.inner) if loop.block > 1}
 
     @property
@@ -138,15 +140,15 @@ def describe_tasks(tasks: int, over: str) -> str:
 
 
 def tasks_for(cost: float) -> int:
-    """Return the number of tasks for work of this cost. It is a power of two, which the usual core counts divide."""
+    """Return the number of tasks for work of this cost. It is a power of two, to suit the usual core counts."""
     return min(1 << max(int(cost // TASK_COST).bit_length() - 1, 0), MAX_TASKS)
 
 
 def interleaved_loop(nest: LoopNest, plan: Schedule) -> Loop | None:
     """Return the loop over a short last axis of the output if its vectors can be stored interleaved, or else None.
 
-    They can if one register block holds that whole axis and the vectorised index is the axis before it, as for an array
-    of 3-D points. Shuffles and whole-vector stores then replace a store for each lane.
+    An example is an output of shape (n, 3) that is vectorised along its first axis. If one register block holds all 3
+    columns, shuffles can interleave its three vectors, and whole-vector stores replace a store for each lane.
     """
     offset = offset_of(nest.output)
     stride = offset.coefficient(plan.vector)
@@ -157,9 +159,10 @@ def interleaved_loop(nest: LoopNest, plan: Schedule) -> Loop | None:
 
 
 def block_points(points: Sequence[Point], loop: Loop, step: Value, clamp: bool = True) -> list[Point]:
-    """Extend each of `points` with the position of each register in step `step` of `loop`.
+    """Return a copy of each of `points` for each vector in step `step` of `loop`, with the loop's index set.
 
-    With `clamp`, a last step that would run past the end of the index is moved back.
+    A point maps indices to their values. With `clamp`, a last step that would run past the end of the index is moved
+    back.
     """
     base = step * loop.span
     base = base.intrinsic("smin", loop.index.extent - loop.span) if loop.overlaps and clamp else base
@@ -167,7 +170,10 @@ def block_points(points: Sequence[Point], loop: Loop, step: Value, clamp: bool =
 
 
 def unvisited_lanes(emitter: Emitter, loop: Loop, point: Point) -> Value | None:
-    """Return the mask of the lanes at `point`, in the vectorised loop's last step, that no earlier step covered."""
+    """Return the mask of the lanes at `point`, in the vectorised loop's last step, that no earlier step covered.
+
+    Lanes beyond the index's extent are masked too. The result is None if no lane needs masking.
+    """
     if not loop.overlaps:
         return emitter.active_mask
     repeated = loop.steps * loop.span - loop.index.extent - point[loop.index].offset

@@ -2,9 +2,10 @@
 
 The search tries a few candidates each for the vectorised index, the tiled index, the use of a panel and the shape of
 the register block. It estimates the cost of every combination and takes the cheapest. Nothing is timed, so a kernel
-always gets the same schedule on the same kind of processor. `schedule.py` defines the terms.
+always gets the same schedule on the same kind of processor. `schedule.py` defines tile, panel, register block, chunk
+and step.
 
-The constants here, like those of `cost_model.py`, are tuned estimates, for which no measurements are on record.
+The constants here, like those of `cost_model.py`, are tuned estimates. No measurements that support them are on record.
 """
 
 import itertools
@@ -25,15 +26,15 @@ from densor.llvm.target import Target
 
 _BUFFER_BYTES = 12 << 10  # the limit for a panel, and for a logsumexp's saved terms, so that both fit the L1 cache
 _STATE_BYTES = 48 << 10  # the limit for the accumulators of a tile
-_BLOCK_COST = 250  # A register block that costs more than this gains nothing, and compiles slowly.
-_STREAMS = 16  # the number of rows that the hardware can prefetch at once
+_BLOCK_COST = 250  # A block whose step costs more than this is penalised: it gains nothing and compiles slowly.
+_STREAMS = 16  # the number of separate rows of memory that the hardware can prefetch at once
 _STEP_LATENCY = 9  # the least cost of a step, because each update of an accumulator waits for the one before
 _SEARCHED_NODES = 1500  # A larger term is not searched for a panel, so that scheduling takes linear time.
 _MAX_EXPONENTIALS = 4  # More exponentials than this in a block would push their constants out of the registers.
 
 
 def promising_indices(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
-    """Return the few of `indices` that are worth trying: those with the smallest strides, and the longest."""
+    """Return the few of `indices` that are worth trying: the 3 with the smallest strides, and the 2 longest."""
     nearest = by_stride(nest, indices)[::-1]
     return list(dict.fromkeys([*nearest[:3], *sorted(nearest, key=lambda index: -index.extent)[:2]]))
 
@@ -46,15 +47,17 @@ class _Layout:
         self.lanes = nest.lanes(target.vector_bytes) if vector.extent > 1 else 1
         self.free = [*(index for index in by_stride(nest, nest.free) if index != tiled), tiled]
         self.reduced = sorted(by_stride(nest, nest.reduced), key=lambda index: index == vector)
-        # These are the two innermost loops, innermost first.
+        # The index of the innermost reduced loop, if there is one, and then the tiled index.
         self.loops = [*self.reduced[-1:], tiled]
         self.panel = self._panel(tiled) if with_panel else []
         self.per_step = cost_model.work(nest, [nest.term], vector, self.lanes, self.loops, set(self.panel))
         self.per_panel = self._work(self.panel)
-        # These nodes are computed in the innermost loop, or read there from the panel.
+        # The nodes of the term, without those that are needed only to fill the panel.
         direct = postorder([nest.term], lambda node: () if node in self.panel else value_args(node))
         loads = [node for node in direct if node.op == "load" and node not in self.panel]
+        # A load streams if each step jumps to another row, along which the tile's blocks then walk.
         self.streams = any({tiled, vector} <= load.free and cost_model.is_far(load, self.loops[0]) for load in loads)
+        # Trimming tests the exponent and the other factors at each end of a chunk, so the panel must not hide them.
         self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in EXPONENTIALS and node not in self.panel]
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
@@ -69,7 +72,11 @@ class _Layout:
         return cost_model.work(self.nest, roots, self.vector, self.lanes, self.loops)
 
     def _panel(self, tiled: Index) -> list[Node]:
-        """Return the largest subexpressions that do not depend on the tiled index and cost more than reloading them."""
+        """Return the subexpressions to keep in the panel, up to 16.
+
+        They are the largest that do not depend on the tiled index, change at each step, and cost more to compute than
+        to load.
+        """
 
         def is_root(node: Node) -> bool:
             return tiled not in node.free and node.dtype != expr.BOOL
@@ -81,7 +88,8 @@ class _Layout:
     def _fissioned(self) -> tuple[Node, ...]:
         """Return the subexpressions to compute in loops of their own.
 
-        With only 16 vector registers, a long exponent, its exponential and the rest run faster as three short loops.
+        With only 16 vector registers, a costly exponent, its exponential and the rest of the term run faster as three
+        loops with short bodies.
         """
         plain_sum = self.nest.op == "sum" and not self.nest.guards and not self.nested
         if self.target.registers > 16 or len(self.exponentials) != 1 or not plain_sum:
@@ -110,12 +118,14 @@ class _Layout:
             for kind in (self.free, self.reduced)
         )
         points = math.prod(blocks.values())
-        # The reduced loops from `cut` on go inside a chunk. Loops are added while the chunk is at most half full.
+        # The reduced loops from `cut` on go inside a chunk. The next loop out is added as long as these loops have at
+        # most half of `limit` steps.
         limit, cut = self._chunk_limit(blocks), len(reduced) - 1
         while cut > 0 and 2 * count_steps(reduced[cut:]) <= limit:
             cut -= 1
         chunk = _balanced_size(reduced[cut].steps, limit // count_steps(reduced[cut + 1 :])) if reduced else 1
         plan = Schedule(self.vector, self.lanes, free, reduced[:cut], reduced[cut:], chunk, tuple(self.panel))
+        # Between chunks, each lane of an accumulator takes up to 16 bytes of memory.
         longest = _STATE_BYTES // (points * self.lanes * 16) if plan.num_chunks > 1 else 1 << 14
         tile_blocks = _balanced_size(free[-1].steps, longest)
         plan = replace(plan, streams=self.streams or bool(self.panel), tile_blocks=tile_blocks)
@@ -158,6 +168,7 @@ class _Layout:
         for node in self.nested:  # The accumulators of a nested reduction have a latency too.
             step += volume(node.indices) * (1.5 + max(_STEP_LATENCY - 2 * cost_model.copies(node.free, blocks), 0))
         inside = max((cost_model.copies(node.free, blocks) for node in self.nested), default=0)
+        # Count the registers for accumulators, for the operands along a block's shorter side, and 2 for temporaries.
         needed = max(reduction.registers * points, inside) + (min(blocks.values()) if len(blocks) > 1 else 0) + 2
         held = sum(cost_model.copies(node.free, blocks) for node in self.held) if plan.inner and not self.nested else 0
         spare = self.target.registers - needed
@@ -185,7 +196,7 @@ class _Layout:
 
 
 def _balanced_size(total: int, limit: int) -> int:
-    """Return the size of the pieces when `total` is cut into the fewest equal pieces of at most `limit`."""
+    """Cut `total` into the fewest pieces of at most `limit`, as evenly as possible, and return the largest size."""
     return -(-total // -(-total // max(limit, 1)))
 
 

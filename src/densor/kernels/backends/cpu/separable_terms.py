@@ -4,8 +4,10 @@ Since exp(a + b) = exp(a) exp(b), the sum over k of exp(a(i, k) + b(k, j)) is th
 exp(b). That takes one exponential for each element of the two matrices, and not one for each term.
 
 A term is *separable* in a row index i and a column index j if it can be taken apart into *pieces*, none of which
-depends on i, j and the reduced index all at once. A piece is an addend of the exponent, a factor, or a guard. The
-pieces are then sorted into two *sides*, the rows and the columns. `factorised_product.py` emits the code.
+depends on i, j and the reduced index all at once. A piece is an addend of the exponent, a factor outside the
+exponential, or a *guard*, which is a condition that encloses the whole term. The pieces are then sorted into two
+*sides*: the rows, which make the matrix exp(a), and the columns, which make exp(b). `factorised_product.py` emits the
+code.
 """
 
 import functools
@@ -24,7 +26,9 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.rewrite import conjuncts
 from densor.llvm.target import Target
 
-# These limits are judgements, which trade exponentials saved for the time and memory that packing takes.
+# These limits are heuristic. They weigh the exponentials saved against the time and memory that it takes to *pack* the
+# sides, that is, to evaluate them into buffers. The *large* side is packed one block at a time, and the *small* side
+# all at once.
 _MAX_NODES = 200  # A larger term is not analysed.
 _BLOCK_BYTES = 1 << 19  # the limit for a packed block of the large side, which a thread reads again and again
 _SCRATCH_BYTES = 1 << 22  # The packed small side may always take this much, however small the operands are.
@@ -40,11 +44,11 @@ class Part(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One of the two matrices. It is *packed*, that is evaluated into a buffer, in blocks of `lead.span` outputs."""
+    """One of the two matrices. It is packed in blocks, each for `lead.span` values of its row or column index."""
 
     part: Part
     lead: Loop  # the loop over the row or column index, along which the side is packed in vectors
-    others: tuple[Index, ...]  # the other output indices that only this side depends on
+    others: tuple[Index, ...]  # the other output indices that the opposite side does not depend on
 
     @property
     def blocks(self) -> int:
@@ -58,15 +62,17 @@ class Factorisation:
     rows: Side  # the side whose elements are broadcast, one at a time
     columns: Side  # the side whose elements fill the lanes of a vector
     batch: tuple[Index, ...]  # the output indices that both sides depend on
-    invariant: Part | None  # the pieces that depend on row and column but not on the reduced index: they scale the sum
+    invariant: Part | None  # the pieces that depend on both row and column, which are applied after the sum
     reduced: Index
-    nan_is_zero: bool  # whether a NaN exponent counts as -inf, as it does in the weights of a logsumexp
+    # Whether the exponential is a `weight`, which gives 0 for NaN. A zero factor then makes a term 0 for any exponent.
+    nan_is_zero: bool
 
     @property
     def tile(self) -> int:
-        """The number of consecutive terms that are scaled by one shift.
+        """The number of consecutive terms that are scaled by the same power of two, which is called their shift.
 
-        A short axis is usually a coarse one, along which exponents change fast, so it gets shorter tiles.
+        A short reduced axis is usually a coarse grid, on which neighbouring exponents differ more. One shift then suits
+        fewer terms, so the tiles are shorter.
         """
         return 8 if self.reduced.extent <= 128 else 16
 
@@ -111,7 +117,7 @@ def _addends(node: Node, is_separated: Callable[[Node], bool], negated: bool = F
 
 
 def _pieces(op: str, term: Node, is_separated: Callable[[Node], bool], outermost: bool = True) -> Iterator[_Piece]:
-    """Yield the pieces of `term`, taking it apart until `is_separated` accepts them or they cannot be taken apart.
+    """Yield the pieces of `term`, splitting each until `is_separated` accepts it or it cannot be split.
 
     The caller must check that every piece is accepted.
     """

@@ -1,4 +1,8 @@
-"""The routes that compute a comprehension by launching a CUDA kernel."""
+"""The routes that compute a comprehension by launching a CUDA kernel.
+
+A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript is a different index that spans its
+whole axis, and otherwise a *scatter*. A route is a plan for computing one, with the methods of `dispatch.Route`.
+"""
 
 from dataclasses import replace
 
@@ -17,14 +21,17 @@ from densor.llvm.gpu import GpuKernel
 from densor.llvm.target import CUDA
 from densor.runtime import ptx_launch
 
-# A scatter has several copies of its output, so that fewer atomic updates collide. These two limits are judgements,
-# which trade collisions for the work of filling and merging the copies.
+# A scatter may write to several copies of its output, so that fewer atomic updates collide. These two limits are
+# heuristic, and trade collisions for the work of filling and merging the copies.
 _MAX_COPIES = 64
 _UPDATES_PER_COPY = 64  # the least number of updates for each element of each copy
 
 
 class Cuda:
-    """The base class of the CUDA routes. `comp` must have terms and an output, and its slots must be 0, 1, ..."""
+    """The base class of the CUDA routes.
+
+    `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
+    """
 
     def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
         self.comp, self.nest, self.plan = comp, nest, schedule.choose_schedule(nest)
@@ -53,11 +60,11 @@ class Cuda:
 
 
 class CudaDense(Cuda):
-    """The route of a dense comprehension. If blocks split the reduction, JAX merges their accumulators."""
+    """The route of a dense comprehension. If blocks split its reduction, JAX operations merge their results."""
 
     @property
     def _partial_states(self) -> list[jax.ShapeDtypeStruct]:
-        """The arrays that receive the accumulators of a split reduction, with a first axis over its parts."""
+        """The arrays that receive the accumulators of a split reduction, with one row for each part."""
         types = GridCodegen(self.nest, self.plan).state_types if self.plan.splits > 1 else []
         return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
 
@@ -76,7 +83,7 @@ class CudaDense(Cuda):
 
 
 class CudaScatter(Cuda):
-    """The route of a scatter, which is a dense kernel over the indices of the output's address.
+    """The route of a scatter. It is scheduled as if the indices in the output's subscripts were a dense output's axes.
 
     The other indices are reduced first, in registers. Each result is then folded into memory atomically.
     """

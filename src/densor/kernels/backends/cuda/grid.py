@@ -1,7 +1,8 @@
-"""Emitting a CUDA kernel, in the loops that `schedule.py` draws. That file also defines the terms.
+"""Emitting a CUDA kernel, with the loops that are outlined at the top of `schedule.py`.
 
-`GridCodegen` emits the whole kernel. It uses `ThreadLoops` for one thread's loops over a chunk, and `OnlineLogSumExp`
-as the accumulator of a logsumexp.
+That file defines box, chunk, step, axis and lane. A *point* gives a value to each of some indices. `GridCodegen` emits
+the whole kernel. It uses `ThreadLoops` for one thread's loops over a chunk, and `OnlineLogSumExp` as the accumulator of
+a logsumexp.
 """
 
 import functools
@@ -34,12 +35,12 @@ def _register_points(points: Sequence[Point], axis: Axis, base: Value, stride: i
 
 @dataclass
 class ThreadLoops:
-    """The `ChunkLoops` of one thread. The steps come in unrolled groups."""
+    """Emits one thread's loops over a chunk, as a `reducers.ChunkLoops`. The steps are unrolled in groups."""
 
     emitter: Emitter
     nest: LoopNest
     axes: Sequence[Axis]  # the reduced axes
-    points: Sequence[Point]  # the thread's outputs
+    points: Sequence[Point]  # the point of each of the thread's outputs
     corner: Point  # the first point of the chunk
     thread: Value  # the thread's position along the last axis
 
@@ -51,7 +52,7 @@ class ThreadLoops:
         self.groups(each)
 
     def groups(self, body: Callable[[Sequence[Step]], None]) -> None:
-        """Emit the loops, and call `body` to emit each group of steps. Any steps left over come as groups of one."""
+        """Emit the loops, and call `body` to emit each group of steps. Leftover steps form groups of one."""
         builder = self.emitter.builder
         *outer, last = self.axes
         steps: list[Point] = [{}]
@@ -92,8 +93,9 @@ class ThreadLoops:
 class OnlineLogSumExp(LogSumExpReducer):
     """A logsumexp in one pass, which rescales its sum whenever the shift has to rise.
 
-    A group of terms waits in registers while its maximum is compared with the shift, which seldom has to move. The
-    shift is always finite, so infinite terms need no special case: their weights are 0 and inf.
+    The sum is that of exp(term - shift). The terms of a group stay in registers while their maximum is compared with
+    the shift, which seldom has to rise. The shift is always finite, so infinite terms need no special case: -inf gets a
+    weight of 0, and +inf a weight of inf.
     """
 
     def start(self) -> State:
@@ -130,14 +132,17 @@ _REDUCERS = {"logsumexp": OnlineLogSumExp, "argmin": reducers.ArgReducer, "argma
 
 
 class ScatterBuffer(NamedTuple):
-    """The result buffer of a scatter, which starts filled with the identity. Blocks take turns among its copies."""
+    """The result buffer of a scatter, which holds `copies` copies of the output.
+
+    It starts filled with the reduction's identity. Block number b updates the copy `b % copies`.
+    """
 
     dtype: np.dtype
     copies: int
 
 
 def slots_of(nest: LoopNest) -> list[int]:
-    """Return the slots of the operands that a nest loads."""
+    """Return the slots (the operands' numbers) that a nest loads from, in increasing order."""
     return sorted({load.slot for load in nest.loads})
 
 
@@ -170,7 +175,10 @@ class GridCodegen:
         return [part.dtype for part in self.reducer.start()]
 
     def dense(self, outputs: int) -> GpuKernel:
-        """Emit a dense kernel with this many outputs. If the reduction is split, it writes its accumulators instead."""
+        """Emit a kernel that is not a scatter, and writes `outputs` arrays: the result, and perhaps its correction.
+
+        If blocks split the reduction, the kernel writes each block's accumulators instead.
+        """
         is_final = self.plan.splits == 1 and self.plan.reduced
         rows = [self.reducer.outputs(state)[:outputs] if is_final else state for state in self._states()]
         for point, row in zip(self.points, rows, strict=True):
@@ -180,7 +188,7 @@ class GridCodegen:
         return self.builder.kernel(len(self.emitter.slots), len(rows[0]), self.plan.blocks, self.plan.threads)
 
     def scatter(self, result: ScatterBuffer) -> GpuKernel:
-        """Emit a scatter. The initial contents of `result` are one more operand, which is in the same memory."""
+        """Emit a scatter. The initial contents of `result` are passed as one more operand, which the result aliases."""
         op, copy = self.nest.op, (self.block % result.copies).to(I64)
         for point, (value,) in zip(self.points, self._states(), strict=True):
             inside = self.emitter.value(bounds_mask(self.nest.output), point)
@@ -225,7 +233,7 @@ class GridCodegen:
         states = [[builder.variable(part) for part in self.reducer.start()] for _ in self.points]
         with builder.loop(*split_range(self.split, plan.splits, plan.num_chunks)) as number:
             corner = {**self.corner, **self._corner(plan.reduced, number)}
-            with builder.when_all(self._may_count(corner)):
+            with builder.when_all(self._may_pass_guards(corner)):
                 self.emitter.fill(per_chunk, corner, self.thread, plan.threads)
                 thread = self.thread_index[plan.reduced[-1].index]
                 steps = ThreadLoops(self.emitter, self.nest, plan.reduced, self.points, corner, thread)
@@ -235,10 +243,10 @@ class GridCodegen:
             self._merge_threads(states)
         return _values(states)
 
-    def _may_count(self, corner: Point) -> list[Value]:
-        """Return conditions that hold if any term of a chunk passes the guards.
+    def _may_pass_guards(self, corner: Point) -> list[Value]:
+        """Return conditions that all hold if any term of a chunk satisfies `nest.guards`. Else the chunk is skipped.
 
-        They are the same in all threads of a block, so the code under them may contain barriers.
+        The conditions are the same in all threads of a block, so the code under them may contain barriers.
         """
         spans = {axis.index: axis.span for axis in self.plan.threaded}
 
@@ -257,7 +265,7 @@ class GridCodegen:
         rows = [[builder.shared_array(plan.threads, part.dtype) for part in state] for state in states[:MERGED_AT_ONCE]]
 
         def cells(thread: Value, batch: Sequence[Sequence[Variable]]) -> list[list[Variable]]:
-            """Return a thread's slots in shared memory, as variables like those of `batch`."""
+            """Return a thread's elements of the shared arrays, as variables with the types of those in `batch`."""
             return [
                 [var._replace(address=builder.element(row, thread, var.dtype)) for row, var in zip(*pair, strict=True)]
                 for pair in zip(rows, batch, strict=False)

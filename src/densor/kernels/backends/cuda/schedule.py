@@ -1,6 +1,8 @@
 """The schedule of a nest on a GPU, and the rules that choose it from the nest's strides and sizes.
 
-Every schedule has the same structure. A *box* is a range of values of each of some indices.
+Every schedule has the structure below. The *free* indices span the output, and the *reduced* indices are the others. In
+this package, a *box* is a rectangular piece of the loops' domain: one range of consecutive values for each index. In
+one *step*, a thread computes one term for each of its outputs.
 
     for each block of threads          in parallel: a box of the free indices, and perhaps a part of the reduction
       for each chunk                   a box of the reduced indices
@@ -9,11 +11,11 @@ Every schedule has the same structure. A *box* is a range of values of each of s
       merge the accumulators of threads that have split a reduced index
       write the outputs                or the accumulators of a split reduction; a scatter folds them in atomically
 
-Neighbouring threads take neighbouring values of the *lane* index. That is the index that runs along memory, even if it
-is reduced, so that accesses are coalesced. A block that would reach past the end of a free index starts earlier, and
-does not write the outputs that it repeats.
+Neighbouring threads take neighbouring values of the *lane* index. That index is chosen, among both the free and the
+reduced ones, to have a small stride in memory, so that accesses are coalesced. A block that would reach past the end of
+a free index is moved back to overlap the block before, and does not write the outputs in the overlap.
 
-The constants are reasoned from the hardware of a card with about 130 multiprocessors, and were not tuned on a card.
+The constants are estimates for a card with about 130 multiprocessors. They were not tuned by measurement.
 """
 
 import math
@@ -29,20 +31,20 @@ from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.expr import LONG_SUM, SHORT_SUM, Node
 from densor.kernels.ir.graph import postorder
 
-WARP, THREADS = 32, 128  # the threads in a warp, and at most in a block
+WARP, THREADS = 32, 128  # the threads in a warp, and the most threads in a block
 BUSY_THREADS = 1 << 17  # the number of threads that keeps the whole card at work
-MAX_TILE_BYTES = 40 << 10  # With the shared memory for merging, a block stays under the 48 KiB that every card has.
+MAX_TILE_BYTES = 40 << 10  # This leaves room for merging accumulators in the 48 KiB that a block has on any card.
 _SHORT = 4  # An axis this short may be held entirely in registers.
 _GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unroll in the innermost loop
 _LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
 _MIN_REUSE = 4  # how often a block must read each element of a tile for the copy to pay
-_MIN_STEPS = 8  # the least terms for each output of a thread, below which splitting a reduction does not pay
+_MIN_STEPS = 8  # the fewest steps that each thread must keep for splitting a reduction among threads to pay
 _MAX_TILES, _SEARCHED_NODES = 24, 1500  # These bound the time that scheduling a huge term takes.
 
 
 @dataclass(frozen=True)
 class Axis:
-    """How a box covers one index: with `threads` threads, each taking `registers` values at once, `passes` times."""
+    """How a box covers one index: each of `threads` threads takes `registers` values at once, `passes` times over."""
 
     index: Index
     threads: int = 1
@@ -76,8 +78,8 @@ def count_registers(axes: Sequence[Axis]) -> int:
 class Schedule:
     """The choices that the scheduler makes for one nest.
 
-    Of the reduced axes, only the last may have several threads. Each of the others is either held entirely in
-    registers, or has one register.
+    Of the reduced axes, only the last may have several threads. Each other reduced axis is either unrolled entirely
+    (`registers` is its extent) or not at all (`registers` is 1).
     """
 
     lane: Index
@@ -88,7 +90,7 @@ class Schedule:
 
     @cached_property
     def threaded(self) -> list[Axis]:
-        """The axes in the order in which a thread's number is unravelled, so the lane comes last."""
+        """All axes, in the row-major order by which threads are numbered. The lane is last, so it varies fastest."""
         return sorted((*self.reduced, *self.free), key=lambda axis: axis.index == self.lane)
 
     @property
@@ -139,33 +141,42 @@ class _Scheduler:
         # These are the indices of the nested reductions.
         self.binders = frozenset(index for node in nest.nodes if node.op == "reduce" for index in node.indices)
         self.free, self.reduced = by_stride(nest, nest.free), by_stride(nest, nest.reduced)
-        # `hoisted` is computed once for each output, so its speed does not matter. `repeated` is computed for each
-        # term.
+        # The nodes in `hoisted` are computed once for each output, so they cost registers but little time. The nodes in
+        # `repeated` are computed for each term.
         outside = frozenset(nest.free).difference(self.binders)
-        roots = postorder([nest.term], lambda node: () if nest.reduced and node.free <= outside else value_args(node))
-        self.hoisted = [node for node in roots if nest.reduced and node.free <= outside and node.op != "const"]
-        self.repeated = [node for node in roots if not (nest.reduced and node.free <= outside)]
+        nodes = postorder([nest.term], lambda node: () if nest.reduced and node.free <= outside else value_args(node))
+        self.hoisted = [node for node in nodes if nest.reduced and node.free <= outside and node.op != "const"]
+        self.repeated = [node for node in nodes if not (nest.reduced and node.free <= outside)]
         # Only a load with an affine offset can have a tile.
         self.loads = [n for n in self.repeated if n.op == "load" and dynamic_offset(n).equals(0)][:_MAX_TILES]
 
     @cached_property
     def lane(self) -> Index:
-        """The index with the smallest stride in the largest operand that is read about once, or else in the output."""
+        """The index with the smallest stride in the largest operand that is read about once, or else in the output.
+
+        An operand is "read about once" if each element serves fewer than `_MIN_REUSE` terms. In the output, an index
+        along which threads would duplicate their work comes last.
+        """
         nest = self.nest
-        streams = [load for load in nest.loads if _MIN_REUSE * min(load.size, volume(load.free)) > self.terms]
-        largest = sorted(streams, key=lambda load: -load.size)[:1] if nest.reduced else []
-        for access in [*largest, nest.output, *streams]:
+        read_once = [load for load in nest.loads if _MIN_REUSE * min(load.size, volume(load.free)) > self.terms]
+        largest = sorted(read_once, key=lambda load: -load.size)[:1] if nest.reduced else []
+        for access in [*largest, nest.output, *read_once]:
             if along := [index for index in nest.indices if 0 < stride_bytes(access, index) < math.inf]:
-                return min(along, key=lambda index: (not largest and self._repeats(index), stride_bytes(access, index)))
+                return min(
+                    along, key=lambda index: (not largest and self._is_wasteful(index), stride_bytes(access, index))
+                )
         return (self.free or self.reduced or [NO_INDEX])[-1]
 
-    def _repeats(self, index: Index) -> bool:
-        """Return whether threads along `index` would mostly do the same work, as for the coordinates of a gradient."""
+    def _is_wasteful(self, index: Index) -> bool:
+        """Return whether threads along `index` would mostly duplicate each other's work.
+
+        For example, in the gradient with respect to a point, each coordinate's thread would compute the same distance.
+        """
         alike = sum(self._work(node) for node in self.repeated if index not in node.free and node.op != "load")
         return volume(self.reduced) >= WARP and 2 * alike > sum(map(self._work, self.repeated))
 
     def _work(self, node: Node) -> float:
-        """Return the cost of a node, times the number of steps of the nested reductions around it."""
+        """Return the cost of a node, times the iterations of the nested reductions that it depends on."""
         return _cost(node) * volume(node.free.difference(self.nest.indices))
 
     @cached_property
@@ -174,12 +185,19 @@ class _Scheduler:
         return sorted(self.free, key=lambda index: index == self.lane)[::-1]
 
     def work(self, registers: Mapping[Index, int], cost: Callable[[Node], float] = _cost) -> float:
-        """Return the instructions in one step for all of a thread's outputs. By default a nested loop counts once."""
+        """Return the instructions in one step, for a thread that holds `registers[i]` outputs along each index `i`.
+
+        With the default `cost`, the body of a nested reduction is counted once, so the result measures code size.
+        """
         counts = (cost(node) * math.prod(registers.get(index, 1) for index in node.free) for node in self.repeated)
         return sum(counts) + (4 if self.nest.op == "logsumexp" else 1) * math.prod(registers.values())
 
     def traffic(self, spans: Mapping[Index, int]) -> float:
-        """Return the bytes that a box with these spans reads from memory for each term. Missing spans get a default."""
+        """Return the bytes that a box with these spans reads from global memory, divided by its number of terms.
+
+        An index that is not in `spans` gets a span of 1 if it is free, and the span of a typical chunk if it is
+        reduced.
+        """
         usual = {index: min(index.extent, SHORT_SUM) if index in self.reduced else 1 for index in self.nest.indices}
         spans = usual | dict(spans)
         return sum(tile.traffic for tile in self.tiles(spans)) / math.prod(spans.values())
@@ -187,8 +205,8 @@ class _Scheduler:
     def registers(self, limit: int) -> dict[Index, int]:
         """Return how many outputs a thread holds along each free index, up to `limit` in all.
 
-        The search is greedy. It grows the index along which the outputs have most work in common, for as long as the
-        registers suffice and enough threads remain to fill the card.
+        The search is greedy. It adds outputs along the index in which the outputs have most work in common, for as long
+        as the registers suffice and enough threads remain to fill the card.
         """
         chosen: dict[Index, int] = {}
 
@@ -204,7 +222,7 @@ class _Scheduler:
         return chosen
 
     def _affords(self, registers: Mapping[Index, int], limit: int) -> bool:
-        """Return whether a thread can hold these outputs without spilling, or leaving the card short of threads."""
+        """Return whether a thread can hold these outputs without spilling, and with enough threads left."""
         nest, outputs = self.nest, math.prod(registers.values())
         live = 2 * outputs + sum(math.prod(registers.get(i, 1) for i in node.free) for node in self.hoisted)
         threads = volume(nest.free) * max(volume(nest.reduced) // SHORT_SUM, 1) // outputs
@@ -231,7 +249,7 @@ class _Scheduler:
         return [self._balanced(axis) for axis in axes.values()]
 
     def _balanced(self, axis: Axis) -> Axis:
-        """Return the axis with fewer threads, if its last box would repeat much of the one before."""
+        """Return `axis`, with fewer threads if its last box would otherwise overlap much of the box before."""
         if axis.boxes * axis.span < 1.15 * axis.index.extent:
             return axis
         return replace(axis, threads=-(-axis.index.extent // (axis.boxes * axis.registers)))
@@ -244,13 +262,15 @@ class _Scheduler:
         """Return the reduced axes for a chunk of about `steps` steps for each thread.
 
         The last axis is the lane, or else a long index with a small stride. It is split among `threads` threads, and
-        gets at most `innermost` of the steps. Short axes are unrolled, and the other axes get the remaining steps.
+        gets at most `innermost` of the steps. Of the other axes, short ones are unrolled, and the rest get the
+        remaining steps.
         """
         if not self.reduced:
             return []
         last = max(reversed(self.reduced), key=lambda i: (i == self.lane, min(i.extent, _MIN_STEPS * threads)))
         cost = self.work({axis.index: axis.registers for axis in free})
         outputs = count_registers(free)
+        # This many steps may be unrolled into one group.
         group = max(int(min(_GROUP_TERMS // outputs, _GROUP_COST // cost, 8 if outputs > 1 else 16)), 1)
         outer = {}
         for index in reversed(self.reduced):
@@ -268,7 +288,7 @@ class _Scheduler:
         return [*(outer[index] for index in self.reduced if index != last), inner]
 
     def _reduction_threads(self, limit: int) -> int:
-        """Return how many threads of a block split the reduction, which is a power of two."""
+        """Return how many threads of a block split the reduction. The number is a power of two."""
         longest = self.lane if self.lane in self.reduced else max(self.reduced, key=lambda index: index.extent)
         least = min(WARP, _floor_power_of_two(longest.extent)) if longest == self.lane else 1
         return max(_floor_power_of_two(min(limit, longest.extent // _MIN_STEPS)), least)
@@ -282,6 +302,7 @@ class _Scheduler:
             indices = tile.load.free
             reads = math.prod(i.extent if i in self.binders else spans[i] for i in indices)
             reads *= math.prod(count for index, count in threads.items() if index not in indices)
+            # At a stride of 32 bytes or more, each thread of a warp reads a different sector of memory.
             is_uncoalesced = stride_bytes(tile.load, self.lane) >= WARP and threads[self.lane] > 1
             is_reused = bool(self.reduced or self.binders) and reads >= _MIN_REUSE * tile.elements
             return is_reused or (is_uncoalesced and tile.dims[-1].stride == 1 and tile.dims[-1].length >= _SHORT)
@@ -289,13 +310,18 @@ class _Scheduler:
         return [tile for tile in self.tiles(spans) if offset_of(tile.load).terms and pays(tile)]
 
     def schedule(self, outputs: int, threads: int, steps: int) -> Schedule:
-        """Return a schedule within these limits on a thread's outputs, the threads over outputs and a chunk's steps."""
+        """Return a schedule within three limits.
+
+        `outputs` limits the outputs of a thread, `threads` the threads of a block along the free indices, and `steps` a
+        thread's steps in one chunk.
+        """
         threads = min(threads, THREADS // self._reduction_threads(WARP)) if self.lane in self.reduced else threads
         free = self.free_axes(self.registers(outputs), threads)
         reducers = self._reduction_threads(THREADS // math.prod(axis.threads for axis in free)) if self.reduced else 1
         chunks = [self.reduced_axes(free, reducers, steps, innermost) for innermost in (steps, _MIN_STEPS)]
         long_traffic, square_traffic = (self.traffic({a.index: a.span for a in free + chunk}) for chunk in chunks)
-        # The squarer chunk has shorter loops, so it must save much traffic to be chosen.
+        # The first chunk is long in its last axis, and the second is closer to a square. The second has a shorter
+        # innermost loop, so it is chosen only if it more than halves the traffic.
         reduced = chunks[1] if 2 * square_traffic < long_traffic else chunks[0]
         plan = Schedule(self.lane, tuple(free), tuple(reduced), tuple(self.useful_tiles(free + reduced)))
         splits = min(BUSY_THREADS // (count_boxes(free) * plan.threads), plan.num_chunks // 2)
@@ -307,7 +333,7 @@ def _fits(tiles: Sequence[Tile]) -> bool:
 
 
 def choose_schedule(nest: LoopNest) -> Schedule:
-    """Return the schedule with the largest box whose tiles fit in shared memory.
+    """Try schedules with smaller and smaller boxes, and return the first whose tiles fit in shared memory.
 
     If no box is small enough, return the largest box with only those tiles that fit.
     """

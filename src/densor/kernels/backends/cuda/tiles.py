@@ -1,8 +1,11 @@
-"""Tiles in shared memory. A tile is the part of an operand that one box of indices reads.
+"""Tiles in shared memory. A tile is the part of an operand that one load reads within one box.
 
-The threads of a block copy a tile together, with coalesced loads, and then all read it from shared memory. Its shape is
-derived from the strides of the load alone. So in a convolution, `k(x - p)` becomes one short window, although there is
-no rule for convolutions.
+As in `schedule.py`, a *box* is a range of values of each index. The range's length is the index's *span*, and the box's
+first point is its *corner*.
+
+The threads of a block copy a tile together, with coalesced loads, and then all read it from shared memory. A tile's
+shape is derived from the strides of the load alone. So in a convolution, the tile of `k(x - p)` is one short window of
+`k`, although no rule mentions convolutions.
 """
 
 import math
@@ -30,14 +33,14 @@ class TileDim(NamedTuple):
 
     stride: int
     length: int
-    position: Affine  # the element that a point reads, with indices counted from the corner of the box
+    position: Affine  # the coordinate that is read in this dimension, with indices counted from the box's corner
 
 
 @dataclass(frozen=True)
 class Tile:
     """The shape of one load's tile. Its dimensions are in order of decreasing stride.
 
-    Indices that slide along the same elements, as in `k(x - p)`, have one dimension in common.
+    Indices that reach overlapping elements, as `x` and `p` do in `k(x - p)`, share one dimension.
     """
 
     load: Node
@@ -51,7 +54,7 @@ class Tile:
 
     @property
     def traffic(self) -> int:
-        """The bytes of global memory that copying the tile reads, counted in whole sectors."""
+        """An estimate of the bytes of global memory that copying the tile reads. A row costs at least one sector."""
         row, size = self.dims[-1], self.load.dtype.itemsize
         return self.elements // row.length * max(row.length * min(row.stride * size, _SECTOR_BYTES), _SECTOR_BYTES)
 
@@ -84,6 +87,7 @@ def tile_of(load: Node, spans: Mapping[Index, int], full_indices: frozenset[Inde
         position = dim.position + Affine.of(index) * step + max(-step, 0) * (span - 1)
         dims.append(TileDim(dim.stride, dim.length + abs(step) * (span - 1), position))
     dims = dims[::-1] or [TileDim(1, 1, Affine())]
+    # If neighbouring threads read different rows, an odd row length puts their elements in different banks.
     across_rows = any(lane in dim.position.indices for dim in dims[:-1])
     return Tile(load, tuple(dims), full_indices, int(across_rows and dims[-1].length % 2 == 0))
 
@@ -107,6 +111,7 @@ class TiledEmitter(Emitter):
     def __init__(self, builder: GpuBuilder, nest: LoopNest, slots: Sequence[int]) -> None:
         super().__init__(builder, nest, NO_INDEX, 1)
         self.slots = slots
+        # The conditions that hold wherever the term's value is used. `nest.guards` describes them.
         self.guarded = {expr.TRUE, *map(expr.nonneg, nest.guards)}
         self.filled: dict[Node, _Filled] = {}
 
@@ -137,14 +142,15 @@ class TiledEmitter(Emitter):
         for position, dim, pitch in zip(positions, tile.dims, tile.pitches, strict=True):
             offset += (position.to(I64) - dim.position.const) * dim.stride
             memory = builder.element(memory, position * pitch, dtype)
-        # No term that counts reads an element outside the operand, so such an offset can be clamped to any element.
+        # A tile may reach outside the operand, but what is loaded from there is always masked or discarded. So such an
+        # offset can be clamped to any valid element.
         offset = offset.intrinsic("umin", tile.load.size - 1)
         builder.store(memory, builder.load(builder.element(self.buffer(tile.load.slot), offset, dtype), dtype))
 
     def _load(self, node: Node, point: Point) -> Value:
         if node in self.filled:
             value = self._from_tile(self.filled[node], point)
-            # Where a guard of the whole term fails, it does not matter what the load gives.
+            # If the load's bounds are among the term's guards, it needs no mask: out of range, the term is discarded.
             mask = None if self.guarded.issuperset(conjuncts(bounds_mask(node))) else self.mask(node, point)
         else:
             base, mask = self.buffer(node.slot), self.mask(node, point)

@@ -1,7 +1,8 @@
 """The trial at first use: a self-test of generated kernels on the real card.
 
-XLA's way to launch PTX is internal, and may change. So a few small kernels, which between them use tiles, merging,
-split reductions and atomics, are run once in each process and compared with the `xla` back end.
+The custom call by which XLA launches PTX is internal to XLA, and may change. So a few small kernels are run once in
+each process and compared with the `xla` back end. Between them they use tiles in shared memory, reductions that are
+split among threads and among blocks, and atomics.
 """
 
 import functools
@@ -23,8 +24,11 @@ _MIN_CAPABILITY = 8.0
 
 
 def _cases() -> dict[str, Comprehension]:
-    """Return the comprehensions to try, by description. Slots 0 and 2 are one float32 buffer; slot 1 holds bytes."""
-    i, k, few = Index(0, 70, "i"), Index(1, 900, "k"), Index(1, 100, "k")
+    """Return the computations to try, keyed by the description that a failure message uses.
+
+    Operands 0 and 2 are the same float32 array, and operand 1 is an int8 array.
+    """
+    i, k, short_k = Index(0, 70, "i"), Index(1, 900, "k"), Index(1, 100, "k")
 
     def read(slot: int, subscript: Affine | Index) -> Node:
         return expr.read(slot, (_SIZE,), _BYTE if slot == 1 else F32, [expr.affine(subscript)])
@@ -33,7 +37,7 @@ def _cases() -> dict[str, Comprehension]:
         return Comprehension.over([i], read(0, k) + read(2, Affine.of(i) - k + k.extent), "logsumexp", [k])
 
     return {
-        "a logsumexp with tiles": convolution(few),
+        "a logsumexp with tiles": convolution(short_k),
         "a logsumexp that blocks divide": convolution(k),
         "a comparison": Comprehension.over([k], read(1, k) < 3),
         "an argmax that threads divide": Comprehension.over([], read(0, k), "argmax", [k]),
@@ -64,7 +68,7 @@ def _compare(device: jax.Device) -> str | None:
 
 
 def cards() -> list[jax.Device]:
-    """Return this process's NVIDIA GPUs. JAX calls AMD's cards "gpu" too, but they are not included."""
+    """Return this process's NVIDIA GPUs. AMD's cards, which JAX also calls "gpu", are left out."""
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:
