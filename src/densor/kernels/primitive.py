@@ -1,11 +1,14 @@
 """The JAX primitive that computes one comprehension, and `run`, which computes a whole program with it.
 
+A *comprehension* is `out[subscripts] op= term` in a nest of loops (see `ir/comprehension.py`). It refers to each array
+that it reads by a number, the array's *slot*.
+
 The primitive's rules for differentiation, transposition and batching bind the same primitive again, so every derivative
 is another fused kernel. The back end is chosen only when JAX lowers the primitive, because the platform is not known
 before then.
 
-To XLA's partitioner a kernel is a single call that it cannot split, so sharded operands are gathered first. Users keep
-the work split with `shard_map`.
+To XLA's partitioner a kernel is a single call that it cannot split, so sharded operands are gathered first. To run a
+kernel on each shard separately, users call it inside `shard_map`.
 """
 
 import functools
@@ -37,10 +40,10 @@ comprehension_p.multiple_results = True
 
 
 def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[int, Array]:
-    """Compute a program from one array for each of its inputs, which is converted to that input's type.
+    """Run a program. `inputs` has one array for each of the program's inputs, and each is cast to that input's type.
 
-    Return the arrays by slot. They include all the program's outputs and diagnostics. `backend` is one of
-    `dispatch.NAMES`. Call this under `jit`, or else each step is compiled and dispatched separately.
+    Return the arrays by slot. They include all the program's outputs and diagnostics (see `Program`). `backend` is one
+    of `dispatch.NAMES`. Call this under `jit`, or else each comprehension is compiled and dispatched separately.
     """
     pairs = zip(fused.program.inputs, inputs, strict=True)
     slots = {buffer.slot: jnp.asarray(array).astype(buffer.dtype) for buffer, array in pairs}
@@ -48,7 +51,8 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
         name = fused.program.step_name(slot)
         if slot in fused.residuals:
             slots[slot], correction = bind(comp, slots, backend, name, correction=True)
-            # The correction is exp(-residual). A logsumexp that is not finite has no residual.
+            # The residual is the rounding error of the logsumexp, and the correction (see `bind`) is exp(-residual).
+            # Where the logsumexp is not finite, the correction is 0 or NaN, and the residual is set to 0.
             slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
         else:
             (slots[slot],) = bind(comp, slots, backend, name)
@@ -61,9 +65,10 @@ def bind(
     """Compute `comp` from the arrays in `slots`, and return a list that holds the result. A profiler shows `name`.
 
     If `correction` is true, `comp` must be a logsumexp, and the list has a second array. That is the *correction*: the
-    factor that makes the weights `exp(term - out)` of each output element add up to 1. It is far from 1 when the terms
-    are so large that `out` has lost the logarithm of their sum to rounding. Without it, three float32 terms of 1e8
-    would each get a weight of 1. Where a term is NaN or +inf the correction is NaN, and so are the derivatives.
+    factor that makes the weights `exp(term - out)` of each output element add up to 1. A logsumexp is its greatest term
+    plus the logarithm of a sum, and that logarithm is rounded away if the term is huge. For example, three float32
+    terms of 1e8 give `out` = 1e8, so each has a weight of 1, and the correction is 1/3. Where a term is NaN or +inf,
+    the correction and the derivatives are NaN.
     """
     comp, used = comp.compact()
     operands = jax_compat.unify_sharding([slots[slot] for slot in used])
@@ -81,6 +86,7 @@ def _compiled(*operands: Array, comp: Comprehension, backend: str, correction: b
 
 
 def _impl(*operands: Array, **params: object) -> list[Array]:
+    """Evaluate the primitive eagerly. Only its lowering can compute it, so compile it even under `disable_jit`."""
     with jax.disable_jit(False):
         return _compiled(*operands, **params)
 
@@ -92,7 +98,7 @@ def _zero(array: Array) -> ad.Zero:
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, comp: Comprehension, backend: str, correction: bool
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
-    """Return the results and their tangents. A tangent may be an `ad.Zero`, and that of the correction always is."""
+    """Return the results and their tangents. The correction's tangent is always an `ad.Zero`, and others may be."""
     slots = list(primals)
 
     def add_slot(array: Array) -> int:
@@ -117,8 +123,8 @@ def _transpose(
     cotangents: Sequence[Array], *operands: Array, comp: Comprehension, backend: str, correction: bool
 ) -> list[Array | None]:
     """Return the cotangent of each operand that JAX passes as an undefined primal, and None for the others."""
-    linear = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
-    parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear, len(operands))
+    linear_slots = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear_slots, len(operands))
     slots = [*operands, cotangents[0]]
     name = f"{comp.name.removesuffix('_jvp')}_vjp"
     sums = [[bind(part, slots, backend, name)[0] for part in parts.get(n, ())] for n in range(len(operands))]

@@ -1,14 +1,14 @@
 """Writing LLVM IR from Python, and compiling it for a CPU or a GPU. Nothing here is public.
 
-The package knows nothing of kernels or of JAX. Code is generated as text, through a builder whose values support
-Python's operators. The IR has explicit vectors but no intrinsic of any one CPU, so the same generator serves AVX-512,
-AVX2, SSE2 and NEON.
+The package knows nothing of the kernel compiler or of JAX. Code is generated as text, through a builder whose values
+support Python's operators. The IR has explicit vectors but no intrinsic of any one CPU, so the same generator serves
+AVX-512, AVX2, SSE2 and NEON.
 
   values        typed LLVM values, and the straight-line instructions that produce them
   builder       a whole function: variables, memory, loops and branches
   gpu           the builder of a CUDA kernel: thread numbers, shared memory, barriers and atomics
   memory        vector loads and stores with a stride
   vector_math   exp, log, sin and the like, with the polynomials that `polynomials` fits
-  spilling      a pass that bounds the stack frame of a huge function
+  spilling      a pass that moves a huge function's values from its stack frame to the heap
   target        the processors, and compiling a module for one of them
 """

@@ -1,13 +1,13 @@
 """The builder of one LLVM function, with variables, memory access and structured control flow.
 
-Branches and loops are context managers, so a generator reads like the code that it emits:
+Branches and loops are context managers, so the Python reads like the code that it emits:
 
     total = builder.variable(builder.const(0, F32))
     with builder.loop(0, size) as i:
         total.set(total.get() + builder.load(builder.element(data, i, F32), F32))
 
-The function is built as text. That is several times quicker than building `llvmlite.ir` objects, and the user waits for
-it on the first call.
+The function is built as text. That is several times quicker than building `llvmlite.ir` objects, which matters because
+the user waits for code generation on a kernel's first call.
 
 A CPU function keeps its large arrays in a *workspace*: a block of heap memory that its caller passes as `%workspace`.
 """
@@ -22,16 +22,19 @@ from densor.llvm.spilling import slot_bytes, spill
 from densor.llvm.target import UNOPTIMISED, Target
 from densor.llvm.values import BOOL, I64, POINTER, Instructions, Value, broadcast_all, type_name
 
-# Every CPU module defines this constant. Masked loads read it in place of an address that may be out of range.
+# Every CPU module defines this constant. A load whose scalar mask is false reads it instead of its own address, which
+# may be out of range.
 ZEROS = "@zeros = private constant [128 x i8] zeroinitializer, align 64"
 BYTE = np.dtype("uint8")
 # This is the size in bytes of the widest vector.
 ARRAY_ALIGNMENT = 64
 # A function's arrays go on the stack up to this total, and in the workspace beyond it. The limit leaves room for
-# buffers that are sized for the L1 cache, which LLVM then addresses at no cost or keeps in registers.
+# buffers that are sized for the L1 cache, because on the stack LLVM can address them without an extra register, or keep
+# their elements in registers.
 STACK_ARRAY_BYTES = 32 << 10
-# Without the two widths, LLVM splits 512-bit vectors in two on processors that it thinks prefer narrower ones. Stack
-# probes must stay off: in a large frame, those of LLVM 22 can overwrite a live register.
+# Without the two vector-width attributes, LLVM splits 512-bit vectors in two on processors that it thinks prefer
+# narrower ones. Do not add the attribute for stack probes: in a large frame, LLVM 22's probes can overwrite a live
+# register.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
@@ -68,7 +71,7 @@ class Builder(Instructions):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._stack_array_bytes = self._workspace_bytes = 0
-        # The initial value of each variable, which gives its type, by the name of its address.
+        # This maps the name of each variable's address to its initial value, which gives the variable's type.
         self._variables: dict[str, Value] = {}
         self._arrays: list[str] = []
 
@@ -88,7 +91,8 @@ class Builder(Instructions):
     def procedure(self, name: str, parameters: str, spills: bool) -> Procedure:
         """Return the finished function. Its `parameters` must include `%workspace`.
 
-        With `spills`, the function keeps its long-lived values in the workspace, and is compiled without optimisation.
+        If `spills` is true, the function keeps its long-lived values in the workspace (see `spilling.py`), and is
+        compiled without optimisation.
         """
         if spills:
             lines, workspace_bytes = spill(self._lines, self._values, self._variables, self._workspace_bytes)
@@ -101,7 +105,8 @@ class Builder(Instructions):
     def call_outlined(self, name: str, emit: Callable[..., Value], args: Sequence[Value]) -> Value:
         """Return `emit(*args)`, computed by a call of a separate function and not inline.
 
-        The function is defined once for each `name` and type. Its result must have the type of its first argument.
+        The function is defined once for each `name` and type of first argument. Its result must have the type of its
+        first argument.
         """
         args = broadcast_all(*args)
         name = f"{name}.{args[0].lanes}.{args[0].dtype}"
@@ -142,7 +147,7 @@ class Builder(Instructions):
         return self.pure(f"getelementptr {type_name(stored_type(dtype))}, {base}, {offset}", POINTER, offset.lanes)
 
     def load(self, address: Value, dtype: np.dtype, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Load adjacent elements, or gather if `address` is a vector. Lanes where `mask` is false give 0."""
+        """Load `lanes` adjacent elements, or gather if `address` is a vector. Lanes where `mask` is false give 0."""
         stored = stored_type(dtype)
         kind = type_name(stored, lanes)
         if mask is None and address.lanes == 1:
@@ -164,8 +169,8 @@ class Builder(Instructions):
     def _hide_constant_lanes(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
         """Return `mask`, with its constant lanes hidden from LLVM if the access is so wide that AVX2 splits it in two.
 
-        LLVM 22 can turn a half whose mask is known to be all false into a plain load, which then reads past the array.
-        LLVM cannot see through a volatile load of a zero.
+        If LLVM 22 knows that the mask of one half is all false, it can turn that half into an unmasked load, which
+        reads past the array. So the mask is or-ed with a volatile load of a zero, whose value LLVM may not assume.
         """
         if lanes * dtype.itemsize > 32:
             mask |= self.pure("load volatile i8, ptr @zeros", BYTE).to(BOOL)
@@ -173,7 +178,7 @@ class Builder(Instructions):
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
-        """Emit a basic block that ends by jumping to `then`. The values computed in it are unavailable afterwards."""
+        """Emit a basic block that ends by jumping to `then`. Later code cannot reuse the values computed in it."""
         count = len(self.available)
         self._lines.append(f"{label}:")
         yield
@@ -215,15 +220,15 @@ class Builder(Instructions):
         self._lines.append(f"{name}.end:")
 
     def trim_range(self, start: Value, stop: Value, is_needed: Callable[[Value], Value]) -> tuple[Value, Value]:
-        """Return the bounds of `range(start, stop)` without the leading and trailing steps that fail `is_needed`."""
+        """Return the bounds of `range(start, stop)` without the leading and trailing numbers that fail `is_needed`."""
         low, high = self.variable(start), self.variable(stop)
         for end, inward in ((low, 1), (high, -1)):
             name = f"trim{next(self._names)}"
             self._lines += [f"br label %{name}.test", f"{name}.test:"]
             self._lines.append(f"br {low.get() < high.get()}, label %{name}, label %{name}.end")
             with self._block(name, f"{name}.test"):
-                stops = is_needed(end.get() + min(inward, 0))
-                self._lines += [f"br {stops}, label %{name}.end, label %{name}.on", f"{name}.on:"]
+                needed = is_needed(end.get() + min(inward, 0))
+                self._lines += [f"br {needed}, label %{name}.end, label %{name}.on", f"{name}.on:"]
                 end.set(end.get() + inward)
             self._lines.append(f"{name}.end:")
         return low.get(), high.get()

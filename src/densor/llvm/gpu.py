@@ -1,7 +1,7 @@
 """The builder of a CUDA kernel, which adds thread numbers, shared memory, barriers and atomics to `Builder`.
 
-A kernel is the code of one thread. It is launched on a one-dimensional grid of blocks, each of which has the same
-number of threads. Only the threads of one block can use the same shared memory or wait at a barrier.
+A CUDA kernel is the function that every thread runs. It is launched on a one-dimensional grid of blocks, each of which
+has the same number of threads. Only the threads of one block can use the same shared memory or wait at a barrier.
 """
 
 import functools
@@ -19,8 +19,8 @@ from densor.llvm.values import BOOL, I32, POINTER, Value
 NAME = "densor"
 # This alignment of shared memory lets a thread read four floats with one instruction.
 _ALIGNMENT = 16
-_ORDER = 'syncscope("device") monotonic'
-# The GPU's atomic instructions, by reduction and by the kind of the dtype.
+_ORDER = 'syncscope("device") monotonic'  # Atomics are relaxed, and are atomic among all the threads of the GPU.
+# The GPU's atomic instructions, by reduction and then by NumPy's `dtype.kind`.
 _ATOMICS = {"sum": {"f": "fadd", "i": "add", "u": "add"}, **{op: {"i": op, "u": f"u{op}"} for op in ("max", "min")}}
 
 
@@ -41,7 +41,10 @@ class GpuBuilder(Builder):
         self.shared_bytes = 0
 
     def grid_index(self, register: str, count: int) -> Value:
-        """Return the thread's number in its block for "tid", or the block's number for "ctaid". It is below `count`."""
+        """Return the thread's number in its block if `register` is "tid", or the block's number if it is "ctaid".
+
+        LLVM is told that the number is below `count`.
+        """
         name = f"llvm.nvvm.read.ptx.sreg.{register}.x"
         self.declarations[name] = f"declare i32 @{name}()"
         return self.emit(f"call range(i32 0, {count}) i32 @{name}()", I32)
@@ -82,7 +85,7 @@ class GpuBuilder(Builder):
         def swap() -> Value:
             old = seen.get()
             new = combine(old.bitcast(value.dtype.kind), value).bitcast("u")
-            with self.when(~new.eq(old)):  # Most terms of a max change nothing, and then need no swap.
+            with self.when(~new.eq(old)):  # Most updates of a max leave it unchanged, and so need no swap.
                 pair = self.emit(f"cmpxchg {address}, {old}, {new} {_ORDER} monotonic", old.dtype)
                 seen.set(self.emit(f"extractvalue {{{old.type}, i1}} {pair.ref}, 0", old.dtype))
             return seen.get().eq(old)

@@ -1,7 +1,8 @@
 """Vector loads and stores, each by the cheapest instructions that its stride allows.
 
-A stride is the distance, in elements, between the addresses of neighbouring lanes. A mask is a boolean scalar or
-vector, or None to let every lane through. A lane whose mask is false loads 0, and its address may be out of range.
+A *lane* is one element of a vector. A stride is the distance, in elements, between the addresses of neighbouring lanes.
+A mask is a boolean scalar or vector, or None if every lane is active. A lane whose mask is false loads 0, and its
+address may be out of range.
 """
 
 from collections.abc import Sequence
@@ -11,13 +12,13 @@ import numpy as np
 from densor.llvm.builder import Builder
 from densor.llvm.values import BOOL, POINTER, Value
 
-# Up to this stride, a few whole-vector loads and shuffles are taken to be faster than a gather. That is an estimate:
-# the number of loads grows with the stride.
+# Up to this stride, a few whole-vector loads and shuffles are taken to be faster than a gather. The number of loads
+# grows with the stride. The limit is an estimate.
 MAX_SHUFFLED_STRIDE = 4
 
 
 def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
-    """Return a vector assembled from `picks`, which gives the number of a vector and of a lane for each new lane."""
+    """Return a vector with one lane for each pair `(n, lane)` of `picks`, which is that lane of `vectors[n]`."""
     result = vectors[picks[0][0]].shuffle([lane for _, lane in picks])
     for number in sorted({number for number, _ in picks} - {picks[0][0]}):
         lanes = [len(picks) + lane if source == number else n for n, (source, lane) in enumerate(picks)]
@@ -26,7 +27,7 @@ def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value
 
 
 def load_adjacent(builder: Builder, address: Value, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
-    """Load with stride 1. A scalar mask redirects the whole load to a block of zeros, which needs no masked load."""
+    """Load with stride 1. If a scalar mask is false, an ordinary load reads a block of zeros instead."""
     if mask and mask.lanes == 1:
         address, mask = mask.select(address, Value(builder, "@zeros", POINTER)), None
     return builder.load(address, dtype, lanes, mask)
@@ -50,10 +51,10 @@ def load_strided(builder: Builder, address: Value, dtype: np.dtype, lanes: int, 
 
 
 def gather(builder: Builder, base: Value, offsets: Value, dtype: np.dtype, mask: Value | None) -> Value:
-    """Load from an offset for each lane.
+    """Load each lane from its own offset past `base`.
 
-    Masked lanes read element 0 and discard it. A masked gather would need a branch for each lane on a processor that
-    has no gather instruction.
+    A lane whose mask is false reads element 0, which is then replaced by 0. LLVM's masked gather would need a branch
+    for each lane on a processor that has no gather instruction.
     """
     offsets = mask.select(offsets, 0) if mask else offsets
     loaded = builder.load(builder.element(base, offsets, dtype), dtype, offsets.lanes)
@@ -84,5 +85,5 @@ def prefix_mask(builder: Builder, count: int, lanes: int) -> Value | None:
 
 
 def and_masks(a: Value | None, b: Value | None) -> Value | None:
-    """Return the mask of the lanes that both masks let through."""
+    """Return the mask of the lanes that are active in both masks."""
     return a & b if a and b else a or b

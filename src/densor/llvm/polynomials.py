@@ -1,4 +1,4 @@
-"""The polynomials inside the math functions, which are fitted on first use in 50-digit arithmetic.
+"""The polynomials inside the functions of `vector_math.py`, which are fitted on first use in 50-digit arithmetic.
 
 Each polynomial interpolates its function at the Chebyshev nodes of an interval. The error of that interpolant is within
 a small factor of the error of the best (minimax) polynomial of the same degree. The tests check that the degrees are
@@ -16,12 +16,12 @@ from typing import NamedTuple
 _CONTEXT = decimal.Context(prec=50)
 LN2 = Decimal(2).ln(_CONTEXT)
 HALF_PI = Decimal("1.5707963267948966192313216916397514420985846996875529")
-# This is the c of the change of variable u = (x - c) / (x + c), which maps x from 1 to 6 to an interval around 0.
+# For x between 1 and 6, erf uses a polynomial in u = (x - c) / (x + c). This is c, which puts u's range around 0.
 ERF_CENTRE = 2.5
 
 
 class _Fit(NamedTuple):
-    """A function to approximate from `low` to `high`."""
+    """A function to approximate on the interval from `low` to `high`, and the polynomial's degree for each type."""
 
     function: Callable[[Decimal], Decimal]
     low: float
@@ -46,7 +46,7 @@ def _scaled_erfc(u: Decimal) -> Decimal:
 
 
 _FITS = {
-    # Each fit is the p of a formula: exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f).
+    # Each entry fits the p in a formula: exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f).
     "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, 5, 11),
     "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, 4, 9),
     "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, 4, 10),
@@ -79,7 +79,7 @@ def coefficients(name: str, itemsize: int) -> list[float]:
 
 
 def split(number: Decimal, *widths: int) -> list[float]:
-    """Return floats that add up to `number`: one with each of `widths` significant bits, and then the remainder.
+    """Split `number` into a sum of floats. Part k has `widths[k]` significant bits, and one more part has the rest.
 
     A part with few bits can be multiplied by a small integer exactly, which Cody-Waite argument reduction relies on.
     """

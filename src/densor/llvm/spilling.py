@@ -1,13 +1,15 @@
 """Keeping the long-lived values of a very large function off its stack frame.
 
-LLVM's register allocator spills to the stack, and a term with thousands of values alive at once would need a frame
-larger than a thread may have. This pass spills such values first, to the function's workspace on the heap: each is
-stored where it is computed and loaded again just before each distant use. That is the "spill everywhere" rewrite of
-Chaitin's allocator, and it leaves only live ranges that fit in registers.
+LLVM's register allocator spills to the stack, and an expression with thousands of values alive at once would need a
+frame larger than a thread may have. This pass spills such values first, to the function's *workspace*, a block of heap
+memory that its caller passes in: each value is stored where it is computed and loaded again just before each distant
+use. That is the "spill everywhere" rewrite of Chaitin's allocator, and it leaves only live ranges that fit in
+registers.
 
 The result is meant for LLVM's quick, unoptimised code generator, which moves no instruction and so cannot lengthen
-those ranges again. It keeps no register across a call or a branch, so a use beyond either counts as distant too.
-It also leaves every variable in memory, so the variables move to the workspace as well.
+those ranges again. That generator keeps no value in a register across a call or a branch, so a use after either counts
+as distant too. It would also leave every mutable variable on the stack, so this pass moves the variables to the
+workspace as well.
 """
 
 import itertools
@@ -16,7 +18,8 @@ from collections.abc import Container, Mapping, Sequence
 
 from densor.llvm.values import Value
 
-# A value that is used within this many lines stays in a register. Any processor has registers for so few values.
+# A use within this many lines of the value's definition is not distant, and takes the value from a register. Each line
+# defines at most one value, so any processor has enough registers for that.
 _SHORT_RANGE = 8
 # Basic blocks are cut at this many lines, because LLVM takes time quadratic in the loads and stores of one block.
 _LONGEST_BLOCK = 256
@@ -26,7 +29,7 @@ _CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")  # This matches a 
 
 
 def slot_bytes(value: Value) -> int:
-    """Return the memory that a spilled value takes. Most processors give each lane of a mask at least four bytes."""
+    """Return the bytes that a spilled value takes. Most processors give each lane of a mask at least four bytes."""
     return max(value.dtype.itemsize, 4) * value.lanes
 
 
@@ -67,13 +70,13 @@ def spill(
         lines: The instructions and labels, with no phi among them.
         values: The results of those instructions, by name.
         variables: The initial value of each variable, by the name of its address.
-        start: The first unused byte of `%workspace`, which is aligned for any vector.
+        start: The offset of the first unused byte of `%workspace`. It must be aligned for any vector.
     """
     lines = _in_short_blocks(lines)
     distant = _distant_uses(lines, values)
     sizes = {name: slot_bytes(values[name]) for names in distant.values() for name in names}
     sizes |= {name: slot_bytes(first) for name, first in variables.items()}
-    widest_first = sorted(sizes, key=lambda name: -sizes[name])  # This order aligns every slot.
+    widest_first = sorted(sizes, key=lambda name: -sizes[name])  # This order keeps every value aligned.
     *offsets, end = itertools.accumulate((sizes[name] for name in widest_first), initial=start)
     slots = dict(zip(widest_first, offsets, strict=True))
     rewritten: list[str] = []

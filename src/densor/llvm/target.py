@@ -33,7 +33,8 @@ class Target(NamedTuple):
         return self.triple.startswith("nvptx")
 
 
-# The driver compiles this PTX for any card of compute capability 8.0 or later.
+# This target produces PTX, NVIDIA's portable assembly, which the driver compiles for any card of compute capability 8.0
+# or later.
 CUDA = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", "+ptx70", vector_bytes=4, registers=255, has_fma=True)
 
 
@@ -60,10 +61,10 @@ def host() -> Target:
     return make_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-# LLVM's optimisations take more than linear time, so a CPU module with this many lines is not optimised. The number is
-# a judgement, which trades the speed of huge functions for the time to compile them.
+# LLVM's optimisations take more than linear time, so a CPU module with this many lines is not optimised. The number was
+# chosen by hand, and trades the speed of huge functions for the time to compile them.
 _HUGE_LINES = 20_000
-# This is enough for any ordinary name, and still fits on a line of a profile.
+# `symbol_name` shortens a name to this length, which keeps ordinary names whole and still fits a line of a profile.
 _LONGEST_NAME = 120
 # These attributes tell LLVM not to optimise a function.
 UNOPTIMISED = "noinline optnone"
@@ -79,11 +80,11 @@ lock = threading.RLock()
 def symbol_name(name: str, code: str) -> str:
     """Return a name for generated code that profilers can show and every assembler accepts.
 
-    It holds `name` in ASCII and a digest of `code`. The digest tells apart functions of one name, such as the versions
-    of a kernel for different shapes.
+    The result contains `name` in ASCII and a digest of `code`. The digest tells apart functions that have the same
+    `name`, such as the versions of a kernel for different shapes.
     """
     plain = re.sub(r"\W", "_", name.encode("ascii", "backslashreplace").decode().replace("\\", ""))
-    if len(plain) > _LONGEST_NAME:  # Keep the end too, because suffixes name the derivatives.
+    if len(plain) > _LONGEST_NAME:  # Keep the end too, where a suffix such as `_jvp` marks a derivative.
         plain = plain[: _LONGEST_NAME // 2] + plain[-_LONGEST_NAME // 2 :]
     return f"densor_{plain}_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
 
@@ -135,7 +136,7 @@ def frame_bytes(code: str) -> int:
     """Return the size of the largest stack frame in x86-64 or 64-bit Arm assembly, not counting saved registers."""
 
     def allocated(function: str) -> int:
-        steps = _ALLOCATION.findall(function)
-        return sum(int(x86 or windows or arm) << (12 if shifted else 0) for x86, windows, arm, shifted in steps)
+        allocations = _ALLOCATION.findall(function)
+        return sum(int(x86 or windows or arm) << (12 if shifted else 0) for x86, windows, arm, shifted in allocations)
 
     return max(map(allocated, code.split("-- Begin function")))

@@ -1,8 +1,8 @@
 """Typed LLVM values with Python's operators, and the list of instructions that they append to.
 
 Writing `a + b` appends an `add` instruction to the function under construction, and returns its result. A value is a
-scalar or a SIMD vector, whose elements are called lanes. As in NumPy, a scalar that meets a vector is broadcast. Types
-are NumPy dtypes, which record the signedness that LLVM's integer types lack.
+scalar or a SIMD vector, whose elements are called lanes. As in NumPy, a scalar that is combined with a vector is
+broadcast. Types are NumPy dtypes, which record the signedness that LLVM's integer types lack.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "
 # NumPy has no pointer type, so the object dtype stands for LLVM's `ptr`.
 POINTER = np.dtype(object)
 
-# LLVM's instructions and comparison predicates, by the kind of the dtype: floating, signed or unsigned.
+# LLVM's instructions and comparison predicates, by NumPy's `dtype.kind`: floating, signed or unsigned.
 _ARITHMETIC = {
     "f": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"},
     "i": {"div": "sdiv", "rem": "srem", "shr": "ashr"},
@@ -81,7 +81,7 @@ class Value:
         return self.builder.pure(first, self.dtype, lanes).shuffle([0] * lanes)
 
     def shuffle(self, picks: list[int], other: Value | None = None) -> Value:
-        """Return a vector of the lanes numbered `picks`. The lanes of `other` are numbered after those of `self`."""
+        """Return a vector of the lanes listed in `picks`. The lanes of `other` are numbered after those of `self`."""
         mask = self.builder.vector(picks, I32)
         return self.builder.pure(f"shufflevector {self}, {other or self}, {mask}", self.dtype, len(picks))
 
@@ -135,7 +135,7 @@ class Value:
         return self.builder.pure(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
     def _saturated(self, dtype: np.dtype) -> Value:
-        """Convert a float to an integer. LLVM's saturating intrinsic is avoided, since x86 runs it lane by lane."""
+        """Convert a float to an integer, with saturation. LLVM's intrinsic for this would run lane by lane on x86."""
         info = np.iinfo(dtype)
         above = self >= float(info.max + 1)
         safe = (above | self.is_nan()).select(self.like(0), self.at_least(float(info.min)))
@@ -231,8 +231,9 @@ class Instructions:
         self.target = target
         # The text of each function and global constant that this function refers to, by name.
         self.declarations: dict[str, str] = {}
-        # The values that dominate the current point, oldest first, for common subexpression elimination. A key is the
-        # text of an instruction, or anything else under which a caller has recorded a value.
+        # The values that have been computed on every path to the current instruction, oldest first, for common
+        # subexpression elimination. A key is the text of an instruction, or any other key under which a caller has
+        # recorded a value.
         self.available: dict[Hashable, Value] = {}
         self._values: dict[str, Value] = {}
         self._lines: list[str] = []
@@ -256,7 +257,7 @@ class Instructions:
         return value
 
     def pure(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        """Append an instruction whose result depends only on its operands, unless an equal one is available."""
+        """Append an instruction that depends only on its operands, or reuse the result of an equal earlier one."""
         if instruction not in self.available:
             self.available[instruction] = self.emit(instruction, dtype, lanes)
         return self.available[instruction]
@@ -267,7 +268,8 @@ class Instructions:
 
     def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
         """Declare the intrinsic `llvm.<name>` for these arguments, and return the text of a call of it."""
-        # LLVM derives the true suffix of an overloaded intrinsic from its types, so this suffix need only be unique.
+        # The name of an overloaded intrinsic ends in a suffix for its types. LLVM replaces that suffix by the correct
+        # one, so here it need only differ for different types.
         name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
         self.declarations[name] = f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
         passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)

@@ -1,9 +1,9 @@
 """Elementary functions of float32 and float64 vectors, emitted inline.
 
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. For
-example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant is split into
-parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled by selects,
-so all lanes run the same instructions. The one branch is for sin and cos of huge angles.
+example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant, here log 2, is
+split into parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled
+by selects, so all lanes run the same instructions. The one branch is for sin and cos of huge angles.
 
 The tests hold the functions to 4 ulp (units in the last place), and `power` to 16.
 """
@@ -20,7 +20,7 @@ from densor.llvm.polynomials import ERF_CENTRE, HALF_PI, LN2, coefficients, spli
 from densor.llvm.values import F32, F64, I32, I64, POINTER, Value
 
 _LOG2E = 1 / math.log(2)
-# Beyond this angle, splitting pi / 2 into three parts is not accurate enough.
+# Beyond this angle, Cody-Waite reduction by pi / 2 is not accurate enough, so sin and cos take a slower path.
 _MAX_ANGLE = 1e6
 
 
@@ -56,7 +56,7 @@ def _round_to_integer(x: Value, scale: float, offset: int, limit: int | None = N
 
     If `limit` is given, n is at most `limit`.
     """
-    # Floats of this size are spaced 1 apart, so adding `magic` rounds to an integer, which lands in the low bits.
+    # Floats as large as `magic` are spaced 1 apart, so adding it rounds to an integer, which lands in the low bits.
     magic = 1.5 * 2.0 ** _fraction_bits(x) + offset
     shifted = x.fma(scale, magic).at_most(magic + limit) if limit else x.fma(scale, magic)
     return shifted - magic, shifted.bitcast("u")
@@ -68,7 +68,7 @@ def _power_of_two(biased: Value, like: Value) -> Value:
 
 
 def _ln2_parts(x: Value) -> list[float]:
-    """Return log 2 as a high part, whose product with any exponent of the type is exact, and a low part."""
+    """Return log 2 as a high part, whose product with any binary exponent of x's type is exact, and a low part."""
     return split(LN2, 12 if x.dtype == F32 else 32)
 
 
@@ -79,7 +79,10 @@ def _reduce_by_ln2(x: Value, n: Value) -> Value:
 
 
 def underflow(x: Value) -> float:
-    """Return the argument at and below which `exp` and `weight` give 0. XLA flushes subnormal numbers to 0 too."""
+    """Return the argument at and below which `exp` and `weight` give 0.
+
+    The exact results there are subnormal or smaller, and XLA flushes such numbers to 0 too.
+    """
     return -_exponent_bias(x) / _LOG2E
 
 
@@ -90,8 +93,9 @@ def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     """
     bias = _exponent_bias(x)
     x = x.at_least(underflow(x))
-    # n is capped at the greatest exponent. The polynomial is fitted far enough to cover the arguments between there and
-    # overflow, and beyond those the product overflows by itself.
+    # n is capped at the type's greatest exponent, so that 2^n is finite. Then r can reach log 2 before exp(x)
+    # overflows, and the polynomial is fitted that far. For a larger x, the product of the two factors overflows by
+    # itself.
     n, biased = _round_to_integer(x, _LOG2E, bias, limit=bias)
     r = _reduce_by_ln2(x, n) + tail if tail else _reduce_by_ln2(x, n)
     return _exp2(r * _LOG2E) if _has_exp2(x) else _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
@@ -104,7 +108,8 @@ def exp(x: Value, tail: Value | None = None) -> Value:
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
     """Return two factors whose product is `weight(x)`.
 
-    If `bits` is given, weights of 2^-bits and less are exactly 0, and the others must be multiplied by `weight_scale`.
+    If `bits` is given, a weight of 2^-bits or less becomes exactly 0, and the product of the factors must still be
+    multiplied by `weight_scale(x, bits)`.
     """
     if _has_exp2(x) and bits is None:
         return _exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * _LOG2E), x.like(1)
@@ -121,10 +126,11 @@ def weight_scale(x: Value, bits: int) -> float:
 
 
 def weight(x: Value, keep_nan: bool = False) -> Value:
-    """Return exp(x) by a quicker method, for the weight of a term in a logsumexp, where x is not far above 0.
+    """Return exp(x), more quickly than `exp` does, for an x that is negative or not far above 0.
 
-    The error is 2 ulp, plus the effect of one rounding of x. Since x is a difference, it carries such a rounding
-    already. NaN gives 0, unless `keep_nan` is set.
+    It computes the weights exp(term - shift) of a logsumexp. The error is 2 ulp, plus as much as one rounding of x
+    would cause. That costs little accuracy, since the subtraction has already rounded x once. NaN gives 0, unless
+    `keep_nan` is set.
     """
     return operator.mul(*weight_factors(x, keep_nan))
 
@@ -147,12 +153,12 @@ def exp2_relative_to(origin: Value) -> Callable[[Value], Value]:
 
 
 def exp2_of_integer(n: Value) -> Value:
-    """Return 2^n for an integer-valued float n, or 0 on underflow. It must not overflow."""
+    """Return 2^n for an integer-valued float n, or 0 on underflow. The caller must rule out overflow."""
     return exp2_relative_to(n.like(0))(n)
 
 
 def expm1(x: Value) -> Value:
-    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1). Half of that is computed first, since 2^n may overflow."""
+    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1). It is computed halved and then doubled, as 2^n may overflow."""
     bias = _exponent_bias(x)
     clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
     n, biased = _round_to_integer(clamped, _LOG2E, bias - 1)
@@ -179,7 +185,7 @@ def _log_special_cases(x: Value, logarithm: Value) -> Value:
 
 
 def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
-    """Return log(x 2^power) for a positive x, and the amount by which the last rounding has made it too large.
+    """Return log(x 2^power) for a positive x, and the error of its last rounding (rounded minus unrounded).
 
     It uses log(1 + f) = 2 atanh(s), with s = f / (f + 2).
     """
@@ -226,7 +232,7 @@ def erf(x: Value) -> Value:
 
 
 def _sine(name: str, x: Value, quarter_turns: int) -> Value:
-    """Return sin(x + quarter_turns pi / 2), which is the C function `name`. The argument is reduced in float64."""
+    """Return sin(x + quarter_turns pi / 2), with x reduced in float64. `name` is this function's name in C."""
     wide = x.to(F64)
     n, quadrant = _round_to_integer(wide, 2 / math.pi, quarter_turns)
     r = wide
@@ -266,7 +272,7 @@ def _high_bits(x: Value) -> Value:
 
 
 def _extended_log(x: Value) -> tuple[Value, Value]:
-    """Return log(x) of a float64 as a head and a tail, whose sum is accurate to about 60 bits."""
+    """Return log(x) of a float64 as a large part and a small part, whose sum is accurate to about 60 bits."""
     f, e = split_exponent(x)
     denominator = f + 2
     s = f / denominator
@@ -304,9 +310,9 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 # The rest of this file is argument reduction for sin and cos of huge angles, by the method of Payne and Hanek (1983).
-# Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: earlier
-# bits contribute whole turns, and later bits less than 2^-137 of a turn. The window is multiplied by m exactly, in
-# 32-bit pieces called limbs.
+# Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: more
+# significant bits add only whole turns to the angle, and less significant bits add less than 2^-137 of a turn. The
+# window is multiplied by m exactly, in 32-bit pieces called limbs.
 _U64 = np.dtype("uint64")
 _BITS = 1200  # the bits of 2 / pi that are kept after the binary point
 _WORDS = 20  # the 64-bit words of the table that holds them
@@ -356,8 +362,11 @@ def _payne_hanek(x: Value) -> tuple[Value, Value]:
     `x` is a float64 scalar whose magnitude is over 2^19.
     """
     bits = abs(x).bitcast("u")
+    # Here x = m 2^(exponent field - 1075), and the window is placed so that the product has 190 fractional bits.
     start = (_BITS - 190 + 1075 - (bits >> 52)).at_most(64 * (_WORDS - 3) - 1)
     *_, a, b, c, d, e = _product(bits & (1 << 52) - 1 | 1 << 52, _table_limbs(start))
+    # The top two bits of the top limb, e, count quarter turns, which are rounded to the nearest. The next 128 bits,
+    # read as a signed number, are the fraction of a quarter turn that remains.
     quadrant = (e + (1 << 29)) >> 30
     head, tail = e << 34 | d << 2 | c >> 30, c << 34 | b << 2 | a >> 30
     r = tail.to(F64).fma(2.0**-64, head.to(I64).to(F64)) * (math.pi / 2**65)

@@ -1,7 +1,8 @@
 """Compiling LLVM functions for the CPU, and registering them with XLA as a custom call.
 
 A custom call runs a list of *stages*, one after another. A stage is a parallel loop: a function that is called once for
-each *task* number, on any of XLA's threads and in any order.
+each *task* number, on any of XLA's threads and in any order. XLA calls a module's *handler* (see `ffi.py`), which runs
+the stages.
 
 Compiled code is never freed, because a compiled JAX function may call it at any later time. Equal modules are compiled
 only once.
@@ -23,7 +24,7 @@ from densor.llvm.target import Target
 from densor.llvm.values import I64, POINTER, Value, split_range
 from densor.runtime import ffi
 
-# This is a quarter of the stack that macOS gives a thread.
+# The limit on one stack frame. It is a quarter of the stack that macOS gives a thread.
 MAX_FRAME_BYTES = 128 << 10
 _HANDLER = "densor_kernel"
 _registered: set[str] = set()
@@ -31,8 +32,8 @@ _registered: set[str] = set()
 _addresses: dict[str, int] = {}
 
 
-# A stage's function gets the addresses of the operands and then of the results, the number of a task, and heap memory
-# that belongs to the calling thread.
+# A stage's function gets the addresses of the operands and then of the results, the number of a task, and a
+# *workspace*, which is heap memory that belongs to the calling thread.
 PARAMETERS = f"ptr %buffers, i64 %task, ptr noalias align {ARRAY_ALIGNMENT} %workspace"
 
 
@@ -62,17 +63,17 @@ def buffer_address(builder: Builder, number: int) -> Value:
 def module_text(stages: Sequence[Stage], cpu: Target) -> str:
     """Return the LLVM module that runs `stages`, in which no stack frame is over `MAX_FRAME_BYTES`.
 
-    Large arrays are in the workspace already, so only LLVM's register spills can exceed the limit. If a stage has
-    enough values for that, the module is compiled and its frames are measured. In the unusual case that one is too
-    large, the stages spill to the workspace instead.
+    Large arrays are in the workspace already, so only LLVM's register spills can exceed the limit. If a stage has so
+    many values that spilling them all would exceed it, the module is compiled and its frames are measured. In the
+    unusual case that a frame is too large, the stages spill to the workspace instead.
     """
-    called = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
+    declarations = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
 
     def module(spills: bool) -> str:
         functions = [stage.builder.procedure(f"stage{n}", PARAMETERS, spills) for n, stage in enumerate(stages)]
         workspace_bytes = max((function.workspace_bytes for function in functions), default=0)
         handler = ffi.handler(_HANDLER, [stage.tasks for stage in stages], workspace_bytes)
-        return "\n".join([ZEROS, *called.values(), *(function.text for function in functions), handler])
+        return "\n".join([ZEROS, *declarations.values(), *(function.text for function in functions), handler])
 
     text = module(spills=False)
     if all(stage.builder.frame_bytes_bound <= MAX_FRAME_BYTES for stage in stages):
@@ -89,15 +90,15 @@ def _frame_bytes(text: str, cpu: Target) -> int:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    """Return LLVM's linker, with `runtime.ll` loaded. Raise an `OSError` if this machine cannot run generated code."""
+    """Return LLVM's JIT linker, with `runtime.ll` loaded. Raise an `OSError` if generated code cannot run here."""
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise OSError("this is not a 64-bit Python")
     llvm.check_jit_execution()
     host = target.host()
     module, _ = target.parse_and_optimise(ffi.runtime(host), host, 0)
-    engine = llvm.create_mcjit_compiler(module, target.new_machine(host, 0))  # The engine owns this machine.
-    # Once there is an engine, LLVM can search the process's libraries. Check before linking, because a missing function
-    # would then end the process.
+    engine = llvm.create_mcjit_compiler(module, target.new_machine(host, 0))  # The engine owns its TargetMachine.
+    # Once there is an engine, LLVM can search the process's libraries. Check for the functions before linking, because
+    # LLVM ends the process if it fails to link one.
     if missing := [name for name in ffi.system_functions(host) if not llvm.address_of_symbol(name)]:
         raise OSError(f"the system's libraries lack {', '.join(missing)}")
     engine.finalize_object()
@@ -140,7 +141,7 @@ def unavailable_reason() -> str | None:
     except (OSError, RuntimeError) as error:
         return f"LLVM cannot load code on this machine ({error})."
     try:
-        jax.devices("cpu")  # Until XLA has started, JAX only queues a registration, and so cannot refuse it.
+        jax.devices("cpu")  # Start XLA. Until then, JAX only queues a registration, which would hide a refusal.
     except RuntimeError as error:
         return f"JAX has no CPU back end in this process ({error}). Add `cpu` to JAX_PLATFORMS."
     try:

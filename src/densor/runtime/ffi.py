@@ -1,7 +1,8 @@
 """XLA's foreign function interface (FFI), as `runtime.ll` and the handler of each custom call use it.
 
-densor needs no C compiler, so it cannot include the header `xla/ffi/api/c_api.h`. The constants and struct layouts that
-it needs are copied here, and a test compares them with the installed header.
+A *handler* is the function that XLA calls to run a custom call. densor does not use a C compiler, so it cannot include
+the header `xla/ffi/api/c_api.h`. The constants and struct layouts that densor needs are copied here, and a test
+compares them with the installed header.
 """
 
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ OFFSETS = {
     ("Api", "XLA_FFI_ThreadPool_Schedule"): 136,
     ("Api", "XLA_FFI_ThreadPool_NumThreads"): 144,
 }
-# Each of the four API functions above takes a struct with a size, an extension, and then these fields of 8 bytes each.
+# Each of the four "Api" functions above takes a struct of arguments. The struct starts with its own size and a pointer
+# to an extension, and continues with these fields, of 8 bytes each.
 ARGUMENTS = {
     "Error_Create_Args": ("message", "errc"),
     "Error_Destroy_Args": ("error",),
@@ -78,7 +80,7 @@ def runtime(cpu: Target) -> str:
 def handler(name: str, tasks: Sequence[int], workspace_bytes: int = 0) -> str:
     """Return the text of the function that XLA calls. It runs `@stage0` with `tasks[0]` tasks, and so on.
 
-    Each thread that takes part gets a workspace of `workspace_bytes`.
+    `cpu_jit.py` describes stages and tasks. Each thread that takes part gets `workspace_bytes` of heap memory.
     """
     pairs = [f"ptr @stage{n}, i64 {count}" for n, count in enumerate(tasks)] + ["ptr null, i64 0"]
     table = ", ".join(f"{{ ptr, i64 }} {{ {pair} }}" for pair in pairs)

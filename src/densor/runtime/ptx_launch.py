@@ -1,7 +1,7 @@
 """Launching a CUDA kernel through XLA's custom call for PTX, which is NVIDIA's portable assembly language.
 
 That custom call is internal to XLA and may change, so all that densor assumes about it is in this file. Callers should
-check it on the real card before they rely on it.
+run a trial kernel on the real GPU before they rely on the custom call.
 """
 
 import functools
@@ -15,9 +15,9 @@ from densor.llvm.gpu import NAME, GpuKernel
 from densor.llvm.target import CUDA
 
 TARGET = "__gpu$xla.gpu.ptx"
-# CUDA gives a kernel's parameters 4 KiB, and each buffer takes 8 bytes of those.
+# CUDA limits a kernel's parameters to 4 KiB in all, and the address of each buffer takes 8 bytes.
 MAX_BUFFERS = 500
-MAX_BLOCKS = (1 << 31) - 1
+MAX_BLOCKS = (1 << 31) - 1  # This is CUDA's limit on the first dimension of a grid.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"})
 
 

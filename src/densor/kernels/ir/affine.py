@@ -1,4 +1,6 @@
-"""Indices, and affine combinations of them such as `2*i + k - 1`.
+"""Indices, which are loop variables, and affine combinations of them such as `2*i + k - 1`.
+
+An index takes `extent` values. The *box* of some indices is the set of all the combinations of their values.
 
 The coefficients are Python ints, so this arithmetic is exact and never overflows.
 """
@@ -29,7 +31,7 @@ def volume(indices: Iterable[Index]) -> int:
 
 
 def axes_of(shape: Sequence[int], names: Sequence[str] = ()) -> list[Index]:
-    """Return one index for each axis of an array of this shape. The id of each is the number of its axis."""
+    """Return one index for each axis of an array of this shape. Its id is the number of that axis."""
     pairs = itertools.zip_longest(shape, names)
     return [Index(axis, extent, name or f"o{axis}") for axis, (extent, name) in enumerate(pairs)]
 
@@ -45,8 +47,8 @@ class Bounds(NamedTuple):
 class Affine:
     """The integer `const + sum(coefficient * index)`.
 
-    `terms` holds the pairs `(index, coefficient)`. They are sorted and no coefficient is 0, so that equal combinations
-    compare equal.
+    `terms` holds the pairs `(index, coefficient)`. The pairs are sorted and no coefficient is 0, so that equal
+    combinations compare equal.
     """
 
     terms: tuple[tuple[Index, int], ...] = ()

@@ -1,8 +1,9 @@
 """Comprehensions, which are the unit of work that a back end computes, and their form as text.
 
-A comprehension computes one array as `out[subscripts] op= term` at every point of a box of indices. For example, a
-matrix product is `out[i, j] += a[i, k] * b[k, j]` over the box of `i`, `j` and `k`. The form is that of a statement in
-Tensor Comprehensions.
+A comprehension computes one array as `out[subscripts] op= term` at every point of a *box*, which is the set of all the
+combinations of the values of some loop variables (*indices*). For example, a matrix product is
+`out[i, j] += a[i, k] * b[k, j]` over the box of `i`, `j` and `k`. The name and the form come from the language Tensor
+Comprehensions.
 """
 
 from __future__ import annotations
@@ -24,22 +25,26 @@ ARG_OPS = ("argmin", "argmax")
 
 
 def spanning_index(subscript: Node, extent: int) -> Index | None:
-    """Return the index that `subscript` is, if it is a plain index that runs over the whole `extent`, or else None."""
+    """Return the index that *spans* an axis of length `extent`, or None if there is none.
+
+    An index spans an axis if it is the whole of `subscript` and has the same extent as the axis.
+    """
     index = form.plain if (form := subscript.affine) else None
     return index if index and index.extent == extent else None
 
 
 @dataclass(frozen=True, repr=False)
 class Comprehension:
-    """The computation of one array from operands, which its reads name by slot.
+    """The computation of one array from other arrays, its operands. The term names each operand by a number, its slot.
 
-    The output starts from the identity of `op`, and a term whose subscripts are out of range is dropped. A
+    The output starts from the identity of `op`, and a term that would go to a position outside the output is dropped. A
     comprehension is *dense* if its subscripts are distinct indices that each span a whole axis of the output, and
-    otherwise it is a *scatter*. A dense comprehension that reduces over no index is *pointwise*: it equals its term.
+    otherwise it is a *scatter*. A dense comprehension that reduces over no index is *pointwise*: each output element is
+    one term.
 
     Attributes:
-        op: The reduction, which is sum, prod, max or min. A dense comprehension may also have logsumexp, argmin or
-            argmax. A pointwise one always has sum.
+        op: The reduction, which is sum, prod, max or min. In a dense comprehension it may also be logsumexp, argmin or
+            argmax. In a pointwise comprehension it is always sum.
         shape: The shape of the output.
         subscripts: For each axis of the output, the position that a term goes to.
         indices: All the indices of the box.
@@ -76,7 +81,7 @@ class Comprehension:
 
     @cached_property
     def plain_axes(self) -> tuple[Index | None, ...]:
-        """For each output axis, the index that is its subscript and spans it, or None if there is no such index."""
+        """For each output axis, the index that spans it, or None. An index that spans two counts only for the first."""
         axes: list[Index | None] = []
         for index in map(spanning_index, self.subscripts, self.shape):
             axes.append(None if index in axes else index)
@@ -119,7 +124,7 @@ class Comprehension:
         return Comprehension("sum" if self.is_pointwise else op, self.shape, self.subscripts, self.indices, term)
 
     def read_back(self, slot: int, dtype: np.dtype) -> Node:
-        """Return a read of `slot`, an array with the output's shape, at the element that the current term goes to."""
+        """Return a read, at the output's subscripts, of the array in `slot`, which must have the output's shape."""
         return expr.read(slot, self.shape, dtype, self.subscripts)
 
     def map_reads(self, rule: Callable[[Node], Node]) -> Comprehension:
@@ -128,7 +133,7 @@ class Comprehension:
         return Comprehension(self.op, self.shape, tuple(subscripts), self.indices, term)
 
     def substitute(self, values: Mapping[Index, Node], indices: Sequence[Index]) -> Comprehension:
-        """Change variables: replace old indices by `values`, which are expressions of the new box `indices`."""
+        """Change variables: replace old indices by `values`, which are expressions of the new `indices`."""
         subscripts = tuple(substitute(subscript, values) for subscript in self.subscripts)
         term = expr.cast(substitute(self.term, values), self.term.dtype)
         return Comprehension(self.op, self.shape, subscripts, tuple(indices), term)
@@ -186,7 +191,8 @@ def _format_node(node: Node, args: list[str], names: Sequence[str]) -> str:
 def format_comprehension(comp: Comprehension, target: str, names: Sequence[str]) -> list[str]:
     """Return lines of text that show `comp`, with its output called `target` and its slots called `names`.
 
-    A subexpression that is used twice is written once and named, so the text is linear in the number of nodes.
+    A subexpression that is used twice is written once and named `%0`, `%1` and so on, so the text is linear in the
+    number of nodes.
     """
     uses = Counter(arg for node in comp.nodes for arg in node.args)
     text: dict[Node, str] = {}
@@ -197,6 +203,6 @@ def format_comprehension(comp: Comprehension, target: str, names: Sequence[str])
             lines.append(f"%{len(lines)} = {_bare(text[node])}")
             text[node] = f"%{len(lines) - 1}"
     assign = "=" if comp.is_pointwise else f"{_ASSIGN.get(comp.op, comp.op)}=!"
-    left = ", ".join(_bare(text[subscript]) for subscript in comp.subscripts)
+    subscripts = ", ".join(_bare(text[subscript]) for subscript in comp.subscripts)
     where = f" where {_format_box(comp.indices)}" if comp.indices else ""
-    return [*lines, f"{target}({left}) {assign} {_bare(text[comp.term])}{where}"]
+    return [*lines, f"{target}({subscripts}) {assign} {_bare(text[comp.term])}{where}"]

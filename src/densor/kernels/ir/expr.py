@@ -2,22 +2,27 @@
 
 A node's `op` is one of the following. `Payload` lists the fields that each kind has besides its arguments.
 
-- `const` is a number. `affine` is an affine combination of indices, and `nonneg` tests whether one is at least 0.
+- `const` is a number. `affine` is a combination of loop variables (*indices*) with integer coefficients, such as
+  `2*i + k - 1`. `nonneg` tests whether such a combination is at least 0.
 - `read` is an element of an operand, and its arguments are the subscripts. An *operand* is an array that the expression
-  names by a number, its *slot*. The native back ends replace each `read` by a `load` from a flat address.
-- `reduce` is a reduction of its argument over some indices. That is how a temporary, such as a squared distance, lives
-  inside its readers. An index is *free* in an expression if no `reduce` in the expression runs over it.
+  names by a number, its *slot*. The *native* back ends, `cpu` and `cuda`, replace each `read` by a `load` from a flat
+  address.
+- `reduce` is a reduction of its argument over some indices. It lets fusion inline a temporary array, such as a matrix
+  of squared distances, into the expressions that read it. An index is *free* in an expression if no `reduce` in the
+  expression runs over it.
 - `cast` converts its argument to the node's type, and `select` is `condition ? then : otherwise`.
 - `call` applies a function of `jax_functions.py`.
-- Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX.
+- Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
+  ends add a few of their own, such as `fma`.
 
-Three rules hold throughout the compiler.
+The rest of the compiler relies on three rules.
 
-- Every operation is total. A read out of range gives 0, and so does an integer division by 0. So a back end may
-  evaluate both branches of a select, and no expression can touch memory outside its operands.
+- Every operation is defined for every input. A read out of range gives 0, and so does an integer division by 0. So a
+  back end may evaluate both branches of a select, and no expression can touch memory outside its operands.
 - Nodes are interned (hash-consed): equal expressions are one object. So a repeated subexpression costs nothing extra.
-- Floating-point arithmetic is never rewritten. The derivative of a max finds the greatest term by recomputing the terms
-  and comparing them with the result, so both kernels must round each term in the same way.
+- The constructors never rearrange floating-point arithmetic. The derivative of a max finds the greatest term by
+  recomputing the terms and comparing them with the result, so the max and its derivative must round each term in the
+  same way.
 """
 
 from __future__ import annotations
@@ -38,7 +43,9 @@ F32, F64 = np.dtype("float32"), np.dtype("float64")
 
 # These two limits keep the relative error of a long float32 sum under 1e-6. Lower ones would trade speed for accuracy.
 SHORT_SUM = 64  # A float32 sum of more terms than this is accumulated in float64.
-LONG_SUM = 1 << 16  # From this many terms on, native code adds up shorter chunks in float32 before it widens them.
+# Native code adds up a chunk of terms in float32 before it adds that sum to the float64 total. From this many terms on,
+# the chunks are shorter.
+LONG_SUM = 1 << 16
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # The binary operation of each reduction.
 
@@ -53,8 +60,8 @@ class Payload(NamedTuple):
     size: int = 0  # load: the number of elements of the operand
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
-    function: str = ""  # call: the name of a builtin that has no native code
-    partials: tuple[int, ...] = ()  # call: the positions of the arguments by which the builtin is differentiated
+    function: str = ""  # call: the function's name in `jax_functions.py`
+    partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
 
 
 NO_PAYLOAD = Payload()
@@ -65,8 +72,8 @@ class Node:
     """An immutable scalar expression. Build one with the functions of this module, or with Python's operators.
 
     Equal expressions are one object, so `is` and `==` compare structure. Use `eq` to build a comparison. The fields of
-    `payload` are also attributes of the node itself. `free` is the set of its free indices. `bounds` limits its value,
-    and means something only for an integer.
+    `payload` are also attributes of the node itself. `free` is the set of its free indices. For an integer node,
+    `bounds` holds a lower and an upper bound on its value.
     """
 
     __slots__ = ("__weakref__", "args", "bounds", "dtype", "free", "op", "payload", *Payload._fields)
@@ -172,7 +179,7 @@ _BOUNDS: dict[str, Callable[..., Bounds | None]] = {
 
 
 def _integer_bounds(node: Node) -> Bounds:
-    """Return bounds on the value of `node`. They prove that subscripts such as `min(i, n - 1)` need no check."""
+    """Return bounds on the value of `node`. They show that a subscript like `min(i, n - 1)` is always in range."""
     bounds = None
     if (form := node.affine) is not None:
         bounds = form.bounds()
@@ -188,7 +195,7 @@ _lock = threading.RLock()
 
 
 def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload = NO_PAYLOAD) -> Node:
-    """Return the unique node that has these parts, and create it if there is none. Nothing is simplified."""
+    """Return the unique node that has these parts, creating it on first use. Nothing is simplified."""
     # The key holds the ids of the arguments, so that the table does not keep them alive. A constant is keyed by its
     # repr, which tells -0.0 from 0.0 and makes NaN equal to itself. The empty payload is left out to save hashing it.
     fields = None if payload is NO_PAYLOAD else payload
@@ -220,7 +227,7 @@ def affine(value: Affine | Index | int) -> Node:
 
 
 def nonneg(value: Affine) -> Node:
-    """Return the condition `value >= 0`, which is a constant if the extents of the indices decide it."""
+    """Return the condition `value >= 0`, which is a constant if it is always true or always false."""
     low, high = value.bounds()
     return const(low >= 0, BOOL) if low >= 0 or high < 0 else intern("nonneg", (), BOOL, Payload(form=value))
 
@@ -276,7 +283,7 @@ def _fold_order(op: str, a: Node, b: Node) -> Node | None:
 def apply(op: str, *args: Node) -> Node:
     """Return the elementwise operation `op` on arguments that all have one type.
 
-    Only logic and comparisons of integers are simplified, since floating-point arithmetic is never rewritten.
+    Only `and`, `or` and `not`, and `lt` and `le` of integers, are simplified.
     """
     folded = None
     if op in ("and", "or", "not"):
@@ -287,12 +294,12 @@ def apply(op: str, *args: Node) -> Node:
 
 
 def call(name: str, args: Sequence[Node], partials: tuple[int, ...] = ()) -> Node:
-    """Return a call of a function in `jax_functions.py`, differentiated by the arguments that `partials` lists."""
+    """Return a call of a function in `jax_functions.py`, or of its derivative with respect to arguments `partials`."""
     return intern("call", tuple(args), args[0].dtype, Payload(function=name, partials=partials))
 
 
 def identity(op: str, dtype: np.dtype) -> Node:
-    """Return the identity of the reduction `op`: its result for no terms, and so a term that changes nothing."""
+    """Return the identity of the reduction `op`: a term that leaves the result unchanged, such as 0 for a sum."""
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else limits(dtype)
     values = {"sum": 0, "prod": 1, "max": low, "argmax": low, "logsumexp": low, "min": high, "argmin": high}
     return const(values[op], dtype)

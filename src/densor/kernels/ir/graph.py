@@ -1,4 +1,4 @@
-"""Graph traversal without recursion. A sum of 10^5 terms is a tree 10^5 deep, which would overflow Python's stack."""
+"""Graph traversal without recursion. A sum of 10^5 terms is a tree 10^5 deep, too deep for Python's call stack."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar

@@ -1,8 +1,8 @@
-"""The functions that a `call` node may name. They have no native code, and are defined here in JAX.
+"""The math functions that a `call` node may name. The `cpu` and `cuda` back ends lack them, so they are written in JAX.
 
 Each has the name and the meaning that it has in CUDA's math library. A comprehension that calls one of them runs on the
-`xla` back end, and JAX supplies the derivatives. To add a builtin of this kind, add one line to `JAX_FUNCTIONS`. "DLMF"
-is the NIST Digital Library of Mathematical Functions.
+`xla` back end, and JAX supplies the derivatives. To add such a function to the kernel language, add one line to
+`JAX_FUNCTIONS`. "DLMF" is the NIST Digital Library of Mathematical Functions.
 """
 
 import functools
@@ -23,9 +23,9 @@ def _sinpi(x: Array) -> Array:
 
 def _cospi(x: Array) -> Array:
     nearest = jnp.round(x)
-    rest = x - nearest
-    near_zero = jnp.sin(math.pi * (0.5 - jnp.abs(rest)))
-    return jnp.where(jnp.abs(rest) < 0.25, jnp.cos(math.pi * rest), near_zero) * (1 - 2 * (nearest % 2))
+    offset = x - nearest
+    near_zero = jnp.sin(math.pi * (0.5 - jnp.abs(offset)))  # This form is accurate near the zeros of the cosine.
+    return jnp.where(jnp.abs(offset) < 0.25, jnp.cos(math.pi * offset), near_zero) * (1 - 2 * (nearest % 2))
 
 
 def _logb(x: Array) -> Array:
@@ -36,7 +36,7 @@ def _logb(x: Array) -> Array:
 
 
 def _remainder(x: Array, y: Array) -> Array:
-    """Return the IEEE remainder `x - n * y`, where n is the integer nearest to `x / y`, and is even at a tie."""
+    """Return the IEEE remainder `x - n * y`, where n is the integer nearest to `x / y`, the even one at a tie."""
     y = jnp.abs(y)
     rest = jnp.fmod(jnp.abs(x), 2 * y)
     rest = jnp.where(rest <= y / 2, rest, jnp.where(rest - y < y / 2, rest - y, rest - 2 * y))
@@ -44,9 +44,9 @@ def _remainder(x: Array, y: Array) -> Array:
 
 
 def _nextafter(x: Array, y: Array) -> Array:
-    fixed = jax.lax.stop_gradient(x)
-    slope = jnp.where(jnp.isfinite(x), x - fixed, 0)  # This is 0, but it has the derivative of x.
-    return jnp.nextafter(fixed, jax.lax.stop_gradient(y)) + slope
+    constant = jax.lax.stop_gradient(x)
+    slope = jnp.where(jnp.isfinite(x), x - constant, 0)  # This is 0, but it has the derivative of x.
+    return jnp.nextafter(constant, jax.lax.stop_gradient(y)) + slope
 
 
 def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
@@ -62,7 +62,7 @@ def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
 def _bessel_i(order: int, x: Array) -> Array:
     """Return the modified Bessel function I0 or I1.
 
-    JAX computes these from |x|, and so has wrong derivatives at 0. The power series (DLMF 10.25.2) is used near there.
+    JAX computes these from |x|, which gives wrong derivatives at 0. So the power series (DLMF 10.25.2) serves |x| < 1.
     """
     near = jnp.abs(x) < 1
     half = jnp.where(near, x, 0) / 2
@@ -97,7 +97,7 @@ def _norm(*parts: Array) -> Array:
 
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """Hide the optional parameters of `function`, since a builtin's number of arguments is read from its signature."""
+    """Hide the optional parameters of `function`, since the front end counts the parameters in its signature."""
     return lambda x: function(x)
 
 
@@ -138,7 +138,7 @@ JAX_FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 
 def evaluate(name: str, partials: tuple[int, ...], *args: Array) -> Array:
-    """Apply the function `name` to `args`, differentiated once by each argument whose position is in `partials`."""
+    """Apply the function `name` to `args`, differentiated with respect to each position in `partials` in turn."""
     if not partials:
         return JAX_FUNCTIONS[name](*args)
     n = partials[-1]

@@ -1,15 +1,17 @@
 """Programs: comprehensions that run in order over numbered buffers. Every front end produces one.
 
 A *buffer* is an array that is written once, and its *slot* is its number. A buffer is either an input or the result of
-a *step*, which is a comprehension that reads earlier buffers by their slots. This program sums the rows of a matrix:
+a *step*, which is a comprehension (see `comprehension.py`) that reads earlier buffers by their slots. This program sums
+the rows of a matrix:
 
     program = Program("row_sums")
     x = program.add_input("x", (3, 5), F32)
     (i,), j = axes_of([3]), program.new_index(5, "j")
     program.outputs.append(program.add_step("y", Comprehension.over([i], x.at([i, j]), "sum", [j])))
 
-Fusion substitutes one step into another, so an index that one step reduces must not appear in any other step. To ensure
-that, take the indices of a step's output axes from `axes_of`, and every other index from `Program.new_index`.
+Fusion substitutes one step into another, and the inner step's reduction would capture any index that the two steps have
+in common. So an index that one step reduces over must not appear in any other step. To ensure that, take the indices of
+a step's output axes from `axes_of`, and every other index from `Program.new_index`.
 """
 
 import itertools
@@ -39,7 +41,7 @@ class Buffer(NamedTuple):
         return expr.read(self.slot, self.shape, self.dtype, subscripts)
 
     def at(self, indices: Sequence[Index]) -> Node:
-        """Return the element whose subscripts are the plain `indices`."""
+        """Return the element whose subscripts are `indices` themselves."""
         return self.read([expr.affine(index) for index in indices])
 
 
@@ -51,8 +53,8 @@ class Program:
         buffers: Every buffer, in the order of their slots.
         steps: The comprehension that computes each slot that is not an input, in the order of execution.
         outputs: The buffers that the user asked for.
-        diagnostics: Further buffers that are computed and returned, such as those that check for bad subscripts. They
-            do not affect which buffers are fused.
+        diagnostics: Further buffers that are computed and returned, such as the least and greatest value of a subscript
+            whose range is checked at run time. Fusion ignores them when it chooses which steps to inline.
     """
 
     def __init__(self, name: str) -> None:
@@ -69,7 +71,7 @@ class Program:
         return [buffer for buffer in self.buffers if buffer.slot not in self.steps]
 
     def add_input(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        """Append a buffer and return it. It is an input unless `steps` has an entry for its slot."""
+        """Append a buffer and return it. It is an input, unless `add_step` has just recorded a step for its slot."""
         self.buffers.append(Buffer(name, len(self.buffers), shape, dtype))
         return self.buffers[-1]
 

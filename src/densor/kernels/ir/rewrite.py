@@ -1,4 +1,4 @@
-"""Traversal and rewriting of expressions. Each function takes time that is linear in the number of distinct nodes."""
+"""Traversal and rewriting of expressions. Each pass over an expression handles a repeated node only once."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -18,8 +18,8 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     if all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
     if node.op == "select":
-        # Back ends fuse a product into the sum around it, so removing a select from between the two would change
-        # the rounding.
+        # Back ends turn `a * b + c` into a fused multiply-add, but not `select(p, a * b, 0) + c`. So a select that
+        # would simplify to a product is kept, or else the sum around it would round differently.
         folded = expr.select(*args)
         return expr.intern("select", tuple(args), node.dtype) if folded.op == "mul" else folded
     if node.op == "cast":
@@ -38,7 +38,10 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
 
 
 def substitute(root: Node, values: Mapping[Index, Node]) -> Node:
-    """Replace free indices by integer expressions. These must not contain an index that `root` reduces over."""
+    """Replace the free indices of `root` that are keys of `values` by their values, which are integer expressions.
+
+    No value may contain an index that a reduction inside `root` runs over, since the reduction would capture it.
+    """
     values = {index: value for index, value in values.items() if value is not expr.affine(index)}
 
     def children(node: Node) -> Sequence[Node]:
@@ -61,8 +64,9 @@ def substitute(root: Node, values: Mapping[Index, Node]) -> Node:
 def _restore_types(node: Node, args: list[Node]) -> list[Node]:
     """Cast the new arguments of `node` back to the types of the old ones.
 
-    The type of an affine node follows its bounds, so a substitution can change it. Only subscripts, addresses and the
-    argument of a cast may keep the new type.
+    An affine node is int32 or int64 according to the range of its values, so a substitution can change its type. The
+    new type is kept only where any integer type will do: in a subscript, in the affine part of a load's address, and in
+    the argument of a cast.
     """
     if node.op in ("read", "cast"):
         return args
@@ -72,16 +76,16 @@ def _restore_types(node: Node, args: list[Node]) -> list[Node]:
 
 
 def _substitute_leaf(node: Node, values: Mapping[Index, Node]) -> Node:
-    """Substitute into an `affine` or a `nonneg` node. Values that are not affine are added to it in int64."""
-    exact: dict[Index, Affine] = {}
+    """Substitute into an `affine` or a `nonneg` node. Values that are not affine become separate int64 addends."""
+    affine_values: dict[Index, Affine] = {}
     non_affine = []
     for index, coefficient in node.form.terms:
         if index in values:
             value = values[index]
-            exact[index] = value.affine or Affine()
+            affine_values[index] = value.affine or Affine()
             if value.affine is None:
                 non_affine.append(expr.cast(value, I64) * coefficient)
-    rest = node.form.substitute(exact)
+    rest = node.form.substitute(affine_values)
     if not non_affine:
         return expr.nonneg(rest) if node.op == "nonneg" else expr.affine(rest)
     total = sum(non_affine, expr.cast(expr.affine(rest), I64))

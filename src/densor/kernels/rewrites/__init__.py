@@ -3,6 +3,6 @@
 - `fusion.py` decides which of a program's arrays are stored, and which are recomputed by their readers.
 - `residuals.py` corrects the rounding error of a logsumexp, so that a softmax is normalised at any scale.
 - `composite.py` expresses logsumexp, argmin and argmax through simpler reductions.
-- `densify.py` turns a scatter into a dense reduction.
+- `densify.py` turns a scatter into a dense reduction, which computes each output element on its own.
 - `intervals.py` bounds an expression by interval arithmetic.
 """

@@ -1,8 +1,9 @@
 """The composite reductions, logsumexp, argmin and argmax, expressed as two simple reductions each.
 
-A scatter and a `reduce` node support only sum, prod, max and min. So a logsumexp becomes `m + log(sum(exp(term - m)))`,
-where the shift `m` is the greatest term and keeps the exponentials from overflowing. An argmax becomes a max, and then
-a min over the positions of the terms that attain it. An argmin is similar.
+The simple reductions are sum, prod, max and min. A scatter supports only those four, and the same is true of a `reduce`
+node, which is a reduction inside an expression. So a logsumexp becomes `m + log(sum(exp(term - m)))`, where the shift
+`m` is the greatest term and keeps the exponentials from overflowing. An argmax becomes a max, and then a min over the
+positions of the terms that equal the max. An argmin is similar.
 """
 
 import math
@@ -16,19 +17,23 @@ NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms.
 
 
 class Folded(NamedTuple):
-    """The result of a simple reduction, as two expressions. They differ for a scatter."""
+    """The result of a simple reduction, as expressions for two places where it is used.
+
+    They differ if the result is a stored scatter. For `top[s[i]] max= x[i]`, a later reduction over `i` reads
+    `top[s[i]]`, but the expression for element `o` of the final output reads `top[o]`.
+    """
 
     inside: Node  # The result at the element that the current term goes to, for use in the term of another reduction.
     outside: Node  # The result at the current element of the output.
 
 
 def is_extreme(term: Node, extreme: Node) -> Node:
-    """Return the condition that `term` attains `extreme`, the result of a max or a min. A NaN term always does."""
+    """Return the condition that `term` equals `extreme`, the result of a max or a min, or that `term` is NaN."""
     return term.eq(extreme) | expr.apply("ne", term, term) if term.dtype.kind == "f" else term.eq(extreme)
 
 
 def _shift(top: Node) -> Node:
-    """Return the shift for a logsumexp whose greatest term is `top`. It is finite, and has no derivative."""
+    """Return the shift of a logsumexp: its greatest term `top`, or 0 if that is not finite. It has no derivative."""
     top = expr.apply("stop", top)
     return expr.select(expr.apply("abs", top) < math.inf, top, 0)
 
@@ -38,6 +43,7 @@ def residual(value: Node) -> Node | None:
 
     Return None unless `value` is a logsumexp in the form that `decompose` gives it.
     """
+    # Match `shift + log(sum)`, inside the select that `decompose` puts round it. `_shift` is a select of a `stop`.
     out = value.args[1] if value.op == "select" else value
     if out.op != "add" or out.args[0].op != "select" or out.args[0].args[1].op != "stop" or out.args[1].op != "log":
         return None
@@ -46,9 +52,10 @@ def residual(value: Node) -> Node | None:
 
 
 def decompose(op: str, term: Node, position: Node | None, fold: Callable[[str, Node], Folded]) -> Node:
-    """Return the reduction `op` of `term`, built from calls of `fold(op, term)` for simple reductions.
+    """Return the reduction `op` of `term`, as an expression of simple reductions.
 
-    `position` is the value of the reduced index, which only an argmin or an argmax needs.
+    The caller supplies `fold(op, term)`, which builds one simple reduction. `position` is the value of the reduced
+    index, which only an argmin or an argmax needs.
     """
     if op in expr.COMBINE:
         return fold(op, term).outside

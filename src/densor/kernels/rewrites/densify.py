@@ -1,28 +1,31 @@
 """Conversion of a scatter with affine subscripts into a dense reduction, by a change of variables.
 
+A comprehension `out[subscripts] op= term` is *dense* if each subscript is a different index (loop variable), and is
+otherwise a *scatter*. A subscript is *affine* if it is a constant plus integer multiples of indices.
+
 Each output axis gets a new index, and the equation `new index = subscript` is solved for one of the old indices:
 
     out[i + k] += term(i, k)    becomes    out[o] += 0 <= o - k < extent of i ? term(o - k, k) : 0
 
-If no old index has a coefficient of 1 or -1, all of them stay, and the equation itself becomes the mask. Either way,
-each old point of the box counts exactly once. A dense reduction computes each output element on its own, so it can be
-vectorised and split among threads without conflicting writes.
+If no old index has a coefficient of 1 or -1, all the old indices stay, and a term counts only where the equation holds.
+Either way, each term of the scatter counts exactly once. A dense reduction computes each output element on its own, so
+it can be vectorised and split among threads without conflicting writes.
 """
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
 
-# The dense form may have this many times the work of the scatter. Its extra terms are masked. The limit is a judgement,
-# not a measurement: it trades that wasted work against the slower code for a scatter.
+# The dense form may have up to this many times as many terms as the scatter has terms and output elements together. The
+# extra terms are masked. The limit was chosen by hand, and trades that wasted work against a scatter's slower code.
 MAX_GROWTH = 4
 
 
 def densify(comp: Comprehension, first_id: int) -> Comprehension:
     """Return a dense equivalent of `comp` if there is a cheap one, and otherwise `comp` itself.
 
-    The new output indices get ids from `first_id` on. So several results for one array have the same output indices,
-    and can be merged.
+    The new output indices get ids from `first_id` on. Scatters into one array that are densified with the same
+    `first_id` thus get the same ids, and can be merged.
     """
     if comp.num_terms == 0 or any(subscript.affine is None for subscript in comp.subscripts):
         return comp

@@ -1,15 +1,17 @@
 """Fusion: the choice of which steps of a program are stored, and which are recomputed inside their readers.
 
-This is producer-consumer fusion by inlining. A step is rewritten as a *formula*, an expression for one of its elements,
-in which any reduction is a `reduce` node. That formula then replaces every read of the step. Two kinds of step are
-inlined:
+This is producer-consumer fusion by inlining. A *step* computes one array, or *buffer*, whose number is its *slot* (see
+`ir/program.py`). To inline a step, it is rewritten as a *formula*, an expression for one of its elements, in which any
+reduction is a `reduce` node. That formula then replaces every read of the step. Two kinds of step are inlined:
 
 - A step whose result is far larger than the program's inputs and outputs, such as a matrix of pairwise distances. This
   repeats work, but keeps the memory linear.
-- A pointwise step whose elements are each read at most once on average. This saves a pass over memory.
+- A pointwise step (no reduction and no scatter) that is not an output, and whose elements are each read at most once on
+  average. This saves a pass over memory.
 
 A first pass, from the last step to the first, finds the steps that qualify. A second pass, from the first to the last,
-inlines those whose formulas are small enough. It also adds the residuals of logsumexps (see `residuals.py`).
+inlines a qualifying step if its formula is small enough. The second pass also compensates for the rounding errors of
+logsumexps, which are called *residuals* (see `residuals.py`).
 """
 
 import math
@@ -26,9 +28,11 @@ from densor.kernels.ir.rewrite import substitute, walk
 from densor.kernels.rewrites.composite import Folded, decompose, residual
 from densor.kernels.rewrites.residuals import compensated
 
-# These limits are judgements, not measurements. They trade memory against repeated work and compile time.
-LARGE = 4  # A buffer is large if it has over this many times the elements of the inputs and of an output together.
-# Even a large buffer is stored if inlining it would pass one of these limits.
+# These limits were chosen by hand, not measured. They trade memory against repeated work and compile time.
+# A buffer is large if it has over this many times as many elements as all the inputs plus the smallest output that
+# depends on the buffer.
+LARGE = 4
+# Even a large buffer is stored if inlining it would exceed one of these limits.
 MAX_DEPTH = 6  # The depth of the nested reductions in its formula.
 MAX_NODES = 4000  # The number of nodes in its formula.
 MAX_SCATTERED_TERMS = 256  # The number of terms that the formula of a scatter tests for each element.
@@ -64,7 +68,7 @@ class _Formula(NamedTuple):
 
 
 def _formula(comp: Comprehension) -> _Formula:
-    """Return the formula of `comp`. That of a scatter runs over all the terms, and masks those that go elsewhere."""
+    """Return the formula of `comp`. A scatter's formula reduces all the terms, and masks those for other elements."""
     axes = [plain or axis for plain, axis in zip(comp.plain_axes, axes_of(comp.shape), strict=True)]
     lands_here = expr.all_of(expr.same(s, expr.affine(axis)) for s, axis in zip(comp.subscripts, axes, strict=True))
 
@@ -96,7 +100,7 @@ def _cost(value: Node) -> _Cost:
 
 
 def _estimate(comp: Comprehension, costs: dict[int, _Cost]) -> _Cost:
-    """Estimate the cost of `comp` with the slots in `costs` inlined, assuming that they have no nodes in common."""
+    """Estimate the cost of `comp` with the slots in `costs` inlined, as if their formulas had no node in common."""
     outer = _cost(_formula(comp).value)
     parts = [costs[read.slot] for read in comp.reads if read.slot in costs]
     return _Cost(outer.nodes + sum(p.nodes for p in parts), outer.depth + max((p.depth for p in parts), default=0))
@@ -115,8 +119,8 @@ def _node_limits(program: Program) -> dict[int, int]:
     """Return the slots that are worth inlining, each with the greatest number of nodes that its formula may have."""
     input_size = sum(math.prod(buffer.shape) for buffer in program.inputs)
     outputs = {buffer.slot for buffer in program.outputs}
-    # This holds the size of the smallest output that depends on each slot. Comparing with that size means that a large
-    # output is also inlined into its readers, so `jit` can drop it if the caller ignores it.
+    # For each slot, this holds the size of the smallest other output that depends on it. An output is not compared with
+    # its own size, so a large one is inlined into its readers too, and `jit` can drop it if the caller ignores it.
     smallest: dict[int, float] = defaultdict(lambda: math.inf)
     num_reads: dict[int, int] = defaultdict(int)  # The total number of reads of the elements of each slot.
     limits = {}
@@ -150,7 +154,7 @@ def fuse(program: Program) -> FusedProgram:
         return len(program.buffers) + slot
 
     def residual_of(read: Node) -> Node | None:
-        """Return the rounding error of the element that `read` asks for, or None if that is not a logsumexp."""
+        """Return the rounding error of the element that `read` asks for, or None if no logsumexp computed it."""
         slot = read.slot
         if slot not in steps:
             return None
@@ -166,7 +170,8 @@ def fuse(program: Program) -> FusedProgram:
         if slot not in limits:
             continue
         formula, cost = _formula(steps[slot]), _estimate(comp, costs)
-        # Measure the formula only if the estimate fails. Measuring every step of a long chain takes quadratic time.
+        # Measure the formula only if the estimate is over the limit. In a long chain of steps, each formula contains
+        # all the earlier ones, so measuring every one would take quadratic time.
         if not cost.within(limits[slot]):
             cost = _cost(formula.value)
         if cost.within(limits[slot]):

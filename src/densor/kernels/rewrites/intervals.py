@@ -1,10 +1,13 @@
 """Interval arithmetic on the IR: expressions that bound an operation, given expressions that bound its arguments.
 
-Each bound applies the operation itself to the ends of the arguments' intervals. Rounding is monotone, so the result
-bounds the value that is computed in floating point, and no outward rounding is needed. Either both ends of an interval
-are NaN or neither is, and a NaN propagates to the result. So NaN ends mean that nothing is known.
+Each bound applies the operation itself to the ends of the arguments' intervals. Rounding never reverses the order of
+two numbers, so the result bounds the value that is computed in floating point, and no outward rounding is needed.
+Either both ends of an interval are NaN or neither is, and a NaN propagates to the result. So NaN ends mean that nothing
+is known. An infinite end can hide a NaN, as in 0 * [1, inf], so the caller must guard against infinities in the factors
+of a product.
 
-The operations `at_least` and `at_most` are a max and a min that only the native back ends have.
+The operations `at_least` and `at_most` are a max and a min that return their first argument if either is NaN. Only the
+`cpu` and `cuda` back ends have them.
 """
 
 import functools
@@ -43,7 +46,7 @@ def _magnitude(a: Interval) -> Interval:
 
 
 def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Node]], ...]:
-    """Return two lists of pairs of ends: those where a product or a quotient may be least, and may be greatest."""
+    """Return the pairs (end of `a`, end of `b`) at which `node` may be least, and those at which it may be greatest."""
     if node.args[0] is node.args[1] and node.op != "div":
         return tuple([(end, end)] for end in _magnitude(a))
     if b.low.op == "const":
@@ -54,7 +57,7 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
 
 
 def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval | None:
-    """Return the interval of a product, a quotient or a fused multiply-add. A divisor must be known exactly."""
+    """Return the interval of a product, a quotient or a fused multiply-add, or None if the divisor's ends differ."""
     if node.op == "div" and b.low is not b.high:
         return None
     lows, highs = _corners(node, a, b)
@@ -62,8 +65,8 @@ def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interva
     high = _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs)
     if node.args[0] is node.args[1] and node.op != "div":
         return Interval(low, high)
-    # The interior of an interval can give 0 / 0 or 0 * inf although its ends do not. So add a term that is NaN if the
-    # divisor is 0 or a factor is infinite, and that is 0 otherwise.
+    # The interior of an interval can give 0 / 0 or 0 * inf although its ends do not. So add a value to both bounds that
+    # is NaN if the divisor is 0 or if an exactly known factor is infinite, and that is 0 otherwise.
     zero = expr.const(0, node.dtype)
     operands = [b] if node.op == "div" else [a, b]
     risky = [x.low for x in operands if x.low is x.high and not _is_finite_nonzero_constant(x.low)]
@@ -86,7 +89,7 @@ def _increasing_or_nan(node: Node, a: Interval) -> Interval:
     return Interval(low, apply("max", low, high))
 
 
-# A rule takes a node and the interval of each of its arguments. It returns the node's interval, or None if it cannot.
+# A rule takes a node and the interval of each of its arguments. It returns the node's interval, or None if unknown.
 RULES: dict[str, Callable[..., Interval | None]] = {
     **dict.fromkeys(("add", "min", "max", "exp"), _increasing),
     **dict.fromkeys(("sqrt", "log", "log1p"), _increasing_or_nan),

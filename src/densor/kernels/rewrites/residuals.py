@@ -1,14 +1,14 @@
-"""Compensation for the rounding error of a logsumexp, where a later step subtracts it from its own terms.
+"""Compensation for the rounding error of a logsumexp, where the logsumexp is later subtracted from its terms.
 
 A softmax is written `z[i] = logsumexp(s[i, j] for j)` and then `exp(s[i, j] - z[i])`. The result `z` is the greatest
 term plus the logarithm of a sum, rounded. If two terms are both 1e8 in float32, `z` is 1e8 too: `log 2` is lost, each
 weight is 1, and a weighted mean comes out twice too large.
 
 So `z` is treated as an unevaluated sum `z + r` of two floats, as in compensated summation, where the *residual* `r` is
-the rounding error of `z`. A sum that has `z` among its addends is computed as written, so that the large parts cancel
-exactly, and `r` is added last: `exp((s - z) - r)`. That is the same number in exact arithmetic, whatever the other
-addends are, so nothing has to be proved about them. The residual has no derivative, since the derivative of `z` is
-already that of the exact value.
+the rounding error of `z`. A sum or a difference that contains `z` is computed as written, so that the large parts
+cancel exactly, and `r` is added last, with the sign that `z` has: `exp((s - z) - r)`. In exact arithmetic `r` is 0, so
+the rewrite is valid whatever the other addends are, and need not prove that they are the terms of `z`. The residual is
+treated as a constant in derivatives, since the derivative of `z` is already that of the exact value.
 """
 
 import math
@@ -20,7 +20,7 @@ from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.rewrite import rebuild, walk
 
-# One sum carries at most this many residuals, so that the rewrite takes linear time. The limit is a judgement.
+# One sum carries at most this many residuals, so that the rewrite takes linear time. The limit was chosen by hand.
 _MAX_PENDING = 4
 
 
@@ -29,7 +29,7 @@ class _Sum(NamedTuple):
 
     value: Node
     pending: tuple[tuple[int, Node], ...] = ()  # Pairs of a sign, 1 or -1, and a residual.
-    # Whether anything was added to the logsumexp. If not, adding the residual would only round it away again.
+    # Whether `value` adds anything to the logsumexp. If not, the residual is dropped: `z + r` would round back to `z`.
     is_sum: bool = False
 
     def completed(self) -> Node:
@@ -47,8 +47,8 @@ def _add(op: str, a: _Sum, b: _Sum) -> _Sum:
     """Return the sum or the difference of two expressions, of which at least one has a pending residual."""
     if op == "sub":
         return _Sum(a.value - b.value, a.pending + b.negated_residuals(), is_sum=True)
-    # Write `term + z` as `term - (-z)`. Back ends fuse a product into a sum but not into a difference, and the term
-    # must round as it did inside the logsumexp.
+    # Write `term + z` as `term - (-z)`. If `term` is a product, back ends would turn the sum, but not the difference,
+    # into a fused multiply-add. The product would then be left unrounded, whereas it was rounded inside the logsumexp.
     term, logsumexp = (a, b) if b.pending else (b, a)
     return _Sum(term.value - -logsumexp.value, a.pending + b.pending, is_sum=True)
 
@@ -65,8 +65,8 @@ def compensated(comp: Comprehension, residual_of: Callable[[Node], Node | None])
     for node in walk(comp.term):
         args = [sums[arg] for arg in node.args]
         has_pending = any(arg.pending for arg in args)
-        # Each pass of a separable convolution adds the previous pass's logsumexp to its terms. Nothing cancels in such
-        # a sum, so it is left alone.
+        # A logsumexp may add an earlier logsumexp to its terms, as each pass of a separable convolution in the log
+        # domain does. Nothing cancels in that addition, so it gets no residual of its own.
         is_chained = comp.op == "logsumexp" and node is comp.term and node.op == "add"
         is_chained = is_chained and all(sign > 0 for arg in args for sign, _ in arg.pending)
         if node in residuals:
@@ -84,7 +84,7 @@ def compensated(comp: Comprehension, residual_of: Callable[[Node], Node | None])
 
 
 def _is_checked_read(node: Node) -> bool:
-    """Return whether `node` is `in range ? read : NaN`, which is how a front end writes a gather of floats."""
+    """Return whether `node` is `in range ? read : NaN`, a front end's form for a data-dependent subscript."""
     if node.op != "select" or node.dtype.kind != "f":
         return False
     return node.args[1].op == "read" and node.args[2] is expr.const(math.nan, node.dtype)

@@ -1,15 +1,16 @@
 """Forward-mode automatic differentiation, which is the rule for `jax.jvp`.
 
-A *tangent* is a directional derivative. `term_tangent` finds the tangent of a comprehension's term by the chain rule,
-from the table `PARTIALS`. `tangent` then differentiates the reduction. The tangent of every reduction is a weighted sum
+A comprehension computes `out[subscripts] op= term`, where the *term* is a scalar expression and `op` is a reduction. A
+*tangent* is a directional derivative. `term_tangent` finds the tangent of the term by the chain rule, from the table
+`PARTIALS`. The function `tangent` then differentiates the reduction. The tangent of every reduction is a weighted sum
 of the tangents of its terms, in which the weight of a term is:
 
 - 1, in a sum;
 - `exp(term - out)`, in a logsumexp;
-- 1 / (the number of ties) if the term attains the result and otherwise 0, in a max or a min;
+- 1 / (the number of ties) if the term equals the result and otherwise 0, in a max or a min;
 - the product of all the other terms, in a product.
 
-That sum is a comprehension over the same box. It recomputes the terms, so nothing as large as the box is ever stored.
+That sum is a comprehension with the same loops as the original. It recomputes the terms instead of storing them.
 """
 
 import functools
@@ -25,15 +26,18 @@ from densor.kernels.ir.expr import Node, apply, select
 from densor.kernels.ir.rewrite import next_id, renamed, substitute
 from densor.kernels.rewrites.composite import is_extreme
 
-# In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes every
-# derivative exact at zero factors, but takes quadratic time. The limit is a judgement, not a measurement.
+# In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes
+# derivatives of every order exact where factors are 0, but takes quadratic time. The limit was chosen by hand.
 SHORT_PRODUCT = 16
 
 
 def _min_or_max(t: Node, y: Node, a: Node, b: Node) -> Node:
-    """Return the contribution of `a` to the tangent: all of `t` if `a` wins, half at a tie, and nothing if it loses."""
-    half = select(a.eq(b), expr.const(0.5, t.dtype), 1)
-    return select(a.eq(y) | apply("ne", y, y), t * half, 0)
+    """Return the contribution of `a` to the tangent of `y`, which is the min or the max of `a` and `b`.
+
+    It is half of `t` at a tie. Otherwise it is `t` if `y` is `a` or NaN, and 0 if not.
+    """
+    fraction = select(a.eq(b), expr.const(0.5, t.dtype), 1)
+    return select(a.eq(y) | apply("ne", y, y), t * fraction, 0)
 
 
 def _logaddexp(t: Node, y: Node, a: Node, b: Node) -> Node:
@@ -55,8 +59,8 @@ def _tanh(t: Node, y: Node, a: Node) -> Node:
 
 # Each elementwise operation has one rule for each of its arguments, or None where the derivative is 0. A rule takes the
 # tangent `t` of that argument, the operation's result `y` and all its arguments, and returns the argument's
-# contribution to the tangent of `y`. It may use only operations that every back end has, so that a derivative runs on
-# the same back end as its function, and recomputes exactly the same terms.
+# contribution to the tangent of `y`. A rule may use only operations that every back end has. Then a derivative runs on
+# the same back end as the original kernel, and so recomputes its terms with the same rounding.
 PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "add": (lambda t, *_: t, lambda t, *_: t),
     "sub": (lambda t, *_: t, lambda t, *_: -t),
@@ -92,14 +96,15 @@ class _Reduction(NamedTuple):
     """What the rules below need to know of a reduction, whether it is a whole comprehension or a `reduce` node."""
 
     term: Node
-    indices: tuple[Index, ...] | None  # The reduced indices, or None for a scatter.
+    indices: tuple[Index, ...] | None  # The reduced indices, or None for a scatter (see `Comprehension`).
     result: Node
-    # `fold(op, term, then)` returns another reduction over the same range. The optional `then` maps its result.
+    # `fold(op, term, then)` returns an expression for the reduction `op` of another `term`, over the same indices. The
+    # optional function `then` is applied to the result of that reduction.
     fold: Callable[..., Node]
 
 
 def _extreme(r: _Reduction, t: Node) -> Node:
-    """Weight the tangent of a term of a max or a min. The terms that attain the result get equal weights."""
+    """Weight the tangent of a term of a max or a min. The terms that equal the result get equal weights."""
     attains = is_extreme(r.term, r.result)
     weight = r.fold("sum", expr.cast(attains, t.dtype), lambda ties: 1 / ties)
     return select(attains, t * weight, 0)
@@ -108,24 +113,26 @@ def _extreme(r: _Reduction, t: Node) -> Node:
 def _product(r: _Reduction, t: Node) -> Node:
     """Weight the tangent of a factor by the product of all the other factors.
 
-    In a long product that weight is the result divided by the factor. Zero factors are counted and treated separately.
+    In a long product or a scatter, that weight is the result divided by the factor. A zero factor cannot be divided by,
+    so its weight is the product of the nonzero factors times the product of the other zeros.
     """
     if r.indices is not None and volume(r.indices) <= SHORT_PRODUCT:
         others, values = renamed(r.indices, next_id([r.term, r.result, t], r.indices))
-        itself = expr.all_of(expr.same(expr.affine(index), values[index]) for index in r.indices)
-        return t * expr.reduce("prod", others, select(~itself, substitute(r.term, values), 1))
+        is_this_factor = expr.all_of(expr.same(expr.affine(index), values[index]) for index in r.indices)
+        return t * expr.reduce("prod", others, select(~is_this_factor, substitute(r.term, values), 1))
     zero = r.term.eq(0)
     count = r.fold("sum", expr.cast(zero, expr.I32))
-    zeros = r.fold("sum", select(zero, r.term, 0))  # This is 0, but has the derivative of the zero factors.
-    # With three zeros or more, the product of the other zeros has a first derivative of 0, and so has this power.
-    # Its second derivative is infinite, so the product's third derivative comes out as not finite instead of wrong.
+    zeros = r.fold("sum", select(zero, r.term, 0))  # This is 0, but its tangent is the sum of the zeros' tangents.
+    # With two zeros, the other zero is `zeros - r.term`. With three or more, the product of the other zeros is 0 and
+    # has a first derivative of 0. `flat`, which is `zeros ** 1.5`, stands in for it because it has both properties. The
+    # second derivative of `flat` is infinite, so the product's third derivative is inf or NaN, not silently wrong.
     flat = r.fold("sum", select(zero, r.term, 0), lambda total: apply("pow", total, expr.const(1.5, t.dtype)))
     other_zeros = select(count > 1, select(count > 2, flat, zeros - r.term), 1)
     nonzero = r.fold("prod", select(~zero, r.term, 1))
     return t * select(zero, nonzero * other_zeros, r.result / r.term)
 
 
-# For each reduction, a function from the reduction and the tangent of a term to that tangent times its weight.
+# Each function takes a reduction and the tangent of one of its terms, and returns that tangent times the term's weight.
 _WEIGHTED: dict[str, Callable[[_Reduction, Node], Node]] = {
     "sum": lambda r, t: t,
     "logsumexp": lambda r, t: t * apply("softmax_weight", r.term, r.result),
@@ -136,7 +143,7 @@ _WEIGHTED: dict[str, Callable[[_Reduction, Node], Node]] = {
 
 
 def _reduce_tangent(node: Node, t: Node) -> Node:
-    """Return the tangent of a `reduce` node, given the tangent `t` of its term."""
+    """Return the tangent of a `reduce` node, a reduction inside an expression, given the tangent `t` of its term."""
     indices = node.indices
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] = lambda x: x) -> Node:
@@ -163,28 +170,29 @@ def _node_tangent(node: Node, tangents: list[Node | None]) -> Node | None:
     return functools.reduce(operator.add, parts) if parts else None
 
 
-def term_tangent(comp: Comprehension, slots: Mapping[int, int]) -> Node | None:
+def term_tangent(comp: Comprehension, tangent_slots: Mapping[int, int]) -> Node | None:
     """Return the tangent of the term of `comp`, or None if it is zero.
 
-    `slots` maps the slot of each operand that has a nonzero tangent to the slot that holds that tangent.
+    Operands are named by numbers, their *slots*. `tangent_slots` maps the slot of each operand that has a nonzero
+    tangent to the slot that holds that tangent.
     """
     known: dict[Node, Node | None] = {}
     for node in comp.nodes:
         if node.dtype.kind != "f":
             continue
-        if node.op == "read" and node.slot in slots:
-            known[node] = expr.read(slots[node.slot], node.shape, node.dtype, node.args)
+        if node.op == "read" and node.slot in tangent_slots:
+            known[node] = expr.read(tangent_slots[node.slot], node.shape, node.dtype, node.args)
         elif any(tangents := [known.get(arg) for arg in node.args]):
             known[node] = _node_tangent(node, tangents)
     return known.get(comp.term)
 
 
-def tangent(comp: Comprehension, t: Node, output: int, store: Callable[[Comprehension], int]) -> Comprehension:
+def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Comprehension], int]) -> Comprehension:
     """Return the comprehension that computes the tangent of `comp`.
 
-    `t` is the tangent of its term, and `output` is the slot of its result. `store` computes an auxiliary comprehension,
-    such as the count of ties, and returns the slot that holds it. For a logsumexp, the caller must still multiply the
-    result by the correction that `primitive.bind` describes.
+    `t` is the tangent of its term, and `out_slot` is the slot that holds the result of `comp`. `store` computes an
+    auxiliary comprehension, such as the count of ties, and returns the slot that holds it. For a logsumexp, the caller
+    must still multiply the computed tangent by the correction that `primitive.bind` describes.
     """
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] | None = None) -> Node:
@@ -195,5 +203,5 @@ def tangent(comp: Comprehension, t: Node, output: int, store: Callable[[Comprehe
             slot = store(Comprehension.over(axes, then(element)))
         return comp.read_back(slot, term.dtype)
 
-    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(output, t.dtype), fold)
+    reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(out_slot, t.dtype), fold)
     return comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))

@@ -1,12 +1,17 @@
 """Transposition of linear comprehensions, from which JAX builds reverse-mode differentiation.
 
-The comprehension must be a sum whose term is linear in some operands, as every tangent is. The *cotangent* of the
-output is propagated backwards through the term, as in backpropagation, until it reaches the reads of those operands.
-The transpose of reading `x[subscripts]` is adding into `x[subscripts]`, so each read gives a scatter over the box:
+A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of values of its loop
+variables (indices). Its *term* is a scalar expression, which names each operand by a number, the operand's *slot*.
+
+To be transposed, a comprehension must be a sum whose term is linear in some operands. Every derivative that forward
+mode builds (see `tangent.py`) is such a sum. The *cotangent* of the output, which is the gradient that reverse mode
+carries, is propagated backwards through the term until it reaches the reads of those operands. The transpose of reading
+`x[subscripts]` is adding into `x[subscripts]`, so each read gives a scatter over the box:
 
     y[i] += w[k] * x[i + k]    becomes    x_cotangent[i + k] += w[k] * y_cotangent[i]
 
-`densify` then turns each scatter into a dense reduction where that is cheap.
+Where it is cheap to do so, `densify` then rewrites each scatter as a *dense* comprehension, in which each output
+subscript is a different index, so that each output element is computed on its own.
 """
 
 import functools
@@ -23,12 +28,12 @@ from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.rewrite import next_id, renamed, substitute, walk
 from densor.kernels.rewrites.densify import densify
 
-# An adjoint keeps this many factors apart, so that they can be reordered. Beyond that they are multiplied together,
-# which keeps the time to transpose linear in the size of the term. The limit is a judgement, not a measurement.
+# A cotangent holds up to this many factors as a tuple, so that `value` can reorder them. A full tuple is collapsed into
+# one product, which keeps the time to transpose proportional to the size of the term. The limit was chosen by hand.
 _MAX_FACTORS = 8
 
 
-class _Adjoint(NamedTuple):
+class _Cotangent(NamedTuple):
     """The cotangent of one node. It is the product of `factors` where `guard` holds, and 0 elsewhere.
 
     The guard is applied last, after every factor, so that a branch that is not taken cannot give 0 * NaN.
@@ -39,21 +44,25 @@ class _Adjoint(NamedTuple):
 
     @property
     def value(self) -> Node:
-        """The product, with the factors that vary least first, so that a back end can hoist them out of its loops."""
+        """The product of the factors, without the guard.
+
+        The factors are sorted by the number of points in the box of their indices. So constants are multiplied first,
+        and a back end can hoist a partial product out of the loops that it does not depend on.
+        """
         return functools.reduce(operator.mul, sorted(self.factors, key=lambda factor: volume(factor.free)))
 
-    def times(self, factor: Node) -> "_Adjoint":
+    def times(self, factor: Node) -> "_Cotangent":
         kept = self.factors if len(self.factors) < _MAX_FACTORS else [self.value]
-        return _Adjoint(self.guard, (*kept, factor))
+        return _Cotangent(self.guard, (*kept, factor))
 
     def masked(self) -> Node:
-        """Return the adjoint as one expression, with the guard applied."""
+        """Return the cotangent as one expression, with the guard applied."""
         return expr.select(self.guard, self.value, 0)
 
-    def plus(self, other: "_Adjoint") -> "_Adjoint":
+    def plus(self, other: "_Cotangent") -> "_Cotangent":
         if self.guard is other.guard:
-            return _Adjoint(self.guard, (self.value + other.value,))
-        return _Adjoint(self.guard | other.guard, (self.masked() + other.masked(),))
+            return _Cotangent(self.guard, (self.value + other.value,))
+        return _Cotangent(self.guard | other.guard, (self.masked() + other.masked(),))
 
 
 def _not_linear() -> ProgramError:
@@ -62,73 +71,79 @@ def _not_linear() -> ProgramError:
     )
 
 
-def _pull_back(node: Node, adjoint: _Adjoint, linear: list[bool]) -> list[_Adjoint]:
-    """Return the adjoint of each argument of `node`, given the adjoint of `node`.
+def _pull_back(node: Node, cotangent: _Cotangent, is_dependent: list[bool]) -> list[_Cotangent]:
+    """Return the cotangent of each argument of `node`, given the cotangent of `node`.
 
-    `linear` says which arguments depend on the operands being transposed. The caller ignores the others' adjoints.
+    `is_dependent` says which arguments depend on the operands being transposed. The cotangent that is returned for any
+    other argument is meaningless, and the caller ignores it.
     """
-    guard, factors = adjoint
+    guard, factors = cotangent
     first, last = node.args[0], node.args[-1]
-    match node.op, linear:
+    match node.op, is_dependent:
         case "select", [False, _, _]:
-            return [adjoint, _Adjoint(guard & first, factors), _Adjoint(guard & ~first, factors)]
+            return [cotangent, _Cotangent(guard & first, factors), _Cotangent(guard & ~first, factors)]
         case "add", _:
-            return [adjoint, adjoint]
+            return [cotangent, cotangent]
         case "sub" | "neg", _:
-            negated = adjoint.times(expr.const(-1, node.dtype))
-            return [adjoint, negated] if node.op == "sub" else [negated]
+            negated = cotangent.times(expr.const(-1, node.dtype))
+            return [cotangent, negated] if node.op == "sub" else [negated]
         case "cast", _ if first.dtype.kind == node.dtype.kind:
-            return [_Adjoint(guard, (expr.cast(adjoint.value, first.dtype),))]
+            return [_Cotangent(guard, (expr.cast(cotangent.value, first.dtype),))]
         case "mul", [True, False] | [False, True]:
-            return [adjoint.times(last), adjoint.times(first)]
+            return [cotangent.times(last), cotangent.times(first)]
         case "div", [True, False]:
-            return [_Adjoint(guard, (adjoint.value / last,)), adjoint]
+            return [_Cotangent(guard, (cotangent.value / last,)), cotangent]
     raise _not_linear()
 
 
-def _linear_reads(
-    term: Node, adjoint: _Adjoint, box: tuple[Index, ...], slots: Collection[int]
-) -> Iterator[tuple[Node, _Adjoint, tuple[Index, ...]]]:
-    """Yield each read of `slots` in `term`, with its adjoint and its box.
+def _backpropagate(
+    term: Node, cotangent: _Cotangent, box: tuple[Index, ...], slots: Collection[int]
+) -> Iterator[tuple[Node, _Cotangent, tuple[Index, ...]]]:
+    """Given the cotangent of `term`, yield each read of `slots` in it, with that read's cotangent and box.
 
     A read's box is `box`, extended by the indices of the nested sums that enclose the read.
     """
-    linear: set[Node] = set()
+    dependent: set[Node] = set()
     for node in walk(term):
-        if (node.op == "read" and node.slot in slots) or not linear.isdisjoint(node.args):
-            linear.add(node)
-    adjoints = {term: adjoint}
-    order = postorder(linear & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in linear])
+        if (node.op == "read" and node.slot in slots) or not dependent.isdisjoint(node.args):
+            dependent.add(node)
+    cotangents = {term: cotangent}
+    order = postorder(dependent & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in dependent])
     for node in reversed(order):
-        adjoint = adjoints[node]
-        if node.op == "read" and linear.isdisjoint(node.args):
-            yield node, adjoint, box
+        cotangent = cotangents[node]
+        if node.op == "read" and dependent.isdisjoint(node.args):
+            yield node, cotangent, box
         elif node.op == "reduce" and node.reduction == "sum":
-            inner, values = renamed(node.indices, next_id([node, adjoint.guard, *adjoint.factors], box))
-            yield from _linear_reads(substitute(node.args[0], values), adjoint, (*box, *inner), slots)
+            inner, values = renamed(node.indices, next_id([node, cotangent.guard, *cotangent.factors], box))
+            yield from _backpropagate(substitute(node.args[0], values), cotangent, (*box, *inner), slots)
         else:
-            parts = _pull_back(node, adjoint, [arg in linear for arg in node.args])
+            parts = _pull_back(node, cotangent, [arg in dependent for arg in node.args])
             for arg, part in zip(node.args, parts, strict=True):
-                if arg in linear:
-                    adjoints[arg] = adjoints[arg].plus(part) if arg in adjoints else part
+                if arg in dependent:
+                    cotangents[arg] = cotangents[arg].plus(part) if arg in cotangents else part
 
 
-def transpose(comp: Comprehension, slots: Collection[int], cotangent: int) -> dict[int, list[Comprehension]]:
-    """Return, for each of `slots`, comprehensions whose sum is the cotangent of that operand.
+def transpose(comp: Comprehension, slots: Collection[int], cotangent_slot: int) -> dict[int, list[Comprehension]]:
+    """Return, for each operand in `slots`, comprehensions whose results add up to the cotangent of that operand.
 
-    `cotangent` is the slot that holds the cotangent of the output. Raise a `ProgramError` if `comp` is not linear.
+    `cotangent_slot` holds the cotangent of the output. Raise a `ProgramError` if `comp` is not a sum, or if it applies
+    a nonlinear operation to those operands. An addend that does not depend on them, such as the 1 in `x[i] + 1`, is
+    ignored and raises no error.
     """
     if comp.op != "sum":
         raise _not_linear()
-    seed = _Adjoint(expr.in_range(comp.subscripts, comp.shape), (comp.read_back(cotangent, comp.dtype),))
+    seed = _Cotangent(expr.in_range(comp.subscripts, comp.shape), (comp.read_back(cotangent_slot, comp.dtype),))
     scatters: dict[int, list[Comprehension]] = {slot: [] for slot in slots}
-    for read, adjoint, box in _linear_reads(comp.term, seed, comp.indices, slots):
-        scatters[read.slot].append(Comprehension("sum", read.shape, read.args, box, adjoint.masked()))
+    for read, cotangent, box in _backpropagate(comp.term, seed, comp.indices, slots):
+        scatters[read.slot].append(Comprehension("sum", read.shape, read.args, box, cotangent.masked()))
     return {slot: _merge(parts) for slot, parts in scatters.items()}
 
 
 def _merge(parts: list[Comprehension]) -> list[Comprehension]:
-    """Densify `parts`, and add up the terms of those that run over the same box, as the parts of a stencil do."""
+    """Densify `parts`, and merge those that write the same elements and reduce the same indices, by adding their terms.
+
+    For example, the two reads in `y[i] = x[i - 1] + x[i + 1]` then give one kernel instead of two.
+    """
     first_id = max((part.next_id for part in parts), default=0)
     merged: dict[tuple, Comprehension] = {}
     for part in parts:

@@ -1,4 +1,4 @@
-"""Reductions that are accumulated one tile at a time.
+"""Reductions that are accumulated one tile at a time. A tile is an array of terms, as `tiles.py` computes them.
 
 Each class defines the *state* of a reduction, which is a tuple of accumulators. `start` makes the state for no terms,
 `fold` adds a tile of terms to a state, `merge` combines several states, and `outputs` turns a state into the results.
@@ -14,7 +14,7 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
 
 State = tuple[Array, ...]
-_UNATTAINED = np.iinfo(np.int32).max  # The position of a term that does not attain the extreme.
+_UNATTAINED = np.iinfo(np.int32).max  # This replaces the position of a term that is not the min or the max.
 
 
 def accumulator_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
@@ -31,7 +31,8 @@ def filled(op: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
 def over_axes(op: str, terms: Array, axes: tuple[int, ...]) -> Array:
     """Reduce `terms` over `axes` by a sum, a product, a max or a min.
 
-    On the CPU, XLA's own max and min can drop a NaN, and can be wrong for 8-bit integers. This avoids both faults.
+    On the CPU, XLA's own max and min can drop a NaN, and can be wrong for 8-bit integers. So NaNs are looked for
+    separately, and 8-bit integers are reduced as int32.
     """
     reduce = getattr(jnp, op)
     if op in ("sum", "prod"):
@@ -57,13 +58,13 @@ class Fold:
         return (filled(self.op, shape, self.wide),)
 
     def fold(self, state: State, terms: Array, positions: Array) -> State:
-        """Add a tile of terms to `state`. `positions` holds each term's value of the reduced index."""
+        """Add a tile of terms to `state`. `positions` holds the value of the reduced index at each term."""
         (total,) = state
         return (OPS[expr.COMBINE[self.op]](total, over_axes(self.op, terms.astype(self.wide), self.axes)),)
 
     def merge(self, parts: State) -> State:
-        """Combine several states into one. They are stacked along `axes`, as the terms of a tile are."""
-        # The last part holds the positions of an argmin or an argmax. The other reductions ignore positions.
+        """Combine several states into one. Each array of `parts` stacks one accumulator of them all along `axes`."""
+        # The last accumulator of an argmin or an argmax holds positions. The other reductions ignore positions.
         return self.fold(self.start(()), parts[0], parts[-1])
 
     def outputs(self, state: State) -> list[Array]:
@@ -100,7 +101,7 @@ class LogSumExp(Fold):
 
 
 class ArgExtreme(Fold):
-    """An argmin or an argmax. The state is the extreme so far, and the first position that attains it."""
+    """An argmin or an argmax. The state is the extreme so far, and the first position at which it occurs."""
 
     def start(self, shape: tuple[int, ...]) -> State:
         return filled(self.op, shape, self.dtype), jnp.full(shape, _UNATTAINED, jnp.int32)
@@ -120,5 +121,5 @@ class ArgExtreme(Fold):
 
 
 def fold_for(comp: Comprehension, axes: tuple[int, ...]) -> Fold:
-    """Return the accumulator for the reduction of `comp`, for tiles whose reduced axes are `axes`."""
+    """Return the `Fold` for the reduction of `comp`, for tiles whose reduced axes are `axes`."""
     return {"logsumexp": LogSumExp, "argmin": ArgExtreme, "argmax": ArgExtreme}.get(comp.op, Fold)(comp, axes)

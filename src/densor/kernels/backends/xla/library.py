@@ -1,6 +1,8 @@
 """Matrix products and unpadded convolutions, which are recognised by their subscripts and handed to XLA's routines.
 
-Both are dense sums of a product of two reads. `match` gives each index a role, such as batch, row, column or depth. The
+Both have the form `out[indices] += a[...] * b[...]`, where the indices are loop variables. `match` gives each index a
+role. In a matrix product the roles are batch, row, column and depth, which is the dimension that is summed over. In a
+convolution they are batch, input channel, filter, output position and tap, which is the position within a filter. The
 operands are then transposed and reshaped so that the indices of each role form one axis, as XLA's routines expect.
 `Product` and `Convolution` implement `dispatch.Route`.
 """
@@ -18,17 +20,17 @@ from densor.kernels.ir.comprehension import Comprehension, spanning_index
 from densor.kernels.ir.expr import Node
 
 _PRECISION = lax.Precision.HIGHEST
-# These two limits are judgements, not measurements.
+# These two limits were chosen by hand, not measured.
 MIN_SIDE = 8  # A product with fewer rows or columns is limited by memory bandwidth, and gains nothing from a library.
 MAX_DEPTH = 1 << 16  # The routines accumulate in the operands' type, so a longer sum would lose too much accuracy.
-# On a CPU, `backend="auto"` prefers the routines to native code from these sizes on. The first was set while the native
-# scheduler was being tuned, and the second is a judgement. No timings are recorded for either.
-_LARGE_SIDE = 384
-_MANY_CHANNELS = 64
+# On a CPU, `backend="auto"` prefers XLA's routines to the `cpu` back end from these sizes on. No timings are recorded
+# for either size.
+_LARGE_SIDE = 384  # For the rows, the columns and the depth of a product.
+_MANY_CHANNELS = 64  # For the input channels and the filters of a convolution.
 
 
 def _plain_indices(read: Node) -> list[Index] | None:
-    """Return the index of each axis of `read`, or None unless a different index spans each axis."""
+    """Return the subscripts of `read` if they are distinct indices that each run over a whole axis, or else None."""
     indices = [index for pair in zip(read.args, read.shape, strict=True) if (index := spanning_index(*pair))]
     return indices if len(set(indices)) == len(read.args) else None
 
@@ -45,7 +47,7 @@ def _ungrouped(array: Array, indices: list[Index], wanted: Sequence[Index]) -> A
 
 @dataclass
 class Product:
-    """A batched matrix product. `left` and `right` are the indices of the axes of its two operands."""
+    """A batched matrix product. `left` and `right` are the indices that subscript its two operands."""
 
     comp: Comprehension
     left: list[Index]
@@ -66,8 +68,8 @@ class Product:
         left, right = (operands[read.slot] for read in self.comp.term.args)
         left = _grouped(left, self.left, [self.batch, self.rows, self.depth])
         right = _grouped(right, self.right, [self.batch, self.depth, self.columns])
-        # The barriers keep XLA from folding a transpose into the product. On the CPU it would then pick a routine whose
-        # rounding depends on the number of threads.
+        # The barriers keep XLA from folding a transpose into the product. If it did that on the CPU, it would pick a
+        # routine whose rounding depends on the number of threads.
         out = jnp.matmul(*lax.optimization_barrier([left, right]), precision=_PRECISION)
         return [_ungrouped(lax.optimization_barrier(out), [*self.batch, *self.rows, *self.columns], self.comp.axes)]
 
@@ -96,7 +98,7 @@ class Convolution:
     image: Node
     weights: Node
     spatial: list[_SpatialAxis]
-    plain: dict[Index, int]  # The index that spans each other axis of the image, with the number of that axis.
+    plain: dict[Index, int]  # The indices of the image's non-spatial axes, each with the number of its axis.
     scratch_bytes = 0
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def _total(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+def _zero_safe(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     """Return a version of an integer division or remainder that gives 0 for a divisor of 0."""
     return lambda a, b: jnp.where(b == 0, 0, divide(a, b))
 
@@ -27,7 +27,7 @@ def _exp(x: Array) -> Array:
 
 
 def rounded(x: Array) -> Array:
-    """Return `x` in a form that XLA cannot fuse into a multiply-add with the addition that follows.
+    """Return `x` behind a select, so that XLA must round it and cannot fuse it into a multiply-add.
 
     XLA fuses multiplications and additions differently in different kernels, but the derivative of a max or of a
     logsumexp must recompute exactly the terms that the reduction saw.
@@ -38,7 +38,7 @@ def rounded(x: Array) -> Array:
 # `stop` returns its argument, and has no derivative, like `lax.stop_gradient`.
 OPS: dict[str, Callable[..., Array]] = {
     "add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide, "neg": jnp.negative,
-    "floordiv": _total(jnp.floor_divide), "mod": _total(jnp.mod), "min": jnp.minimum, "max": jnp.maximum,
+    "floordiv": _zero_safe(jnp.floor_divide), "mod": _zero_safe(jnp.mod), "min": jnp.minimum, "max": jnp.maximum,
     "lt": jnp.less, "le": jnp.less_equal, "eq": jnp.equal, "ne": jnp.not_equal,
     "and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not, "select": jnp.where,
     "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": _exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,

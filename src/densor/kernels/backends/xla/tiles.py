@@ -1,8 +1,9 @@
 """Any comprehension as JAX operations, by loop tiling.
 
-The box is cut into *tiles*, which are smaller boxes of one shape, and `lax.fori_loop` walks over them. Within a tile,
-each node of the term becomes one array operation on broadcast arrays. No intermediate array is larger than a tile, so
-the memory is bounded whatever XLA chooses to fuse.
+A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of values of its loop
+variables (indices). The box is cut into *tiles*, which are smaller boxes of one shape, and `lax.fori_loop` walks over
+them. Within a tile, each node of the term becomes one array operation on broadcast arrays. Those arrays are no larger
+than a tile, so the memory is bounded whatever XLA chooses to fuse.
 
 `Tile` evaluates expressions on one tile, and `Tiled` runs the loops.
 """
@@ -29,12 +30,13 @@ from densor.kernels.ir.graph import postorder
 Carry = TypeVar("Carry")
 Integer = int | Array  # An integer is traced if it depends on the counter of a loop.
 
-# A tile has at most this many points. The sizes are judgements, not measurements: a larger tile needs more memory, and
+# A tile has at most this many points. The sizes were chosen by hand, not measured: a larger tile needs more memory, and
 # a smaller one spends more of its time on the loop's overhead.
 TILE_POINTS = {"cpu": 1 << 18, "cuda": 1 << 24, "gpu": 1 << 24, "tpu": 1 << 22}
-_UNROLLED = 8  # A nested reduction of up to this many terms is written out. The limit is a judgement.
-# These operations never end in a multiplication that XLA could fuse with the addition that follows. Any other may, once
-# XLA has expanded it. So may a read, since XLA can fuse the code that computes an operand into its reader.
+_UNROLLED = 8  # A nested reduction of up to this many terms is unrolled. The limit was chosen by hand.
+# These operations never end in a multiplication that XLA could fuse with the addition that follows. Any other operation
+# may end in one, once XLA has expanded it into simpler ones. A read may too, since XLA can fuse the code that computes
+# an operand into its reader.
 _NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "softmax_weight"}
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
 
@@ -47,8 +49,9 @@ def _has_64_bit_types(platform: str) -> bool:
 def own_settings(platform: str) -> Iterator[None]:
     """Trace a back end's JAX code under fixed settings, whatever the user has chosen for their own code.
 
-    Offsets and accumulators are 64-bit where the device has such types. Loops stay loops, promotion follows JAX's
-    default rules, and there is no mesh, since a back end sees only whole arrays on one device.
+    Offsets and accumulators are 64-bit where the device has such types. `disable_jit` is off, so that loops are not
+    unrolled in Python. Promotion follows JAX's default rules, and there is no mesh, since a back end sees only whole
+    arrays on one device.
     """
     with (
         jax.enable_x64(_has_64_bit_types(platform)),
@@ -76,7 +79,8 @@ class Tile:
     """An evaluator of expressions on one tile, which remembers the values that it has computed.
 
     A value is a scalar, or an array with `rank` axes, one for each index of the tile. An axis has size 1 if the value
-    does not depend on its index. If `exact` is true, XLA is kept from optimisations that would change the rounding.
+    does not depend on its index. If `exact` is true, XLA is prevented from fusing multiply-adds and from folding
+    constants, so that equal expressions round equally in different kernels.
     """
 
     def __init__(self, operands: Sequence[Array], windows: Mapping[Index, Window], rank: int, exact: bool) -> None:
@@ -135,34 +139,35 @@ class Tile:
         return OPS[node.op](*args)
 
     def _varying_terms(self, subscript: Affine) -> list[tuple[Index, int]]:
-        """Return the terms of `subscript` whose indices take more than one value in this tile."""
+        """Return the pairs (index, coefficient) of `subscript` whose index takes more than one value in this tile."""
         return [(index, c) for index, c in subscript.terms if self.windows[index].size > 1]
 
     def _is_slice(self, node: Node) -> bool:
         """Return whether `node` is a read that a strided slice can serve, which is faster than a gather.
 
-        The read must be in range. Each axis must follow at most one index, forwards, and no two axes the same index.
+        The read must always be in range, and its subscripts must be affine. Each subscript may have at most one index
+        that varies within the tile, with a positive coefficient, and no two subscripts may have the same such index.
         """
         if node.op != "read" or expr.in_range(node.args, node.shape) is not expr.TRUE:
             return False
         varying = [self._varying_terms(arg.affine) if arg.affine is not None else None for arg in node.args]
         if any(terms is None or len(terms) > 1 for terms in varying):
             return False
-        steps = [term for terms in varying for term in terms or ()]
-        return all(step > 0 for _, step in steps) and len({index for index, _ in steps}) == len(steps)
+        strides = [term for terms in varying for term in terms or ()]
+        return all(stride > 0 for _, stride in strides) and len({index for index, _ in strides}) == len(strides)
 
     def _slice(self, node: Node) -> Array:
         """Evaluate a read as a strided slice, with its axes transposed into the tile's order."""
-        starts, spans, steps, indices = [], [], [], []
+        starts, spans, strides, indices = [], [], [], []
         for subscript in (arg.affine or Affine() for arg in node.args):
             starts.append(subscript.const + sum(c * self.windows[index].start for index, c in subscript.terms))
-            index, step = next(iter(self._varying_terms(subscript)), (None, 1))
-            spans.append((self.windows[index].size - 1) * step + 1 if index else 1)
-            steps.append(step)
+            index, stride = next(iter(self._varying_terms(subscript)), (None, 1))
+            spans.append((self.windows[index].size - 1) * stride + 1 if index else 1)
+            strides.append(stride)
             if index:
                 indices.append(index)
         block = lax.dynamic_slice(self.operands[node.slot], starts, spans, allow_negative_indices=False)
-        block = lax.slice(block, [0] * len(spans), spans, steps).reshape([self.windows[i].size for i in indices])
+        block = lax.slice(block, [0] * len(spans), spans, strides).reshape([self.windows[i].size for i in indices])
         return block.transpose(np.argsort([self.windows[i].axis or 0 for i in indices])).reshape(self.shape(indices))
 
     def _gather(self, node: Node) -> Array:
@@ -175,7 +180,7 @@ class Tile:
         return values if inside is expr.TRUE else jnp.where(self.value(inside), values, jnp.zeros((), node.dtype))
 
     def positions(self, subscripts: Sequence[Node], shape: Sequence[int]) -> tuple[Array, ...]:
-        """Evaluate `subscripts` in one integer type. A subscript that is out of range may come out as any value."""
+        """Evaluate `subscripts` in one integer type. One that is out of range may overflow to any value."""
         dtype = expr.I32 if max(shape, default=0) < 1 << 31 else expr.I64
         return tuple(self.value(subscript).astype(dtype) for subscript in subscripts)
 
@@ -216,7 +221,8 @@ def _unravel(number: Integer, counts: Sequence[int]) -> list[Integer]:
 def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
     """Return the sides of a tile of at most `points` points, found by halving the longest side repeatedly.
 
-    The last side counts as a sixteenth of its length, so that rows, which are contiguous in memory, stay long.
+    In choosing the longest, the last index counts as a sixteenth of its length. So the rows of a tile, which are
+    contiguous in memory, stay long.
     """
     pieces = dict.fromkeys(indices, 1)
     sizes = {index: index.extent for index in indices}
@@ -228,9 +234,10 @@ def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
 
 
 class Tiled:
-    """A `dispatch.Route` that computes a comprehension tile by tile. `reason` says why native code is not used.
+    """A `dispatch.Route` that computes a comprehension tile by tile. `reason` says why `cpu` or `cuda` is not used.
 
-    The methods name a tile by `steps`, which gives its number along each index.
+    The tiles form a grid. The methods identify a tile by `coords`, which gives its coordinate in that grid along each
+    index.
     """
 
     def __init__(self, comp: Comprehension, platform: str, reason: str = "") -> None:
@@ -238,8 +245,9 @@ class Tiled:
         self.order = (*comp.axes, *comp.reduced)
         self.sizes = _tile_sizes(self.order, TILE_POINTS[platform])
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
-        # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So the kernels
-        # that make such a result, and those that compare with one, must round their terms in a repeatable way.
+        # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So a kernel that
+        # computes such a result, and a kernel that compares terms with it, must round the terms identically. The
+        # operations below are the signs that a kernel may do either.
         compares = any(node.op in ("softmax_weight", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(_has_64_bit_types(platform)):
@@ -257,14 +265,15 @@ class Tiled:
         return [name, f"tiles of {sides or 'one point'}; {math.prod(self.counts.values())} in all"]
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
-        # Without the barrier, XLA would fold constant operands with math functions that round differently.
+        # Without the barrier, XLA would evaluate functions of constant operands at compile time, and round them
+        # differently from its compiled code.
         operands = lax.optimization_barrier(operands) if self.exact else operands
         if not self.comp.is_dense:
             return [self._scatter(operands)]
 
-        def write(outputs: list[Array], steps: dict[Index, Integer]) -> list[Array]:
-            corner = [self._window(axis, steps[axis]).start for axis in self.comp.axes]
-            blocks = self._block(operands, steps)[: len(outputs)]
+        def write(outputs: list[Array], coords: dict[Index, Integer]) -> list[Array]:
+            corner = [self._window(axis, coords[axis]).start for axis in self.comp.axes]
+            blocks = self._block(operands, coords)[: len(outputs)]
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
@@ -272,56 +281,61 @@ class Tiled:
         return self._loop(self.comp.axes, write, [zeros, zeros] if correction else [zeros])
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
-        """Call `body(carry, steps)` for each tile along `indices`, and return the last carry."""
+        """Call `body(carry, coords)` for each tile along `indices`, and return the last carry."""
         counts = [self.counts[index] for index in indices]
 
-        def step(number: Integer, carry: Carry) -> Carry:
+        def iterate(number: Integer, carry: Carry) -> Carry:
             return body(carry, dict(zip(indices, _unravel(number, counts), strict=True)))
 
-        return lax.fori_loop(0, math.prod(counts), step, carry) if math.prod(counts) > 1 else step(0, carry)
+        return lax.fori_loop(0, math.prod(counts), iterate, carry) if math.prod(counts) > 1 else iterate(0, carry)
 
-    def _window(self, index: Index, step: Integer) -> Window:
-        """Return the part of `index` that its tile number `step` covers.
+    def _window(self, index: Index, coord: Integer) -> Window:
+        """Return the part of `index` that the tile at the coordinate `coord` covers.
 
-        The last tile overlaps the one before it, so that all tiles have one shape.
+        If the tiles do not divide the range evenly, the last overlaps the one before it, so that all tiles have one
+        shape.
         """
         size = self.sizes[index]
-        start = jnp.minimum(step * size, index.extent - size) if index.extent % size else step * size
+        start = jnp.minimum(coord * size, index.extent - size) if index.extent % size else coord * size
         return Window(start, size, self.order.index(index))
 
-    def _tile(self, operands: Sequence[Array], steps: dict[Index, Integer]) -> Tile:
-        windows = {index: self._window(index, step) for index, step in steps.items()}
+    def _tile(self, operands: Sequence[Array], coords: dict[Index, Integer]) -> Tile:
+        windows = {index: self._window(index, coord) for index, coord in coords.items()}
         return Tile(operands, windows, len(self.order), self.exact)
 
-    def _terms(self, tile: Tile, steps: dict[Index, Integer]) -> Array:
-        """Evaluate the terms of a tile. A term that an earlier tile along `steps` covered becomes the identity."""
+    def _terms(self, tile: Tile, coords: dict[Index, Integer]) -> Array:
+        """Evaluate the terms of a tile.
+
+        Where the tile overlaps the previous one along an index in `coords`, its terms are replaced by the reduction's
+        identity, so that they do not count twice.
+        """
         terms = tile.value(self.comp.term)
-        for index, step in steps.items():
+        for index, coord in coords.items():
             if index.extent % self.sizes[index]:
-                is_new = tile.affine(Affine.of(index)) >= step * self.sizes[index]
+                is_new = tile.affine(Affine.of(index)) >= coord * self.sizes[index]
                 terms = jnp.where(is_new, terms, filled(self.comp.op, (), terms.dtype))
         return jnp.broadcast_to(terms, tile.shape(self.order))
 
     def _block(self, operands: Sequence[Array], outer: dict[Index, Integer]) -> list[Array]:
-        """Compute the block of the output at the steps `outer`, by a loop over the tiles of the reduced indices."""
+        """Compute the block of the output at the coordinates `outer`, by a loop over the reduced indices' tiles."""
         comp = self.comp
         if comp.is_pointwise:
             return [self._terms(self._tile(operands, outer), {})]
         fold = fold_for(comp, tuple(range(len(comp.axes), len(self.order))))
 
-        def add(state: State, steps: dict[Index, Integer]) -> State:
-            tile = self._tile(operands, outer | steps)
-            return fold.fold(state, self._terms(tile, steps), tile.affine(Affine.of(comp.reduced[0])))
+        def add(state: State, coords: dict[Index, Integer]) -> State:
+            tile = self._tile(operands, outer | coords)
+            return fold.fold(state, self._terms(tile, coords), tile.affine(Affine.of(comp.reduced[0])))
 
         return fold.outputs(self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes))))
 
     def _scatter(self, operands: Sequence[Array]) -> Array:
         comp = self.comp
 
-        def add(out: Array, steps: dict[Index, Integer]) -> Array:
-            tile = self._tile(operands, steps)
+        def add(out: Array, coords: dict[Index, Integer]) -> Array:
+            tile = self._tile(operands, coords)
             inside = tile.value(expr.in_range(comp.subscripts, comp.shape))
-            terms = jnp.where(inside, self._terms(tile, steps).astype(self.wide), filled(comp.op, (), self.wide))
+            terms = jnp.where(inside, self._terms(tile, coords).astype(self.wide), filled(comp.op, (), self.wide))
             at = out.at[tuple(jnp.broadcast_to(p, terms.shape) for p in tile.positions(comp.subscripts, comp.shape))]
             return getattr(at, _SCATTERS[comp.op])(terms, mode="clip", wrap_negative_indices=False)
 
