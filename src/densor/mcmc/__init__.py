@@ -7,8 +7,8 @@ take any real value. `api.sample` goes through four stages.
    log-density. `initialization` checks the start and finds a first point for each chain.
 2. It builds the `sampler`, one function that makes consecutive draws of one chain. That function applies a `kernel`
    (`nuts` or `hmc`) under a `metric`, and `adaptation` tunes the step size and the metric during the warm-up.
-3. A driver calls the sampler until every chain is complete. `host_driver` calls it from Python threads, after
-   `compilation`. `traced_driver` makes the same calls in a `scan`, when `sample` is under `jit` or `vmap`.
+3. A driver calls the sampler until every chain is complete. `host_driver` calls it from Python threads, once
+   `compilation` has compiled it. `traced_driver` makes the same calls in a `scan`, under `jit` or `vmap`.
 4. `result` maps the draws back to the user's pytree. `diagnostics` computes their R-hat and effective sample sizes,
    `summary` tabulates those measures, and `diagnose` turns bad ones into warnings.
 
@@ -19,8 +19,8 @@ Four decisions shape the code.
 - The density is compiled once for each device. Even the check of the start reuses the compiled sampler, by taking one
   leapfrog step of size 0.
 - Chains are separate calls and not a `vmap`, so no chain waits for another chain's longer trajectory.
-- The metric is a diagonal plus a low-rank correction. The rank is a loop bound and not an array's shape, so it can
-  change without compiling.
+- The metric (the mass matrix) is a diagonal with a low-rank correction. The rank is a loop bound and not an array's
+  shape, so it can change without compiling.
 
 To add a kernel, subclass `kernel.Kernel` as a frozen dataclass with a `step_size`, and write `max_leapfrog_steps` and
 `transition`, as `hmc.py` does. `init`, `step`, both adaptations and the diagnostics then work with it.

@@ -22,12 +22,12 @@ from densor.mcmc.kernel import Stats
 from densor.mcmc.metric import Metric, fit_metric
 
 _METRICS = ("auto", "diagonal", "low_rank", "dense")
-# These bounds keep the step size finite and above 0 on a density that is flat, or finite at one point only.
+# These bounds keep the step size finite on a flat density, and above 0 on a density that is finite at one point only.
 _LOG_STEP_BOUNDS = (-60, 14)
 # The gain of dual averaging is 1 / gamma in Hoffman and Gelman's notation. With Stan's gain of 20 the step size swings
 # widely, and its average ends up too small. So the gain starts lower, and drops once the metric has been fitted to a
-# long window. Both gains were chosen by hand: a higher one recovers sooner from a bad step size, and a lower one ends
-# nearer the best step size.
+# *long* window, of `_LONG_WINDOW` draws or more. Both gains were chosen by hand: a higher one recovers sooner from a
+# bad step size, and a lower one ends nearer the best step size.
 _EARLY_GAIN, _LATE_GAIN = 12.0, 3.3
 _LONG_WINDOW = 100  # draws
 # A draw nearly diverged if its energy error is above `_NEAR_DIVERGENCE`. As the fraction of such draws in a long window
@@ -149,6 +149,7 @@ class WindowAdaptation(Adaptation):
         root = jnp.sqrt(count)
         log_step = jnp.clip(state.log_centre - root * state.gain * mean_error, *_LOG_STEP_BOUNDS)
         log_average = state.log_average + (log_step - state.log_average) / (root * jnp.sqrt(root))
+        # The warm-up's last update switches to the average, which all later draws use.
         step = jnp.exp(jnp.where(draw + 1 < num_warmup, log_step, log_average))
         new = state._replace(step_size=step, mean_error=mean_error, log_average=log_average, num_updates=count)
         return select(draw < num_warmup, new, state)
@@ -172,6 +173,7 @@ class WindowAdaptation(Adaptation):
         return {end: end // 3 for end in reversed(ends)}
 
     def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
+        # A direction is corrected if its variance is off by a factor of over `cutoff`. None lets the draws choose.
         cutoff = {"dense": 1.0, "low_rank": 2.0}.get(self.metric)
         metric, step_ratio = fit_metric(metric, draws.x, draws.gradient, self.rank_limit(len(metric.scale)), cutoff)
         step = np.exp(float(state.log_average)) * step_ratio

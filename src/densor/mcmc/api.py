@@ -120,7 +120,8 @@ def _start_chains(
         for n in range(num_chains):
             directions = initialization.dispersal_directions(sampler.space, key_data, n)
             points.append(initialization.disperse(compiled.evaluate, given[0], directions))
-    # The metric is fitted to all the points, including the user's start. The chains take the last `num_chains` points.
+    # The metric is fitted to all the points, including the user's start. The chains take the last `num_chains` points,
+    # which leaves out only the start that they were dispersed around.
     x, _, gradient = map(np.stack, zip(*points, strict=True))
     metric = initialization.initial_metric(sampler, x, gradient)
     step_state = initial_step_state(sampler.kernel.step_size, sampler.space.dtype)

@@ -30,13 +30,15 @@ from densor.mcmc.kernel import SEED_WORDS, Point
 from densor.mcmc.metric import Metric, diagonal_metric
 from densor.mcmc.sampler import RandomBlock, Sampler, Segment
 
-# Sampling eight schools took 7.6 s on an H200, which is about 150 µs for each leapfrog step and nearly all overhead.
-# One CPU core takes 18 µs for the gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000.
-# So one core is as fast as the GPU at a work of 330,000, and four chains on four cores are at about a million.
+# A posterior with at most this much work is sampled on the CPU by default. Sampling the eight schools model took 7.6 s
+# on an H200, which is about 150 µs for each leapfrog step and nearly all overhead. One CPU core takes 18 µs for the
+# gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000. So one core is as fast as the GPU
+# at a work of 330,000, and four chains on four cores are as fast as the GPU at about a million.
 # This threshold is derived from those two measurements. It has not been tuned on a GPU.
 _MAX_CPU_WORK = 1_000_000
-# In every iteration of a loop inside the density, a GPU pays about 5 µs to launch each fused kernel of about five jaxpr
-# equations, or 1 µs for each equation. A CPU does this much work in 1 µs, so it is subtracted from each such equation.
+# Loops inside the density favour the CPU, so this much is subtracted from the work of each jaxpr equation in a loop. It
+# is the work that a CPU does in 1 µs, which is what each equation costs a GPU in overhead: in every iteration, a GPU
+# pays about 5 µs to launch each fused kernel of about five equations.
 _LAUNCH_WORK = 2_000
 # A guess at the number of iterations of a loop whose length the jaxpr does not give, such as that of an ODE solve.
 _ASSUMED_ITERATIONS = 100
@@ -60,7 +62,7 @@ class CompiledSampler:
         metric = diagonal_metric(zeros + 1, sampler.adaptation.rank_limit(space.size))
         block = RandomBlock(np.zeros((length, space.size), space.dtype), np.zeros((length, SEED_WORDS), np.uint32))
         self._at_rest: tuple[StepSizeState, Metric, RandomBlock] = jax.device_put((step_state, metric, block), device)
-        self._origin = Point(zeros, zeros[0], zeros)
+        self._origin = Point(zeros, zeros[0], zeros)  # Its density and gradient are placeholders, not evaluated.
         segment = np.zeros(len(Segment._fields), np.int32)
         leaves, structure = jax.tree.flatten((self._constants, self._origin, *self._at_rest, segment))
         sharding = jax.tree.leaves(self._at_rest)[0].sharding
@@ -92,8 +94,8 @@ def _compile(
 
     if device.platform != "cpu":
         return jax.jit(advance).lower(*inputs).compile()
-    # On a CPU, try to compile the whole sampler as one machine-code function. Failing that, compile only the kernel's
-    # work between two leapfrog steps in that way.
+    # On a CPU, try to compile the whole sampler as one machine-code function, which saves dispatching each operation.
+    # Failing that, compile in that way only what the transition kernel does between two leapfrog steps.
     in_parts = functools.partial(advance, fuse=whole_loops.one_function)
     # `compile_whole` has to rewrite scatters as loops, and can do so only inside a call or a loop. The operations that
     # depend on the data alone run before the loop over draws, so `jit` is applied to put them inside a call.
@@ -159,7 +161,7 @@ def _equation_work(eqn: JaxprEqn, in_loop: bool) -> float:
         return eqn.params.get("length", _ASSUMED_ITERATIONS) * sum(_work(body, in_loop=True) for body in inner)
     if name == "cond":
         return max(_work(branch, in_loop) for branch in inner)
-    if inner and not name.startswith("scatter"):
+    if inner and not name.startswith("scatter"):  # A scatter's inner jaxpr only combines two scalars.
         return sum(_work(body, in_loop) for body in inner)
     return _count_operations(eqn) - (_LAUNCH_WORK if in_loop else 0)
 

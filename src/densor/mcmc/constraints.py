@@ -22,9 +22,9 @@ from densor._common.flattening import AnyArray
 
 Shape = tuple[int, ...]
 
-# The map of an interval that contains 0 is normally shifted to take 0 to 0, as `_Interval` explains. It is not if a
-# bound is this near 0. Such a bound costs little resolution around 0, and the shift, which grows with the logarithm of
-# the bound, would cost some elsewhere. The threshold was chosen by hand.
+# The map of an interval that contains 0 is shifted to take 0 to 0, as `_Interval` explains, unless a bound is this near
+# 0. Such a bound costs little floating-point resolution around 0, while the shift, which is as large as the logarithm
+# of the bound, would cost some elsewhere. The threshold was chosen by hand.
 _NEARLY_ZERO = 1e-3
 
 
@@ -149,6 +149,7 @@ class _Interval(Constraint):
             (bounds.has_lo & bounds.has_hi, _logistic),
         ):
             if mask.any():
+                # The other elements go in as 0, since an overflow in an unused result would make the gradient NaN.
                 mapped, mapped_log_slope = mapping(bounds, mask, _where(mask, free, 0))
                 value, log_slope = _where(mask, mapped, value), _where(mask, mapped_log_slope, log_slope)
         return value, jnp.sum(log_slope)
@@ -194,7 +195,7 @@ def _logistic(bounds: _Bounds, mask: np.ndarray, free: Array) -> tuple[Array, Ar
     overflows.
     """
     lo, hi, shifted = bounds.lo, bounds.hi, bounds.shifted & mask
-    half_width, negative = np.where(mask, hi / 2 - lo / 2, 1), free < 0
+    half_width, negative = np.where(mask, hi / 2 - lo / 2, 1), free < 0  # The whole width could overflow.
     logit = free + (np.log(np.where(shifted, -lo, 1)) - np.log(np.where(shifted, hi, 1))) if shifted.any() else free
     # These are the logs of the fractions of the interval that lie below and above the value.
     below, above = _log_sigmoid(logit), _log_sigmoid(-logit)
@@ -319,6 +320,7 @@ class _CorrCholesky(Constraint):
     def unconstrain(self, value: AnyArray) -> AnyArray:
         xp = value.__array_namespace__()
         rows, columns = np.tril_indices(value.shape[-1], -1)
+        # `rest` is the length of each row from a column on. An entry over the length to its right is sinh(free).
         rest = xp.sqrt(xp.cumsum(value[..., ::-1] ** 2, axis=-1))[..., ::-1]
         return xp.arcsinh(value[..., rows, columns] / rest[..., rows, columns + 1])
 

@@ -84,7 +84,8 @@ class Density:
         - The density has a derivative rule that its jaxpr does not show, such as a user's `custom_jvp`. Two densities
           with the same template for the value could then have different gradients.
         - The density closes over sharded arrays. A template that is to be differentiated later keeps the calls of JAX's
-          own `custom_jvp` functions. Those calls would still refer to the mesh, and a chain runs on one device.
+          own `custom_jvp` functions. Those calls would still refer to the arrays' mesh, so they would not suit a chain,
+          which runs on one device.
         """
         jaxpr = self.jaxpr
         is_sharded = any(isinstance(x, Array) and len(x.sharding.device_set) > 1 for x in jaxpr.consts)
@@ -98,7 +99,8 @@ class Density:
 
     def explain_failed_solve(self, point: Point) -> str | None:
         """Return the explanation of the first ODE solve that fails at `point`, even one with `throw=False`, or None."""
-        # Every solve has a custom derivative rule. A density without one holds no solve, so skip the compilation below.
+        # Skip the compilation below if the density can hold no solve. Every solve has a custom derivative rule, which
+        # `has_hidden_rules` detects.
         if not jaxprs.has_hidden_rules(self.jaxpr):
             return None
         value = functools.partial(self._value, self.args.static)

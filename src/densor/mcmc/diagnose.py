@@ -24,12 +24,15 @@ _MIN_ESS_PER_CHAIN = 100
 _MIN_E_BFMI = 0.3
 # The next two were chosen by hand, and trade false alarms against missed faults.
 _STUCK_FRACTION = 0.01  # A chain is stuck if it moved in at most this fraction of its draws.
-_MAX_SATURATED_FRACTION = 0.01  # This fraction of the transitions may reach the maximum tree depth.
-# Draws of a normal span about 7 standard deviations. With this many distinct values, neighbouring values are about 1/40
-# of a standard deviation apart, which is about the Monte Carlo error of a quantile from a few thousand draws.
+_MAX_SATURATED_FRACTION = 0.01  # Warn if more than this fraction of the transitions reach the maximum tree depth.
+# A quantity with this many distinct values gets no warning about rounding. Draws of a normal span about 7 standard
+# deviations, so neighbouring values are then about 1/40 of a standard deviation apart. That is about the Monte Carlo
+# error of a quantile from a few thousand draws.
 _MIN_DISTINCT_VALUES = 256
 _MAX_LOG_PROB_SPACING = 0.5  # A rounding error of this size changes acceptance probabilities by tens of percent.
-_FAR_BOUND = 1e20  # N(2, 0.1) is sampled well between bounds of this size, and not at all between bounds of 1e30.
+# The warning about a stuck chain mentions a constraint's bound of this size or more as a possible cause. N(2, 0.1) is
+# sampled well between bounds of this size, and not at all between bounds of 1e30.
+_FAR_BOUND = 1e20
 _REPARAMETRISE = "write a hierarchy in non-centred form (theta = mu + tau * z)"
 
 
@@ -80,7 +83,8 @@ class _Measurements:
             return "Lower the kernel's `step_size`, or use adaptation=WindowAdaptation()"
         if self.schedule.num_warmup < 100:
             return "Raise `num_warmup`"
-        # Advise a quarter of the present rejection rate. The default target varies, and is counted as 0.92 to get 0.98.
+        # Advise a target with a quarter of the present target's rejection rate. The default target varies from 0.8 to
+        # 0.95, and is counted as 0.92 here so that the advice is 0.98.
         return f"Use WindowAdaptation(target_accept={1 - (1 - (adaptation.target_accept or 0.92)) / 4:.3g})"
 
 
@@ -122,7 +126,7 @@ def _coarse_draws(run: _Measurements) -> str | None:
     """
     moves = run.changed.any(2).sum()
     varies = np.concatenate([leaf.constraint.varies(leaf.shape).ravel() for leaf in run.space.leaves])
-    distinct = np.where(np.ptp(run.x, (0, 1)) == 0, 1, run.num_distinct)
+    distinct = np.where(np.ptp(run.x, (0, 1)) == 0, 1, run.num_distinct)  # `measure` gives NaN for a constant quantity.
     coarse = varies & (distinct < min(moves / 2, _MIN_DISTINCT_VALUES))
     if not coarse.any():
         return None
@@ -155,6 +159,7 @@ def _divergences(run: _Measurements) -> str | None:
     diverging = run.stats["diverging"]
     if not diverging.any():
         return None
+    # A kept draw counts as divergent if any of the `thin` transitions that led to it diverged.
     kept_diverging = diverging.reshape(*run.x.shape[:2], -1).any(2)
     # Blame the quantity whose median at the divergent draws has the most extreme rank among all the draws.
     median = np.median(run.x[kept_diverging], 0)
@@ -179,9 +184,10 @@ def _tree_depth(run: _Measurements) -> str | None:
 
 
 def _r_hat(run: _Measurements) -> str | None:
-    # Among many quantities, some exceed 1.01 by chance. R-hat^2 - 1 is distributed about as chi-squared(halves - 1) /
-    # ESS, where `halves` counts the half chains. A tail bound on the chi-squared gives `by_chance`, which some
-    # quantity exceeds in at most one run in 1000. With over 100 quantities it is the limit, clipped to [1.01, 1.05].
+    # The limit is 1.01, but among many quantities some exceed that by chance. So with over 100 quantities the limit is
+    # `by_chance`, clipped to [1.01, 1.05]. R-hat^2 - 1 is distributed about as chi-squared(halves - 1) / ESS, where
+    # `halves` counts the half chains. A tail bound on the chi-squared gives `by_chance`, which some quantity exceeds in
+    # at most one run in 1000.
     halves, log_odds = 2 * len(run.x), np.log(len(run.r_hat) * 1000)
     by_chance = np.sqrt(1 + (halves + 2 * np.sqrt(halves * log_odds) + 2 * log_odds) / run.ess)
     high = run.r_hat > np.clip(np.nan_to_num(by_chance), _MAX_R_HAT, 1.05 if len(run.r_hat) > 100 else _MAX_R_HAT)
@@ -208,7 +214,7 @@ def _ess(run: _Measurements) -> str | None:
 
 def _e_bfmi(run: _Measurements) -> str | None:
     x, energy = run.x, run.stats["energy"]
-    fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)
+    fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)  # With fewer draws, the 1 passes the test below.
     if not (fractions < _MIN_E_BFMI).any():
         return None
     # Blame the quantity that is most correlated with the energy. Dividing by the energy's sd would not change which.

@@ -46,7 +46,7 @@ class SplitChains:
         order, ordered = self._sorted
         size = ordered.shape[1]
         folded = np.abs(ordered - (ordered[:, [size // 2]] + ordered[:, [size // 2 - 1]]) / 2)
-        # `folded` falls and then rises, and a stable sort merges two such runs in linear time.
+        # `folded` falls and then rises. The sort is stable for speed: it then merges those two parts in linear time.
         folded_order = np.argsort(folded, axis=1, kind="stable")
         scores = _normal_scores(_take_from_rows(order, folded_order), _take_from_rows(folded, folded_order))
         return np.fmax(_r_hat(self._scores), _r_hat(scores.reshape(self.halves.shape)))
@@ -59,7 +59,7 @@ class SplitChains:
         return _ess(self._scores)
 
     def ess_tail(self) -> np.ndarray:
-        # The quantiles are those of all the draws, but `halves` lacks the middle draw of a chain of odd length.
+        # Chains of odd length are sorted anew, because the quantiles need the middle draws, which `halves` lacks.
         odd = self.x.shape[2] % 2
         ordered = np.sort(self.x.reshape(len(self.x), -1)) if odd else self._sorted[1]
         quantiles = [ordered[:, int(level * (ordered.shape[1] - 1)), None, None] for level in (0.05, 0.95)]
@@ -69,6 +69,7 @@ class SplitChains:
         return self.x.std((1, 2), ddof=1) / np.sqrt(_ess(self.halves))
 
     def mcse_sd(self) -> np.ndarray:
+        # The error of the variance is that of the mean of `squares`. Dividing it by twice the sd gives the sd's error.
         squares = (self.x - self.x.mean((1, 2), keepdims=True)) ** 2
         return np.sqrt(squares.var((1, 2)) / _ess(_split_in_half(squares)) / squares.mean((1, 2)) / 4)
 
@@ -207,4 +208,5 @@ def _ess(x: np.ndarray) -> np.ndarray:
     last, last_sum = even[np.arange(count), stop], sums[np.arange(count), stop]
     # This is the integrated autocorrelation time. Its last term reduces the estimate's variance for antithetic chains.
     time = 2 * monotone_sum - 1 + np.where((last > 0) | (last_sum >= 0), last, 0)
+    # For such chains the estimate can be near 0 or below, so the ESS of N draws is capped at N log10(N), as in Stan.
     return chains * length / np.maximum(time, 1 / np.log10(chains * length))

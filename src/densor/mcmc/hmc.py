@@ -18,7 +18,7 @@ from densor.mcmc.kernel import Hamiltonian, Kernel, PhasePoint, Point, Stats, Tr
 class _Trajectory(NamedTuple):
     end: PhasePoint
     steps: Array
-    diverged: Array
+    diverged: Array  # whether the energy at `end` is not finite
 
 
 @final
@@ -50,8 +50,8 @@ class HMC(Kernel):
         def advance(path: _Trajectory) -> _Trajectory:
             end = system.leapfrog(path.end, step)
             # Only an energy that is not finite ends a trajectory early. The reversed trajectory meets that same point
-            # and is rejected too, so the kernel stays reversible. A limit on the rise in energy would not be symmetric,
-            # because the two directions measure the rise from different starts.
+            # and is rejected too, so the kernel stays reversible. Stopping at a large rise in energy could reject one
+            # direction and not the other, because the two measure the rise from different starts.
             return _Trajectory(end, path.steps + 1, ~jnp.isfinite(end.energy))
 
         empty = _Trajectory(start, jnp.int32(0), jnp.array(False))

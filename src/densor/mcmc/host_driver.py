@@ -25,9 +25,9 @@ from densor.mcmc.sampler import RandomBlock, Schedule
 
 # A segment is sized to take about this long. Longer ones have less overhead, but delay Ctrl-C and the progress bar.
 _SECONDS_PER_SEGMENT = 0.1
-# A chain is restarted if the log of the probability mass around it is below the best chain's by more than this, plus 1
-# for each dimension. The margin was chosen by hand. It is wide because the estimates of mass are rough, and a wrong
-# restart would lose a mode that matters.
+# A chain is restarted if the log of the probability mass around it is below the best chain's by more than the sum of
+# this margin and the dimension. The margin was chosen by hand. It is wide because the estimates of mass are rough, and
+# a wrong restart would lose a mode that matters.
 _RESTART_MARGIN = 12
 
 
@@ -39,7 +39,7 @@ class Chain:
     """
 
     index: int
-    key_data: np.ndarray
+    key_data: np.ndarray  # the run's key, which is the same for all chains
     point: Point
     step_state: StepSizeState
     metric: Metric
@@ -48,7 +48,7 @@ class Chain:
     window: tuple[Draws, ...] = ()  # the latest draws, for the metric's next fit. Empty after the last fit.
     draws: tuple[np.ndarray, ...] = ()  # the thinned draws of each segment after the warm-up
     stats: tuple[np.ndarray, ...] = ()  # the statistics of each segment after the warm-up, not thinned
-    restarted: bool = False
+    restarted: bool = False  # whether `_restart_negligible_chains` replaced this chain by a copy of another
     segment_length: int = 16  # the number of draws to ask for in the next segment
     # A cache with one entry: the latest block of random numbers, under its index. A block may serve several segments.
     blocks: dict[int, RandomBlock] = dataclasses.field(default_factory=dict)
@@ -134,7 +134,7 @@ def run_chains(
                 if all(chain.done == schedule.restart_draw for chain in chains):
                     chains[:] = _restart_negligible_chains(chains)
             advance_to(schedule.total, interrupted)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt:  # A second Ctrl-C does not wait for the segments that are running.
         pass
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -164,11 +164,11 @@ def _restart_negligible_chains(chains: Sequence[Chain]) -> list[Chain]:
 
 
 def _log_mass_estimates(chain: Chain) -> tuple[float, float]:
-    """Return two estimates of the log of the probability mass around a chain: its median density times a volume.
+    """Return two estimates of the log of the probability mass around a chain. A mass is median density times volume.
 
-    In the first, the volume is the determinant of the metric's factor. That overrates a chain that is stuck on a narrow
-    spike, because a chain that never moves cannot fit its metric. Such a chain does have a tiny step size, so the
-    second estimate also multiplies the volume by the step size in each dimension.
+    In the first estimate, the volume is the determinant of the matrix A of `Metric`. That overrates a chain that is
+    stuck on a narrow spike, because a chain that never moves cannot shrink its metric to fit. Such a chain does have a
+    tiny step size, so the second estimate also multiplies the volume by the step size in each dimension.
     """
     log_probs = np.concatenate([draws.stat("log_prob") for draws in chain.window])
     log_volume = np.sum(np.log(chain.metric.scale), dtype=float) + np.sum(np.log1p(chain.metric.stretch), dtype=float)

@@ -43,9 +43,9 @@ def dispersal_directions(space: Space, key_data: np.ndarray, chain: int) -> np.n
 def is_usable_start(point: Point, given: Point) -> Array:
     """Return whether `point` has a finite log-density and gradient, and is not vastly less likely than `given`.
 
-    `given` is the user's start. The log-density may be below that of `given` by 100, plus 10 for each dimension, plus
-    the magnitude of `given.log_prob`. This allowance was chosen by hand, and is generous because it only has to reject
-    points far outside a very narrow density.
+    `given` is the user's start. In d dimensions, the log-density may fall from there by 100 + 10 d + |given.log_prob|.
+    This allowance was chosen by hand, and is generous because it only has to reject points far outside a very narrow
+    density.
     """
     xp = point.x.__array_namespace__()
     finite = xp.isfinite(point.log_prob) & xp.isfinite(point.gradient).all()
@@ -121,6 +121,7 @@ def _likely_cause(space: Space, point: Point, evaluate: Evaluate, bad_names: lis
 
 
 def _increasing_like(x: np.ndarray) -> np.ndarray:
+    """Return an array shaped like `x` whose values lie between 0 and 1, and increase along the last axis."""
     return np.broadcast_to(np.arange(1, x.shape[-1] + 1) / (x.shape[-1] + 1), x.shape) if x.ndim else np.array(0.5)
 
 
@@ -136,8 +137,8 @@ _TRIAL_CHANGES = (
 def _leaves_to_blame(space: Space, x: AnyArray, change: Callable, evaluate: Evaluate) -> list[str]:
     """Return the names of a few leaves that make the log-density finite when `change` is applied to them, or [].
 
-    Only leaves without a declared constraint are tried. If changing them all works, each that is not needed is dropped
-    in turn. Otherwise the result is the first leaf that works alone.
+    Only leaves without a declared constraint are tried. If changing them all gives a finite log-density, each leaf
+    whose change is not needed for that is dropped in turn. Otherwise the result is the first leaf that suffices alone.
     """
 
     def is_finite_after_changing(names: list[str]) -> bool:

@@ -89,11 +89,11 @@ class Transition(NamedTuple):
 
     point: Point  # the draw
     stats: Stats
-    last: Point  # the growing end of the trajectory, whether or not it was accepted
+    last: Point  # the end at which the trajectory would grow next, accepted or not. `sampler.Segment.probe` needs it.
 
 
 def compare_energies(before: Array, after: Array) -> tuple[Array, Array]:
-    """Return whether a move between these energies diverged, and its log weight: `before - after`, or -inf if so."""
+    """Return whether a move between these energies diverged, and its log weight: -inf if so, else `before - after`."""
     is_stable = jnp.isfinite(after) & (after - before <= _DIVERGENCE)
     return ~is_stable, jnp.where(is_stable, before - after, -jnp.inf)
 

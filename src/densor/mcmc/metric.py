@@ -23,10 +23,11 @@ from threadpoolctl import ThreadpoolController
 from densor._common.control_flow import while_loop
 from densor._common.flattening import AnyArray
 
-# A product with the metric loops over its directions, this many in each iteration. The number was chosen by hand: a
-# larger block has less loop overhead, but wastes more work on rows of zeros.
+# A product with A loops over the rows of `Metric.directions`, this many in each iteration. The number was chosen by
+# hand: a larger block has less loop overhead, but wastes more work on the rows of zeros that pad the last block.
 _BLOCK_ROWS = 4
-_SMALL_DIMENSION = 24  # Up to this dimension, one full matrix is assumed, not measured, to be cheaper than that loop.
+# Up to this dimension, A is formed as one full matrix. That is assumed, not measured, to be cheaper than the loop.
+_SMALL_DIMENSION = 24
 # This fraction of the draws' mean variance is added to the diagonals of Cx and Cg, so that a singular covariance still
 # has a Cholesky factor.
 _RIDGE = 1e-9
@@ -119,7 +120,7 @@ _one_blas_thread = _OneBlasThread()
 def fit_metric(
     old: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None
 ) -> tuple[Metric, float]:
-    """Fit a metric to rows of draws and gradients. Return it, and a factor for a step size that suited `old`.
+    """Fit a metric to rows of draws and gradients. Return it, and the ratio of a step size for it to one for `old`.
 
     The metric has at most `max_rank` directions: those along which the diagonal's variance is too large or too small by
     a factor of over `cutoff`. If `cutoff` is None, it is chosen from the draws. A coordinate in which the draws or the
@@ -127,6 +128,7 @@ def fit_metric(
     """
     with np.errstate(all="ignore"), _one_blas_thread():
         x, gradient = _centred(x), _centred(gradient)
+        # For a diagonal S, S Cg S = Cx gives S = sqrt(Cx / Cg), and the scale is the square root of S.
         scale = (np.einsum("ij,ij->j", x, x) / np.einsum("ij,ij->j", gradient, gradient)) ** 0.25
         known = np.isfinite(scale) & (scale > 0)
         if not known.any():
@@ -146,7 +148,7 @@ def _centred(rows: np.ndarray) -> np.ndarray:
 
 
 def _force_norm(metric: Metric, gradient: np.ndarray) -> np.floating:
-    """Return the norm of the gradients after A.T is applied. A good step size is inversely proportional to it."""
+    """Return the norm of the gradients after A.T is applied, to which a good step size is inversely proportional."""
     scaled, directions = gradient * metric.scale, metric.directions[: metric.rank]
     return np.linalg.norm(scaled + (scaled @ directions.T * metric.stretch[: metric.rank]) @ directions)
 
@@ -178,7 +180,10 @@ def _add_directions(metric: Metric, x: np.ndarray, gradient: np.ndarray, max_ran
 
 
 def _is_well_determined(x: np.ndarray, gradient: np.ndarray, variances: np.ndarray, directions: np.ndarray) -> bool:
-    """Return whether the draws outnumber the dimensions, and the fitted Gaussian predicts their gradients closely."""
+    """Return whether the draws outnumber the dimensions, and the fitted Gaussian predicts their gradients closely.
+
+    The directions of such a fit are trusted without the test on held-out draws that `_validated_cutoff` makes.
+    """
     sd = np.sqrt(variances)
     whitened = x @ directions.T / sd
     # If the fit is exact, the whitened draws are standard normal, so each whitened gradient is minus its draw.
@@ -200,6 +205,7 @@ def _validated_cutoff(x: np.ndarray, gradient: np.ndarray) -> float:
     strength = np.abs(np.log(variances))
     if rank == 0:  # No direction helps, so the cutoff is set far above the strongest one.
         return np.exp(strength[0] * 2)
+    # This cutoff is the strength of the first direction to leave out, or 1 if all are kept.
     return np.exp(strength[rank] if rank < len(strength) else 0)
 
 

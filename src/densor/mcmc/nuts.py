@@ -1,9 +1,9 @@
 """The multinomial No-U-Turn sampler, or NUTS (Hoffman and Gelman, 2014; Betancourt, 2017).
 
 A transition doubles its trajectory, forwards or backwards in time at random, until the trajectory makes a U-turn. It
-then draws one of the points, with weights exp(-energy). The new points of a doubling are all dropped if one diverges or
-they make a U-turn among themselves. That makes the final trajectory equally likely to be built from any of its points,
-so the density stays invariant.
+then draws one of the points, with weights exp(-energy). The new points of a doubling are all dropped if one of them
+diverges or they make a U-turn among themselves. With that rule, a transition that started at any other point of the
+final trajectory would be equally likely to build that trajectory, so the density stays invariant.
 
 The usual description is a recursion over a binary tree. This file has one loop over leapfrog steps instead, which keeps
 the trajectory like a binary counter. A span is a subtree, that is, 2^k consecutive points. Level k of a stack holds a
@@ -47,7 +47,7 @@ class _Tree(NamedTuple):
     """The state of a trajectory between two leapfrog steps."""
 
     front: PhasePoint  # the end that grows
-    back: PhasePoint
+    back: PhasePoint  # the other end
     step: Array  # the step size, whose sign is the direction in time
     stack: _Span  # one row for each level
     proposal: _Proposal  # drawn from the points before the current doubling
@@ -112,6 +112,8 @@ def _add_point(seed: Array, initial_energy: Array, tree: _Tree, front: PhasePoin
     uniforms = uniform(seed, 2 * size + np.arange(2, dtype=np.int32), energy.dtype)
     new = _Proposal(front.point, energy, tree.candidate.moved, total)
     candidate = select(uniforms[0] < jnp.exp(log_weight - total), new, tree.candidate._replace(log_weight=total))
+    # The doubling is complete if the merged span is the whole trajectory. A U-turn among the new points stops the
+    # merging before that, so those points never reach the proposal.
     doubled = ((size >> level) == 1) & ~diverged
     replaces = doubled & (uniforms[1] < jnp.exp(total - tree.proposal.log_weight))
     proposal = select(replaces, candidate, tree.proposal)._replace(
@@ -174,6 +176,7 @@ class NUTS(Kernel):
     ) -> Transition:
         start = system.start(point, momentum)
         energy, zero = start.energy, jnp.zeros_like(step)
+        # Level 0 holds the start. The other levels, and `candidate` with its weight of 0, are placeholders.
         levels = jnp.broadcast_to(momentum, (self.max_tree_depth + 1, *momentum.shape))
         tree = _Tree(
             front=start,

@@ -75,7 +75,7 @@ class Samples:
     _space: Space
     warnings: tuple[str, ...] = ()
     interrupted: bool = False
-    _run: Run | None = None
+    _run: Run | None = None  # what `resume` needs. It is lost in a pickle, and whenever the pytree is rebuilt.
 
     @property
     def metric_kinds(self) -> list[str]:
@@ -184,6 +184,7 @@ def complete_run(run: Run) -> Samples:
     """Run the chains on the host to the end of their schedule, warn if the draws are suspect, and return them."""
     schedule, space = run.schedule, run.schedule.sampler.space
     chains = run_chains(run.chains, run.compiled, schedule, run.progress)
+    # After Ctrl-C the chains may differ in length, and the result has as many draws as the shortest.
     count = min(schedule.num_draws, *(sum(map(len, chain.draws)) for chain in chains))
     x = _stack_chains([chain.draws for chain in chains], count, space.size, space.dtype)
     rows = _stack_chains([chain.stats for chain in chains], count * schedule.thin, len(Stats._fields), space.dtype)
@@ -264,7 +265,7 @@ def _trace_now(function: Callable, example: tuple, vectorised: bool) -> Callable
     """Trace a function of one draw on `example`, and return a function that maps its jaxpr over (chain, draw)."""
     jaxpr, structure = trace_expanded(function, *example)
     template, constants = jaxprs.split(jaxpr)
-    # An array that is committed to a device would pull the results there, away from the default device.
+    # Copy committed arrays to the host, or the results would be computed on their device and not on the default one.
     constants = jax.tree.map(lambda x: jax.device_get(x) if _is_committed(x) else x, constants)
     apply = functools.partial(_map_template, template, vectorised, constants)
     return lambda *arrays: jax.tree.unflatten(structure, apply(jax.tree.leaves(arrays)))
@@ -273,8 +274,8 @@ def _trace_now(function: Callable, example: tuple, vectorised: bool) -> Callable
 def _trace_later(function: Callable, _example: tuple, vectorised: bool) -> Callable:
     """Map `function` over (chain, draw) as `_trace_now` does, but trace it only when it is applied to the real draws.
 
-    Under a transformation, a NumPy example may not have the draws' JAX types. Under `shard_map`, for one, a type also
-    lists the mesh axes along which the value varies.
+    `_example` is ignored, because under a transformation a NumPy example may not have the draws' JAX types. Under
+    `shard_map`, for one, a type also lists the mesh axes along which the value varies.
     """
     return jax.jit(functools.partial(_map_draws, function, vectorised))
 

@@ -26,9 +26,9 @@ from densor.mcmc.metric import Metric
 from densor.mcmc.nuts import NUTS
 from densor.mcmc.space import Space, ValueAndGradient
 
-# Limits on the leapfrog steps of NUTS early in the warm-up, chosen by hand. For example, a draw takes at most 31 steps
-# if the metric's next fit is at draw 12 or earlier, and is not the last fit. While the metric is still poor, a few
-# short trajectories improve it just as well as long ones do.
+# NUTS takes fewer leapfrog steps early in the warm-up, because short trajectories improve a poor metric just as well as
+# long ones do. The entry 12: 31 means that a draw takes at most 31 steps if the metric's next fit is at draw 12 or
+# earlier, and is not the last fit. The limits were chosen by hand.
 _EARLY_STEP_LIMITS = {12: 31, 40: 63, 100: 255}
 
 
@@ -51,8 +51,8 @@ class Segment(NamedTuple):
     num_draws: int
     num_warmup: int
     step_limit: int  # the largest number of leapfrog steps in a draw
-    # If this is 1, the chain moves to the end of the trajectory even if the kernel rejects it. That is how
-    # `CompiledSampler.evaluate` gets the density at a point where it is not finite.
+    # If this is 1, the chain moves to the end of the trajectory even if the kernel rejects that point. That is how
+    # `CompiledSampler.evaluate` gets the density at any point, even where the density is not finite.
     probe: int = 0
 
 
@@ -95,6 +95,7 @@ class Sampler:
         """Make the draws of a segment. Return the chain's new point and step size state, and the draws.
 
         Draw n reads row `n % block_length` of `block`, and writes the same row of the draws. The other rows are 0.
+        `segment` holds the fields of a `Segment`, and `fuse` is that of `Hamiltonian`.
         """
         first, num_draws, num_warmup, step_limit, probe = segment
         system, length = Hamiltonian(density, metric.factor(), fuse), self.block_length
@@ -135,11 +136,15 @@ class Schedule:
 
     @functools.cached_property
     def windows(self) -> dict[int, int]:
+        """The ranges of the warm-up's draws to which the metric is fitted, in order, as {end: start}."""
         return self.sampler.adaptation.windows(self.num_warmup)
 
     @functools.cached_property
     def restart_draw(self) -> int | None:
-        """The draw at which chains in negligible modes are restarted, or None. It ends the second-to-last window."""
+        """The draw at which `host_driver` restarts chains that are in modes of negligible mass, or None.
+
+        It is the end of the second-to-last window.
+        """
         ends = list(self.windows)
         return ends[-2] if self.dispersed and self.num_warmup >= 100 and ends else None
 

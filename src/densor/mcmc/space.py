@@ -73,7 +73,7 @@ class Space:
     def constrain(self, vector: AnyArray) -> tuple[PyTree, Array]:
         """Return the position for `vector`, and the log of the Jacobian determinant.
 
-        The log is -inf if a constrained leaf has overflowed, so that a kernel rejects the point.
+        That logarithm is -inf if a constrained leaf is not finite, as after an overflow, so that the point is rejected.
         """
         values, total = [], jnp.zeros((), self.dtype)
         for leaf, value in self.parts(vector):
@@ -218,6 +218,7 @@ def _broadcast_constraints(constraints: PyTree, position: PyTree, where: str) ->
         )
     children, structure = _children(position)
     if isinstance(constraints, Mapping):
+        # A mapping can name a dict's keys, an object's attributes or a sequence's indices.
         names = [getattr(key, "key", getattr(key, "name", getattr(key, "idx", None))) for key, _ in children]
         for unknown in (name for name in constraints if name not in names):
             has = f"has only {', '.join(map(repr, names))}" if names else "is one array"

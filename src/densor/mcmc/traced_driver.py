@@ -50,8 +50,10 @@ def run_chains(
         points = evaluated = lax.map(evaluate, starts)
     fit = functools.partial(initial_metric, sampler)
     blank = np.zeros((1, space.size), space.dtype)
+    # The fit to `blank` only gives the shapes and types of the result.
     metric = _call_on_host(fit, fit(blank, blank), evaluated.x, evaluated.gradient)
-    step = jnp.asarray(sampler.kernel.step_size, space.dtype)  # The step size may be traced, so NumPy cannot take it.
+    # The step size may be traced, and `initial_step_state` uses NumPy. So that function gets a placeholder of 1.
+    step = jnp.asarray(sampler.kernel.step_size, space.dtype)
     log_step = jnp.log(step)
     step_state = initial_step_state(1, space.dtype)._replace(step_size=step, log_centre=log_step, log_average=log_step)
     run_chain = functools.partial(_run_chain, schedule, density, key_data, step_state, metric)
@@ -138,6 +140,7 @@ def _run_chain(
             )
         return (point, step_state, metric, history), (draws.x, draws.stats)
 
+    # The segments are planned while tracing, each as long as the schedule allows.
     segments = [schedule.segment(0, length)]
     while (done := segments[-1].first + segments[-1].num_draws) < schedule.total:
         segments.append(schedule.segment(done, length))

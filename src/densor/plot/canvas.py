@@ -58,7 +58,7 @@ def check_unbatched(name: str, batch_shape: tuple[int, ...]) -> None:
 def add_legend(ax: Axes) -> None:
     """Add a legend inside the axes, if any curve has a label."""
     if ax.get_legend_handles_labels()[0]:
-        # "best" is the default place, but unless it is explicit, Matplotlib warns when a long curve makes it slow.
+        # "best" is the default, but naming it stops Matplotlib's warning that finding the best place is slow.
         ax.legend(loc="best", fontsize="small")
 
 
@@ -70,6 +70,7 @@ def add_legend_below(ax: Axes, handles: list[Artist]) -> None:
     from matplotlib.transforms import offset_copy
 
     if handles:
+        # Leave a gap of 4 points, and 16 each for the tick labels and the x label.
         drop = 4 + (16 if len(ax.get_xticks()) else 0) + (16 if ax.get_xlabel() else 0)
         below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-drop, units="points")
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}

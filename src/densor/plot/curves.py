@@ -15,9 +15,11 @@ from densor.train import FitResult
 # These numbers were chosen by hand, for legibility.
 _MAX_STEP_MARKERS = 200  # With more points than this, the dots would merge into a thick line.
 _MAX_LOSS_MARKERS = 50
-_WIDE_RANGE = 30  # If the largest loss is over this many times the small ones, a linear scale would flatten the curve.
+# Losses get a log scale if the largest is over this many times the smallest, which a linear scale would flatten.
+# If some are not positive, magnitudes are compared with their median instead, and the scale is "symlog".
+_WIDE_RANGE = 30
 _MAX_SUGGESTED_NAMES = 8
-# None of these can be mistaken for the colour of a divergence.
+# None of these can be mistaken for `FAILURE_COLOUR`, which marks a divergence.
 _CHAIN_COLOURS = ("tab:blue", "tab:olive", "tab:green", "tab:purple", "tab:cyan", "tab:gray")
 
 
@@ -108,6 +110,7 @@ def _mark_skipped(ax: Axes, result: FitResult, label: str | None) -> None:
 
 def _set_loss_scale(ax: Axes) -> None:
     """Choose the y scale from all the curves on `ax`, so that a log scale hides no negative loss of another run."""
+    # The test of the transform leaves out the ticks of skipped steps, whose y is a fraction of the axes' height.
     values = np.concatenate([line.get_ydata() for line in ax.lines if line.get_transform() is ax.transData])
     if not len(values := values[np.isfinite(values)]):
         return

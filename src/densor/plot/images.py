@@ -70,7 +70,7 @@ def _as_box(limits: object) -> np.ndarray:
     try:
         box = np.broadcast_to(np.asarray(limits, np.float64), (2, 2))
     except (TypeError, ValueError):
-        box = np.full((2, 2), np.nan)
+        box = np.full((2, 2), np.nan)  # This fails the test below.
     if not (np.isfinite(box).all() and np.all(box[:, 0] < box[:, 1])):
         raise ValueError(f"`limits` must be finite (low, high), or one such pair for each axis, not {limits!r:.80}.")
     return box
@@ -84,6 +84,7 @@ def _box_of_draws(flow: CNF, condition: PyTree) -> np.ndarray:
     if not len(draws := draws[np.isfinite(draws).all(1)]):
         raise ValueError("`flow` fails on every draw, so it has no default `limits`. flow.sample says why it fails.")
     low, high = np.quantile(draws, (0.01, 0.99), axis=0)
+    # Half of the range would just reach those quantiles, so 0.7 of it leaves a margin.
     return (low + high)[:, None] / 2 + 0.7 * _axis_units(high - low)[:, None] * np.array([-1, 1])
 
 
@@ -135,8 +136,8 @@ def _draw_field(ax: Axes, flow: CNF, t: float, condition: PyTree, box: np.ndarra
 def _axis_units(sides: np.ndarray) -> np.ndarray:
     """Return a distance along x and one along y that should look equally long, given the ranges `sides` of the axes.
 
-    Both are the longer range, so that the axes have one scale. If that would make the picture too thin, each is its own
-    axis's range, which makes the picture square.
+    Both distances are the longer range, so that x and y have one scale. If that would make the picture too thin, each
+    distance is the range of its own axis, which makes the picture square.
     """
     return sides if sides.max() > _MAX_ASPECT * sides.min() else np.full(2, sides.max())
 
@@ -166,6 +167,7 @@ def slices(
     values, spacing = _as_volume(volume)
     axis = _as_index("axis", axis, 3)
     indices = _as_indices(indices, values.shape[axis])
+    # `shown` is indexed by (slice, y, x), since `imshow` draws an image's first axis vertically.
     shown = np.moveaxis(values.take(indices, axis), axis, 0).swapaxes(1, 2).astype(np.float64)
     colours = _colour_scale(shown, norm, cmap)
     ax = canvas.axes_or_new(ax)
@@ -206,7 +208,7 @@ def _as_index(name: str, index: SupportsIndex, size: int) -> int:
 
 
 def _as_indices(indices: Any, size: int) -> list[int]:
-    if indices is None:
+    if indices is None:  # Cut through the middle of each of `count` equal slabs.
         count = min(size, _NUM_SLICES)
         return [size * (2 * n + 1) // (2 * count) for n in range(count)]
     if not np.ndim(indices):

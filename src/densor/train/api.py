@@ -126,8 +126,9 @@ def _initial_carry(model: PyTree, state: PyTree, optimizer: optax.GradientTransf
 def _lock_directory(locks: contextlib.ExitStack, storage: Storage, steps: int, mesh: Mesh) -> None:
     """Lock the checkpoint directory for this run, unless the run is finished and will only be read.
 
-    Only the first process takes the lock. The other processes wait here for that one, so that they do not read the
-    directory while it is still saving an earlier run. If it cannot get the lock, all processes raise the same error.
+    Only the first process takes the lock, which is held until `locks` is closed. The other processes wait here, so that
+    they do not read the directory while the first process is still saving an earlier run. If the lock cannot be taken,
+    all processes raise the same error.
     """
     lock_error = None
     try:

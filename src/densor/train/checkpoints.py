@@ -32,7 +32,10 @@ from densor.train.storage import Storage
 
 
 def _named_arrays(carry: Carry) -> list[tuple[str, Array]]:
-    """Return each array of the carry with its name in a checkpoint, in the order of `jax.tree.leaves`."""
+    """Return each array of the carry with its name in a checkpoint, in the order of `jax.tree.leaves`.
+
+    The optimizer's state is inside the guard's state, but is named `opt_state`, as it is in `FitResult`.
+    """
     names = [*carry.model.names("model"), *carry.state.names("state")]
     names += [name.replace("guard.inner_state", "opt_state") for name, _ in named_leaves("guard", carry.guard)]
     return list(zip([*names, "key"], jax.tree.leaves(carry), strict=True))
@@ -54,7 +57,7 @@ def _on_host(leaf: Array) -> np.ndarray:
 
 
 def save(storage: Storage, run: RunState) -> None:
-    """Write `run` as a new checkpoint. Orbax refuses empty arrays, so only their shapes and types are noted."""
+    """Write `run` as a new checkpoint. Orbax refuses empty arrays, so the notes keep their shapes and types."""
     history = named_leaves("history", run.records())
     arrays = [_on_host(x) for _, x in (*_named_arrays(run.carry), *history)]
     notes = {
@@ -95,7 +98,7 @@ def load(storage: Storage, folder: Path, fresh: Carry) -> RunState:
 
 
 def check_data(folder: Path, run: RunState, fingerprint: Fingerprint | None, steps: int) -> None:
-    """Raise `TrainingError` if `run` was trained on other arrays than those that `fingerprint` identifies.
+    """Raise `TrainingError` if the saved `run` was trained on other arrays than this call's, which have `fingerprint`.
 
     In two cases this does not raise, and the host loop warns instead. One is that the old or the new data is a function
     or an iterable, which may be random, so that a different fingerprint proves nothing. The other is an unfinished run

@@ -12,7 +12,7 @@ from densor._common.pytrees import PyTree, is_key
 from densor.train.sharding import map_key_data
 
 
-@jax.transfer_guard("allow")  # Outside `jit`, a transfer guard would refuse to copy constants to the device.
+@jax.transfer_guard("allow")  # Outside `jit`, constants are copied to the device, which the user may have forbidden.
 def batch_moments(x: Array, axis: int | Sequence[int] = 0, *, axis_name: Hashable = "batch") -> tuple[Array, Array]:
     """Return the mean and variance of the whole batch, inside `Parallel` or a loss of `fit`.
 
@@ -58,7 +58,7 @@ def _integer_moments(x: Array, axis: int | Sequence[int], axis_name: Hashable) -
 def sum_over_devices(tree: PyTree, axis_name: Hashable, divisor: int = 1) -> PyTree:
     """Return each leaf's sum over the devices, divided by `divisor`, in the leaf's own type.
 
-    Half precision is summed in float32, so that the result barely depends on the number of devices.
+    Types narrower than 32 bits are summed in float32, so that the result barely depends on the number of devices.
     """
     wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.itemsize < 4 else x, tree)
     return jax.tree.map(lambda total, x: (total / divisor).astype(x.dtype), lax.psum(wide, axis_name), tree)

@@ -25,7 +25,7 @@ from densor.train.step import MAX_STEPS_PER_CALL
 # The most bytes in a chunk of several batches, chosen by hand. Larger chunks need fewer calls, but even a chunk with
 # few batches is padded to its full capacity and copied to the devices.
 _CHUNK_BYTES = 1 << 22
-# Small data is shuffled for several epochs at once, up to this many rows, which saves seeding a generator for every
+# Small data is shuffled for as many epochs at once as fit in this many rows, which saves seeding a generator for every
 # epoch. The value was chosen by hand. It determines the order of the rows, which a resumed run must reproduce, so it is
 # part of the checkpoint format.
 _SHUFFLED_ROWS = 1 << 14
@@ -39,7 +39,8 @@ class Chunk(NamedTuple):
     """The batches for one compiled call.
 
     Attributes:
-        batches: The batches, stacked along axis 0 and padded to a fixed number so that nothing recompiles.
+        batches: The batches, stacked along axis 0 and padded to a fixed number so that nothing recompiles. Data without
+            a batch size has one batch for all the steps. None if a stream ended or failed before it gave a batch.
         length: The number of steps to take with these batches.
         error: The exception that a stream raised after these batches, if any. `StopIteration` means that it ran out.
     """
@@ -105,7 +106,7 @@ class Source:
         return Fingerprint("arrays", _digest(self.arrays))
 
     def seek(self, step: int, position: int, key: Array) -> None:
-        """Move to the place in the data that a run with this `key` had reached after `step` steps."""
+        """Move to where a run with this `key` was after `step` steps. `position` is the sum of those steps' strides."""
 
     def take(self, count: int, should_stop: Callable[[], bool]) -> Chunk:
         """Return a chunk for at most `count` steps. A stream stops reading early once `should_stop()` is true."""
@@ -149,7 +150,7 @@ class _Shuffled(Source):
         self.seed = np.asarray(jax.random.key_data(key)).tolist()
         self.epochs_per_block = max(_SHUFFLED_ROWS // self.num_rows, 1)
         self.block, offset = divmod(position, self.epochs_per_block * self.num_rows)
-        self.order = self._next_block()[offset:]  # The indices of the rows that have not been used yet.
+        self.order = self._next_block()[offset:]  # These are the indices of the next rows to use, in order.
 
     def _next_block(self) -> np.ndarray:
         # NumPy promises that RandomState's streams never change, so a checkpoint resumes alike in any version.
@@ -165,7 +166,7 @@ class _Shuffled(Source):
         blocks = math.ceil((needed - len(self.order)) / (self.epochs_per_block * self.num_rows))
         if blocks > 0:
             self.order = np.concatenate([self.order, *(self._next_block() for _ in range(blocks))])
-        rows = np.zeros((self.capacity, self.stride), np.intp)
+        rows = np.zeros((self.capacity, self.stride), np.intp)  # The batches after `count` are padding, all of row 0.
         rows.ravel()[:needed] = self.order[:needed]
         self.order = self.order[needed:]
         return Chunk(self._place(jax.tree.map(lambda x: _gather(x, rows), self.arrays)), count)
@@ -255,7 +256,7 @@ class _Buffer:
 def _on_host(root: str, tree: PyTree) -> PyTree:
     """Convert the array-like leaves of `tree` to NumPy arrays. Errors name a leaf by its path from `root`.
 
-    NumPy arrays keep their own byte order until they are batched, since they may be huge memory maps.
+    NumPy arrays keep their own byte order until they are batched, since converting a huge memory map would load it all.
     """
 
     def convert(path: tuple, leaf: PyTree) -> PyTree:

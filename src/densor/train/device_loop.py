@@ -5,9 +5,9 @@ step's number. So the way in which a run is cut into calls, by timing, callbacks
 result.
 
 There are two ways to skip a bad step. For a small model, the step keeps the old values beside the new ones, and selects
-between them. For a large model that would be a third of all the memory traffic, so the model is updated *in place*
-instead. A bad step then overwrites the good values and ends the call. The host still has the carry with which the call
-began, and recovers the good values by replaying the steps before the bad one.
+between them. For a large model the selection would be a third of all the memory traffic, so the model is updated *in
+place* instead. A bad step then overwrites the good values and ends the call. The host still has the carry with which
+the call began, and recovers the good values by replaying the steps before the bad one.
 """
 
 import dataclasses
@@ -57,6 +57,7 @@ def _loop(trainer: Trainer, carry: Carry, batches: PyTree, first_step: Array, st
 
     def should_continue(state: _LoopState) -> Array:
         guard = state.carry.guard
+        # Only a bad step in place spoils the carry. If that step came before this call, the host has rolled it back.
         intact = guard.last_finite | (state.end == start) | (not trainer.in_place)
         return (state.end < stop) & intact & (guard.notfinite_count <= trainer.max_consecutive_errors)
 
@@ -86,8 +87,8 @@ def _compile(trainer: Trainer) -> tuple[jax.stages.Wrapped, Collector]:
 def _should_update_in_place(carry: Carry) -> bool:
     """Return whether the model is large, and the carry's arrays, scalars aside, are all finite.
 
-    A step in place cannot compare an array with its old value, so an infinity that was there from the start would make
-    every step bad.
+    A step in place compares only scalars with their old values. So an infinity that was in another array from the start
+    would look new, and make every step bad.
     """
     arrays = (np.asarray(x) for x in jax.tree.leaves(carry) if is_inexact(x) and x.ndim)
     return sum(x.size for x in carry.model.leaves) >= _IN_PLACE_PARAMETERS and all(np.isfinite(x).all() for x in arrays)
@@ -139,6 +140,7 @@ class DeviceLoop:
             state = self.compiled(carry, batches, np.uint32(first_step), np.int32(start), np.int32(stop))
             if self.collector.has_checks:
                 jax.block_until_ready(state)
+        # An entry that failed again is removed first, so that it moves to the end of the dict.
         self.failures = {check: x for check, x in self.failures.items() if check not in failures} | failures
         return state
 

@@ -3,7 +3,7 @@
 `apply_if_finite` is the guard as an optax transformation. It counts bad steps as `optax.apply_if_finite` does, but
 optax checks only the gradient. This guard also checks the updates and the optimizer's new state, because a finite
 gradient can overflow inside the optimizer, and it records the name of the first leaf that failed. `fit` builds its own
-step from this file's `ApplyIfFiniteState` and `LeafCheck`.
+step from this file's `ApplyIfFiniteState` and `LeafCheck`. A *check* in this file is a `LeafCheck`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -81,14 +81,15 @@ def apply_if_finite(
         as_count("max_consecutive_errors", max_consecutive_errors)
     check_choice("on_give_up", on_give_up, ("apply", "skip", "raise"))
 
-    # Outside `jit`, every constant in the code is a transfer to the device, which a transfer guard would refuse.
+    # Outside `jit`, every constant here is copied to the device, which the user's `jax.transfer_guard` may forbid.
     @jax.transfer_guard("allow")
     def init(params: PyTree) -> ApplyIfFiniteState:
         return initial_state(inner.init(params))
 
     @jax.transfer_guard("allow")
     def update(updates: PyTree, state: ApplyIfFiniteState, params: PyTree = None, **extra: object) -> PyTree:
-        # The inner optimizer always runs, so that devices that disagree never wait for each other inside it.
+        # The inner optimizer runs even on a gradient that is not finite. It may hold a collective, and if only the
+        # devices with a finite gradient ran it, they would wait there for ever for the other devices.
         proposed, inner_state = inner.update(updates, state.inner_state, params, **extra)
         _check_structure(inner_state, state.inner_state)
         checks = [
@@ -166,9 +167,11 @@ def _check_structure(new: PyTree, old: PyTree) -> None:
 def _raise_if_given_up(gave_up: Array, updates: PyTree, state: ApplyIfFiniteState) -> tuple[PyTree, ApplyIfFiniteState]:
     """Raise `TrainingError` if `gave_up` is true, even in compiled code. The caller must use the returned values."""
     evidence = (state.notfinite_count, state.bad_leaf_bytes)
+    # Where `raise_if` cannot raise, as inside `Parallel`, it returns NaN and the program goes on with `failed` true.
     failed = jnp.isnan(raise_if(gave_up, jnp.float32(0), _give_up_error, evidence))
     # XLA drops a `raise_if` whose result is unused, and the caller may use only the updates or only the state. So both
-    # are made to depend on `failed`. Neither changes, since after giving up the updates are 0 and the count is above 0.
+    # are made to depend on `failed`. Under `vmap`, `failed` is true for all members if any gave up, so `& gave_up`
+    # spares the other members. No value changes: a member that gave up already has zero updates and a count above 0.
     updates = jax.tree.map(lambda x: jnp.where(failed & gave_up, 0, x) if is_inexact(x) else x, updates)
     count = jnp.maximum(state.notfinite_count, (failed & gave_up).astype(np.int32))
     return updates, state._replace(notfinite_count=count)
@@ -223,7 +226,8 @@ def run_checks(checks: Sequence[LeafCheck], axis_name: Hashable | None = None) -
 
     With `axis_name`, a check passes only if it does so on every device of that axis.
     """
-    # This index means that no check failed. Inside `shard_map`, the cast gives both branches below the same type.
+    # This index means that no check failed. Inside `shard_map`, `vary_like` marks it as varying between devices as the
+    # leaves do, because both branches of the `cond` below must return the same type.
     past_end = vary_like(jnp.int32(len(checks)), [(check.value, check.before) for check in checks])
 
     def first_failure() -> Array:
@@ -242,11 +246,12 @@ def run_checks(checks: Sequence[LeafCheck], axis_name: Hashable | None = None) -
 def _quick_check(checks: Sequence[LeafCheck]) -> Array:
     """Return true only if all the checks pass. False may be a false alarm, so the exact checks must follow.
 
-    A sum is finite only if all its terms are, and summing is several times cheaper than the exact checks.
+    Arrays are only summed, which is several times cheaper than the exact checks. A sum is finite only if all its terms
+    are. An infinity that an optimizer keeps on purpose in an array gives a false alarm, which costs only time.
     """
     good, total = jnp.array(True), jnp.float32(0)
     for check in checks:
-        if check.value.ndim == 0:  # Check scalars exactly: an optimizer may keep an infinity in one on purpose.
+        if check.value.ndim == 0:  # For a scalar the exact check is cheap too, and it avoids such false alarms.
             good &= ~check.fails()
         else:
             sum_dtype = np.float32 if check.value.dtype.itemsize < 4 else None

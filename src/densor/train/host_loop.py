@@ -58,9 +58,9 @@ class HostLoop:
         # These two explain the latest skipped step: what was wrong with its batch, and what last failed in the loss.
         self.batch_problem: str | None = None
         self.loss_error: Exception | None = None
-        self.sigint = threading.Event()
+        self.sigint = threading.Event()  # `_train_and_save` replaces this with the event that Ctrl-C sets.
         self.sigterm = threading.Event()
-        self.is_saving = False
+        self.is_saving = False  # While this is true, a SIGTERM does not interrupt the run, however long it has waited.
         self.saved_step, self.saved_time = self.run.step, time.monotonic()
         self.save_interval = self.checkpoint_every or -(-self.steps // 10)  # The default is a tenth, rounded up.
 
@@ -85,8 +85,8 @@ class HostLoop:
         try:
             self._save_at_end()
         finally:
-            # After an interrupt the other processes are not told. Either all of them agreed on the interrupt, or it is
-            # a second Ctrl-C, which must not wait for them.
+            # An interrupted process sends no exit notice. Either all the processes agreed to stop, so none needs one,
+            # or this is a second Ctrl-C, which must not wait for the other processes.
             if not interrupted:
                 self.processes.leave(failed=False)
         if interrupted:
@@ -94,7 +94,7 @@ class HostLoop:
         if self.run.records().skipped[first_step:].any():
             self._warn_of_skipped_steps()
         for error_in_loss, _ in self.device_loop.failures.values():
-            if error_in_loss is not self.loss_error:  # The warning of skipped steps has reported that one.
+            if error_in_loss is not self.loss_error:  # `_warn_of_skipped_steps` has reported `loss_error`.
                 what = "The loss warned" if isinstance(error_in_loss, Warning) else "Something failed inside the loss"
                 warn(f"{what} in one or more steps. In the latest: {error_in_loss}")
         return self.run.result(interrupted)
@@ -111,7 +111,7 @@ class HostLoop:
         """Complete a run that was loaded with no steps left, by reading its first batch if that is needed.
 
         The batch gives a stream's fingerprint, to compare with the checkpoint's. It also lets the loss be traced, which
-        shows the tree structure of the metrics. A checkpoint stores only their names.
+        shows the tree structure of the metrics. A checkpoint has the metrics by name, without that structure.
         """
         run = self.run
         has_stored_metrics = isinstance(run.records().metrics, StoredMetrics)
@@ -174,7 +174,7 @@ class HostLoop:
     def _take_chunk(self, count: int) -> Chunk:
         """Read up to `count` batches. A signal cuts the reading short, but only in a run with one process.
 
-        With several, a signal may reach one process alone, and their chunks must have the same length.
+        With several processes, a signal may reach only one, whose chunk would then be shorter than the others' chunks.
         """
         should_stop = (lambda: False) if self.trainer.mesh.is_multi_process else self._is_signalled
         return self.source.take(min(count, self.max_chunk_length), should_stop)
@@ -217,7 +217,7 @@ class HostLoop:
     def _save(self) -> None:
         """Write a checkpoint, if there is a directory for it, the run has new steps and the guard has not given up."""
         if self.storage and self.run.step > self.saved_step and not self.device_loop.has_given_up(self.run.carry):
-            self.saved_step = self.run.step
+            self.saved_step = self.run.step  # This is set first, so that a write that fails is not tried again.
             if is_first_process(self.trainer.mesh):
                 self.is_saving = True
                 try:

@@ -43,6 +43,7 @@ def error_of_any_process(mesh: Mesh, error: Exception | None) -> Exception | Non
     sizes = gather_integers(mesh, [len(pickled)])[:, 0]
     if not sizes.any():
         return None
+    # An all-gather needs equal lengths, so the pickles are padded. `pickle.loads` ignores the padding.
     rows = multihost_utils.process_allgather(np.frombuffer(pickled.ljust(sizes.max()), np.uint8))
     return error or pickle.loads(rows[np.flatnonzero(sizes)[0]].tobytes())
 
@@ -99,5 +100,6 @@ class ProcessGroup:
         return self.mesh.is_multi_process and bool(has_code or isinstance(error, jax.errors.JaxRuntimeError))
 
     def _exchange(self, status: _Status, *numbers: int) -> np.ndarray:
+        """Send one message, and return every process's message as a column. Row 0 holds the statuses."""
         padding = [0] * (_MESSAGE_LENGTH - len(numbers))
         return gather_integers(self.mesh, [status, *numbers, *padding]).T

@@ -2,7 +2,7 @@
 
 `Parallel` is `shard_map` under `jit`, made to behave like `vmap`. It turns off the check of varying axes (`check_vma`).
 With that check, a gradient with respect to a replicated value, taken inside the function, would be summed over the
-devices, which `vmap` does not do. The user's loops would also need casts to satisfy the check.
+devices, which `vmap` does not do. The user would also have to mark a loop's initial carry as varying between devices.
 
 Each `Parallel` owns a `raising.Collector`, to which the host callbacks in its compiled code report failures. So a
 failure on a device, such as that of an ODE solve, reaches only the call that caused it.
@@ -146,7 +146,8 @@ class Parallel:
         axes = tuple(None if axis is None else axis % x.ndim for x, axis in arrays)
         packed = partition(jax.tree.unflatten(structure, leaves))
         packed = Partitioned(list(map(self._on_mesh, packed.leaves, axes)), packed.static)
-        # `collecting` holds a lock. Tracing first, which JAX caches, lets the Python code of `fn` run without it.
+        # Trace first, so that the Python code of `fn` does not run under the lock that `collecting` holds. JAX caches
+        # the trace for the call below.
         self._compiled.trace(packed, axes)
         with self._collector.collecting() as failures:
             results = self._compiled(packed, axes)
@@ -173,7 +174,7 @@ class Parallel:
             raise ValueError(
                 f"`in_axes` has {len(self.in_axes)} entries, but {len(args)} arguments were passed by position."
             )
-        axes, structure = jax.tree.flatten((self.in_axes, 0), is_leaf=lambda x: x is None)
+        axes, structure = jax.tree.flatten((self.in_axes, 0), is_leaf=lambda x: x is None)  # The 0 is for `kwargs`.
         try:
             parts = subtrees(structure, (args, kwargs))
         except ValueError:
@@ -201,7 +202,7 @@ class Parallel:
         """Put one array of the arguments on the mesh, split along `axis` or replicated."""
         if not is_traced(leaf):
             return sharding.place(leaf, self._mesh, axis)
-        if jax.typeof(leaf).sharding.mesh.explicit_axes:  # The tracer's type names another mesh.
+        if jax.typeof(leaf).sharding.mesh.explicit_axes:  # Move a tracer off the user's mesh, which its type names.
             leaf = jax.device_put(leaf, sharding.sharding_along(self._mesh, None))
         # Under `vmap` the array behind a tracer has an extra axis, so `axis` may not be the one to split. The array is
         # therefore not split here, and the compiled function splits it.
@@ -288,7 +289,8 @@ class _Region(NamedTuple):
 _thread = threading.local()
 
 # An error about nesting shows the chain of the user's functions that led to the inner call. The chain leaves out the
-# stack frames of these packages, except for those of JAX's transformations, which appear under their public names.
+# stack frames of these packages, except for those of JAX's transformations. `_TRANSFORMATIONS` maps the function name
+# in such a frame to the public name that is shown.
 _LIBRARIES = ("contextlib", "densor", "equinox", "flax", "functools", "haiku", "jax", "optax")
 _TRANSFORMATIONS = {"grad_f": "grad", "value_and_grad_f": "grad", "vmap_f": "vmap", "jvp": "jvp", "vjp": "vjp"}
 _MAX_CHAIN_LENGTH = 8

@@ -83,7 +83,11 @@ class RunState(NamedTuple):
         return RunState(carry, self.step + count, self.position + count * stride, tuple(history), self.fingerprint)
 
     def with_metrics_like(self, like: Record) -> "RunState":
-        """Give the history's metrics the structure of those in `like`. A new metric is NaN for the earlier steps."""
+        """Give the history's metrics the structure of those in `like`, in case the loss changed before a resume.
+
+        A metric that is new, or has a new shape, is NaN for the earlier steps. A metric that `like` lacks is dropped.
+        This also turns `StoredMetrics` back into a pytree.
+        """
         if not self.history or _metrics_layout(self.history[-1]) == _metrics_layout(like):
             return self
         old = self.records()

@@ -27,8 +27,8 @@ Argument = TypeVar("Argument")
 def make_mesh(devices: Sequence[jax.Device] | int | None, axis_name: Hashable) -> Mesh:
     """Return a mesh with the devices along `axis_name`. `devices` is a sequence, a number, or None for all.
 
-    The mesh has a second axis of size 1. That axis tells `raise_if` to defer an error until every device has finished,
-    because a device that raised at once would leave the others waiting in a collective.
+    The mesh has a second axis, `DEFERRING`, of size 1. That axis tells `raise_if` to defer an error until every device
+    has finished, because a device that raised at once would leave the others waiting in a collective.
     """
     chosen = default_devices() if devices is None else as_devices(devices)
     return Mesh(np.array(chosen)[:, None], (axis_name, DEFERRING))
@@ -54,16 +54,16 @@ def internal_settings() -> Iterator[None]:
     """Suspend the user's JAX settings that would keep `fit` and `Parallel` from working.
 
     Both make a mesh of their own, so the user's mesh is unset. Moving data to the devices and results back is their
-    job, so no transfer guard applies. Both always compile. Under `disable_jit`, `shard_map` compiles each operation
-    separately, and every later call reuses that code. The callbacks in it report to the `raising.Collector` of the
-    first call, so an error could reach the wrong caller.
+    job, so `jax.transfer_guard` is lifted. `disable_jit` is lifted because an error could otherwise reach the wrong
+    caller: `shard_map` would compile each operation separately, every later call would reuse that code, and the
+    callbacks in it would still report to the `raising.Collector` of the first call.
     """
     with without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
         yield
 
 
 def with_current_settings(function: Callable[[Argument], object]) -> Callable[[Argument], object]:
-    """Wrap `function` so that it keeps the current transfer guards and `disable_jit` inside `internal_settings`."""
+    """Wrap `function` so that it keeps the current `transfer_guard` and `disable_jit` inside `internal_settings`."""
     names = ["disable_jit", *(f"transfer_guard_{x}" for x in ("host_to_device", "device_to_device", "device_to_host"))]
     values = {name: getattr(jax.config, f"jax_{name}") for name in names}
 
@@ -145,7 +145,10 @@ mlir.register_lowering(_place_and_wait_p, lambda ctx, array, **_: [array])
 
 
 class BatchLeaf(NamedTuple):
-    """A leaf that is to be split along `axis`, with its name for error messages. `common_size` checks its type."""
+    """A leaf that is to be split along `axis`, with its name for error messages.
+
+    `value` may be anything that the user passed. `describe` needs an array, which `common_size` checks for.
+    """
 
     name: str
     value: Any

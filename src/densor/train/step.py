@@ -110,6 +110,7 @@ class Trainer:
             return self._evaluate(params, model, state, batch, key)
 
         loss, gradient, metrics, new_state = evaluate(params)
+        # The keyword arguments are for optimizers that need the loss itself, such as those with a line search.
         updates, new_opt_state = guard.as_optimizer("optimizer", self.optimizer).update(
             gradient, opt_state, params, value=loss, grad=gradient, value_fn=_line_search_objective(evaluate)
         )
@@ -123,8 +124,8 @@ class Trainer:
             *guard.changed_leaf_checks("model", new_model, model),
         ]
         if self.in_place:
-            # Compare only scalars with their old values. The other old arrays are known to be finite, and reading them
-            # here would keep XLA from reusing their memory.
+            # Compare only scalars with their old values. Reading the other old arrays here would keep XLA from reusing
+            # their memory, and is needless, since `device_loop` updates in place only if they start finite.
             checks = [check._replace(before=None) if check.value.ndim else check for check in checks]
         good, bad_leaf = guard.run_checks(checks)  # The values are equal on all devices, so this needs no collective.
         new_guard = carry.guard._replace(inner_state=new_opt_state)
@@ -148,7 +149,7 @@ class Trainer:
             return loss / self.mesh.size, (loss, metrics, partition(new_state))
 
         gradient, (loss, metrics, new_state) = jax.grad(local_loss, has_aux=True)(params)
-        # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
+        # The optimizer needs the direction of steepest ascent. For a complex parameter, JAX gives its conjugate.
         gradient = collectives.sum_over_devices(jax.tree.map(jnp.conj, gradient), AXIS)
         loss, metrics = collectives.mean_over_devices((loss, metrics), AXIS)
         return _Evaluation(loss, gradient, metrics, jax.tree.map(_synchronize, new_state, partition(state)).combine())
@@ -168,8 +169,8 @@ class Trainer:
 def _local_state_leaf(leaf: Array) -> Array:
     """Make a random key in the state differ between devices. Other leaves are returned as they are.
 
-    The next step gets the first device's new state. That device's key is left unchanged, so the key in the state
-    advances only as the loss advances it.
+    The first device's key is left unchanged, because the next step gets its keys from that device's new state. So the
+    key in the state advances only as the loss advances it.
     """
     if not is_key(leaf):
         return leaf
@@ -219,6 +220,7 @@ def _line_search_objective(evaluate: Callable[[PyTree], _Evaluation]) -> Callabl
 
 
 def _cast_like(new: Array, old: Array) -> Array:
+    """Give `new` the dtype of `old`. An unchanged leaf stays the same object, which lets the guard skip checking it."""
     return new if new is old or is_key(old) else jnp.asarray(new, old.dtype)
 
 

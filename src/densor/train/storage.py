@@ -32,8 +32,8 @@ _NUM_KEPT = 2  # Keeping the previous checkpoint too leaves one to fall back on 
 _MANIFEST = "manifest.json"
 _PARTIAL_PREFIX = ".densor-partial-"
 _LOCK = "densor.lock"
-# One slash after the colon is enough to mark a URL, because pathlib turns "gs://bucket" into "gs:/bucket". The scheme
-# needs two letters or more, because one letter would be a drive on Windows.
+# A URL is refused, since it would be taken for a local path. One slash after the colon is enough to mark a URL, because
+# pathlib turns "gs://bucket" into "gs:/bucket". The scheme needs two letters or more, because one is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(::[A-Za-z0-9+._-]+)*:[/\\]")
 
 
@@ -83,7 +83,7 @@ class Storage:
         try:
             yield
         finally:
-            # Windows cannot delete an open file. There, releasing the lock deletes it.
+            # Deleting the lock file fails on Windows, since it is still open. There, releasing the lock deletes it.
             with contextlib.suppress(OSError):
                 (self.directory / _LOCK).unlink()
             lock.release()
@@ -193,7 +193,8 @@ def _checkpointer() -> Any:
         import orbax.checkpoint as ocp
     except ImportError:
         raise ImportError("`checkpoint_dir` needs Orbax: pip install orbax-checkpoint") from None
-    # Every process has all of every array, so it can act alone. By default, Orbax would wait for the other processes.
+    # Keep Orbax from waiting for the other processes, as it does by default. Each process has all of every array, and
+    # only the first process saves.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"p{me}")
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
