@@ -42,8 +42,9 @@ comprehension_p.multiple_results = True
 def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[int, Array]:
     """Run a program. `inputs` has one array for each of the program's inputs, and each is cast to that input's type.
 
-    Return the arrays by slot. They include all the program's outputs and diagnostics (see `Program`). `backend` is one
-    of `dispatch.NAMES`. Call this under `jit`, or else each comprehension is compiled and dispatched separately.
+    Return the arrays by slot. They include all the program's outputs, and its diagnostics, which are the extra results
+    that a front end needs for run-time checks. `backend` is one of `dispatch.NAMES`. Call this under `jit`, or else
+    each comprehension is compiled and dispatched separately.
     """
     pairs = zip(fused.program.inputs, inputs, strict=True)
     slots = {buffer.slot: jnp.asarray(array).astype(buffer.dtype) for buffer, array in pairs}
@@ -86,7 +87,7 @@ def _compiled(*operands: Array, comp: Comprehension, backend: str, correction: b
 
 
 def _impl(*operands: Array, **params: object) -> list[Array]:
-    """Evaluate the primitive eagerly. Only its lowering can compute it, so compile it even under `disable_jit`."""
+    """Evaluate the primitive eagerly. It can run only as compiled code, so compile it even under `disable_jit`."""
     with jax.disable_jit(False):
         return _compiled(*operands, **params)
 
@@ -98,7 +99,11 @@ def _zero(array: Array) -> ad.Zero:
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, comp: Comprehension, backend: str, correction: bool
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
-    """Return the results and their tangents. The correction's tangent is always an `ad.Zero`, and others may be."""
+    """Return the results and their tangents.
+
+    The correction's tangent is always an `ad.Zero`. The output's tangent is an `ad.Zero` if the output is not floating,
+    or if the term's tangent is zero.
+    """
     slots = list(primals)
 
     def add_slot(array: Array) -> int:
@@ -107,14 +112,16 @@ def _jvp(
 
     tangent_slots = {n: add_slot(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     t = term_tangent(comp, tangent_slots) if comp.dtype.kind == "f" else None
-    # The tangent of a logsumexp needs the correction, even if the caller has not asked for it.
+    # The tangent of a logsumexp needs the correction, even if the caller has not asked for it. `corrections` is a list
+    # that holds that one array, or is empty.
     out, *corrections = bind(comp, slots, backend, comp.name, correction or (t is not None and comp.op == "logsumexp"))
     results = [out, *corrections] if correction else [out]
     if t is None:
         return results, [_zero(result) for result in results]
     name = f"{comp.name}_jvp"
     derivative = tangent(comp, t, add_slot(out), lambda part: add_slot(bind(part, slots, backend, name)[0]))
-    # The correction is applied once for each output element, outside the kernel's loops.
+    # The correction is the same for all the terms of an output element, so it multiplies their sum, outside the
+    # kernel's loops.
     corrected = functools.reduce(operator.mul, [*bind(derivative, slots, backend, name), *corrections])
     return results, [corrected, *map(_zero, results[1:])]
 
@@ -125,6 +132,7 @@ def _transpose(
     """Return the cotangent of each operand that JAX passes as an undefined primal, and None for the others."""
     linear_slots = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     parts = {} if isinstance(cotangents[0], ad.Zero) else transpose(comp, linear_slots, len(operands))
+    # The output's cotangent goes in the slot after the operands, as `transpose` was told.
     slots = [*operands, cotangents[0]]
     name = f"{comp.name.removesuffix('_jvp')}_vjp"
     sums = [[bind(part, slots, backend, name)[0] for part in parts.get(n, ())] for n in range(len(operands))]

@@ -1,7 +1,7 @@
 """The arguments of a call, which are checked against the parameters and reduced to sizes and element types.
 
 A kernel's call runs `in_order` if it must match keywords, and then `prepared` on each argument, both outside `jit`. It
-runs `signature` inside `jit`, so that work is done only when JAX traces the kernel.
+runs `signature` inside `jit`, so `signature` costs time only when JAX traces the kernel, and not at every call.
 """
 
 import inspect
@@ -70,7 +70,7 @@ def _size(parameter: Declaration, value: object) -> int:
     try:
         size = as_count(parameter.name, value)
     except (TypeError, ValueError):
-        size = -1
+        size = -1  # This fails the test below, so that every bad size gets the same error.
     if not 0 <= size < 1 << 62:
         raise parameter.span.error(
             f"the size `{parameter.name}` must be a Python int of at least 0, not {value!r:.60}.", "Pass one."
@@ -90,7 +90,8 @@ def prepared(parameter: Declaration, value: object) -> Argument:
         infinity = math.inf if value > 0 else -math.inf
         return float(value) if abs(value) <= sys.float_info.max else infinity
     if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
-        value = np.array(value)  # A Python int would wrap in the declared type, but an array keeps its own type.
+        # The int does not fit the declared type. Make it an array, because an array is never narrowed to that type.
+        value = np.array(value)
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
         raise _wrong_type(parameter, f"an array of {value.dtype}")
     return _checked_width(parameter, value)
@@ -107,14 +108,15 @@ def _converted(parameter: Declaration, value: object) -> jax.Array | np.ndarray:
         array = as_array(parameter.name, value)
     except TypeError as error:
         raise parameter.span.error(str(error), f"It is declared {parameter.type}.") from None
-    # NumPy makes `[]` a float array, which an integer parameter would refuse. Every kind of parameter accepts bools.
+    # An empty list becomes a bool array, which every kind of parameter accepts. NumPy would make it a float array,
+    # which an integer parameter would refuse.
     return array if array.size or hasattr(value, "dtype") else array.astype(bool)
 
 
 def _checked_width(parameter: Declaration, value: Argument) -> Argument:
     """Return `value`, or raise if it holds an integer that JAX would wrap because 64-bit mode is off.
 
-    For a floating parameter, such integers are converted to floats instead.
+    For a floating parameter, return such integers as floats instead of raising.
     """
     dtype = expr.I64 if type(value) is int else getattr(value, "dtype", expr.F32)
     if dtype.kind not in "iu" or isinstance(value, jax.ShapeDtypeStruct):
@@ -149,6 +151,7 @@ def _wrong_type(parameter: Declaration, actual: str) -> ProgramError:
 def _sizes(pairs: Sequence[tuple[Declaration, Argument]]) -> dict[str, int]:
     """Return the value of every size. Raise if an argument has a wrong rank, or if a size gets two values."""
     sizes = {parameter.name: _size(parameter, value) for parameter, value in pairs if parameter.type == "size"}
+    # For errors, `origins` says where each size got its value.
     origins = {name: f"the argument `{name}`" for name in sizes}
     for parameter, value in pairs:
         dims, shape = parameter.dims or (), getattr(value, "shape", ())
@@ -204,6 +207,7 @@ def signature(definition: Definition, values: Sequence[Argument]) -> Signature:
     sizes = _sizes(pairs)
     tensors = [(parameter, value) for parameter, value in pairs if parameter.type != "size"]
     given = _float_type(tensors)
+    # Half-precision arguments are computed in float32.
     types = Types(given if given.itemsize >= 4 else expr.F32, jax.dtypes.canonicalize_dtype(expr.F64) == expr.F64)
     dtypes = tuple(_element_type(parameter, value, types) for parameter, value in tensors)
     declares_float32 = any(parameter.type == "float32" for parameter, _ in tensors)

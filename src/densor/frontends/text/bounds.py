@@ -1,15 +1,16 @@
 """Bounds checking. Every subscript of a tensor is proved to be in range, refused, or checked at run time.
 
 An *access* is a read of a tensor, or the write to a statement's target. A *branch* is an arm of `?:`, or the right side
-of `&&` or `||`. A subscript is *affine* if it is a constant plus constant multiples of indices.
+of `&&` or `||`, and a read's *guard* is the condition under which the branches around it are taken. A subscript is
+*affine* if it is a constant plus constant multiples of indices.
 
 An affine subscript outside any branch is either proved or refused, since the ranges of its indices give its exact
 bounds. Any other subscript that cannot be proved in range is called a *gather* here, even if it belongs to the target.
 
-A kernel is lowered to a `Program`, which is a sequence of *steps* that each compute one array. For each gather, extra
-steps compute the least and the greatest value of the subscript. A call on concrete arrays fetches those two values, and
-raises if either is out of range. Under a JAX trace nothing is raised: a read out of range gives NaN, the lowest integer
-or false, and a write out of range is dropped.
+A kernel is lowered to a `Program`, which is a sequence of *steps* that each compute one array. The *check* of a gather
+is a pair of extra steps, which compute the least and the greatest value of the subscript. A call on concrete arrays
+fetches those two values, and raises if either is out of range. Under a JAX trace nothing is raised: a read out of range
+gives NaN, the lowest integer or false, and a write out of range is dropped.
 """
 
 from collections import defaultdict
@@ -36,7 +37,10 @@ _MAX_SEPARATE = 16
 
 
 class Gather(NamedTuple):
-    """A subscript of `access` that must be checked at run time, for the index values at which `condition` holds."""
+    """A subscript of `access` that must be checked at run time, for the index values at which `condition` holds.
+
+    `axis` is the axis that it subscripts, and `extent` is the length of that axis. `condition` is the access's guard.
+    """
 
     access: Expr
     axis: int
@@ -54,7 +58,11 @@ class Gather(NamedTuple):
 
 
 class Check(NamedTuple):
-    """A gather, and the buffers that hold the least and the greatest value of its subscript."""
+    """A gather, and the buffers that hold the least and the greatest value of its subscript.
+
+    If `_first_failure` checks the gather, both buffers hold a bad subscript if this is the first gather to fail, and
+    otherwise the least is above the greatest, as for a gather that is never evaluated.
+    """
 
     gather: Gather
     least: Buffer
@@ -139,8 +147,8 @@ def _first_failure(program: Program, gathers: Sequence[Gather], dtype: np.dtype)
     """Check all of `gathers` in two passes over their indices, instead of two passes for each gather.
 
     The first pass finds the earliest gather in the list that is ever out of range, and the second finds one of its bad
-    subscripts. Return a case for `_extreme` for each gather: the condition that it is that earliest gather, and the bad
-    subscript. These cases depend on no index, so reducing them costs next to nothing.
+    subscripts. For each gather, return a pair that `_extreme` accepts as a case: the condition that this gather is the
+    earliest to fail, and the bad subscript. These cases depend on no index, so reducing them costs next to nothing.
     """
     fails = [gather.condition & ~expr.within(gather.subscript, gather.extent) for gather in gathers]
     first = _extreme(program, "min", [(fail, expr.const(n, I32)) for n, fail in enumerate(fails)]).read(())
@@ -152,6 +160,7 @@ def _first_failure(program: Program, gathers: Sequence[Gather], dtype: np.dtype)
 def add_checks(program: Program, gathers: Sequence[Gather], types: Types) -> list[Check]:
     """Add the steps that check one statement's `gathers`. Their results become extra outputs, `program.diagnostics`."""
     cases = [(each.condition, _clamped(each.subscript, types.storable(each.subscript.dtype))) for each in gathers]
+    # Group the gathers, by their positions in the list, according to the indices that they depend on.
     groups: dict[frozenset[Index], list[int]] = defaultdict(list)
     for n, gather in enumerate(gathers):
         groups[gather.condition.free | gather.subscript.free].append(n)

@@ -43,6 +43,7 @@ def lower(definition: Definition, scope: Scope, dtypes: Sequence[np.dtype]) -> t
     """Lower `definition` for tensor parameters of types `dtypes`. `scope` gives the sizes, and receives the tensors."""
     program = Program(definition.name)
     for parameter, dtype in zip(tensor_parameters(definition), dtypes, strict=True):
+        # Every dimension of a parameter is known here, so `dimension` does not return None.
         shape = tuple(dimension(node, scope.sizes) or 0 for node in parameter.dims or ())
         scope.tensors[parameter.name] = program.add_input(parameter.name, shape, dtype)
     for item in (*definition.parameters, *definition.results):
@@ -94,7 +95,8 @@ def _check_targets(definition: Definition, sizes: Mapping[str, int]) -> None:
 
 def check(definition: Definition) -> None:
     """Raise a `ProgramError` for a mistake in `definition` that does not depend on the arguments of a call."""
-    # The placeholders are distinct and unevenly spaced, so that the coefficient in `(N - M) * i` is not 0 by accident.
+    # The placeholder sizes are distinct and unevenly spaced, so that the coefficient in `(N - M) * i` is not 0 by
+    # accident, which would leave `i` without a range.
     sizes = {name: 1009 + 37 * n * n + n for n, name in enumerate(_size_names(definition))}
     _check_declarations(definition, sizes)
     _check_targets(definition, sizes)

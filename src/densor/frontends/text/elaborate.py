@@ -2,8 +2,9 @@
 
 This file also finds the *guard* of each expression, which is the condition under which the `?:`, `&&` and `||` around
 it let it be evaluated. A read has to be in range only where its guard holds. In `i > 0 ? x(i - 1) : 0`, the guard of
-the read gives the *fact* `i - 1 >= 0`, and that proves the subscript's lower bound. A fact is stored as its left side,
-an `Affine` (see `types.py`). A *branch* is an arm of `?:`, or the right side of `&&` or `||`.
+the read gives the *fact* `i - 1 >= 0`, and that proves the subscript's lower bound. A fact always has the form
+`a >= 0`, and is stored as `a`, which is an `Affine`: a constant plus integer multiples of indices. A *branch* is an arm
+of `?:`, or the right side of `&&` or `||`.
 """
 
 import math
@@ -93,6 +94,7 @@ def _facts(condition: Node) -> tuple[Affine, ...]:
     facts: list[Affine] = []
     # Each entry is a condition and its known truth value. Both parts of a true `and`, or of a false `or`, are known.
     pending = [(condition, True)]
+    # The number of visits is limited, so that a huge condition takes bounded time.
     for _ in range(4 * _MAX_FACTS):
         if not pending:
             break
@@ -105,7 +107,7 @@ def _facts(condition: Node) -> tuple[Affine, ...]:
 
 
 class Elaboration:
-    """The translation of every expression under `roots`, given the value of each index.
+    """The translation of every expression under `roots`. `indices` gives the value of each index, by name.
 
     `values` holds the value of each expression, and `reads` holds the buffer that each read of a tensor refers to. A
     read is wrapped in a range test, and gives `_fill_value` where that fails. The test is left out for the reads in

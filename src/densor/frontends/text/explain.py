@@ -24,6 +24,7 @@ def platform_of(values: Sequence[object], backend: str) -> str:
     """Return the platform that a call would run on: that of a committed argument, or else JAX's default.
 
     The `cpu` and `cuda` back ends each run on one platform, which is returned even if this machine has no such device.
+    The result "gpu" stands for any device other than a CPU, a TPU or an NVIDIA GPU.
     """
     if backend in ("cpu", "cuda"):
         return backend
@@ -79,6 +80,7 @@ class Report:
             named = replace(comp.compact()[0], name=self.program.step_name(slot))
             self.routes[slot] = dispatch.choose(named, self.backend, self.platform)
         self.results = {tensor.slot for tensor in self.program.outputs}
+        # These slots belong to run-time bounds checks, whose steps the report does not list.
         self.diagnostics = {buffer.slot for buffer in self.program.diagnostics}
 
     def text(self, signature: Signature) -> str:
@@ -127,7 +129,8 @@ class Report:
             yield f"  {'' if n else 'schedule':12}{line}"
         yield f"  scratch     {_bytes(route.scratch_bytes)}"
         names = [tensor.name for tensor in self.program.buffers]
-        # A residual is the stored rounding error of a logsumexp. Buffer n has its residual in slot len(buffers) + n.
+        # Name the slots of the residuals too. A residual is the stored rounding error of a logsumexp, and buffer n has
+        # its residual in slot len(buffers) + n.
         names += [f"residual of {name}" for name in names]
         if self.ir:
             yield from _listing("\n".join(format_comprehension(self.fused.steps[slot], names[slot], names)))

@@ -66,13 +66,18 @@ class _Gathers(tuple):
 def _run(
     definition: Definition, backend: str, checked: bool, *values: Array
 ) -> tuple[Array | tuple, _Gathers, list[tuple[Array, Array]]]:
-    """Compute a kernel's results under `jit`, and the two arguments of `_verify`, which are empty unless `checked`."""
+    """Compute a kernel's results under `jit`.
+
+    Also return the subscripts that need a bounds check at run time, and the least and the greatest value of each, for
+    `_verify`. Both of those are empty unless `checked` is true.
+    """
     signature = arguments.signature(definition, values)
     statements, fused = _lower(definition, signature)
     tensors = [value for p, value in zip(definition.parameters, values, strict=True) if p.type != "size"]
     slots = primitive.run(fused, tensors, backend)
     results = [slots[buffer.slot] for buffer in fused.program.outputs]
     for n, declared in enumerate(definition.results):
+        # Half-precision arguments were computed in float32, so convert the result back, unless it is declared float32.
         if signature.half is not None and results[n].dtype == np.float32 and declared.type != "float32":
             results[n] = results[n].astype(signature.half)
     names = tuple(result.name for result in definition.results)
@@ -85,11 +90,12 @@ def _run(
 
 
 def _verify(gathers: _Gathers, extremes: Sequence[tuple[Array, Array]]) -> None:
-    """Raise for the first gather whose least or greatest subscript is out of range. Traced values are not checked."""
+    """Raise for the first of `gathers` whose least or greatest value is out of range. Traced values are not checked."""
     for gather, (least, greatest) in zip(gathers, extremes, strict=True):
         if jax_compat.is_traced(least):  # Inside an outer `jit`, even concrete arguments give traced results.
             return
-        # If the access is in a branch that is never taken, these are the min and the max of nothing, and `low > high`.
+        # `low > high` means that there is nothing to report. For example, if the access is in a branch that is never
+        # taken, these are the min and the max of no values.
         low, high = map(int, jax.device_get((least, greatest)))
         if low <= high and (low < 0 or high >= gather.extent):
             raise gather.error(low if low < 0 else high)

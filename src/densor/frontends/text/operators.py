@@ -1,8 +1,9 @@
 """The meaning of the language's operators and builtin functions, as operations of the IR.
 
-Literals, sizes and indices are untyped (see `types.py`). Integer arithmetic on them is done here, exactly, for as long
-as the result is *affine*: a constant plus constant multiples of indices. That keeps subscripts such as `2*i + N - 1` in
-the form that range inference and the back ends need. Arithmetic on untyped floats is done here too, in float64.
+Literals, sizes and indices are *untyped*: they have no element type until they are combined with a typed value (see
+`types.py`). Integer arithmetic on them is done here, exactly, for as long as the result is *affine*: a constant plus
+constant multiples of indices. That keeps subscripts such as `2*i + N - 1` in the form that range inference and the back
+ends need. Arithmetic on untyped floats is done here too, in float64.
 
 A builtin is an operation of the IR, a short formula over such operations, or a call of a JAX function.
 """
@@ -21,7 +22,8 @@ from densor.kernels.ir.expr import Node, apply, select
 from densor.kernels.ir.jax_functions import JAX_FUNCTIONS
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
-# These two tables evaluate an operation on untyped constants. An integer division by 0 gives 0, as it does at run time.
+# These two tables evaluate an operation on untyped constants. `_exact` adds, subtracts and multiplies integers itself.
+# An integer division by 0 gives 0, as it does at run time.
 _FLOAT_CONSTANT_OPS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "mod": np.mod,
     "min": np.minimum, "max": np.maximum,
@@ -84,7 +86,8 @@ def _integer_arithmetic(op: str, a: Node, b: Node) -> Node:
 def _float_mod(a: Node, b: Node) -> Node:
     """Return `a - b * floor(a / b)`.
 
-    Rounding in `a / b` can make the floor off by one. So a remainder outside 0 to `b` is corrected by one `b`.
+    Rounding in `a / b` can make the floor off by one. So if the remainder is not between 0 and `b`, `b` is added to it
+    or subtracted from it.
     """
     quotient = apply("floor", a / b)
     rest = select(quotient.eq(0), a, a - b * quotient)  # For an infinite `b`, `b * 0` would be NaN.
@@ -96,6 +99,7 @@ def _compare(types: Types, symbol: str, a: Value, b: Value) -> Node:
     if symbol in (">", ">="):
         symbol, a, b = symbol.replace(">", "<"), b, a
     if isinstance(a, Affine) and isinstance(b, Affine):
+        # Untyped integers are compared exactly, in the form `... >= 0`, which bounds checking can use in its proofs.
         equal = expr.nonneg(a - b) & expr.nonneg(b - a)
         return {"<": expr.nonneg(b - a - 1), "<=": expr.nonneg(b - a), "==": equal, "!=": ~equal}[symbol]
     return apply({"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}[symbol], *types.numbers([a, b]))
@@ -130,7 +134,11 @@ def cast(value: Value, dtype: np.dtype) -> Value:
 
 
 def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:
-    """Return `condition ? a : b`. A constant condition picks one of two untyped integers, or floats, unconverted."""
+    """Return `condition ? a : b`.
+
+    If the condition is constant, and `a` and `b` are both untyped integers or both untyped floats, the result stays
+    untyped.
+    """
     if condition.op == "const" and type(a) is type(b) and not isinstance(a, Node):
         return a if condition.value else b
     return select(condition, *types.unify([a, b]))
@@ -205,6 +213,7 @@ _CONSTANT_BUILTINS = {
     "ceil": np.ceil,
 }
 
+# The number of arguments of every builtin.
 ARITY = {"min": 2, "max": 2, "abs": 1} | {
     name: len(inspect.signature(function).parameters) for name, function in (_FLOATING | JAX_FUNCTIONS).items()
 }

@@ -60,6 +60,8 @@ _KEYWORDS = ("def", "where", "in", "exists")
 # tokens, but are far quicker to find.
 _ROUGH_TOKEN = re.compile(r"#.*|(?:[^\s\ufeff\x00-\x7f]|[\w.])+|<=>|=!|!=|[-!()?:,;+*/%<=>&|{}]")
 _ROUGH_OPERATORS = frozenset([*"-!()?:,;+*/%<=>&|{}", "<=>", "=!", "!="])
+# The IR's names for the reductions that are written as symbols. The other reductions keep the names that they have in
+# the source.
 _REDUCTIONS = {"+": "sum", "*": "prod"}
 
 
@@ -89,8 +91,8 @@ def _check_nesting(source: str) -> None:
     parentheses. The other is the *depth*: the number of calls, prefix operators and `?:` that enclose the token. In
     `-f(c ? x : y)`, `x` has depth 3.
 
-    The scan does not look ahead, so at `c` it has not yet seen the `?`, and counts 2 instead of 3. Its depth can thus
-    be too low, but never too high. `_Builder` checks the exact depth later.
+    The scan does not look ahead, so at `c` it has not yet seen the `?`, and counts 2 instead of 3. The depth that it
+    finds can thus be too low, but never too high. `_Builder` checks the exact depth later.
     """
     # For each open parenthesis, the values of `outer_depth` and `ternaries` to restore when it closes.
     open_parens: list[tuple[int, list[str]]] = []
@@ -152,7 +154,8 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     def _start(self, *items: object) -> tuple[object, ...]:
         return items
 
-    # These rules just collect their children in a tuple. A `hint` is the optional `<=> ...`, which is then ignored.
+    # These rules just collect their children in a tuple. A `hint` is the optional `<=> ...` of a statement, which is
+    # accepted for compatibility with Tensor Comprehensions and is ignored.
     _parameters = _results = _statements = _clauses = _hint = _start
 
     def _definition(
@@ -209,7 +212,10 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
 
 
 def _check_name(source: str, token: Token, before: Token) -> None:
-    """Raise if the name `token` holds a character that names may not have, or directly follows a number: `2x`."""
+    """Raise if the name `token` holds a character that names may not have, or if it is joined to a number, as in `2x`.
+
+    `before` is the previous token.
+    """
     start = token.start_pos or 0
     if not (token.isascii() and token.isidentifier()):
         for n, char in enumerate(token):
@@ -226,9 +232,10 @@ def _tokens(source: str) -> Iterator[Token]:
     """Yield the tokens of `source`, check each name, and drop the commas that the grammar has no rule for.
 
     A comma is dropped before `)`, `}` or `;`, and outside parentheses also before the start of a statement, such as
-    `y(` or `s +=`. The lexer runs only a few tokens ahead, so a syntax error also stops the lexing.
+    `y(` or `s +=`. The lexer runs only a few tokens ahead of the parser, so the text after a syntax error costs no time
+    to lex.
     """
-    tokens, depth = _grammar().lex(source), 0
+    tokens, depth = _grammar().lex(source), 0  # Here `depth` is the number of open parentheses.
     before, upcoming = Token("$START", ""), collections.deque(itertools.islice(tokens, 2))
     while upcoming:
         upcoming.extend(itertools.islice(tokens, 1))

@@ -2,7 +2,7 @@
 
 The algorithm is that of Tensor Comprehensions (https://facebookresearch.github.io/TensorComprehensions/inference.html).
 It uses the subscripts that are *affine*, which means a constant plus constant multiples of indices. Each gives two
-inequalities, `subscript >= 0` and `extent - 1 - subscript >= 0`, and an inequality is stored as its left side.
+inequalities, `subscript >= 0` and `extent - 1 - subscript >= 0`, and an inequality `a >= 0` is stored as just `a`.
 
 The inequalities are solved in rounds. A round takes those that have a single unsolved index, and requires each to hold
 for all values of the indices that are already solved. An index that gets both a lower and an upper bound in this way is
@@ -24,7 +24,9 @@ from densor.kernels.ir.affine import UNKNOWN, Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.graph import postorder
 
-_UNBOUNDED = 1 << 80  # The stand-in extent of an unsolved index of the target, which is known only to be at least 0.
+# An unsolved index of the target gets this huge extent, so that its bounds show that it is at least 0, but set no real
+# upper limit.
+_UNBOUNDED = 1 << 80
 # Inference ignores a subscript with a division if it is nested deeper than this. The value, chosen by hand, limits the
 # recursion of `_quotient`.
 _MAX_DEPTH = 6
@@ -50,7 +52,10 @@ def _range(start: int, stop: int) -> Range:
 
 
 class SpannedAxis(NamedTuple):
-    """An axis of a read whose subscript is a bare index. `size` is the axis's declared size, such as "N" or "3"."""
+    """An axis of a tensor that `read` subscripts with a bare index.
+
+    `size` is the axis's size as its declaration spells it, such as "N" or "3", and `extent` is its length in this call.
+    """
 
     read: Expr
     axis: int
@@ -124,7 +129,8 @@ class Inference:
         required: The inequalities that the ranges must ensure: `i >= 0` for each index of the target that has no
             explicit range, and the inequalities of the reads, apart from the guarded ones.
         guarded: The inequalities that a read's guard already ensures, as `i > 0` does for `i - 1 >= 0` in
-            `i > 0 ? x(i - 1) : 0`. They bound an index if nothing else does, and they limit the axes of a new tensor.
+            `i > 0 ? x(i - 1) : 0`. They are used in a round in which nothing else solves an index, and to limit the
+            axes of a new tensor whose shape is not declared.
     """
 
     def __init__(self, statement: Statement, names: Names) -> None:
@@ -167,7 +173,8 @@ class Inference:
         """Return the range of each index that the statement uses.
 
         `shape` is the shape of the target, if it is known. With `clip`, the target's subscripts must stay within
-        `shape`, just like those of a read. Without `clip`, `shape` is used only in a round that the reads leave stuck.
+        `shape`, just like those of a read. Without `clip`, `shape` is used only in a round in which the `required`
+        inequalities solve no index.
         """
         target = self._in_range(self.statement.target, shape) if shape is not None else []
         # Each round uses the first of these sets of inequalities that solves an index.
@@ -180,9 +187,10 @@ class Inference:
             if not new:
                 raise self._unsolved_error(missing)
             if shape is None:
-                # The target is new and has no known shape. As in Tensor Comprehensions, guarded reads limit its axes
-                # too: `o(i) = u(i) + (i < W ? w(i) : 0)` is as long as the shorter array. The exception is where that
-                # narrower range would start above 0, since a new tensor with such a range would be refused.
+                # The target is new and has no known shape. As in Tensor Comprehensions, even the reads that a guard
+                # keeps in range limit its axes: `o(i) = u(i) + (i < W ? w(i) : 0)` is as long as the shorter array. The
+                # exception is where that narrower range would start above 0, since a new tensor with such a range would
+                # be refused.
                 narrow = _solve_round(tiers[-1], solved)
                 new |= {name: narrow[name] for name in new if name in self.names.left and not narrow[name].start}
             solved |= new
@@ -196,6 +204,7 @@ class Inference:
         of some axes, and so is left out. An axis is left out too if a guard keeps the subscript below its size.
         """
         spanned: dict[str, list[SpannedAxis]] = defaultdict(list)
+        # `partial` collects the indices to leave out.
         partial = set(self.explicit)
         for node in postorder(self.names.roots, self.names.children):
             if (tensor := self.elaboration.reads.get(node)) is None:
@@ -219,6 +228,7 @@ class Inference:
 
     def _unsolved_error(self, missing: list[str]) -> ProgramError:
         subscripts = self._in_subscripts()
+        # Blame an index that is in no inequality, if there is one. The other indices may only be waiting for its range.
         name = next((name for name in missing if name not in subscripts), missing[0])
         span = self.names.needed[name].span
         if advice := self.advice_on_constant(name):

@@ -30,7 +30,8 @@ class Scope:
     # The present value of each tensor. Each statement puts its result in a new buffer, and updates this mapping.
     tensors: dict[str, Buffer] = field(default_factory=dict)
     # For each axis of each tensor, its size as a declaration spells it, such as "N" or "3". An undeclared axis inherits
-    # the entry of the axis that gave it its range, or else has None. Only the warning about mismatched axes uses this.
+    # the entry of the axis that gave it its range, or else has None. Only the warning about an index that subscripts
+    # axes of different sizes uses this.
     declared_sizes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
 
@@ -41,8 +42,8 @@ class Names:
         lets: The expression of each let.
         links: For each occurrence of a let's name, the let's expression.
         ranges: The start and the stop of each index that the `where` list gives a range.
-        exists: The expressions of the `exists` items.
-        indices: Every index, with its first use.
+        exists: The expressions of the `exists` items, whose reads limit the ranges of indices but are not evaluated.
+        indices: Every index that the statement mentions, with its first occurrence, at which an error can point.
         roots: The expressions that are evaluated, which are the target's subscripts and the right side.
         left: For each subscript of the target, its name if it is a bare index such as `i`, and otherwise None.
         used: The indices in `roots` and in the lets that `roots` use, each with its first use. The statement loops
@@ -65,6 +66,7 @@ class Names:
                 self._check_unused(name, self.indices)
                 self.lets[name.text] = args[0]
             else:
+                # A range may be given to an index that an earlier item has already used.
                 self._check_unused(name, {})
                 self.ranges[name.text] = args
                 self.indices.setdefault(name.text, name)
@@ -80,7 +82,7 @@ class Names:
         self.needed = self.used | self.indices_in(self.exists)
 
     def children(self, node: Expr) -> Sequence[Expr]:
-        """Return the subexpressions of `node`. If `node` is the name of a let, that is the let's expression."""
+        """Return the subexpressions of `node`. The name of a let has one, which is the let's expression."""
         return (self.links[node],) if node in self.links else node.args
 
     def is_index(self, node: Expr) -> bool:

@@ -1,8 +1,10 @@
 """The lowering of one statement to steps of a `Program`.
 
 A *step* computes one array, its *buffer*, by a comprehension: `out[subscripts] op= term` for all values of some indices
-(see `kernels/ir/program.py`). The *target* of a statement is the tensor that it writes, and its *term* is its right
-side. A statement is a *scatter* unless the target's subscripts are distinct bare indices.
+(see `kernels/ir/program.py`). A buffer's *slot* is its number in the program. The *target* of a statement is the tensor
+that it writes, and its *term* is its right side. A statement is a *scatter* unless the target's subscripts are distinct
+bare indices. A reduction with `!`, such as `+=!`, first *resets* the part of the target that it covers to the
+reduction's identity. Without `!`, it accumulates into the target's old values.
 
 `Lowering` checks the statement, infers its ranges, and builds one comprehension that mirrors the source. `_Write` then
 turns that comprehension into steps. A buffer is written only once, so a tensor is never updated in place: the new
@@ -34,7 +36,8 @@ from densor.kernels.rewrites.densify import densify
 
 _MAX_POINTS = 1 << 62  # Offsets and loop counters are 64-bit integers.
 _MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows.
-_BYTE = np.dtype("uint8")  # A reduction of bools is computed in this type.
+# A max or a min of bools is computed in this type. A sum or a product of bools is computed in int32 (see `_term`).
+_BYTE = np.dtype("uint8")
 # For each reduction, the binary operation that merges its result into the target's old value when there is no `!`.
 _COMBINE = expr.COMBINE | {"logsumexp": "logaddexp"}
 
@@ -47,7 +50,11 @@ class Declared(NamedTuple):
 
 
 class LoweredStatement(NamedTuple):
-    """A statement with its ranges, its target's new buffer, the numbers of all its buffers, and its bounds checks."""
+    """A statement, and what its lowering produced.
+
+    `ranges` holds the range of each index, and `result` is the target's new buffer. `slots` are the slots of all the
+    buffers that the statement added to the program. `checks` are its run-time bounds checks.
+    """
 
     statement: Statement
     ranges: dict[str, Range]
@@ -66,6 +73,7 @@ class Lowering:
         self.left = self.names.left  # The index in each subscript of the target, or None if it is not a bare index.
         self.reduced = [name for name in self.names.used if name not in self.left]
         self.is_scatter = None in self.left or len(set(self.left)) < len(self.left)
+        # The target's buffer before this statement. It is None if the target is new, or once it is given a new shape.
         self.old = scope.tensors.get(self.name)
         declared_dims = declared.dims if declared else None
         self.dims = self.old.shape if self.old else declared_dims  # The target's dimensions, as far as they are known.
@@ -79,11 +87,14 @@ class Lowering:
         self._check_target()
         ranges, shape = self._ranges_and_shape(inference)
         # An index of the IR starts at 0, so an index of the source is an index of the IR plus the start of its range.
+        # `values` holds that sum for each index, whereas `elaboration.values` holds the value of each expression.
         indices = {name: self._index(name, interval.extent) for name, interval in ranges.items()}
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
         box, first_slot = tuple(indices.values()), len(self.program.buffers)
+        # The roots are the target's subscripts and the right side.
         elaboration = Elaboration(self.names, self.names.roots, values)
         spanned = inference.spanned_axes()
+        # While `define` checks the program, the sizes are placeholders, and the checks that need them are skipped.
         if self.scope.has_real_sizes:
             self._check_size(ranges, shape)
             self._warn_of_mismatched_axes(spanned)
@@ -91,10 +102,13 @@ class Lowering:
         if self.scope.has_real_sizes and volume(box):
             gathers, safe = check_accesses(elaboration, self.target, shape, ranges)
             checks = add_checks(self.program, gathers, self.scope.types)
-            # Translate again, to leave out the range tests of the reads that their guards keep in bounds.
+            # The first translation put a range test round each read that might be out of range. The reads in `safe`
+            # need none, because a condition keeps them in range, as in `i > 0 ? x(i - 1) : 0`. So translate again
+            # without their tests.
             elaboration = Elaboration(self.names, self.names.roots, values, safe) if safe else elaboration
         subscripts = tuple(elaboration.subscript(arg) for arg in self.target.args)
         term = self._term(elaboration.values[self.statement.value])
+        # A plain `=` is a sum with one term for each element.
         comp = Comprehension(self.statement.op or "sum", shape, subscripts, box, term)
         position = expr.affine(values[self.reduced[0]]) if comp.op in ARG_OPS else None
         write = _Write(self.program, self.name, comp, position, self.old, self.statement.resets)
@@ -103,7 +117,8 @@ class Lowering:
             result = _converted(self.program, result, self.declared.dtype)
         self.scope.tensors[self.name] = result
         if shape != self.known_shape:
-            # The target has a new shape. A scatter never gives it one, so every subscript here is a bare index.
+            # The target has a new shape, so record which declared size each of its axes now has. A scatter never
+            # changes the shape, so every subscript here is a bare index.
             sizes = (self._size_of(name, ranges[name].extent, spanned) for name in self.left if name)
             self.scope.declared_sizes[self.name] = tuple(sizes)
         return LoweredStatement(self.statement, ranges, result, range(first_slot, result.slot + 1), checks)
@@ -164,10 +179,11 @@ class Lowering:
     def _ranges_and_shape(self, inference: Inference) -> tuple[dict[str, Range], tuple[int, ...]]:
         """Return the range of each index, and the shape that the target has after the statement."""
         known = self.known_shape
+        # With `clip`, inference narrows the ranges so that the write stays within the target's known shape.
         if self.is_scatter or not self.statement.resets:
             assert known is not None
             return inference.solve(known, clip=True), known
-        # The statement overwrites its target, so first see which shape the reads alone would give it.
+        # The statement overwrites its target, so first see which shape the reads would give it without clipping.
         ranges = inference.solve(known, clip=False)
         box = [ranges[name] for name in self.left if name]
         shape = tuple(interval.extent for interval in box)
@@ -182,7 +198,11 @@ class Lowering:
         return inference.solve(known, clip=True), self.old.shape
 
     def _check_first_definition(self, ranges: dict[str, Range], shape: tuple[int, ...]) -> None:
-        """Raise if an axis of a new tensor would start above 0, and warn if its shape is not the declared one."""
+        """Check the statement that first gives the target a value.
+
+        Raise if an index of the target has a nonempty range that does not start at 0. Warn if the target's shape is not
+        the declared one.
+        """
         for arg in self.target.args:
             if (interval := ranges[arg.text]).start and interval.extent:
                 raise arg.span.error(
@@ -196,7 +216,10 @@ class Lowering:
             warn(self.target.span.show(message, fix))
 
     def _warn_of_mismatched_axes(self, spanned: Mapping[str, Sequence[SpannedAxis]]) -> None:
-        """Warn of an index that subscripts axes of different sizes. That is legal, but is usually a typo."""
+        """Warn of an index that subscripts axes of different sizes. That is legal, but is usually a typo.
+
+        `spanned` gives, for each index, the axes of the reads that it is presumably meant to cover in full.
+        """
         for name, axes in spanned.items():
             short, long = (pick(axes, key=lambda axis: axis.extent) for pick in (min, max))
             if short.extent < long.extent:
@@ -228,13 +251,15 @@ class Lowering:
     def _term(self, value: Value) -> Node:
         """Convert the right side to the type in which the statement reduces it.
 
-        Raise if a declared type would need a cast, from float to integer or from a number to bool, or if an untyped
-        integer does not fit. Other narrowing, such as from float64 to a declared float32, is silent.
+        Raise if a declared type would need a cast, from float to integer or from a number to bool, or if the right side
+        is an integer made only of literals, sizes and indices, and the target's type cannot hold all its values. Other
+        narrowing, such as from float64 to a declared float32, is silent.
         """
         op, types = self.statement.op, self.scope.types
         if op in ARG_OPS:
             return types.numbers([value])[0]
-        present: list[Value] = [self.old.read(())] if self.old else []  # Only the type of this read matters.
+        # This read is never evaluated. It only brings the target's old type into the promotion.
+        present: list[Value] = [self.old.read(())] if self.old else []
         dtype = types.storable(types.common([value, *present], floating=op == "logsumexp"))
         if self.declared:
             wanted = self.declared.dtype
@@ -269,7 +294,8 @@ class _Write:
         program: The program that receives the steps.
         name: The name of the target.
         comp: The statement as it is written, with the target's whole shape.
-        position: For an argmin or an argmax, the reduced index as the source counts it, from the start of its range.
+        position: For an argmin or an argmax, the value of the reduced index in the source. With `where k in 3:7`, it
+            runs from 3 to 6, although the IR's index runs from 0 to 3. For any other reduction it is None.
         old: The target's value before the statement, if it has one.
         resets: Whether the new values replace the old ones, instead of being combined with them.
     """
@@ -285,11 +311,14 @@ class _Write:
         """Lower a write whose subscripts are distinct indices, and so cover a rectangular block of the target."""
         comp = self.comp
         subscripts = [subscript.affine or Affine() for subscript in comp.subscripts]
+        # Each subscript is an index plus the start of its range. `inner` holds those indices, which are the axes of the
+        # block, and `part` is the block as an array of its own.
         inner = [subscript.indices[0] for subscript in subscripts]
         reduced = [index for index in comp.indices if index not in inner]
         part = self._dense(inner, reduced)
         if self.old is None or (self.resets and part.shape == comp.shape):
             return part
+        # Merge the block into the old buffer. `shifted` converts a position in the target to a position in the block.
         axes = axes_of(comp.shape, [index.name for index in inner])
         shifted = [expr.affine(Affine.of(axis) - s.const) for axis, s in zip(axes, subscripts, strict=True)]
         return self._update(axes, part.read(shifted), expr.in_range(shifted, part.shape))
@@ -306,6 +335,7 @@ class _Write:
         value = convert(decompose(comp.op, self._numeric_term(), self.position, fold), comp.dtype)
         if self.old is not None:
             return self._update(axes, value, self._reachable(axes) if self.resets else expr.TRUE)
+        # If `value` just reads the buffer that `fold` added, that buffer is already the result.
         return self.program.buffers[value.slot] if value.op == "read" else self._add(Comprehension.over(axes, value))
 
     def _add(self, comp: Comprehension) -> Buffer:
@@ -333,6 +363,7 @@ class _Write:
         Either way, renumber its indices as `Program` requires: by axis for those of the output, and uniquely otherwise.
         """
         dense = densify(comp, comp.next_id)
+        # `spanning` maps each index that runs over a whole axis of the output to the number of that axis.
         spanning = {index: axis for axis, index in enumerate(dense.plain_axes)}
         renumbered = [
             Index(spanning[i], i.extent, i.name) if i in spanning else self.program.new_index(i.extent, i.name)
@@ -343,13 +374,14 @@ class _Write:
     def _reachable(self, axes: Sequence[Index]) -> Node:
         """Return the condition that the scatter could write the element at `axes` for some input data.
 
-        A `!` resets exactly those elements. A subscript that is affine in the indices, such as `2*i`, reaches only the
-        values that it takes. Any other subscript is assumed to reach its whole axis.
+        A `!` resets exactly those elements. A subscript that is a constant plus multiples of indices (*affine*), such
+        as `2*i`, reaches only the values that it takes. Any other subscript is assumed to reach its whole axis.
         """
         comp = self.comp
         affine_axes = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
         subscripts = tuple(comp.subscripts[n] for n in affine_axes)
         indices = tuple(sorted({index for subscript in subscripts for index in subscript.free}))
+        # Scatter a 1 to each position that the affine subscripts reach. If that is dense, they reach every position.
         marks = Comprehension(
             "max", tuple(comp.shape[n] for n in affine_axes), subscripts, indices, expr.const(1, _BYTE)
         )

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from densor._common.errors import ProgramError
 
 _CONTEXT = 60  # An error quotes at most twice this many characters on each side of its first caret.
-# Constants that other languages have, keyed by their names in lower case. They serve only for advice in errors. If `e`
-# were built in, a kernel that forgot to declare its own parameter `e` would silently compute with 2.718.
+# Constants that other languages have, keyed by their names in lower case. They serve only for advice in errors, and are
+# not built in. If `e` were built in, a kernel that forgot to declare its own parameter `e` would silently compute with
+# 2.718.
 _CONSTANTS = {
     **dict.fromkeys(("pi", "π", "m_pi"), math.pi), **dict.fromkeys(("e", "m_e"), math.e),
     **dict.fromkeys(("tau", "τ"), math.tau), "euler_gamma": 0.5772156649015329,
@@ -78,18 +79,24 @@ class Expr:
     """An expression as it is written. Two occurrences of the same text are different objects.
 
     `kind` is number, name, call, unary, binary or ternary. `text` is the main token: the number, the name or the
-    operator, which is `?` for a ternary. A tensor with subscripts, such as `x(i)`, is parsed as a call.
+    operator, which is `?` for a ternary. `span` covers only that token, and `args` are the subexpressions. A tensor
+    with subscripts, such as `x(i)`, is parsed as a call.
     """
 
     kind: str
     text: str
     span: Span = field(repr=False)
     args: tuple[Expr, ...] = field(default=(), repr=False)
-    depth: int = 0  # How deeply the expression is nested, not counting binary operators.
+    # The height of the tree under this node, in which binary operators do not count: 0 for `x`, and 2 for `-f(x + y)`.
+    # The parser keeps it only to enforce its limit on nesting.
+    depth: int = 0
 
 
 class Declaration(NamedTuple):
-    """A parameter or a result. For a result that is declared by name alone, `type` and `dims` are None."""
+    """A parameter or a result, such as `float(N, 3) x`, whose `dims` are `N` and `3`.
+
+    For a result that is declared by name alone, `type` and `dims` are None.
+    """
 
     name: str
     type: str | None
@@ -102,7 +109,8 @@ class Clause(NamedTuple):
 
     - "range" is `name in start:stop`, and `args` holds the two bounds.
     - "let" is `name = expression`, which names a subexpression, and `args` holds the expression.
-    - "exists" is `exists expression`. It has no name, and `args` holds the expression.
+    - "exists" is `exists expression`. The expression is never evaluated, but its reads take part in range inference:
+      `exists x(i)` keeps `i` within the length of `x`. The item has no name, and `args` holds the expression.
     """
 
     kind: str
@@ -114,8 +122,12 @@ class Statement(NamedTuple):
     """The statement `target operator value where clauses`.
 
     `operator` is the token as written, such as `+=!`. `op` is the IR's name for its reduction, such as "sum", or None
-    for a plain `=`. `resets` is true for `=` and for a reduction with `!`, which overwrite the elements that they
-    write. It is false for a reduction without `!`, which accumulates into them.
+    for a plain `=`.
+
+    `resets` is true for `=` and for a reduction with `!`, which discard the old values in the part of the target that
+    the statement covers. For a scatter such as `h(ix(i)) +=! 1`, that part is every element that the subscripts could
+    reach, even if no term goes there. `resets` is false for a reduction without `!`, which accumulates into the old
+    values.
     """
 
     target: Expr

@@ -47,8 +47,8 @@ class Bounds(NamedTuple):
 class Affine:
     """The integer `const + sum(coefficient * index)`.
 
-    `terms` holds the pairs `(index, coefficient)`. The pairs are sorted and no coefficient is 0, so that equal
-    combinations compare equal.
+    `terms` holds the pairs `(index, coefficient)`, and has nothing to do with the term of a comprehension. The pairs
+    are sorted and no coefficient is 0, so that equal combinations compare equal.
     """
 
     terms: tuple[tuple[Index, int], ...] = ()
@@ -95,7 +95,10 @@ class Affine:
         return next((c for other, c in self.terms if other == index), 0)
 
     def bounds(self) -> Bounds:
-        """Return the least and the greatest value that this combination takes as its indices run over their box."""
+        """Return the least and the greatest value that this combination takes as its indices run over their box.
+
+        If the extent of some index is `UNKNOWN`, the bounds are `-_INFINITY` and `_INFINITY`.
+        """
         low = high = self.const
         for index, coefficient in self.terms:
             if index.extent == UNKNOWN:

@@ -61,13 +61,17 @@ class Comprehension:
 
     @staticmethod
     def over(axes: Sequence[Index], term: Node, op: str = "sum", reduced: Sequence[Index] = ()) -> Comprehension:
-        """Return the dense comprehension that has the output axes `axes`, and reduces `term` over `reduced`."""
+        """Return the dense comprehension that has the output axes `axes`, and reduces `term` over `reduced`.
+
+        If `reduced` is empty, `op` is ignored, since a pointwise comprehension is always a sum.
+        """
         shape = tuple(axis.extent for axis in axes)
         subscripts = tuple(expr.affine(axis) for axis in axes)
         return Comprehension(op if reduced else "sum", shape, subscripts, (*axes, *reduced), term)
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the output. An argmin or an argmax gives positions, whatever the type of its term."""
         return expr.I32 if self.op in ARG_OPS else self.term.dtype
 
     @property
@@ -81,7 +85,10 @@ class Comprehension:
 
     @cached_property
     def plain_axes(self) -> tuple[Index | None, ...]:
-        """For each output axis, the index that spans it, or None. An index that spans two counts only for the first."""
+        """For each output axis, the index that spans it, or None.
+
+        If one index spans several axes, as in `out[i, i]`, only the first axis gets it, and the others get None.
+        """
         axes: list[Index | None] = []
         for index in map(spanning_index, self.subscripts, self.shape):
             axes.append(None if index in axes else index)
@@ -135,6 +142,7 @@ class Comprehension:
     def substitute(self, values: Mapping[Index, Node], indices: Sequence[Index]) -> Comprehension:
         """Change variables: replace old indices by `values`, which are expressions of the new `indices`."""
         subscripts = tuple(substitute(subscript, values) for subscript in self.subscripts)
+        # A substitution can turn an int32 term into an int64 one or the reverse, but the output must keep its type.
         term = expr.cast(substitute(self.term, values), self.term.dtype)
         return Comprehension(self.op, self.shape, subscripts, tuple(indices), term)
 
@@ -191,8 +199,9 @@ def _format_node(node: Node, args: list[str], names: Sequence[str]) -> str:
 def format_comprehension(comp: Comprehension, target: str, names: Sequence[str]) -> list[str]:
     """Return lines of text that show `comp`, with its output called `target` and its slots called `names`.
 
-    A subexpression that is used twice is written once and named `%0`, `%1` and so on, so the text is linear in the
-    number of nodes.
+    The syntax is that of the kernel language, where the `!` of `+=!` means that the output starts from the identity. A
+    subexpression that is long, or is used more than once, is written once and named `%0`, `%1` and so on, so the text
+    is linear in the number of nodes.
     """
     uses = Counter(arg for node in comp.nodes for arg in node.args)
     text: dict[Node, str] = {}

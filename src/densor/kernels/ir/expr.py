@@ -6,7 +6,8 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
   `2*i + k - 1`. `nonneg` tests whether such a combination is at least 0.
 - `read` is an element of an operand, and its arguments are the subscripts. An *operand* is an array that the expression
   names by a number, its *slot*. The *native* back ends, `cpu` and `cuda`, replace each `read` by a `load` from a flat
-  address.
+  address. A load's arguments are the affine part of the offset, the rest of the offset, and the condition that the read
+  is in range.
 - `reduce` is a reduction of its argument over some indices. It lets fusion inline a temporary array, such as a matrix
   of squared distances, into the expressions that read it. An index is *free* in an expression if no `reduce` in the
   expression runs over it.
@@ -41,10 +42,11 @@ from densor.kernels.ir.affine import Affine, Bounds, Index, volume
 BOOL, I32, I64 = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 
-# These two limits keep the relative error of a long float32 sum under 1e-6. Lower ones would trade speed for accuracy.
+# `SHORT_SUM` and `LONG_SUM` keep the relative error of a long float32 sum under 1e-6. Lower values would be more
+# accurate, but slower.
 SHORT_SUM = 64  # A float32 sum of more terms than this is accumulated in float64.
-# Native code adds up a chunk of terms in float32 before it adds that sum to the float64 total. From this many terms on,
-# the chunks are shorter.
+# Native code adds up a chunk of terms in float32 before it adds that sum to the float64 total. A sum of at least this
+# many terms uses shorter chunks.
 LONG_SUM = 1 << 16
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # The binary operation of each reduction.
@@ -65,7 +67,7 @@ class Payload(NamedTuple):
 
 
 NO_PAYLOAD = Payload()
-_NO_BOUNDS = Bounds(0, 0)
+_NO_BOUNDS = Bounds(0, 0)  # A placeholder for the bounds of a float or a bool node. It says nothing of the value.
 
 
 class Node:
@@ -196,8 +198,9 @@ _lock = threading.RLock()
 
 def intern(op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload = NO_PAYLOAD) -> Node:
     """Return the unique node that has these parts, creating it on first use. Nothing is simplified."""
-    # The key holds the ids of the arguments, so that the table does not keep them alive. A constant is keyed by its
-    # repr, which tells -0.0 from 0.0 and makes NaN equal to itself. The empty payload is left out to save hashing it.
+    # The key holds the ids of the arguments, so that the table does not keep the arguments alive. A constant is keyed
+    # by its repr, which tells -0.0 from 0.0 and makes NaN equal to itself. The empty payload is left out to save
+    # hashing it.
     fields = None if payload is NO_PAYLOAD else payload
     key = (op, tuple(map(id, args)), dtype, repr(payload.value) if op == "const" else fields)
     with _lock:
@@ -238,6 +241,7 @@ def read(slot: int, shape: tuple[int, ...], dtype: np.dtype, subscripts: Sequenc
 
 
 def cast(node: Node, dtype: np.dtype) -> Node:
+    """Return `node` converted to `dtype`. A constant is converted at once, except from a float to an integer."""
     if node.dtype == dtype:
         return node
     if node.op == "const" and not (node.dtype.kind == "f" and dtype.kind in "iu"):
@@ -273,7 +277,7 @@ def _fold_logic(op: str, args: tuple[Node, ...]) -> Node | None:
 
 
 def _fold_order(op: str, a: Node, b: Node) -> Node | None:
-    """Return TRUE or FALSE if the bounds of two integers decide the comparison `op`, and otherwise None."""
+    """Return TRUE or FALSE if the bounds of two integers decide `op`, which is `lt` or `le`, and otherwise None."""
     margin = 1 if op == "lt" else 0
     if a.bounds.high + margin <= b.bounds.low:
         return TRUE
@@ -325,6 +329,7 @@ def within(subscript: Node, extent: int) -> Node:
     """Return the condition `0 <= subscript < extent`."""
     if subscript.affine is not None:
         return nonneg(subscript.affine) & nonneg(-subscript.affine + (extent - 1))
+    # Compare in int64 if `extent` would wrap in the subscript's own type.
     wide = subscript if fits((0, extent), subscript.dtype) else cast(subscript, I64)
     return (wide >= 0) & (wide < extent)
 

@@ -45,7 +45,8 @@ def _remainder(x: Array, y: Array) -> Array:
 
 def _nextafter(x: Array, y: Array) -> Array:
     constant = jax.lax.stop_gradient(x)
-    slope = jnp.where(jnp.isfinite(x), x - constant, 0)  # This is 0, but it has the derivative of x.
+    # This is 0, but adding it gives the result the derivative of x.
+    slope = jnp.where(jnp.isfinite(x), x - constant, 0)
     return jnp.nextafter(constant, jax.lax.stop_gradient(y)) + slope
 
 
@@ -62,7 +63,8 @@ def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
 def _bessel_i(order: int, x: Array) -> Array:
     """Return the modified Bessel function I0 or I1.
 
-    JAX computes these from |x|, which gives wrong derivatives at 0. So the power series (DLMF 10.25.2) serves |x| < 1.
+    JAX computes these from |x|, which gives wrong derivatives at 0. So for |x| < 1 this sums the power series (DLMF
+    10.25.2) instead.
     """
     near = jnp.abs(x) < 1
     half = jnp.where(near, x, 0) / 2
@@ -77,6 +79,8 @@ def _bessel_j(order: int, x: Array) -> Array:
     expansion (DLMF 10.17.3).
     """
     near = jnp.abs(x) < 25
+    # Both formulas are evaluated everywhere. Each gets a harmless argument where it is not used, to keep NaN out of the
+    # derivatives.
     small, large = jnp.where(near, x, 0), jnp.where(near, 25, jnp.abs(x))
     wave = jnp.sin if order else jnp.cos
     sines = np.sin((np.arange(16) + 0.5) * (math.pi / 32)).tolist()

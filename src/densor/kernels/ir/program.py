@@ -9,9 +9,9 @@ the rows of a matrix:
     (i,), j = axes_of([3]), program.new_index(5, "j")
     program.outputs.append(program.add_step("y", Comprehension.over([i], x.at([i, j]), "sum", [j])))
 
-Fusion substitutes one step into another, and the inner step's reduction would capture any index that the two steps have
-in common. So an index that one step reduces over must not appear in any other step. To ensure that, take the indices of
-a step's output axes from `axes_of`, and every other index from `Program.new_index`.
+An index that one step reduces over must not appear in any other step. The reason is that fusion substitutes one step
+into another, and the inner step's reduction would then capture the outer step's uses of that index. To obey this rule,
+take the indices of a step's output axes from `axes_of`, and every other index from `Program.new_index`.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from densor.kernels.ir.affine import Index
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 
-MAX_RANK = 32  # The index ids below this number are reserved for output axes.
+MAX_RANK = 32  # A step's output has at most this many axes. The index ids below it are reserved for those axes.
 
 
 class Buffer(NamedTuple):

@@ -18,8 +18,8 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     if all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
     if node.op == "select":
-        # Back ends turn `a * b + c` into a fused multiply-add, but not `select(p, a * b, 0) + c`. So a select that
-        # would simplify to a product is kept, or else the sum around it would round differently.
+        # A select that would simplify to a product is kept, so that a rewrite does not change the rounding of a sum
+        # around it. Back ends turn `a * b + c` into a fused multiply-add, but not `select(p, a * b, 0) + c`.
         folded = expr.select(*args)
         return expr.intern("select", tuple(args), node.dtype) if folded.op == "mul" else folded
     if node.op == "cast":
@@ -65,8 +65,8 @@ def _restore_types(node: Node, args: list[Node]) -> list[Node]:
     """Cast the new arguments of `node` back to the types of the old ones.
 
     An affine node is int32 or int64 according to the range of its values, so a substitution can change its type. The
-    new type is kept only where any integer type will do: in a subscript, in the affine part of a load's address, and in
-    the argument of a cast.
+    new type is kept only where any integer type will do: in a subscript, in the affine part of a load's offset (its
+    first argument), and in the argument of a cast.
     """
     if node.op in ("read", "cast"):
         return args

@@ -19,8 +19,8 @@ NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms.
 class Folded(NamedTuple):
     """The result of a simple reduction, as expressions for two places where it is used.
 
-    They differ if the result is a stored scatter. For `top[s[i]] max= x[i]`, a later reduction over `i` reads
-    `top[s[i]]`, but the expression for element `o` of the final output reads `top[o]`.
+    The two expressions differ if the reduction is a scatter whose result is stored. For `top[s[i]] max= x[i]`, a later
+    reduction over `i` reads `top[s[i]]`, but the expression for element `o` of the final output reads `top[o]`.
     """
 
     inside: Node  # The result at the element that the current term goes to, for use in the term of another reduction.
@@ -28,12 +28,18 @@ class Folded(NamedTuple):
 
 
 def is_extreme(term: Node, extreme: Node) -> Node:
-    """Return the condition that `term` equals `extreme`, the result of a max or a min, or that `term` is NaN."""
+    """Return the condition that `term` equals `extreme`, the result of a max or a min, or that `term` is NaN.
+
+    A NaN term makes the result NaN, and so counts as the extreme, although it does not compare equal.
+    """
     return term.eq(extreme) | expr.apply("ne", term, term) if term.dtype.kind == "f" else term.eq(extreme)
 
 
 def _shift(top: Node) -> Node:
-    """Return the shift of a logsumexp: its greatest term `top`, or 0 if that is not finite. It has no derivative."""
+    """Return the shift of a logsumexp: its greatest term `top`, or 0 if that is not finite.
+
+    The logsumexp does not depend on the shift in exact arithmetic, so `stop` keeps the shift out of the derivatives.
+    """
     top = expr.apply("stop", top)
     return expr.select(expr.apply("abs", top) < math.inf, top, 0)
 
@@ -64,6 +70,7 @@ def decompose(op: str, term: Node, position: Node | None, fold: Callable[[str, N
         total = fold("sum", expr.apply("exp", term - _shift(top.inside))).outside
         return expr.select(~top.outside.eq(-math.inf), _shift(top.outside) + expr.apply("log", total), -math.inf)
     assert position is not None
+    # A term that is not the extreme gets this position, the greatest int32, which the min ignores.
     unattained = expr.identity("min", expr.I32)
     attains = is_extreme(term, fold(op.removeprefix("arg"), term).inside)
     first = fold("min", expr.select(attains, expr.cast(position, expr.I32), unattained)).outside

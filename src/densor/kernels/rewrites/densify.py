@@ -7,17 +7,18 @@ Each output axis gets a new index, and the equation `new index = subscript` is s
 
     out[i + k] += term(i, k)    becomes    out[o] += 0 <= o - k < extent of i ? term(o - k, k) : 0
 
-If no old index has a coefficient of 1 or -1, all the old indices stay, and a term counts only where the equation holds.
-Either way, each term of the scatter counts exactly once. A dense reduction computes each output element on its own, so
-it can be vectorised and split among threads without conflicting writes.
+If the subscript has no old index with a coefficient of 1 or -1, as in `out[2*i]`, all the old indices stay, and a term
+counts only where the equation holds. Either way, each term of the scatter counts exactly once. A dense reduction
+computes each output element on its own, so it can be vectorised and split among threads without conflicting writes.
 """
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
 
-# The dense form may have up to this many times as many terms as the scatter has terms and output elements together. The
-# extra terms are masked. The limit was chosen by hand, and trades that wasted work against a scatter's slower code.
+# The dense form is used only if its number of terms is at most `MAX_GROWTH * (the scatter's terms + its elements)`. The
+# extra terms are evaluated and then discarded. The limit was chosen by hand, and trades that wasted work against a
+# scatter's slower code.
 MAX_GROWTH = 4
 
 
@@ -47,6 +48,7 @@ def _span_axis(comp: Comprehension, axis: int, axes: list[Index]) -> Comprehensi
     assert subscript is not None
     solvable = [index for index, c in subscript.terms if abs(c) == 1 and index not in axes]
     if solvable:
+        # Eliminating the longest index leaves the fewest terms. `value` is the solution of `new = subscript` for it.
         old = max(solvable, key=lambda index: index.extent)
         sign = subscript.coefficient(old)
         value = expr.affine((Affine.of(new) - subscript) * sign + old)

@@ -10,8 +10,8 @@ reduction is a `reduce` node. That formula then replaces every read of the step.
   average. This saves a pass over memory.
 
 A first pass, from the last step to the first, finds the steps that qualify. A second pass, from the first to the last,
-inlines a qualifying step if its formula is small enough. The second pass also compensates for the rounding errors of
-logsumexps, which are called *residuals* (see `residuals.py`).
+inlines a qualifying step if its formula is small enough. The second pass also compensates for the rounding error of
+each logsumexp, which is called its *residual* (see `residuals.py`).
 """
 
 import math
@@ -29,13 +29,13 @@ from densor.kernels.rewrites.composite import Folded, decompose, residual
 from densor.kernels.rewrites.residuals import compensated
 
 # These limits were chosen by hand, not measured. They trade memory against repeated work and compile time.
-# A buffer is large if it has over this many times as many elements as all the inputs plus the smallest output that
-# depends on the buffer.
+# A buffer is large if its number of elements exceeds this multiple of a baseline, which is the total size of the inputs
+# plus the size of the smallest other output that depends on the buffer.
 LARGE = 4
 # Even a large buffer is stored if inlining it would exceed one of these limits.
 MAX_DEPTH = 6  # The depth of the nested reductions in its formula.
 MAX_NODES = 4000  # The number of nodes in its formula.
-MAX_SCATTERED_TERMS = 256  # The number of terms that the formula of a scatter tests for each element.
+MAX_SCATTERED_TERMS = 256  # For a scatter, the number of terms that its formula goes through to compute one element.
 MAX_REREADS = 16  # The number of reads of each element, if the buffer is a long reduction such as a matrix product.
 _CHEAP_NODES = 200  # This replaces `MAX_NODES` for a buffer that is inlined only to save a pass over memory.
 
@@ -126,13 +126,16 @@ def _node_limits(program: Program) -> dict[int, int]:
     limits = {}
     for slot, comp in reversed(_live(program.steps, outputs).items()):
         is_large = comp.size > LARGE * (input_size + smallest[slot])
-        # If a matrix product were inlined into another, it would be recomputed for each term of the second product.
+        # A long reduction that is read many times is stored. For example, if a matrix product were inlined into
+        # another, it would be recomputed for each term of the second product. A reduction counts as long if its number
+        # of terms for each element is at least 1 / LARGE of the length of its longest output axis.
         is_long_reduction = LARGE * volume(comp.reduced) >= max(comp.shape, default=0)
         is_costly = is_long_reduction and num_reads[slot] > MAX_REREADS * comp.size
         if is_large and not is_costly and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
             limits[slot] = MAX_NODES
         elif comp.is_pointwise and slot not in outputs and num_reads[slot] <= comp.size:
             limits[slot] = _CHEAP_NODES
+        # Estimate how often this step's term is evaluated. An inlined step is evaluated again for each read of it.
         evaluations = max(comp.num_terms, num_reads[slot] if slot in limits else 0)
         for read in comp.reads:
             smallest[read.slot] = min(smallest[read.slot], smallest[slot], comp.size if slot in outputs else math.inf)
@@ -151,6 +154,7 @@ def fuse(program: Program) -> FusedProgram:
         return formulas[read.slot].at(read) if read.slot in formulas else read
 
     def residual_slot(slot: int) -> int:
+        """Return the slot for the residual of `slot`. It comes after the slots of all the program's buffers."""
         return len(program.buffers) + slot
 
     def residual_of(read: Node) -> Node | None:

@@ -7,7 +7,8 @@ is known. An infinite end can hide a NaN, as in 0 * [1, inf], so the caller must
 of a product.
 
 The operations `at_least` and `at_most` are a max and a min that return their first argument if either is NaN. Only the
-`cpu` and `cuda` back ends have them.
+`cpu` and `cuda` back ends have them. The `cpu` back end uses these bounds to skip tiles whose terms are negligible (see
+`backends/cpu/culling.py`).
 """
 
 import functools
@@ -46,7 +47,10 @@ def _magnitude(a: Interval) -> Interval:
 
 
 def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Node]], ...]:
-    """Return the pairs (end of `a`, end of `b`) at which `node` may be least, and those at which it may be greatest."""
+    """Return the pairs (end of `a`, end of `b`) at which `node` may be least, and those at which it may be greatest.
+
+    For a square, the pairs are made of the ends of the absolute value instead, since a square is least nearest to 0.
+    """
     if node.args[0] is node.args[1] and node.op != "div":
         return tuple([(end, end)] for end in _magnitude(a))
     if b.low.op == "const":
@@ -57,7 +61,10 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
 
 
 def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval | None:
-    """Return the interval of a product, a quotient or a fused multiply-add, or None if the divisor's ends differ."""
+    """Return the interval of a product, a quotient or a fused multiply-add, or None if it is unknown.
+
+    It is unknown for a quotient whose divisor is not known exactly. `addend` is the third argument of a multiply-add.
+    """
     if node.op == "div" and b.low is not b.high:
         return None
     lows, highs = _corners(node, a, b)

@@ -29,7 +29,8 @@ class _Sum(NamedTuple):
 
     value: Node
     pending: tuple[tuple[int, Node], ...] = ()  # Pairs of a sign, 1 or -1, and a residual.
-    # Whether `value` adds anything to the logsumexp. If not, the residual is dropped: `z + r` would round back to `z`.
+    # Whether `value` is a sum or a difference, and not just `z` or `-z`. If it is not, `completed` drops the residual,
+    # since `z + r` would round back to `z`.
     is_sum: bool = False
 
     def completed(self) -> Node:
@@ -47,8 +48,9 @@ def _add(op: str, a: _Sum, b: _Sum) -> _Sum:
     """Return the sum or the difference of two expressions, of which at least one has a pending residual."""
     if op == "sub":
         return _Sum(a.value - b.value, a.pending + b.negated_residuals(), is_sum=True)
-    # Write `term + z` as `term - (-z)`. If `term` is a product, back ends would turn the sum, but not the difference,
-    # into a fused multiply-add. The product would then be left unrounded, whereas it was rounded inside the logsumexp.
+    # Write `term + z` as `term - (-z)`, so that `term` is rounded first. If `term` is a product, back ends would turn
+    # the sum, but not the difference, into a fused multiply-add. The product would then be left unrounded, whereas it
+    # was rounded inside the logsumexp, and the two would not cancel exactly.
     term, logsumexp = (a, b) if b.pending else (b, a)
     return _Sum(term.value - -logsumexp.value, a.pending + b.pending, is_sum=True)
 
@@ -66,7 +68,7 @@ def compensated(comp: Comprehension, residual_of: Callable[[Node], Node | None])
         args = [sums[arg] for arg in node.args]
         has_pending = any(arg.pending for arg in args)
         # A logsumexp may add an earlier logsumexp to its terms, as each pass of a separable convolution in the log
-        # domain does. Nothing cancels in that addition, so it gets no residual of its own.
+        # domain does. Nothing cancels in that addition, so the earlier logsumexp's residual is not added to it.
         is_chained = comp.op == "logsumexp" and node is comp.term and node.op == "add"
         is_chained = is_chained and all(sign > 0 for arg in args for sign, _ in arg.pending)
         if node in residuals:
@@ -77,6 +79,7 @@ def compensated(comp: Comprehension, residual_of: Callable[[Node], Node | None])
             total = _add(node.op, *args)
             sums[node] = total if len(total.pending) <= _MAX_PENDING else _Sum(total.completed())
         elif _is_checked_read(node) and args[1].pending:
+            # A read of a logsumexp keeps its residual through the range test around it.
             sums[node] = _Sum(node, args[1].pending)
         else:
             sums[node] = _Sum(rebuild(node, [arg.completed() for arg in args]))

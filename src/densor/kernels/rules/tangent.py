@@ -27,28 +27,33 @@ from densor.kernels.ir.rewrite import next_id, renamed, substitute
 from densor.kernels.rewrites.composite import is_extreme
 
 # In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes
-# derivatives of every order exact where factors are 0, but takes quadratic time. The limit was chosen by hand.
+# derivatives of every order exact even where some factors are 0, but takes quadratic time. The limit was chosen by
+# hand.
 SHORT_PRODUCT = 16
 
 
 def _min_or_max(t: Node, y: Node, a: Node, b: Node) -> Node:
     """Return the contribution of `a` to the tangent of `y`, which is the min or the max of `a` and `b`.
 
-    It is half of `t` at a tie. Otherwise it is `t` if `y` is `a` or NaN, and 0 if not.
+    `t` is the tangent of `a`. The contribution is half of `t` at a tie. Otherwise it is `t` if `y` is `a` or NaN, and 0
+    if not.
     """
     fraction = select(a.eq(b), expr.const(0.5, t.dtype), 1)
     return select(a.eq(y) | apply("ne", y, y), t * fraction, 0)
 
 
 def _logaddexp(t: Node, y: Node, a: Node, b: Node) -> Node:
+    # The select avoids a NaN where both arguments are -inf.
     return select(~a.eq(-math.inf), t * apply("sigmoid", a - b), 0)
 
 
 def _pow_base(t: Node, y: Node, a: Node, b: Node) -> Node:
+    # At `pow(0, 0)`, the formula would give 0 * inf.
     return select(~(b.eq(0) & a.eq(0)), t * (b * apply("pow", a, b - 1)), 0)
 
 
 def _pow_exponent(t: Node, y: Node, a: Node, b: Node) -> Node:
+    # At a base of 0, the logarithm is -inf, so the derivative is taken to be 0.
     return select(~a.eq(0), t * (y * apply("log", a)), 0)
 
 
@@ -82,7 +87,8 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "sigmoid": (lambda t, y, a: t * (y * apply("sigmoid", -a)),),
     "logaddexp": (_logaddexp, lambda t, y, a, b: _logaddexp(t, y, b, a)),
     "pow": (_pow_base, _pow_exponent),
-    # This is the softmax weight of a logsumexp's term. It is `exp(term - out)`, or 0 where that would be NaN.
+    # This is the softmax weight of a logsumexp's term. It is `exp(term - out)`, or 0 where that would be NaN. Its
+    # arguments are the term and the logsumexp `out`.
     "softmax_weight": (lambda t, y, *_: t * y, lambda t, y, *_: -t * y),
     "cast": (lambda t, y, a: expr.cast(t, y.dtype),),
     "floor": (None,),
@@ -123,9 +129,10 @@ def _product(r: _Reduction, t: Node) -> Node:
     zero = r.term.eq(0)
     count = r.fold("sum", expr.cast(zero, expr.I32))
     zeros = r.fold("sum", select(zero, r.term, 0))  # This is 0, but its tangent is the sum of the zeros' tangents.
-    # With two zeros, the other zero is `zeros - r.term`. With three or more, the product of the other zeros is 0 and
-    # has a first derivative of 0. `flat`, which is `zeros ** 1.5`, stands in for it because it has both properties. The
-    # second derivative of `flat` is infinite, so the product's third derivative is inf or NaN, not silently wrong.
+    # The product of the other zeros is written as an expression, not as 0, so that higher derivatives can differentiate
+    # it. With two zeros, the other zero is `zeros - r.term`. With three or more, the product of the other zeros is 0
+    # and has a first derivative of 0. `flat`, which is `zeros ** 1.5`, stands in for it because it has both properties.
+    # The second derivative of `flat` is infinite, so the product's third derivative is inf or NaN, not silently wrong.
     flat = r.fold("sum", select(zero, r.term, 0), lambda total: apply("pow", total, expr.const(1.5, t.dtype)))
     other_zeros = select(count > 1, select(count > 2, flat, zeros - r.term), 1)
     nonzero = r.fold("prod", select(~zero, r.term, 1))
@@ -198,6 +205,7 @@ def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Compre
     def fold(op: str, term: Node, then: Callable[[Node], Node] | None = None) -> Node:
         slot = store(comp.with_term(op, term))
         if then:
+            # Apply `then` in a comprehension of its own, so that it runs once for each element, not for each term.
             axes = axes_of(comp.shape)
             element = expr.read(slot, comp.shape, term.dtype, [expr.affine(axis) for axis in axes])
             slot = store(Comprehension.over(axes, then(element)))

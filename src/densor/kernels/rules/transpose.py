@@ -1,11 +1,12 @@
 """Transposition of linear comprehensions, from which JAX builds reverse-mode differentiation.
 
-A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of values of its loop
-variables (indices). Its *term* is a scalar expression, which names each operand by a number, the operand's *slot*.
+A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of all the combinations
+of the values of its loop variables (indices). Its *term* is a scalar expression, which names each operand by a number,
+the operand's *slot*.
 
 To be transposed, a comprehension must be a sum whose term is linear in some operands. Every derivative that forward
 mode builds (see `tangent.py`) is such a sum. The *cotangent* of the output, which is the gradient that reverse mode
-carries, is propagated backwards through the term until it reaches the reads of those operands. The transpose of reading
+carries, is propagated from the root of the term down to the reads of those operands. The transpose of reading
 `x[subscripts]` is adding into `x[subscripts]`, so each read gives a scatter over the box:
 
     y[i] += w[k] * x[i + k]    becomes    x_cotangent[i + k] += w[k] * y_cotangent[i]
@@ -36,7 +37,8 @@ _MAX_FACTORS = 8
 class _Cotangent(NamedTuple):
     """The cotangent of one node. It is the product of `factors` where `guard` holds, and 0 elsewhere.
 
-    The guard is applied last, after every factor, so that a branch that is not taken cannot give 0 * NaN.
+    The guard is the condition that the selects above the node choose it, and that the term lands inside the output. The
+    guard is applied last, after every factor, so that a branch that is not taken cannot give 0 * NaN.
     """
 
     guard: Node
@@ -46,8 +48,8 @@ class _Cotangent(NamedTuple):
     def value(self) -> Node:
         """The product of the factors, without the guard.
 
-        The factors are sorted by the number of points in the box of their indices. So constants are multiplied first,
-        and a back end can hoist a partial product out of the loops that it does not depend on.
+        The factors are sorted by the number of points in the box of their indices, with the fewest first. So constants
+        are multiplied first, and a back end can hoist a partial product out of the loops that it does not depend on.
         """
         return functools.reduce(operator.mul, sorted(self.factors, key=lambda factor: volume(factor.free)))
 
@@ -114,6 +116,7 @@ def _backpropagate(
         if node.op == "read" and dependent.isdisjoint(node.args):
             yield node, cotangent, box
         elif node.op == "reduce" and node.reduction == "sum":
+            # The sum's indices join the box. They are renamed, since the box or the cotangent may already use them.
             inner, values = renamed(node.indices, next_id([node, cotangent.guard, *cotangent.factors], box))
             yield from _backpropagate(substitute(node.args[0], values), cotangent, (*box, *inner), slots)
         else:
@@ -140,7 +143,9 @@ def transpose(comp: Comprehension, slots: Collection[int], cotangent_slot: int) 
 
 
 def _merge(parts: list[Comprehension]) -> list[Comprehension]:
-    """Densify `parts`, and merge those that write the same elements and reduce the same indices, by adding their terms.
+    """Make each scatter in `parts` dense if that is cheap, and merge the parts that have the same loops.
+
+    Two parts are merged, by adding their terms, if they write the same elements and reduce over the same indices.
 
     For example, the two reads in `y[i] = x[i - 1] + x[i + 1]` then give one kernel instead of two.
     """

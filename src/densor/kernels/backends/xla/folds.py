@@ -14,7 +14,8 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
 
 State = tuple[Array, ...]
-_UNATTAINED = np.iinfo(np.int32).max  # This replaces the position of a term that is not the min or the max.
+# A term that is not the extreme gets this position, so that a min over the positions ignores it.
+_UNATTAINED = np.iinfo(np.int32).max
 
 
 def accumulator_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
@@ -58,13 +59,17 @@ class Fold:
         return (filled(self.op, shape, self.wide),)
 
     def fold(self, state: State, terms: Array, positions: Array) -> State:
-        """Add a tile of terms to `state`. `positions` holds the value of the reduced index at each term."""
+        """Add a tile of terms to `state`.
+
+        `positions` holds the value of the reduced index at each term. Only an argmin or an argmax uses it.
+        """
         (total,) = state
         return (OPS[expr.COMBINE[self.op]](total, over_axes(self.op, terms.astype(self.wide), self.axes)),)
 
     def merge(self, parts: State) -> State:
-        """Combine several states into one. Each array of `parts` stacks one accumulator of them all along `axes`."""
-        # The last accumulator of an argmin or an argmax holds positions. The other reductions ignore positions.
+        """Combine several states into one. `parts` is a state whose arrays stack them along `axes`."""
+        # The partial results are folded as if they were terms. For an argmin or an argmax, `parts[-1]` holds their
+        # positions. For the other reductions it is a placeholder, which `fold` ignores.
         return self.fold(self.start(()), parts[0], parts[-1])
 
     def outputs(self, state: State) -> list[Array]:
@@ -93,7 +98,7 @@ class LogSumExp(Fold):
         return top, jnp.sum(sums * weights, self.axes)
 
     def outputs(self, state: State) -> list[Array]:
-        """Return the logsumexp, and the correction that `primitive.bind` describes."""
+        """Return the logsumexp, and the factor that makes its weights add up to 1 (see `primitive.bind`)."""
         top, total = state
         log_sum = jnp.log(total).astype(self.dtype)
         out = top + log_sum

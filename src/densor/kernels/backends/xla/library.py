@@ -4,7 +4,8 @@ Both have the form `out[indices] += a[...] * b[...]`, where the indices are loop
 role. In a matrix product the roles are batch, row, column and depth, which is the dimension that is summed over. In a
 convolution they are batch, input channel, filter, output position and tap, which is the position within a filter. The
 operands are then transposed and reshaped so that the indices of each role form one axis, as XLA's routines expect.
-`Product` and `Convolution` implement `dispatch.Route`.
+`Product` and `Convolution` implement `dispatch.Route`. Their `run` ignores `correction`, which concerns only a
+logsumexp.
 """
 
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import Comprehension, spanning_index
 from densor.kernels.ir.expr import Node
 
-_PRECISION = lax.Precision.HIGHEST
-# These two limits were chosen by hand, not measured.
+_PRECISION = lax.Precision.HIGHEST  # By default, XLA may multiply float32 at a lower precision on a GPU or a TPU.
+# `match` declines a comprehension that is beyond these two limits, which were chosen by hand, not measured.
 MIN_SIDE = 8  # A product with fewer rows or columns is limited by memory bandwidth, and gains nothing from a library.
 MAX_DEPTH = 1 << 16  # The routines accumulate in the operands' type, so a longer sum would lose too much accuracy.
 # On a CPU, `backend="auto"` prefers XLA's routines to the `cpu` back end from these sizes on. No timings are recorded
@@ -121,6 +122,8 @@ class Convolution:
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
         image, weights = operands[self.image.slot], operands[self.weights.slot]
+        # Crop the image to the part that is read. XLA needs a positive dilation, so for a negative one, as in
+        # `x[i - k]`, reverse the filter instead.
         for s in self.spatial:
             low, high = self.image.args[s.axis].bounds
             image = lax.slice_in_dim(image, low, high + 1, axis=s.axis)
@@ -165,6 +168,7 @@ def match(comp: Comprehension) -> Product | Convolution | None:
         return None
     left, right = map(_plain_indices, term.args)
     if left is not None and right is not None:
+        # These are the indices of the columns, which the left operand lacks, and those of the rows.
         sides = [set(comp.axes).difference(side) for side in (left, right)]
         is_product = min(map(volume, sides)) >= MIN_SIDE and set(comp.reduced) <= set(left) & set(right)
         return Product(comp, left, right) if comp.reduced and is_product else None

@@ -14,7 +14,7 @@ def _zero_safe(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Arra
 
 
 def _softmax_weight(term: Array, out: Array) -> Array:
-    """Return `exp(term - out)` for a term of the logsumexp `out`, or 0 where the difference is NaN."""
+    """Return `exp(term - out)` for a term of the logsumexp `out`, or 0 where that is NaN, as when both are -inf."""
     gap = term - out
     return jnp.where(jnp.isnan(gap), 0, jnp.exp(gap))
 
@@ -29,8 +29,9 @@ def _exp(x: Array) -> Array:
 def rounded(x: Array) -> Array:
     """Return `x` behind a select, so that XLA must round it and cannot fuse it into a multiply-add.
 
-    XLA fuses multiplications and additions differently in different kernels, but the derivative of a max or of a
-    logsumexp must recompute exactly the terms that the reduction saw.
+    The select does not change the value. It is needed because XLA fuses multiplications and additions differently in
+    different kernels, but the derivative of a max or of a logsumexp must recompute exactly the terms that the reduction
+    saw.
     """
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 

@@ -1,9 +1,9 @@
 """Any comprehension as JAX operations, by loop tiling.
 
-A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of values of its loop
-variables (indices). The box is cut into *tiles*, which are smaller boxes of one shape, and `lax.fori_loop` walks over
-them. Within a tile, each node of the term becomes one array operation on broadcast arrays. Those arrays are no larger
-than a tile, so the memory is bounded whatever XLA chooses to fuse.
+A comprehension computes `out[subscripts] op= term` at every point of a *box*, which is the set of all the combinations
+of the values of its loop variables (indices). The box is cut into *tiles*, which are smaller boxes of one shape, and
+`lax.fori_loop` walks over them. Within a tile, each node of the term becomes one array operation on broadcast arrays.
+Those arrays are no larger than a tile, so the memory is bounded whatever XLA chooses to fuse.
 
 `Tile` evaluates expressions on one tile, and `Tiled` runs the loops.
 """
@@ -34,10 +34,12 @@ Integer = int | Array  # An integer is traced if it depends on the counter of a 
 # a smaller one spends more of its time on the loop's overhead.
 TILE_POINTS = {"cpu": 1 << 18, "cuda": 1 << 24, "gpu": 1 << 24, "tpu": 1 << 22}
 _UNROLLED = 8  # A nested reduction of up to this many terms is unrolled. The limit was chosen by hand.
-# These operations never end in a multiplication that XLA could fuse with the addition that follows. Any other operation
-# may end in one, once XLA has expanded it into simpler ones. A read may too, since XLA can fuse the code that computes
-# an operand into its reader.
+# An `exact` tile forces the rounding of every floating result, except the results of these operations. They never end
+# in a multiplication that XLA could fuse with the addition that follows. Any other operation may end in one, once XLA
+# has expanded it into simpler ones. A read may too, since XLA can fuse the code that computes an operand into its
+# reader.
 _NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "softmax_weight"}
+# For each reduction, the method of `array.at[...]` that scatters with it.
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
 
 
@@ -94,6 +96,7 @@ class Tile:
 
     def affine(self, value: Affine) -> Array:
         """Evaluate an affine combination of indices at every point of the tile."""
+        # `reach` bounds every partial sum, so the type chosen from it cannot overflow on a device that has int64.
         reach = abs(value.const) + sum(abs(c) * index.extent for index, c in value.terms)
         dtype = jax.dtypes.canonicalize_dtype(expr.I32 if reach < 1 << 31 else expr.I64)
         total = _constant(expr.const(value.const, dtype))
@@ -124,6 +127,7 @@ class Tile:
                 return _constant(node)
             case "affine":
                 value = self.affine(node.form).astype(node.dtype)
+                # The barrier keeps XLA from evaluating functions of an index at compile time, with other rounding.
                 return lax.optimization_barrier(value) if self.exact else value
             case "nonneg":
                 return self.affine(node.form) >= 0
@@ -180,7 +184,10 @@ class Tile:
         return values if inside is expr.TRUE else jnp.where(self.value(inside), values, jnp.zeros((), node.dtype))
 
     def positions(self, subscripts: Sequence[Node], shape: Sequence[int]) -> tuple[Array, ...]:
-        """Evaluate `subscripts` in one integer type. One that is out of range may overflow to any value."""
+        """Evaluate `subscripts` of an array of this `shape`, all in one integer type.
+
+        A subscript that is out of range may wrap to any value, so the caller must test the range separately.
+        """
         dtype = expr.I32 if max(shape, default=0) < 1 << 31 else expr.I64
         return tuple(self.value(subscript).astype(dtype) for subscript in subscripts)
 
@@ -246,8 +253,9 @@ class Tiled:
         self.sizes = _tile_sizes(self.order, TILE_POINTS[platform])
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
         # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So a kernel that
-        # computes such a result, and a kernel that compares terms with it, must round the terms identically. The
-        # operations below are the signs that a kernel may do either.
+        # computes such a result, and a kernel that compares terms with it, must round the terms identically. A kernel
+        # may do either if it has one of the operations below, or if its own reduction is not a sum or a product. Its
+        # tiles are then `exact` (see `Tile`).
         compares = any(node.op in ("softmax_weight", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(_has_64_bit_types(platform)):
@@ -255,7 +263,10 @@ class Tiled:
 
     @property
     def scratch_bytes(self) -> int:
-        """An estimate of the memory for one tile of terms, one tile of offsets, and a scatter's accumulators."""
+        """An estimate of the memory: 12 bytes for each point of a tile, for its term and its offset.
+
+        A scatter that accumulates in a wider type also needs 8 bytes for each element of the output.
+        """
         is_widened = not self.comp.is_dense and self.wide != self.comp.dtype
         return 12 * math.prod(self.sizes.values()) + (8 * self.comp.size if is_widened else 0)
 
@@ -277,6 +288,8 @@ class Tiled:
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
+        # The zeros only give the outputs their shape, since the loop overwrites every element. The second output is a
+        # logsumexp's correction (see `primitive.bind`).
         zeros = jnp.zeros(self.comp.shape, self.comp.dtype)
         return self._loop(self.comp.axes, write, [zeros, zeros] if correction else [zeros])
 
@@ -292,8 +305,8 @@ class Tiled:
     def _window(self, index: Index, coord: Integer) -> Window:
         """Return the part of `index` that the tile at the coordinate `coord` covers.
 
-        If the tiles do not divide the range evenly, the last overlaps the one before it, so that all tiles have one
-        shape.
+        If the tiles do not divide the range evenly, the last tile is moved back to overlap the one before it, so that
+        all tiles have one shape.
         """
         size = self.sizes[index]
         start = jnp.minimum(coord * size, index.extent - size) if index.extent % size else coord * size
@@ -335,6 +348,7 @@ class Tiled:
         def add(out: Array, coords: dict[Index, Integer]) -> Array:
             tile = self._tile(operands, coords)
             inside = tile.value(expr.in_range(comp.subscripts, comp.shape))
+            # A term that falls outside the output becomes the identity, so it is harmless wherever "clip" puts it.
             terms = jnp.where(inside, self._terms(tile, coords).astype(self.wide), filled(comp.op, (), self.wide))
             at = out.at[tuple(jnp.broadcast_to(p, terms.shape) for p in tile.positions(comp.subscripts, comp.shape))]
             return getattr(at, _SCATTERS[comp.op])(terms, mode="clip", wrap_negative_indices=False)
