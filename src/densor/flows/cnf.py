@@ -4,6 +4,10 @@ A point x moves with the velocity f(t, x). By the instantaneous change of variab
 path changes at the rate -div f. So the log-density of a data point is that of the standard normal at the path's other
 end, minus the integral of the divergence from t = 0 to 1. Hutchinson's estimator replaces the divergence by
 `v . (df/dx) v` for a vector v of random signs. The mean of that over v is the divergence.
+
+A `GradientField` is minus the gradient of a scalar function, its *potential*. A *kink* is a place where the potential's
+gradient or Laplacian is discontinuous, as with a ReLU. Solves can stall there and the density can be wrong, so a flow
+searches its potential for kinks (`smoothness.py`) and warns if it finds one.
 """
 
 import contextlib
@@ -40,16 +44,18 @@ _DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}
 class CNF(eqx.Module):
     """The density at t = 1 of points that start as a standard normal at t = 0 and move with `field`.
 
-    Points have the shape (..., dim), and each point's result is independent of the others. A `condition`
-    is passed on as `field(t, x, condition)`. If the condition's shape starts with the points' leading shape (the
-    `...`), each point gets its own entry. Otherwise every point gets the whole condition.
+    Points have the shape (..., dim), and each point's result is independent of the others. A `condition` is an array or
+    a pytree of arrays, which is passed on as `field(t, x, condition)`. Its leaves are treated one by one. If a leaf's
+    shape starts with the points' leading shape (the `...`), each point gets its own entry of that leaf. Otherwise every
+    point gets the whole leaf.
 
     Args:
-        field: `field(t, x)` gives the velocity of one point. Its arrays are the flow's parameters.
+        field: `field(t, x)` gives the velocity of one point. If it is a pytree, such as an Equinox module, its array
+            leaves are the flow's parameters. Arrays that a function closes over are not parameters.
         dim: The dimension of a point.
         divergence: "exact", or "hutchinson" for an unbiased estimate, which needs a key and suits many dimensions.
-        mean, scale: Roughly the data's mean and standard deviation, each a number or one for each axis. The field then
-            moves `(x - mean) / scale`, while points and densities stay in the data's units. They are not trained.
+        mean, scale: Roughly the data's mean and standard deviation, each a number or one for each coordinate. They are
+            not trained. The field moves `(x - mean) / scale`, while points and densities stay in the data's units.
         solve_options: Options of `dn.ode.solve`, such as `solver`, `rtol` and `adjoint`.
 
     >>> flow = CNF(lambda t, x: x, 1)  # This flow stretches space by a factor of e.
@@ -62,8 +68,8 @@ class CNF(eqx.Module):
     divergence: str = eqx.field(static=True)
     units: Units = eqx.field(static=True)
     _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
-    _checked: bool = eqx.field(static=True)  # whether `__init__` finished the search for kinks (`smoothness.py`)
-    _kink: str | None = eqx.field(static=True)  # the operation that makes the potential not smooth, if one was found
+    _checked: bool = eqx.field(static=True)  # False if `__init__` had a potential to search for kinks, but could not
+    _kink: str | None = eqx.field(static=True)  # the operation at which that search found a kink, or None
 
     def __init__(
         self,
@@ -112,7 +118,7 @@ class CNF(eqx.Module):
         integrals = ("divergence", *extra)
         state, evaluations = self._solve(self._standardised(x), 1.0, 0.0, condition, integrals, key, **options)
         log_prob = _log_density(state["x"], state["divergence"], self.units.log_volume)
-        # The solve ran from t = 1 to 0, so the integrals have the opposite sign.
+        # The extra integrals are negated, because the solve ran from t = 1 to 0.
         return {"log_prob": log_prob, "num_evaluations": evaluations} | {name: -state[name] for name in extra}
 
     def sample(self, n: int, *, key: Array, condition: PyTree = None) -> Array:
@@ -169,7 +175,11 @@ class CNF(eqx.Module):
         self, points: Points, t0: Time, t1: Time, condition: PyTree, integrals: tuple[str, ...] = (),
         key: Array | None = None, **options: object,
     ) -> Ends:  # fmt: skip
-        """Move standardised points from `t0` to `t1`. The results are standardised too, and have the points' shape."""
+        """Move standardised points from `t0` to `t1`, and accumulate the named `integrals` along their paths.
+
+        The positions in the result are standardised too. The shape of each result starts with the points' leading
+        shape.
+        """
         rows, leading = points
         given = PointArgs(conditions_for(condition, leading), self._random_signs(rows, key) if integrals else None)
         kink = self._check_field(rows, given.condition)
@@ -179,10 +189,10 @@ class CNF(eqx.Module):
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), ends)
 
     def _check_field(self, rows: Array, conditions: PyTree) -> str | None:
-        """Return the name of an operation that gives the potential a kink, or None.
+        """Search for a kink in the field's potential, if it has one. Return the operation that causes it, or None.
 
-        `__init__` could search only without a condition. So if there is a condition, or if that search failed, the
-        search is made here, and warns of what it finds.
+        `__init__` could search only without a condition, and its result is reused if possible. If there is a condition,
+        or if that search failed, the search is made here, and warns of what it finds.
         """
         if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
             point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions))
@@ -200,7 +210,11 @@ class CNF(eqx.Module):
 
 @jax.jit  # A new shape then costs one compilation, and not one for each operation.
 def _log_density(z: Array, change: Array, log_volume: float) -> Array:
-    """Return the log-density at the data end of a path from `z`. `change` is its change along the path."""
+    """Return the log-density at t = 1 of the path that is at `z` at t = 0.
+
+    `change` is the change in the log-density from t = 0 to 1. Subtracting `log_volume`, the sum of the logarithms of
+    the flow's `scale`, converts the density from standardised units to the data's.
+    """
     return change - jnp.sum(z**2, -1) / 2 - z.shape[-1] * math.log(2 * math.pi) / 2 - log_volume
 
 
@@ -230,7 +244,8 @@ def _check_without_condition(field: Callable[..., Array], dim: int) -> tuple[boo
     """Return whether the search for kinks could be made without a condition, and the kink that it found."""
     if not isinstance(field, GradientField):
         return True, None
-    # If the call fails, the potential needs a condition, or else its first use will say what is wrong.
+    # The call may fail because the potential needs a condition, so an error is ignored here. If the potential is
+    # faulty instead, the flow raises the error when it is first used.
     with contextlib.suppress(TypeError, ValueError, AttributeError, AssertionError):
         return True, _find_and_warn(field, jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float)), None)
     return False, None

@@ -47,8 +47,8 @@ class Dynamics(eqx.Module):
     integrals: tuple[str, ...] = eqx.field(static=True)
 
     def __call__(self, t: Array, state: dict[str, Array], given: PointArgs) -> dict[str, Array]:
-        # By default a GPU rounds the factors of a matrix product to 11 bits (TF32), which is noise far above a solve's
-        # tolerance.
+        # Matrix products get full precision, unless the user has chosen a precision. By default a GPU rounds their
+        # factors to 11 bits (TF32), which is noise far above a solve's tolerance.
         chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         with jax.default_matmul_precision(chosen or "highest"):
             rates = self._rates(t, state["x"], given)
@@ -67,6 +67,7 @@ class Dynamics(eqx.Module):
 
         if not self.integrals:
             return {"x": velocity(x)}
+        # `pushed` holds the Jacobian's product with each of `vectors`: the unit vectors, or Hutchinson's one vector.
         vectors = jnp.eye(len(x), dtype=x.dtype) if signs is None else signs[None]
         value, pushed = jax.vmap(lambda vector: jax.jvp(velocity, (x,), (vector,)), out_axes=(None, 0))(vectors)
         return {"x": value, "divergence": jnp.sum(vectors * pushed), "jacobian": jnp.sum(pushed**2)}
@@ -82,7 +83,10 @@ def velocity_at(field: Callable[..., Array], t: ArrayLike, x: Array, condition: 
 
 
 class Ends(NamedTuple):
-    """The results of a batch. A point's state is NaN if its solve failed. Any save times are its second axis."""
+    """The results of a batch. Each array has the points along its first axis, and a state has any save times next.
+
+    If a point's solve failed, its state is NaN at the times that were not reached.
+    """
 
     state: dict[str, Array]
     num_evaluations: Array
@@ -92,8 +96,8 @@ def integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time
     """Solve the ODE of each row of `x` from `t0` to `t1`, with the keyword arguments `options` of `ode.solve`."""
     if is_tracing() or any(map(is_traced, jax.tree.leaves((dynamics, x, given, t0, t1, options)))):
         return _integrate(dynamics, x, given, t0, t1, options)
-    # One compiled call is far quicker than an eager `vmap`, but only the eager one can raise SolveError itself, and not
-    # JAX's run-time error. So the compiled call is made first, and the eager one only if a point has failed.
+    # The batch is solved in one compiled call that does not raise, and again by an eager `vmap` only if a point has
+    # failed. The compiled call is far quicker, but it would raise JAX's run-time error in place of SolveError.
     start, end, throw = jnp.asarray(t0, x.dtype), jnp.asarray(t1, x.dtype), options.get("throw", True)
     ends = _compiled(partition((dynamics, x, given, start, end, {**options, "throw": False})))
     if is_traced(ends.state["x"]) or (throw and np.isnan(ends.state["x"]).any()):
@@ -119,7 +123,7 @@ def _compiled(arguments: Partitioned) -> Ends:
 
 
 def _count_constant_steps(options: Mapping[str, Any]) -> int | None:
-    """Return the number of steps in a span of 1, or None if `options` need the general `ode.solve`."""
+    """Return the number of constant steps from t = 0 to 1, or None if `options` need the general `ode.solve`."""
     dt0, solver = options.get("dt0"), options.get("solver", ode.Tsit5())
     if not (isinstance(dt0, int | float) and 0 < dt0 < np.inf) or options.keys() & {"saveat", "jump_ts", "max_steps"}:
         return None

@@ -57,7 +57,7 @@ def flow_matching_loss(flow: CNF, batch: PyTree, key: Array, *, pairing: float |
     """
     x, condition = _unpacked(flow, batch)
     x = flow.units.to_standard(x)
-    flow._check_field(x, condition)
+    flow._check_field(x, condition)  # This may warn that the field's potential is not smooth.
     for_noise, for_times, for_pairs = jax.random.split(as_key(key), 3)
     z, t = jax.random.normal(for_noise, x.shape, x.dtype), jax.random.uniform(for_times, (len(x),), x.dtype)
     if pairing is not None:
@@ -72,5 +72,6 @@ def _partners(x: Array, z: Array, fraction: float, key: Array) -> Array:
     """Return, for each point of `x`, the index of a noise point of `z` that is drawn from the transport plan."""
     from densor import transport  # This is imported late, because it loads the kernel compiler.
 
+    # The mean squared distance between standard normal noise and the centred `x` is the total variance of the two.
     epsilon = fraction * (jnp.sum(jnp.var(x, 0)) + x.shape[1])
     return transport.sinkhorn(transport.Cloud(x), transport.Cloud(z), epsilon=epsilon, tol=1e-2).plan.sample(key)

@@ -1,4 +1,4 @@
-"""Finding the kinks of a potential, by reading the jaxpr of its gradient.
+"""Finding the kinks of a `GradientField`'s potential, by reading the jaxpr of its gradient.
 
 A *kink* is a place where the potential's gradient or Laplacian jumps. That can happen where the gradient depends on a
 comparison or a rounding of a value that depends on x. The search is an abstract interpretation, which follows one
@@ -30,7 +30,7 @@ _PLAIN_NAMES = {"gt": "ReLU or a comparison", "ge": "abs or a comparison", "eq":
 class _Kind(enum.Enum):
     """How a value depends on x."""
 
-    FIXED = enum.auto()  # independent of x
+    FIXED = enum.auto()  # independent of x, or assumed to be, as a test for NaN is
     VARYING = enum.auto()
     POSITIVE = enum.auto()  # varying, and always above 0
 
@@ -116,7 +116,10 @@ def warn_of_kink(kink: str, consequence: str = _STALLS) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def warning_when_differentiated(kink: str, log_density: Array) -> Array:
-    """Return `log_density` unchanged. Differentiating the result warns of the kink, as happens when training starts."""
+    """Return `log_density`, which may be just a term of one, unchanged.
+
+    Differentiating the result, as training by likelihood does, warns of the kink.
+    """
     return log_density
 
 

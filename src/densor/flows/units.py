@@ -12,7 +12,10 @@ from densor._common.jax_compat import is_traced
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """The change of units `x = mean + scale * standard`. Both are plain floats, so no optimizer changes them."""
+    """The change of units `x = mean + scale * standard`.
+
+    `mean` and `scale` hold a Python float for each coordinate. They are not arrays, so no optimizer changes them.
+    """
 
     mean: tuple[float, ...]
     scale: tuple[float, ...]
@@ -49,7 +52,7 @@ def _like(numbers: tuple[float, ...], points: Array) -> np.ndarray:
 
 
 def _per_axis(name: str, value: object, dim: int) -> tuple[float, ...]:
-    """Check a number or a vector of numbers, and return one float for each axis."""
+    """Check a number or a vector of numbers, and return one float for each of `dim` coordinates."""
     if is_traced(value):
         raise TypeError(f"`{name}` is fixed, so it cannot be traced. Make the flow outside jit, grad and vmap.")
     numbers = None if value is None else np.asarray(as_array(name, value))

@@ -76,7 +76,7 @@ def solve(
         detect_stalls: whether to end a solve whose steps stay far too short to reach `t1`. See docs/ode.md.
         throw: whether a failure raises `SolveError`. If False, the failure shows in `ok`, `status` and `explain()`,
             values not reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a
-            warning.
+            warning. `BacksolveAdjoint` describes what `throw` does if its backward solve fails.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)
@@ -90,6 +90,7 @@ def solve(
     y, times, field, constants = _trace_field(f, y0, args, given_times)
     layout = FlatLayout.of(y, "y")
     inputs.check_field(field.output, layout)
+    # `condition` is the traced event function.
     condition, event_constants = (None, []) if event is None else trace_function("event", event.g, args, times["t0"], y)
     if condition is not None:
         inputs.check_event(condition.output)
@@ -108,7 +109,7 @@ def solve(
     data = jax_compat.vary_like(data)
     if save.steps or save.dense:
         problem = dataclasses.replace(problem, capacity=problem.max_steps or _capacity(problem, data))
-    num_steps = None
+    num_steps = None  # If the number of steps is known, a batch's gradient may be a scan (`constant_steps.py`).
     if isinstance(controller, ConstantStep) and inputs.is_concrete(t0, t1, dt0):
         start, end, size = (float(np.asarray(t, data.t0.dtype)) for t in (t0, t1, dt0))
         num_steps = constant_steps.count_steps(solver, controller, adjoint, abs(end - start), abs(size))
@@ -204,7 +205,10 @@ def _capacity(problem: Problem, data: Data) -> int:
 def _solution(
     problem: Problem, steps: bool, data: Data, ts: Array | None, outputs: Outputs, termination: Termination
 ) -> Solution:
-    """Build the user's result from what the loop returned. `steps` says whether `ys` is to hold every step."""
+    """Build the user's result from what the loop returned.
+
+    `steps` says whether `ys` is to hold every step, and `ts` holds the save times as the user gave them.
+    """
     outputs = events.end_at_event(problem, data, outputs, termination) if problem.event else outputs
     layout, ok, t1 = problem.layout, termination.report.ok, data.direction * outputs.t
     y1, dense = jnp.where(ok, outputs.y, jnp.nan), None
@@ -213,6 +217,7 @@ def _solution(
     else:
         ys = y1[None][:0] if outputs.ys is None else outputs.ys  # The loop saves nothing for an empty `ts`.
     if outputs.step_ts is not None and outputs.step_ys is not None:
+        # The start does not pass through the loop, so its gradient is stopped here if the solve failed.
         t0, y0 = select(ok, (data.t0, data.y0), lax.stop_gradient((data.t0, data.y0)))
         step_ts, step_ys = jnp.concatenate([t0[None], outputs.step_ts]), jnp.concatenate([y0[None], outputs.step_ys])
         ts, ys = (data.direction * step_ts, step_ys) if steps else (ts, ys)

@@ -31,8 +31,8 @@ class _Carry(NamedTuple):
     t: Array
     z: Array  # the state, its adjoint and the gradient so far, in one vector
     saved: Array  # the number of save times that the backward pass has yet to reach
-    ts_bar: Array
-    jumps_bar: Array | None
+    ts_bar: Array  # Entry n + 1 is for save time n. Entry 0 takes the writes that are to be discarded.
+    jumps_bar: Array | None  # for the times in `jump_ts`
     report: Report
     running: Array
 
@@ -50,7 +50,7 @@ class _Backward:
         self.ts = jnp.concatenate([data.t0[None], *([] if data.ts is None else [data.ts])])
 
     def _field(self, back: Data, s: Array, z: Array) -> Array:
-        """Return the field of the backward system, in the reversed time s = -t."""
+        """Return the field of the backward system, whose data is `back`, in the reversed time s = -t."""
 
         def field(y: Array, constants: list[Array]) -> Array:
             merged = dict(enumerate(back.constants)) | dict(zip(self.positions, constants, strict=True))
@@ -71,7 +71,10 @@ class _Backward:
         return jnp.concatenate([jnp.broadcast_to(x * (size / total) ** 0.5, (size,)) for x, size in parts])
 
     def _probing(self) -> Probing | None:
-        """Return the backward solve's probes: one fewer, since its state already holds a first derivative."""
+        """Describe the backward solve's probes.
+
+        It needs one fewer than the forward solve, since its state already holds a first derivative.
+        """
         probing = self.problem.probing
         if probing is None or probing.order == 1:
             return None
@@ -112,7 +115,8 @@ class _Backward:
         z, report = self._solve(carry.t, carry.z, jnp.where(carry.running, stop, carry.t))
         y, adjoint, jumps_bar = z[:size], z[size : 2 * size], carry.jumps_bar
         if data.jumps is not None and jumps_bar is not None:
-            # Moving a jump later lets the field before it act for longer, in place of the field after it.
+            # The cotangent of a time in `jump_ts` is the adjoint times the difference of the field across that time.
+            # Moving the time later lets the field before it act for longer, in place of the field after it.
             change = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
             here = (data.jumps == stop) & (stop < carry.t) & (stop > data.t0)
             jumps_bar = jnp.where(here, (jnp.sum(adjoint * change) / jnp.sum(here)).astype(stop.dtype), jumps_bar)
@@ -135,7 +139,10 @@ class _Backward:
 def backward(
     problem: Problem, data: Data, perturbed: Data, outputs: Outputs, termination: Termination, seeds: Outputs
 ) -> tuple[Data, Report]:
-    """Return the cotangents of `data` given `seeds` for `outputs`, and the report of the backward solve."""
+    """Return the cotangents of `data` given `seeds` for `outputs`, and the report of the backward solve.
+
+    `perturbed` says whether each leaf of `data` is differentiated. If the backward solve fails, the cotangents are NaN.
+    """
     # The seeds are scaled to a largest entry of 1, so that `atol` means the same for the adjoint whatever their size. A
     # NaN seed makes the scale NaN, and with it the gradient.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]

@@ -54,7 +54,7 @@ class Store(NamedTuple):
 
 
 def _sizes(problem: Problem, point: Point) -> tuple[int, int]:
-    """Return the number of slots that the forward pass uses, and the total. The rest are for reruns."""
+    """Return the number of slots that the forward pass uses, and the total with those for reruns and the spare one."""
     if problem.capacity:  # Recorded outputs are indexed by step, so no step may be rerun.
         return problem.capacity | 1, (problem.capacity | 1) + 2
     assert isinstance(problem.adjoint, CheckpointAdjoint)
@@ -71,7 +71,7 @@ def observer(problem: Problem) -> Observer:
     """Return the observer that fills the store during the forward pass."""
 
     def stored(point: Point) -> Point:
-        # The step sizes depend on the probes (`probes.py`), so a rerun needs those too, unless the steps are constant.
+        # A checkpoint holds a probe (`probes.py`) unless the steps are constant, because a rerun's steps depend on it.
         # Only the first probe is stored, because the store's type must not change when a gradient that has been traced
         # is differentiated again.
         return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
@@ -123,16 +123,16 @@ class _Adjoint(NamedTuple):
     t: Array
     y: Array
     memory: PyTree  # for what the solver carries from step to step
-    inputs: Data
-    ts: Array | None
+    inputs: Data  # for the differentiated inputs, summed over the steps that have been reversed
+    ts: Array | None  # for the save times, with a spare last entry
     saved: Array  # the number of save times that have not been reversed yet
 
 
 class _Backward:
     """The backward pass of one solve.
 
-    `system_for` makes the system from the differentiated `inputs`. `any_time` says whether `t0`, `t1` or the jumps are
-    differentiated.
+    `system_for` makes the system from the differentiated `inputs`. `any_time` says whether `t0`, `t1` or `jump_ts` is
+    differentiated. The attribute `size` is the total number of slots.
     """
 
     def __init__(
@@ -172,7 +172,7 @@ class _Backward:
             return point.taken + _spacing(jnp.maximum(stack.taken - point.taken, 2), self.size - 3 - stack.top)
 
         def body(carry: tuple[_Stack, Point, Array, Array]) -> tuple[_Stack, Point, Array, Array]:
-            stack, point, due, running = carry
+            stack, point, due, running = carry  # `due` is the number of the next step to get a checkpoint.
             running, attempt = member_is_active(running), attempt_step(self.system, point)
             last = attempt.accepted & self._is_last(stack, point.t, attempt.end)
             first = point.taken == top.point.taken  # This step overwrites its own checkpoint.
@@ -188,7 +188,7 @@ class _Backward:
         return while_any(lambda carry: carry[3], body, (stack, top.point, top.point.taken, running), top.point.y)[0]
 
     def _is_due(self, active: Array, point: Point, saved: Array) -> Array:
-        """Return whether the last of the first `saved` save times lies in the step from `point`."""
+        """Return whether the latest save time not yet reversed, `ts[saved - 1]`, lies in the step from `point`."""
         ts = self.system.data.ts
         if ts is None:
             return jnp.array(False)
@@ -253,7 +253,10 @@ def backward(
     store: Store,
     seeds: Outputs,
 ) -> Data:
-    """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for `outputs`."""
+    """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for `outputs`.
+
+    They are NaN if a rerun gets stuck.
+    """
     any_time = Inputs.of(perturbed).any_time
     # `y0` and `t0` reach a step only through its starting state and time, and `_reverse_saves` handles the save times.
     # So none of the three is among the inputs that each step is differentiated with respect to.

@@ -31,7 +31,8 @@ from densor.ode.solvers.explicit import RungeKutta
 from densor.ode.status import Outputs
 from densor.ode.stepping import SLIVER, grid_time
 
-# The scan's backward pass keeps the state at every stage. This limit on that memory was chosen by hand.
+# A longer solve is never a scan, because the scan keeps the state at every stage for its backward pass. The limit was
+# chosen by hand.
 _MAX_STEPS = 256
 # The scan is used only if the members share at least `_MIN_SHARED` parameters, and if the general adjoint would hold at
 # least `_MIN_SAVING` more numbers for its copies of their gradient. Both limits were measured on a CPU, with a network
@@ -86,8 +87,8 @@ def scan_steps(
 def suits_batch(problem: Problem, data: Data, num_steps: int, batch_size: int, num_shared: int) -> bool:
     """Return whether the scan should differentiate a batch whose members share `num_shared` differentiated numbers.
 
-    Events, jumps, recorded steps, collectives and side effects need the general adjoint. That adjoint is also kept if
-    the scan would exceed its memory budget, or if the members' gradients cost less than the scan's own bookkeeping.
+    Events, `jump_ts`, recorded steps, collectives and side effects need the general adjoint. That adjoint is also kept
+    if the scan would exceed its memory budget, or if the members' gradients cost less than the scan's own bookkeeping.
     """
     solver = cast(RungeKutta, problem.solver)
     if problem.event or data.jumps is not None or problem.capacity or problem.group.axes or problem.field.jaxpr.effects:

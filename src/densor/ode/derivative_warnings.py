@@ -132,6 +132,7 @@ def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence,
     discrete = [x for x in eqn.outvars if _has_kind(np.bool_, x) or _has_kind(np.integer, x)]
     if name in _STEP_FUNCTIONS and _has_kind(np.floating, eqn.outvars[0]):
         discrete = list(eqn.outvars)
+    # These outputs are decisions themselves, so the function that reads them is just `list`.
     return discrete, list if discrete and not is_nan_test else None
 
 
@@ -184,9 +185,9 @@ def _decisions(jaxpr: Jaxpr, varies: Sequence[bool]) -> Decisions | None:
 class Jump(NamedTuple):
     """The first jump of the field that the solution has crossed."""
 
-    crossed: Array
-    t: Array
-    component: Array
+    crossed: Array  # If this is false, there is none yet, and the other fields mean nothing.
+    t: Array  # in the user's time
+    component: Array  # the index, in the flat state, of the first component whose derivative jumps
 
 
 class _Place(NamedTuple):
@@ -256,8 +257,9 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
 
     def observe(jump: Jump, point: Point, attempt: Attempt, committed: Array) -> Jump:
         t, y, end, last = lax.stop_gradient((point.t, point.y, attempt.end, attempt.step.y))
-        # Clipping the time hides a jump that is in `jump_ts`, whose derivative is right. The exception is a jump that
-        # moves with the inputs while `jump_ts` is not differentiated, so then the inputs' decisions are not clipped.
+        # A jump at a time in `jump_ts` is differentiated correctly, so the time is clipped to hide it from the search.
+        # The exception is a jump that moves with the inputs while `jump_ts` is not differentiated. So without a
+        # derivative for `jump_ts`, the decisions on the inputs get the unclipped time.
         inside = system.clamp_from(t, _LISTED_WITHIN)
         for_inputs = inside if perturbed.jumps else lambda s: s
 

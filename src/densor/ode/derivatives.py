@@ -11,6 +11,7 @@ steps. When one of those calls is differentiated again, the primitive replaces i
 next order of derivative.
 
 An input is *perturbed* if the solve is differentiated with respect to it. A *seed* is the cotangent of an output.
+`solved` holds the results of the forward pass: its outputs, its termination and its store of checkpoints.
 """
 
 import dataclasses
@@ -144,7 +145,7 @@ def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solve
     """Return the cotangents of the `perturbed` leaves of `data`, and `BacksolveAdjoint`'s report or else None."""
     outputs, termination, store = solved
     problem, flags = _without_stability_probe(problem), _like(data, perturbed)
-    # An output that was not reached is NaN, and so its seed may be too.
+    # The seed of an output that was not reached is replaced by 0. The output is NaN, so its seed may be NaN too.
     seeds = jax.tree.map(lambda x, seed: jnp.where(jnp.isnan(x), 0, seed), outputs, seeds)
     if isinstance(problem.adjoint, BacksolveAdjoint):
         result, report = backsolve.backward(problem, data, flags, outputs, termination, seeds)
@@ -162,7 +163,7 @@ class _BackwardPass:
     problem: Problem
     perturbed: tuple[bool, ...]
     structure: PyTreeDef  # of the data and the forward pass
-    num_steps: int | None
+    num_steps: int | None  # as in `run`
 
     def _unflatten(self, leaves: Sequence[Array]) -> tuple[Data, tuple, Outputs]:
         data, solved = jax.tree.unflatten(self.structure, leaves[: self.structure.num_leaves])

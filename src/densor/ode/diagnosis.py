@@ -93,7 +93,8 @@ class _Neighbourhood:
         self.h, self.group = jnp.maximum(h, resolution(t)), system.group
         self.dt = self.h.astype(y.dtype)
         self.slope = self.field(t, y)
-        # Evaluate the field just before and just after in time, and then further and further ahead along the slope.
+        # Evaluate the field at `y` just before and just after `t`, and then further and further ahead along the slope.
+        # The last value, `far`, is at the time `t` and at the end of the stretch that `kink` bisects.
         times = t + self.h * np.array([-4, 4, 1, 8, 64, 0], t.dtype)
         states = y[None] + self.dt * np.array([0, 0, 1, 8, 64, _REACH], y.dtype)[:, None] * self.slope[None]
         self.before, self.later, *ahead, self.far = lax.map(lambda at: self.field(*at), (times, states))
@@ -197,7 +198,8 @@ _MIN_STREAK = 4 * WINDOW  # A cause must show for at least this many attempts.
 # `_PATIENCE`. Stiffness gets more patience, since it often passes and its steps are at least accurate.
 _HUGE, _PATIENCE = 1e5, 1e9
 _STIFF_HUGE, _STIFF_PATIENCE = 1e7, 1e14
-# A solve with this many steps remaining is ended even without a cause, once it has been slow for this many attempts.
+# A solve is *slow* while over `_HUGE` steps remain. With over `_ENDLESS_STEPS` remaining, it is ended even without a
+# cause, once it has been slow for over `_ENDLESS_ATTEMPTS` attempts.
 _ENDLESS_STEPS, _ENDLESS_ATTEMPTS = 1e12, 256 * WINDOW
 
 
@@ -242,8 +244,9 @@ def check_window(
     h = lax.stop_gradient(t - window.t) / jnp.maximum(window.attempts, 1).astype(t.dtype)
     first_h = jnp.where(monitor.slow > 0, monitor.first_h, h)
     growth = (h / first_h - 1).astype(jnp.float32)
-    # Growing steps may soon be long, so the estimate is capped. `slow / growth` is the number of attempts that the step
-    # size needs to gain another `first_h`, at its rate of growth so far.
+    # The estimate of the remaining steps is capped if the steps are growing, since they may soon be long.
+    # `monitor.slow / growth` is the number of attempts that the step size needs to gain another `first_h`, at its rate
+    # of growth so far.
     remaining = jnp.minimum(
         ((t1 - t) / h).astype(jnp.float32), jnp.where(growth > 0, 2 * monitor.slow / growth, jnp.inf)
     )
@@ -251,6 +254,8 @@ def check_window(
     slow = running & enabled & ((t1 - t) > _HUGE * h)
 
     stuck = status == STUCK
+    # A symptom counts if over a tenth of the window's attempts showed it. But a solve that is stuck, or that has ended
+    # with `MIN_STEP`, is judged by its last attempt alone.
     frequent = Symptoms(h, stuck, 10 * window.nonfinite > window.attempts, 10 * window.unconverged > window.attempts)
     ended = (window.attempts > 0) & (stuck | (status == Status.MAX_STEPS) | (status == Status.MIN_STEP))
     symptoms = select(ended & (status != Status.MAX_STEPS), last._replace(stuck=stuck), frequent)
@@ -264,7 +269,8 @@ def check_window(
     endless = slow & ~has_cause & (remaining > _ENDLESS_STEPS) & (monitor.slow > _ENDLESS_ATTEMPTS)
     evidence = select(endless, evidence._replace(cause=jnp.int32(Cause.ENDLESS)), evidence)
 
-    # The tolerance passed its test at `t0`, but the state may have grown until its rounding error is above `atol`.
+    # A slow solve fails at once if its tolerance is too fine. The tolerance passed the same test at `t0`, but the state
+    # may since have grown until its rounding error is far above `atol`.
     fails = (stuck & ended) | stalled | endless | (slow & (evidence.cause == Cause.TOLERANCE))
     updated = StallMonitor(jnp.where(slow, monitor.slow + attempts, 0), first_h, streak, evidence)
     return select(running | ended, updated, monitor), jnp.where(fails, status_of(evidence.cause), status)

@@ -32,7 +32,9 @@ class Observer(NamedTuple):
     """A pair of functions that gather something during a solve, such as checkpoints, in a state of their own."""
 
     start: Callable[[Point], PyTree]  # This makes the state from the first point.
-    observe: Callable[[PyTree, Point, Attempt, Array], PyTree]  # The last argument says if the step is committed.
+    # This updates the state after each attempt. It gets the point that the attempt started from, the attempt, and
+    # whether the step is committed.
+    observe: Callable[[PyTree, Point, Attempt, Array], PyTree]
 
 
 _NO_OBSERVER = Observer(lambda _: None, lambda *_: None)
@@ -41,7 +43,7 @@ _NO_OBSERVER = Observer(lambda _: None, lambda *_: None)
 class _Loop(NamedTuple):
     """The carry of the inner loop."""
 
-    point: Point
+    point: Point  # the time, the state and all else that the next step depends on
     status: Array
     outputs: Outputs  # A member that has nothing to save writes to each buffer's spare last row.
     saved: Array  # the number of save times that have been passed
@@ -92,7 +94,11 @@ def _save(system: System, loop: _Loop, attempt: Attempt, committed: Array) -> tu
 
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
-    """Return the status after an attempt. The first reason to end that holds decides it."""
+    """Return the status after an attempt. The first of the `endings` that holds decides it.
+
+    `finished` says that the step has reached `t1`, `fires` that it contains an event, and `stuck` that no further step
+    is possible.
+    """
     problem, controller = system.problem, system.problem.controller
     endings: list[tuple[Array, int]] = [(fires, Status.EVENT), (finished, Status.SUCCESS)]
     if isinstance(controller, PIDController) and controller.dtmin:
@@ -119,8 +125,9 @@ def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: 
         defined = group.all(~jnp.isnan(value))
         attempt = attempt._replace(accepted=attempt.accepted & defined, finite=attempt.finite & defined)
         fires = attempt.accepted & group.any(events.crosses(system, event_value, value))
-        # After a zero at `t0`, the value counts once it exceeds `noise`. For a function that jumps, such as a sign,
-        # `noise` can be the whole jump, and the value may never exceed it. So the value also counts after 8 steps.
+        # If the event function is 0 at `t0`, its value is ignored until it reaches `noise`, so that rounding does not
+        # fire the event. For a discontinuous function such as a sign, `noise` can be the whole discontinuity, and the
+        # value may never reach it. So the value is ignored for at most 8 steps.
         has_left = (event_value != 0) | (jnp.abs(value) >= noise) | (point.taken >= 8)
         event_value = jnp.where(attempt.accepted & ~fires & has_left, value, event_value)
     committed = active & attempt.accepted & ~fires
@@ -157,7 +164,7 @@ def _check_start(system: System, point: Point, event_value: Array) -> Evidence:
         | (data.dt0 is not None and ~(data.dt0 > 0)),
     }
     if system.problem.has_constant_steps and system.problem.max_steps is None:
-        flags[Cause.ENDLESS] = data.t1 - data.t0 > 2.0**31 * point.h
+        flags[Cause.ENDLESS] = data.t1 - data.t0 > 2.0**31 * point.h  # The int32 count of steps would overflow.
     if (group := system.group).axes:
         joined = jnp.concatenate([jnp.ravel(t) for t in (times, data.direction, data.dt0, data.jumps) if t is not None])
         flags[Cause.BAD_GROUP] = jnp.any(group.min(joined) != group.max(joined))
@@ -187,6 +194,7 @@ def _buffers(system: System, point: Point) -> Outputs:
 def _termination(system: System, loop: _Loop, evidence: Evidence) -> Termination:
     data, point = system.data, loop.point
     t, t0, t1 = (data.direction * t for t in (point.t, data.t0, data.t1))
+    # The step that contains an event is not committed, but it counts as accepted.
     accepted = point.taken + (loop.status == Status.EVENT).astype(jnp.int32)
     report = Report(loop.status, evidence, t, t0, t1, jnp.stack(loop.recent), accepted, loop.rejected, loop.evaluations)
     return lax.stop_gradient(Termination(report, loop.end, loop.event_value, loop.saved))
@@ -223,5 +231,6 @@ def integrate(system: System, *observers: Observer | None) -> tuple[Outputs, Ter
 
     monitor = diagnosis.start_monitor(point)._replace(evidence=evidence)
     loop, monitor = while_any(lambda carry: carry[0].status == RUNNING, run_window, (loop, monitor), point.y)
+    # The spare last row of each buffer is dropped.
     outputs = Outputs(loop.point.t, loop.point.y, *(x if x is None else x[:-1] for x in loop.outputs[2:]))
     return outputs, _termination(system, loop, monitor.evidence), loop.observed

@@ -2,8 +2,8 @@
 
 The loop only detects the change, and stops before the step that contains it. That step is then taken again outside the
 loop, and cut at the root, which bisection finds on the step's interpolant. Bisection has no useful derivative, so
-Newton steps follow, of which only the derivative is kept. It is the one that the implicit function theorem gives. So
-JAX can differentiate the cut step without a custom rule.
+Newton steps follow. Their value is discarded, and their derivative becomes the root's, which then agrees with the
+implicit function theorem. So JAX can differentiate the cut step without a custom rule.
 """
 
 import jax
@@ -52,7 +52,7 @@ def _project_onto_root(system: System, elsewhere: Array, t: Array, h: Array, y: 
 
     The interpolant has the rounding error of the state at the start of the step, and that state may be far larger than
     `y`. A solve that is restarted from `y` could not tell such an error from a real distance to the zero. `elsewhere`
-    is true on a device whose own event function did not fire.
+    is true on a device whose own event function did not fire, and `velocity` is the state's derivative in time.
     """
     t, h, y, velocity = lax.stop_gradient((t, h, y, velocity))
     limit = (jnp.finfo(y.dtype).eps ** 0.5 * h + 4 * resolution(t)).astype(y.dtype)
@@ -90,7 +90,7 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
         value, slope = group.from_lowest_score(elsewhere, jax.jvp(event, (elapsed,), (jnp.ones_like(h),)))
         shift = (value - lax.stop_gradient(value)) / jnp.where(slope == 0, jnp.inf, slope)
         elapsed = with_tangent(root, elapsed - shift.astype(h.dtype))
-    end, last = t + elapsed, termination.report.accepted - 1
+    end, last = t + elapsed, termination.report.accepted - 1  # `last` is this step's index among the recorded steps.
     y1, velocity = jax.jvp(state, (elapsed,), (jnp.ones_like(h),))
     y1 = materialize(y1)  # Otherwise XLA may compute it twice, and round it in two ways.
     outputs = outputs._replace(t=end, y=with_tangent(_project_onto_root(system, elsewhere, end, h, y1, velocity), y1))

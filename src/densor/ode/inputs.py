@@ -58,7 +58,10 @@ def as_type(value: ArrayLike, dtype: np.dtype) -> jax.Array | np.ndarray:
 
 
 def times(given: dict[str, object], default: np.dtype) -> dict[str, jax.Array | np.ndarray | None]:
-    """Check t0, t1, dt0, saveat and jump_ts, and convert them to the widest of `default` and the types of t0 and t1."""
+    """Check t0, t1, dt0, saveat and jump_ts, and convert them all to one dtype.
+
+    That is the widest of `default` and the dtypes of t0 and t1. A time that `is_untyped` has no say in it.
+    """
     present = {name: _numeric(name, value, "iuf") for name, value in given.items() if value is not None}
     for name, value in present.items():
         if name in ("saveat", "jump_ts") and np.ndim(value) > 1:
@@ -80,7 +83,7 @@ def times(given: dict[str, object], default: np.dtype) -> dict[str, jax.Array | 
 def _check_span(given: dict, rounded: dict) -> None:
     """Raise if a concrete time is not finite, if `dt0` is 0, or if rounding changes `t1 - t0` by over 0.1%.
 
-    An entry of `jump_ts` may be infinite.
+    `rounded` holds the `given` times in the solve's dtype. An entry of `jump_ts` may be infinite.
     """
     for name, value in rounded.items():
         if is_concrete(value) and not (np.isfinite(value) | (name == "jump_ts") & np.isinf(value)).all():
@@ -125,6 +128,7 @@ def tolerance(name: str, given: PyTree, layout: FlatLayout) -> ArrayLike | list[
             f"`{name}` must be a number or match `y0`, which is {layout.tree}; it is {jax.tree.structure(given)}."
         ) from None
     triples = zip(layout.names, leaves, layout.shapes, strict=True)
+    # A leaf's name starts with "y". For messages, that is replaced by `name`, so `y[0]` becomes `rtol[0]`.
     return [checked_tolerance(name + leaf[1:], value, shape) for leaf, value, shape in triples]
 
 

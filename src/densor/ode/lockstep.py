@@ -68,7 +68,7 @@ def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], sta
 
 
 def compute_if(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """Return `compute()` where `condition` holds and `otherwise` elsewhere. It runs only if a member needs it."""
+    """Return `compute()` if `condition` holds, and else `otherwise`. `compute` runs only if some member needs it."""
     default = vary_like(otherwise, condition)
     needed = any_member(condition)
     return lax.cond(needed, lambda: vary_like(select(condition, compute(), default), default), lambda: default)
@@ -79,7 +79,7 @@ def with_tangent(value: Array, source: Array) -> Array:
     return lax.stop_gradient(value) + (source - lax.stop_gradient(source))
 
 
-_WITHOUT_COMMUNICATION = ("axis_index", "pvary")
+_WITHOUT_COMMUNICATION = ("axis_index", "pvary")  # These primitives name an axis, but no device waits in them.
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,7 @@
-"""The settings of a solve: step control, output, events and the way to take gradients."""
+"""The settings of a solve: step control, output, events and the way to take gradients.
+
+The names `t0`, `t1`, `dt0`, `jump_ts`, `max_steps` and `throw` refer to the arguments of `solve`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,8 +22,8 @@ class PIDController:
         pcoeff, icoeff, dcoeff: the proportional, integral and derivative gains. A gain that is left out takes the
             solver's default. (0, 1, 0) is the classical controller. A larger `pcoeff` and a smaller `icoeff` give
             smoother steps and fewer rejections.
-        dtmin: the solve fails with `MIN_STEP` if a step this short is rejected. Only a step that ends at `t1` or at a
-            jump can be shorter.
+        dtmin: the solve fails with `Status.MIN_STEP` if a step this short is rejected. A step can be shorter only if it
+            ends at `t1` or at a time in the solve's `jump_ts`.
         dtmax: the longest step that may be taken.
     """
 
@@ -46,7 +49,10 @@ class PIDController:
 
 @dataclass(frozen=True)
 class ConstantStep:
-    """Steps of size `dt0`, with no control of the error. The last step, and those beside a jump, may be shorter."""
+    """Steps of the size `dt0` that is given to `solve`, with no control of the error.
+
+    The last step may be shorter. A time in the solve's `jump_ts` splits the step that contains it into two.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +64,7 @@ class SaveAt:
         steps: whether to save the initial state, and the state after every accepted step.
         dense: whether to keep every step's interpolant, for `Solution.evaluate`.
 
-    Under `jit`, `grad` or `vmap`, `steps` and `dense` need `max_steps`.
+    Under `jit`, `grad` or `vmap`, `steps` and `dense` need `solve` to be given `max_steps`, which sizes their arrays.
     """
 
     ts: Times | None = None
@@ -90,7 +96,10 @@ class Event:
 
 @dataclass(frozen=True)
 class CheckpointAdjoint:
-    """Gradients of the steps that were taken, from a fixed number of stored states and recomputation between them.
+    """Gradients by backpropagation through the solver's steps, in fixed memory.
+
+    They are the exact gradients of the numerical solution, with the step sizes held constant. The forward pass stores
+    a fixed number of states, and the backward pass recomputes the states between those.
 
     Attributes:
         checkpoints: how many states to store. The default is as many as fit in 8 MiB, but from 24 to 512. If the solve
@@ -108,5 +117,7 @@ class CheckpointAdjoint:
 class BacksolveAdjoint:
     """Gradients from solving the state and its adjoint backwards, in constant memory.
 
-    It is reported as a failure if the backward solve fails, or if its state drifts away from the forward solution.
+    If the backward solve fails, or its state drifts away from the forward solution, the solve's `throw` decides what
+    happens. By default, computing the gradient raises an error. With "warn" the gradient is NaN and there is a warning,
+    and with False it is just NaN. The `Solution` describes only the forward solve, and never shows such a failure.
     """

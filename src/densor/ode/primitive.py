@@ -101,7 +101,7 @@ def linear_call(
 ) -> list[Array]:
     """Return `function(*args)`, typed as tangents of `like`, without tracing `function` yet.
 
-    It is traced when the call is lowered. Reverse mode never runs it, and calls `transpose` in its place.
+    `function` is traced when the call is lowered. Reverse mode never runs it, and calls `transpose` in its place.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     signature = {"types": types, "side_effects": effects, "axis_names": axes}
@@ -198,6 +198,7 @@ def _batch(batch: Any, args: Sequence[Array], axes: Sequence[int | None], **para
     if transpose:
         function, count = transpose
         args, axes = list(args), list(axes)
+        # `summing` is a transpose of the whole batch that sums the cotangents of unbatched tangents itself, or None.
         summing = function.for_batch(args[:count], axes, size) if hasattr(function, "for_batch") else None
         transpose = Transpose(summing or _Batched(function, tuple(axes[:count]), size, name), count)
         # Unless the transpose does the summing, an unbatched tangent is broadcast over the batch. JAX transposes that
@@ -225,8 +226,8 @@ def _impl(*args: Array, function: Function, **_: object) -> list[Array]:
 def _lower(on_cpu: bool, ctx: mlir.LoweringRuleContext, *args: object, **params: Any) -> Sequence:
     def run(*args: Array) -> list[Array]:
         jaxpr = params["traced"]() if params["traced"] else _trace(params["function"], args)
-        # On jax 0.10, XLA loses the symbol of a function from `as_one_function` when it partitions a program among
-        # devices.
+        # A program that is partitioned among devices does not use `as_one_function`, because on jax 0.10 XLA loses the
+        # symbol of such a function when it partitions the program.
         compiles_whole = on_cpu and not jax_compat.is_partitioned(ctx)
         return as_one_function(jaxpr, *args) if compiles_whole else jaxpr_as_fun(jaxpr)(*args)
 

@@ -179,7 +179,8 @@ def complete_probes(system: System, t: Array, y: Array, probes: tuple[StepState,
         return system.solver.start(system.context(at.t, at.y), at.t, at.y), None
 
     path = [StepState(t, y, None), *(probe._replace(memory=None) for probe in probes)]
-    # The field's derivative may be infinite at the start and finite after it, as that of sqrt(y) is from y = 0.
+    # Entries that are not finite become 0. The field's derivative may be infinite at the start and finite after it, as
+    # that of sqrt(y) is from y = 0.
     derivatives = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), _along_probes(memory, system, path)[0][1:])
     complete = (p._replace(memory=m) if p.memory is None else p for p, m in zip(probes, derivatives, strict=True))
     return lax.stop_gradient(vary_like(tuple(complete), y))
@@ -190,7 +191,7 @@ class TakenStep(NamedTuple):
 
     end: Array
     step: Step
-    memory: PyTree  # the solver's memory at the end, after any jump
+    memory: PyTree  # the solver's memory at the end, restarted if the step ends at a time in `jump_ts`
     evaluations: Array | int
 
 
@@ -266,11 +267,14 @@ def _slack(system: System) -> Array:
 
 
 def _error(system: System, start: StepState, end: Array, before: StepState, after: StepState, errors: tuple) -> Array:
-    """Return the error of one probe over the step from `start` to `end`, in units of the tolerance."""
+    """Return the error of one probe over the step from `start` to `end`, in units of the tolerance.
+
+    `before` and `after` are the probe at the two ends, and `errors` are the derivatives of the step's error estimates.
+    """
     data, solver, info = system.data, system.solver, jnp.finfo(start.y.dtype)
     size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
-    # A probe's slope jumps at a kink of the field, such as a ReLU's. No step can locate that jump more finely than the
-    # resolution of time, so the tolerance includes the probe's change over that time.
+    # The tolerance includes the probe's change over the resolution of time. A probe's slope jumps wherever the field's
+    # derivative does, as at the corner of a ReLU, and no step can locate that jump more finely.
     speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
     scale = _tolerance(system, start.y, _slack(system) * size) + resolution(end).astype(size.dtype) * speed
     # A long step may overflow, and must be shortened. But if even the shortest step leaves a component that is not

@@ -81,8 +81,8 @@ class Inputs(NamedTuple, Generic[Entry]):
     y0: Entry
     t0: Entry
     t1: Entry
-    jumps: Entry | None
-    constants: tuple[Entry, ...]
+    jumps: Entry | None  # for the user's `jump_ts`, or None if there are none
+    constants: tuple[Entry, ...]  # one for each of the field's constants
 
     @staticmethod
     def of(data: "Data") -> "Inputs":
@@ -99,7 +99,9 @@ class Perturbation(NamedTuple):
 
     inputs: Inputs[Array | None]  # None for an input that is not differentiated
     noise: Array  # random numbers; after each step, a slice of them is added to the first probe
-    unit: Array  # the smallest magnitude of a differentiated parameter, but at least 1
+    # A probe's absolute tolerance is divided by this: the smallest magnitude of a differentiated parameter, but at
+    # least 1.
+    unit: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +121,7 @@ class Problem:
     layout: FlatLayout  # how the user's pytree is packed into one vector
     field: TracedFunction
     event: TracedFunction | None
-    event_direction: int
+    event_direction: int  # `Event.direction`, which is unrelated to the direction of time in `Data`
     solver: Solver
     controller: PIDController | ConstantStep
     adjoint: CheckpointAdjoint | BacksolveAdjoint
@@ -129,7 +131,7 @@ class Problem:
     detect_stalls: bool
     throw: bool | str
     group: DeviceGroup  # the devices that hold the parts of the state
-    probing: Probing | None = None
+    probing: Probing | None = None  # None if the solve carries no probes, as when it is not differentiated
 
     @property
     def has_constant_steps(self) -> bool:
@@ -217,7 +219,7 @@ class System:
         return lambda s: with_tangent(jnp.clip(s, low + margin * resolution(low), high - margin * resolution(high)), s)
 
     def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
-        """Return the field for a step from `t`. Its time is clipped, so it is never evaluated across a jump."""
+        """Return the field for a step from `t`, with its time clipped so that it never crosses one of `jump_ts`."""
         clamp = self.clamp_from(t)
         return lambda s, y: self.field(clamp(s), y)
 

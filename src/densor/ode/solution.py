@@ -49,7 +49,8 @@ class Solution:
     """The result of `solve`. It is a pytree, so it can be returned from `jit` and `vmap`.
 
     Attributes:
-        t1: where the solve ended: at `t1`, at an event, or at a failure.
+        t1: the time at which the solve ended. It is the `t1` that was asked for, unless an event or a failure came
+            first.
         y1: the state there. It is NaN after a failure.
         ts, ys: the times and states that `saveat` asked for, or by default only the final ones. The time axis comes
             first. A value that was not reached is NaN.

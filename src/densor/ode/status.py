@@ -41,30 +41,35 @@ RUNNING, STUCK = -1, -2
 
 
 class Cause(enum.IntEnum):
-    """The reason for a failure. Several causes share a status, and `_CAUSES` describes each."""
+    """The reason for a failure. `STATUS_OF` gives the status of each cause, and `_CAUSES` its message.
 
-    NONE = 0
-    BAD_TIME = enum.auto()
-    BAD_SAVES = enum.auto()
-    BAD_SETTING = enum.auto()
-    BAD_GROUP = enum.auto()
-    BAD_STATE = enum.auto()
-    BAD_FIELD = enum.auto()
-    BAD_FIELD_AHEAD = enum.auto()
-    BAD_STAGE = enum.auto()
-    BAD_EVENT = enum.auto()
-    BLOW_UP = enum.auto()
-    STIFF = enum.auto()
-    KINK = enum.auto()
-    JUMP = enum.auto()
-    SINGULAR = enum.auto()
-    TIME = enum.auto()
-    ENDLESS = enum.auto()
-    TOLERANCE = enum.auto()
-    DRIFTED = enum.auto()
-    NEWTON = enum.auto()
+    A solve that ends with `MIN_STEP` or `MAX_STEPS` keeps that status, whether it has a cause or has `NONE`.
+    """
+
+    NONE = 0  # The solve succeeded, or no cause was found.
+    BAD_TIME = enum.auto()  # `t0` or `t1` is not finite, or `jump_ts` holds a NaN.
+    BAD_SAVES = enum.auto()  # The save times are unsorted, or outside the span.
+    BAD_SETTING = enum.auto()  # `rtol`, `atol` or `dt0` is invalid.
+    BAD_GROUP = enum.auto()  # Devices that must take the same steps (a `DeviceGroup`) were given different times.
+    BAD_STATE = enum.auto()  # `y0` is not finite.
+    BAD_FIELD = enum.auto()  # The field is not finite at the start.
+    BAD_FIELD_AHEAD = enum.auto()  # The field is not finite a little further along the solution.
+    BAD_STAGE = enum.auto()  # The field is finite there, but the steps still give values that are not.
+    BAD_EVENT = enum.auto()  # The event function is NaN at the start.
+    BLOW_UP = enum.auto()  # The state grows without bound.
+    STIFF = enum.auto()  # A fast mode holds an explicit method to short steps.
+    KINK = enum.auto()  # The solution slides along a discontinuity, where the field points inwards from both sides.
+    JUMP = enum.auto()  # The field is discontinuous at a time that is not in `jump_ts`.
+    SINGULAR = enum.auto()  # The field grows without bound, but the state does not.
+    TIME = enum.auto()  # The step would have to be shorter than the spacing of floats at the current time.
+    ENDLESS = enum.auto()  # Far too many steps remain, and no other cause was found.
+    TOLERANCE = enum.auto()  # The tolerances are far below the rounding error of the state.
+    DRIFTED = enum.auto()  # The backward solve of `BacksolveAdjoint` has left the forward solution.
+    NEWTON = enum.auto()  # An implicit method cannot solve its equations.
 
 
+# Invalid input has no status of its own, because it raises `ValueError` if it is concrete. Traced input can be tested
+# only at run time, and if invalid gets `NONFINITE` even though it may be finite, as unsorted save times are.
 STATUS_OF = {cause: Status.NONFINITE for cause in Cause if cause.name.startswith("BAD")} | {
     Cause.NONE: Status.SUCCESS,
     Cause.BLOW_UP: Status.BLOW_UP,
@@ -92,7 +97,7 @@ class Report(NamedTuple):
     t: Array
     t0: Array
     t1: Array
-    recent: Array  # the last step sizes tried, oldest first
+    recent: Array  # the last few step sizes tried, oldest first, after leading zeros if there were fewer attempts
     accepted: Array
     rejected: Array
     evaluations: Array
@@ -110,8 +115,8 @@ class Outputs(NamedTuple):
     rest. Entries that were not reached are NaN.
     """
 
-    t: Array
-    y: Array
+    t: Array  # the time reached, multiplied by `Data.direction` as `step_ts` is
+    y: Array  # the flat state at that time
     ys: Array | None  # the states at the save times
     step_ts: Array | None  # the end time of each step
     step_ys: Array | None
@@ -129,7 +134,7 @@ class Termination(NamedTuple):
 
     report: Report
     event_end: Array  # the end of the step that contains the event
-    event_sign: Array  # the event function's value before that step
+    event_sign: Array  # the event function's value before that step, of which only the sign is used
     saved: Array  # how many save times were passed
 
 
@@ -209,6 +214,7 @@ _CAUSES = {
         "Use smaller steps or solver=dn.ode.Rodas5P(), which does not iterate, and check that the field is smooth.",
     ),
 }
+# These are the evidence and the advice for a failure whose cause is `NONE`.
 _WITHOUT_CAUSE = {
     Status.MIN_STEP: ("The tolerances need a smaller step here.", "Lower dtmin, or loosen the tolerances."),
     Status.MAX_STEPS: (
@@ -223,16 +229,16 @@ class SolveDescription:
     """The static facts about a solve that its explanation needs."""
 
     layout: FlatLayout
-    solver: str
+    solver: str  # the name of the solver's class
     constant_steps: bool
-    backward: bool
+    backward: bool  # whether this is the backward pass of `BacksolveAdjoint`, and not whether `t1` is before `t0`
 
     @staticmethod
     def of(problem: Problem, backward: bool = False) -> "SolveDescription":
         return SolveDescription(problem.layout, type(problem.solver).__name__, problem.has_constant_steps, backward)
 
     def name(self, component: int) -> str:
-        """Name a component. A backward solve's vector holds the state, then the adjoint, then the gradient."""
+        """Name a component of the flat state. `BacksolveAdjoint` appends the adjoint to it, and then the gradient."""
         part, place = divmod(component, sum(self.layout.sizes))
         if part > 1:
             return "a parameter's gradient"
@@ -263,7 +269,7 @@ def _failure(report: Report, description: SolveDescription) -> str:
         f"{_TITLES[status]} ({status.name}).",
         evidence.format(**values),
     ]
-    if sizes := [h for h in report.recent if h > 0]:
+    if sizes := [h for h in report.recent if h > 0]:  # A zero stands for an attempt that was never made.
         to_go = abs(float(report.t1) - float(report.t)) / float(np.mean(sizes))
         lines.append(
             f"After {report.accepted:,} accepted and {report.rejected:,} rejected steps, the last step sizes were "
@@ -302,7 +308,11 @@ def _error(report: Report, description: SolveDescription) -> SolveError:
 
 
 def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
-    """Raise `SolveError`, or warn if `throw` is "warn", if the solve failed. Return `results`, which must be used."""
+    """If the solve failed, warn if `throw` is "warn", and otherwise raise `SolveError`.
+
+    This raises even if `throw` is False, so callers skip it in that case. It returns `results`, made to depend on the
+    check. The caller must use them, or XLA would remove the check.
+    """
     return (warn_if if throw == "warn" else raise_if)(
         report.status > Status.EVENT, results, _error, report, description
     )

@@ -48,12 +48,12 @@ class Attempt(NamedTuple):
 
     end: Array
     step: Step
-    memory: PyTree  # the solver's memory at the end, after any jump
+    memory: PyTree  # the solver's memory at the end, restarted if the step ends at a listed jump
     compensation: Array | None
     probed: ProbeUpdate
     error: Array  # the larger of the state's error and the probes', in units of the tolerance
     accepted: Array
-    finite: Array
+    finite: Array  # whether the new state, and the field there, are finite
     evaluations: Array | int
 
 
@@ -95,15 +95,15 @@ def _limited(system: System, h: Array) -> Array:
 
 
 def _grid_rounding(t0: Array, t: Array) -> Array:
-    """Bound the rounding error of a time `t = t0 + n * h`. That of `t0` dominates if `t` is nearer to 0."""
+    """Bound the rounding error of a time `t = t0 + n * h`. It scales with the larger of `abs(t0)` and `abs(t)`."""
     return 4 * jnp.maximum(resolution(t0), resolution(t))
 
 
 def grid_time(t0: Array, h: Array, number: Array | np.ndarray, stop: Array) -> Array:
     """Return the end of the constant step with that `number`, or `stop` if the step reaches or nearly reaches it.
 
-    The steps end on the grid `t0 + number * h`, so that rounding errors do not accumulate and a jump does not shift the
-    grid.
+    The steps end on the grid `t0 + number * h`, so that rounding errors do not accumulate and a listed jump does not
+    shift the later steps.
     """
     end = t0 + number * h
     return jnp.where(end >= stop - jnp.minimum(SLIVER * h + _grid_rounding(t0, stop), h / 4), stop, end)
@@ -174,6 +174,8 @@ def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, A
     # outweigh the controller and shrink the step for ever.
     change = jnp.where(attempt.accepted & (error < -5), jnp.maximum(change, 0.1), change)
     factor = jnp.clip(jnp.exp(change), _MAX_SHRINK, solver.max_growth)
+    # The error estimate is of no use if the step is not finite, the estimate is NaN, or Newton's iteration has failed.
+    # The step then shrinks by a fixed factor.
     factor = jnp.where(attempt.finite & (error == error), jnp.where(attempt.step.converged, factor, 0.5), _MAX_SHRINK)
     attempted = lax.stop_gradient(attempt.end - point.t)
     h = factor.astype(attempted.dtype) * jnp.minimum(attempted, point.h)
@@ -184,7 +186,10 @@ def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, A
 
 
 def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tuple[Point, Array]:
-    """Return the point after an attempt, or `point` if not `active`, and whether no further step is possible."""
+    """Return the point after an attempt, and whether the solve is *stuck*, which means that no step is possible.
+
+    After a rejected attempt, the point keeps its time and state. If `active` is false, it does not change at all.
+    """
     h, error = _next_size(system, point, attempt)
     errors, probes = (error, point.errors[0]), for_next_step(system, point.taken, attempt.step.y, attempt.probed.probes)
     moved = Point(attempt.end, attempt.step.y, attempt.memory, h, errors, point.taken + 1, attempt.compensation, probes)

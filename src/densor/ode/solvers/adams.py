@@ -20,11 +20,14 @@ from densor.ode.solvers.explicit import Dop853, RungeKutta, Tsit5
 
 
 class _History(NamedTuple):
-    """The field at the last few steps, newest first."""
+    """The solver's memory: the field's values (*slopes*) at the last `order - 1` steps, newest first."""
 
     slopes: Array
     ages: Array  # how long before the current time each slope was evaluated
-    taken: Array  # the number of slopes evaluated since the start or a jump, up to `order`, as a float
+    # The number of slopes evaluated since `start`, which fills the history with copies of the first. Adams steps begin
+    # once the count reaches `order - 1`. Nothing else depends on it, so it stops at `order`. It is a float because the
+    # memory is differentiated.
+    taken: Array
 
 
 class _Outcome(NamedTuple):
@@ -33,13 +36,13 @@ class _Outcome(NamedTuple):
     y: Array
     increment: Array
     errors: tuple[Array, ...]  # as many as the starting method has
-    slope: Array
-    rows: Array
+    slope: Array  # the field at the new state
+    rows: Array  # the coefficients of the step's interpolant (see `Solver.interpolant`)
     evaluations: Array
 
 
 def _weighted(weights: Array, vectors: Array) -> Array:
-    """Return `weights @ vectors` as elementwise operations."""
+    """Return `weights @ vectors` as elementwise operations, which XLA can fuse and does not hand to a library."""
     terms = [weights[..., n, None] * lax.expand_dims(x, range(weights.ndim - 1)) for n, x in enumerate(vectors)]
     return sum(terms[1:], terms[0])
 
@@ -47,16 +50,17 @@ def _weighted(weights: Array, vectors: Array) -> Array:
 def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
     """Return the coefficients, lowest power first, of the Lagrange basis on `nodes` and of two more polynomials.
 
-    The two further polynomials equal 1 at x = 1. The first is 0 at all the nodes, and serves the corrector. The second
-    is 0 at all but the last node, and serves the corrector of one order less.
+    The variable x is time in units of the step, which runs from 0 to 1. The nodes are the times of the stored slopes,
+    newest first. The two further polynomials equal 1 at x = 1. The first is 0 at every node, and serves the corrector.
+    The second is 0 at every node but the oldest, and serves the corrector of one order less.
     """
     count = len(nodes)
-    rows = np.arange(count + 2)
+    rows = np.arange(count + 2)  # the number of each polynomial
     anchors = jnp.concatenate([nodes, jnp.ones(2, nodes.dtype)])  # where each polynomial is 1
     polys = jnp.zeros((count + 2, count + 1), nodes.dtype) + np.eye(1, count + 1, dtype=nodes.dtype)
     for n in range(count):
         skips = (rows == n) | ((rows == count + 1) & (n == count - 1))
-        raised = jnp.pad(polys[:, :-1], ((0, 0), (1, 0))) - nodes[n] * polys
+        raised = jnp.pad(polys[:, :-1], ((0, 0), (1, 0))) - nodes[n] * polys  # each polynomial times (x - nodes[n])
         polys = materialize(jnp.where(skips[:, None], polys, raised / jnp.where(skips, 1, anchors - nodes[n])[:, None]))
     return polys[:count], polys[count], polys[count + 1]
 
@@ -65,7 +69,7 @@ def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
 class Adams(Solver):
     """A predictor-corrector with two evaluations a step, for smooth problems with a large state and a costly field.
 
-    The first steps, and those after a jump, are taken by a Runge-Kutta method.
+    A Runge-Kutta method takes the first `order - 2` steps from `t0`, and from each time in the solve's `jump_ts`.
 
     Attributes:
         order: the order of the method and of its interpolant, from 2 to 8.
@@ -74,7 +78,9 @@ class Adams(Solver):
     order: int = 6
 
     max_growth = 2.0
-    probe_tolerance = 0.1  # This method's global error on oscillators is about ten times Tsit5's at equal tolerance.
+    # The probes that control the error of derivatives get a tenth of the tolerance, because this method's global error
+    # on oscillators is about ten times Tsit5's at equal tolerance.
+    probe_tolerance = 0.1
 
     def __post_init__(self) -> None:
         if not isinstance(self.order, int) or not 2 <= self.order <= 8:
@@ -100,11 +106,14 @@ class Adams(Solver):
         return self._starter.error_size(norms)
 
     def _as_errors(self, error: Array) -> tuple[Array, ...]:
-        """Pad `error` to the starting method's number of estimates. With a second of 0, Dop853 uses the first."""
+        """Return `error` in a tuple with as many estimates as the starting method gives.
+
+        Dop853 gives two. If the second estimate is 0, its `error_size` returns the first unchanged.
+        """
         return (error, jnp.zeros_like(error)) if isinstance(self._starter, Dop853) else (error,)
 
     def _padded(self, context: Context, rows: Array) -> Array:
-        """Pad an interpolant to `degree` rows, or drop it if it will not be used."""
+        """Pad an interpolant's coefficients with zeros to `degree` rows, or return no rows if they will not be used."""
         return jnp.pad(rows, ((0, self.degree - len(rows)), (0, 0))) if context.interpolates else rows[:0]
 
     def _starting_step(self, context: Context, t: Array, y: Array, h: Array, history: _History) -> _Outcome:
@@ -117,11 +126,15 @@ class Adams(Solver):
     def _adams_step(self, context: Context, t: Array, y: Array, h: Array, history: _History, ready: Array) -> _Outcome:
         dt, slopes = h.astype(y.dtype), history.slopes
         usable = ready & (dt > 0)
-        # Under `vmap` this also runs for solves that are not ready. Those get distinct dummy nodes, to avoid 0 / 0.
+        # Under `vmap` this also runs for solves whose history is not yet full (not `ready`). Such a solve, like one
+        # with a step of size 0, gets distinct dummy nodes to avoid 0 / 0.
         nodes = jnp.where(usable, history.ages / jnp.where(usable, dt, 1), np.arange(len(slopes), dtype=y.dtype))
+        # `newest` is the polynomial by which the corrector weights the slope at the step's end, and `lower` is its
+        # counterpart of one order less. Dividing coefficients by `powers` and summing integrates over the step.
         basis, newest, lower = _polynomials(-nodes)
         powers = np.arange(1, self.order + 1, dtype=y.dtype)
         predicted = dt * _weighted(jnp.sum(basis / powers[None], 1), slopes)
+        # The innovation is the field at the predicted state, minus the slope that the predictor extrapolates there.
         innovation = materialize(context.field(t + h, y + predicted)) - _weighted(jnp.sum(basis, 1), slopes)
         increment = predicted + dt * jnp.sum(newest / powers) * innovation
         y1, errors = y + increment, self._as_errors(dt * jnp.sum((newest - lower) / powers) * innovation)
@@ -130,6 +143,7 @@ class Adams(Solver):
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _History) -> Step:
         ready, rows = memory.taken >= len(memory.slopes), self._padded(context, jnp.zeros((1, len(y)), y.dtype))
+        # This first outcome is a placeholder of the right types. One of the next two lines always replaces it.
         outcome = _Outcome(y, y, self._as_errors(y), y, rows, jnp.int32(0))
         outcome = compute_if(ready, lambda: self._adams_step(context, t, y, h, memory, ready), outcome)
         outcome = compute_if(~ready, lambda: self._starting_step(context, t, y, h, memory), outcome)

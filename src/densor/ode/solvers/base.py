@@ -31,7 +31,7 @@ class Step(NamedTuple):
     stages: PyTree  # what the interpolant needs
     evaluations: Array | int
     converged: Array | bool = True  # whether an implicit method has solved its equations
-    retry: PyTree = None  # the memory for another attempt, or None to reuse this attempt's
+    retry: PyTree = None  # the memory to use if the step is rejected, or None to keep the memory that it started with
 
 
 class Solver(abc.ABC):
@@ -50,7 +50,7 @@ class Solver(abc.ABC):
     error_order: int | None
     gains = (0.2, 0.65, 0.0)  # the controller's default proportional, integral and derivative gains
     max_growth = 10.0  # the largest factor between one step size and the next
-    probe_tolerance = 1.0  # the factor on the tolerances for derivatives (see `probes.py`)
+    probe_tolerance = 1.0  # the factor on `rtol` and `atol` for the error of derivatives (see `ode/probes.py`)
     is_implicit = False
     interpolant_evaluations = 0  # the further evaluations of the field that an interpolant costs
 
@@ -60,7 +60,7 @@ class Solver(abc.ABC):
         return None
 
     def start(self, context: Context, t: Array, y: Array) -> PyTree:
-        """Return the memory before the first step, or after a jump. It costs one evaluation of the field."""
+        """Return the memory for a step from `t0` or from a time in `jump_ts`. It costs one evaluation of the field."""
         return context.field(t, y)
 
     def slope(self, memory: PyTree) -> Array:
@@ -92,9 +92,10 @@ def combine(weights: Iterable[float], vectors: Sequence[Array]) -> Array:
 
 
 def materialize(stage: Array) -> Array:
-    """Return `stage`, and make XLA compute it once.
+    """Return `stage`, which may be any array, and make XLA compute it once.
 
-    XLA would otherwise fuse it into every later stage, at a cost that is exponential in the number of stages.
+    XLA would otherwise fuse it into each operation that uses it. Every stage of a step uses the earlier stages, so the
+    cost of that is exponential in the number of stages.
     """
     return lax.optimization_barrier(stage)
 

@@ -24,7 +24,10 @@ from densor.ode.solvers.tableau import Rows, Tableau
 def _more_stages(
     context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows
 ) -> tuple[Array, Array]:
-    """Append a stage for each of `rows`. Return the state at which the last was evaluated, and that minus `y`."""
+    """Append to `stages` a stage for each of the tableau's `rows`.
+
+    Return the state at which the last stage was evaluated, and the increment from `y` to that state.
+    """
     for weights in rows:
         increment = h.astype(y.dtype) * combine(weights, stages)
         at = materialize(y + increment)
@@ -59,7 +62,10 @@ class RungeKutta(Solver):
 
     @cached_property
     def rows(self) -> Rows:
-        """The weights that make each stage after the first. The last row makes the new state."""
+        """The weights that make each stage after the first. The last row makes the new state.
+
+        That row is `b`, which is appended to `a` unless `a` already ends with it.
+        """
         a, b = self.tableau.a, self.tableau.b
         return a if a and (*a[-1], 0) == b else (*a, b)
 
@@ -92,8 +98,8 @@ class RungeKutta(Solver):
         return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self.rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
-        # The weights are large and nearly cancel, so applying them to differences from the first stage loses less to
-        # rounding.
+        # The weights are applied to differences from the first stage, and not to the stages themselves. They are large
+        # and nearly cancel, so this loses less to rounding.
         changes = [stage - stages[0] for stage in stages[1:]] or stages
         rows = [combine(weights[1:], changes) for weights in self._dense]
         return jnp.stack([stages[0] + rows[0], *rows[1:]])
@@ -109,6 +115,7 @@ _EULER = Tableau([], [1], 1, dense=[[1]])
 _RK4 = Tableau([[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6], 4)
 _DOPRI5 = _pair(coefficients.DOPRI5_A, coefficients.DOPRI5_ERROR, 5, coefficients.DOPRI5_DENSE)
 _TSIT5 = _pair(coefficients.TSIT5_A, coefficients.TSIT5_ERROR, 5, coefficients.TSIT5_DENSE)
+# The 5 is only the order that `Tableau` is told to check. `Dop853` sets the method's true orders itself.
 _DOP853 = _pair(coefficients.DOP853_A[:12], coefficients.DOP853_ERROR, 5)
 
 

@@ -29,7 +29,7 @@ _SMALL = 16
 
 
 def _product(a: Array, b: Array) -> Array:
-    """Return `a @ b` as elementwise operations, which XLA does not hand to a library."""
+    """Return `a @ b` as elementwise operations, so that XLA does not call a library for such small matrices."""
     return jnp.sum(a[:, :, None] * b[None], axis=1)
 
 
@@ -106,10 +106,10 @@ def _check_end(
 ) -> tuple[Array, Array]:
     """Return the field at a step's end, and any error that the Jacobian in `solve` has hidden.
 
-    `slope` is the step's own estimate of that field. If the Jacobian is far stiffer than the field has become, it damps
-    every correction and every error estimate to nothing. The symptom is a Newton correction that changes nothing,
-    so that the next correction is nearly the same. In such components, the undamped defect `dt * (field - slope)` is
-    returned as the error.
+    `slope` is the step's own estimate of that field, `dt` is gamma h, and `solve` applies the inverse of I - dt J. If
+    the Jacobian J is far stiffer than the field has become, `solve` damps every correction and every error estimate to
+    nothing. The symptom is a Newton correction that changes nothing, so that the next correction is nearly the same. In
+    such components, the undamped defect `dt * (field - slope)` is returned as the error.
     """
     end_slope = context.field(t, y)
     t, y, dt, defect = lax.stop_gradient((t, y, dt, dt * (end_slope - slope)))
@@ -129,6 +129,7 @@ class Rodas5P(_StiffSolver):
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         gamma, dt = coefficients.RODAS5P_GAMMA, h.astype(y.dtype)
         solve = _linear_solver(materialize(_jacobian(context, t, y)), gamma * dt, context.group)
+        # The drift is the change in the field over the step that comes from time alone, to first order.
         drift = dt * _finite(jax.jvp(lambda t: context.field(t, y), (t,), (jnp.ones_like(t),))[1])
         stages = [materialize(gamma * solve(memory + coefficients.RODAS5P_D[0] * drift))]
         for n, (a, c) in enumerate(zip(coefficients.RODAS5P_A, coefficients.RODAS5P_C, strict=True), 1):
@@ -137,7 +138,7 @@ class Rodas5P(_StiffSolver):
             right_side = materialize(slope + combine([*c, coefficients.RODAS5P_D[n]], [*stages, drift]))
             stages.append(materialize(gamma * solve(right_side)))
         y1, increment = at + dt * stages[-1], dt * combine([*a, 1], stages)
-        arrival = combine(np.arange(1, 5) @ _RODAS_DENSE, stages)
+        arrival = combine(np.arange(1, 5) @ _RODAS_DENSE, stages)  # the interpolant's slope at the step's end
         slope, hidden = _check_end(context, t + h, y1, gamma * dt, arrival, solve)
         step = Step(y1, increment, (dt * stages[-1], hidden), slope, stages, len(stages) + 1)
         return self._with_defect(context, t, y, h, step, lambda defect: gamma * dt * solve(defect))
@@ -177,6 +178,8 @@ def _kvaerno_guesses() -> np.ndarray:
 
 
 class _Memory(NamedTuple):
+    """What `Kvaerno5` carries from step to step. Its flag is a float because the memory is differentiated."""
+
     slope: Array
     jacobian: Array
     is_stale: Array  # 1.0 if the next attempt must recompute the Jacobian, and otherwise 0.0
@@ -208,7 +211,9 @@ class Kvaerno5(_StiffSolver):
     newton_tol: float = 0.01
     max_iterations: int = 10
 
-    probe_tolerance = 0.25  # This method's global error on oscillators is about four times Tsit5's at equal tolerance.
+    # The probes that control the error of derivatives get a quarter of the tolerance, because this method's global
+    # error on oscillators is about four times Tsit5's at equal tolerance.
+    probe_tolerance = 0.25
 
     def __post_init__(self) -> None:
         if not self.newton_tol > 0:
@@ -226,7 +231,7 @@ class Kvaerno5(_StiffSolver):
     def _stage(
         self, context: Context, t: Array, base: Array, dt: Array, guess: Array, solve: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
-        """Solve k = field(t, base + dt k). Return k and the number of iterations, which is negated if they failed."""
+        """Solve k = field(t, base + dt k). Return k and the number of iterations, negated if k did not converge."""
 
         def residual(slope: Array) -> Array:
             return slope - context.field(t, base + dt * slope)
@@ -254,7 +259,7 @@ class Kvaerno5(_StiffSolver):
         return lax.custom_root(residual, lax.stop_gradient(guess), iterate, solve_tangent, has_aux=True)
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: _Memory) -> Step:
-        dt, fresh = h.astype(y.dtype), memory.is_stale > 0
+        dt, fresh = h.astype(y.dtype), memory.is_stale > 0  # `fresh` says whether this attempt computes a new Jacobian.
         at = lax.stop_gradient((t, y))
         jacobian = compute_if(fresh, lambda: lax.stop_gradient(_jacobian(context, *at)), memory.jacobian)
         implicit = coefficients.KVAERNO5_GAMMA * dt
