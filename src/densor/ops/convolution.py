@@ -2,7 +2,8 @@
 
 Along one axis, `out(x) = log sum_p exp(a(p) + k(x - p))`. The kernels reduce with `logsumexp`, so the result is right
 even where `exp(a)` or `exp(k)` would overflow or underflow. A separable filter is a product of one filter for each
-axis, so convolving along the axes in turn gives the full convolution. The entries of a filter are called its taps.
+axis, so convolving along the axes in turn gives the full convolution. The entries of a filter are called its taps, and
+its radius is the number of taps on each side of the centre. A "kernel" here is a compiled function, never a filter.
 """
 
 import math
@@ -17,20 +18,22 @@ from numpy.typing import ArrayLike
 from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_real_array, float_dtype
 
-# This kernel sums over every position `p` of the axis. Its filter has exactly 2 X - 1 taps.
+# Both kernels convolve along the middle axis of `a` (see `as_lines`). This one sums over every position `p` of that
+# axis, so its filter must have exactly 2 X - 1 taps, one for each value of `x - p`.
 _over_axis = define("""
 def over_axis(float(U, X, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) + k(X - 1 + x - p)
 }""")
 
-# This kernel sums over the taps `t` only. Its input is padded at both ends by the filter's radius.
+# This kernel sums over the taps `t` only. The caller must pad the axis at both ends by the filter's radius.
 _over_taps = define("""
 def over_taps(float(U, P, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, x + t, w) + k(T - 1 - t)
 }""")
 
 # The compiler turns `_over_axis` into a matrix product, whose terms are roughly this many times cheaper than those of
-# `_over_taps`. The factor is an estimate. It decides only which kernel runs, and both give the same result.
+# `_over_taps`. The factor is an estimate. It decides only which kernel runs, and both give the same result up to
+# rounding.
 _MATRIX_PRODUCT_SPEEDUP = 4
 
 
@@ -38,7 +41,7 @@ def log_conv(log_a: ArrayLike, log_k: ArrayLike, *, axes: int | Sequence[int] | 
     """Return `log(convolve(exp(log_a), exp(log_k)))` along each axis in turn, with no overflow or underflow.
 
     Args:
-        log_a: An array of any rank, which counts as -inf beyond its edges. The result has the same shape.
+        log_a: An array of any rank. Values beyond its edges count as -inf. The result has the same shape.
         log_k: One centred filter of odd length for all the axes, or a list with one filter for each axis.
         axes: The axes to convolve. By default, all of them are convolved.
 
@@ -80,8 +83,8 @@ def _convolve_lines(lines: Array, taps: Array) -> Array:
 
     if len(taps) * _MATRIX_PRODUCT_SPEEDUP <= length:
         return over_taps()
-    # A NaN or +inf in the input gives NaN when it is added to the -inf that pads the filter. With `over_axis`, it
-    # would therefore spread beyond the filter's radius.
+    # A NaN or +inf in the input gives NaN when it is added to the -inf that pads the filter. `over_axis` would
+    # therefore make outputs beyond the filter's radius NaN too, so such an input takes `over_taps`.
     return lax.cond(jnp.all(lines < np.inf), over_axis, over_taps)
 
 

@@ -18,8 +18,8 @@ from densor._common.jax_compat import unify_sharding
 def as_real_array(name: str, value: object) -> Any:
     """Convert a user's argument to a JAX or NumPy array of floats, integers or booleans.
 
-    A concrete array stays concrete even inside `jit`, so that its values can be checked. A Python number is returned
-    as it is, so that it keeps its weak type and does not widen the arrays that it is combined with.
+    A concrete array stays concrete even inside `jit`, so that its values can be checked. A Python int or float is
+    returned as it is, so that it keeps its weak type and does not widen the arrays that it is combined with.
     """
     if type(value) in (int, float):
         return value
@@ -44,7 +44,7 @@ def check_length(name: str, value: ArrayLike, count: int, item: str) -> None:
 
 
 def float_dtype(*arrays: Array | np.ndarray) -> np.dtype:
-    """Return the floating type that the arrays promote to, or float32 if that type is narrower."""
+    """Return the floating type that the arrays promote to, widened to at least float32."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(jnp.result_type(float, *arrays), np.float32)
 

@@ -2,11 +2,12 @@
 
 Both operators compute `log sum_j exp(h(j) - d(i, j))`, where `d` is a scaled squared distance between points `i` and
 `j`. The kernel compiler fuses `d` into the reduction, so the matrix of distances is never stored. Every kernel here
-subtracts the coordinates before it scales them. The difference of two nearby points is then exact, however far they
-are from the origin.
+subtracts the coordinates before it scales them. Subtracting two nearby floats is exact, whereas scaling rounds them, so
+nearby points lose no accuracy however far they are from the origin.
 
-On a CPU the compiler skips a tile of consecutive points if the tile's bounding box shows that its terms are negligible.
-That works only if points that are close in memory are close in space, and `spatial_order` sorts them so that they are.
+On a CPU a kernel takes the points in tiles, which are runs of consecutive points. It skips a tile if the tile's
+bounding box is so far away that the tile adds nothing to the sum. That works only if points that are close in memory
+are close in space, which `spatial_order` arranges.
 """
 
 import math
@@ -23,8 +24,10 @@ from densor._common.jax_compat import is_traced
 from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_points, as_real_array, check_length, float_dtype
 
-# The kernels differ in the shape of the scale `s`. It is one number for all the Gaussians, one for each Gaussian, one
-# for each Gaussian and axis, or a whitening matrix for each Gaussian. `h` is the log of each Gaussian's peak height.
+# The kernels differ in the factor `s` that scales the distances. For a standard deviation sigma, `s` is
+# `1 / (2 sigma^2)` in `scalar` (one for all the Gaussians) and in `isotropic` (one for each Gaussian). In `diagonal` it
+# is `1 / (sqrt(2) sigma)` for each Gaussian and axis. In `full` it is the inverse of each Gaussian's Cholesky factor,
+# divided by `sqrt(2)`. `h` is the log of each Gaussian's peak height, including its weight.
 _SOURCE = """
 def scalar(float(N, C) x, float(M, C) y, float(M) h, float s) -> (out) {
     d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
@@ -45,12 +48,13 @@ def full(float(N, C) x, float(K, C) m, float(K) h, float(K, C, C) s) -> (out) {
 }"""
 _scalar, _isotropic, _diagonal, _full = (define(_SOURCE, name) for name in ("scalar", "isotropic", "diagonal", "full"))
 
-# This is the number of consecutive points that the CPU back end bounds with one box in a logsumexp.
+# The CPU back end puts this many points in each tile of a logsumexp.
 _TILE_SIZE = 32
-# The next two limits are judgements, which trade the time of a sort against the tiles that it lets a kernel skip. In
-# more dimensions than this, the boxes overlap whatever the order of the points.
+# The next two limits were chosen by hand. They trade the time of a sort against the tiles that it lets a kernel skip.
+# In more dimensions than this, the tiles' bounding boxes overlap whatever the order of the points.
 MAX_SORTED_DIMENSIONS = 4
-# An operator makes only one pass over the pairs, so it sorts only clouds so large that the pass dwarfs the sorts.
+# An operator sums over the pairs of points only once, so it sorts only if both clouds have at least this many points.
+# The sum then takes far longer than the sorts.
 _MIN_SORTED_POINTS = 30_000
 
 
@@ -78,7 +82,8 @@ def softmin(x: ArrayLike, y: ArrayLike, log_w: ArrayLike, epsilon: float | Array
 def _softmin(x: Array, y: Array, log_w: Array, epsilon: Array) -> Array:
     dtype = float_dtype(x, y, log_w)
     x, y, log_w, epsilon = (as_operand(array, dtype) for array in (x, y, log_w, epsilon))
-    # A traced epsilon was not checked. Multiplying an invalid one by NaN makes the gradients NaN too.
+    # A traced epsilon could not be checked, so an invalid one is multiplied by NaN. That makes both the result and the
+    # gradients NaN.
     epsilon *= jnp.where(epsilon > 0, 1, np.nan).astype(dtype)
     return -epsilon * _log_gauss_sum(x, y, log_w, 1 / epsilon)
 
@@ -118,7 +123,10 @@ def mixture_log_prob(x: ArrayLike, means: ArrayLike, scales: ArrayLike, log_weig
 
 
 def _check_scales(scales: ArrayLike, count: int, dimensions: int) -> None:
-    """Raise if `scales` has none of the four allowed shapes, or if it is concrete and not positive."""
+    """Raise if `scales` has none of the four allowed shapes, or is concrete and holds a scale that is not positive.
+
+    Only the diagonals of Cholesky factors are checked.
+    """
     shapes = [(), (count,), (count, dimensions), (count, dimensions, dimensions)]
     if np.shape(scales) not in shapes:
         raise ValueError(f"`scales` must have one of the shapes {str(shapes)[1:-1]}, not {np.shape(scales)}.")
@@ -137,7 +145,8 @@ def _mixture_log_prob(x: Array, means: Array, scales: Array, log_weights: Array,
     dtype, dimensions = float_dtype(x, means, scales, log_weights), means.shape[1]
     x, means, scales, log_weights = (as_operand(array, dtype) for array in (x, means, scales, log_weights))
     points = x.reshape(-1, dimensions)
-    # These are the log-heights at unit scale. Each branch subtracts the log-determinant of its own scales.
+    # These are the logs of the weighted components' peak heights if every standard deviation were 1. Each branch
+    # subtracts the log-determinant of its own scales.
     log_heights = jax.nn.log_softmax(log_weights) - dimensions / 2 * math.log(2 * math.pi)
     if scales.ndim < 2:
         kernel = _isotropic if scales.ndim else _log_gauss_sum

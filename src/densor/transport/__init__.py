@@ -5,10 +5,11 @@ for each algorithm: `solver.py` for `sinkhorn`, `divergences.py` and `barycenter
 through the other files in this order.
 
 1. `measures.py` holds the user's `Cloud` and `Grid`, and `dual.py` turns two of them into a `Problem`.
-2. `iteration.py` repeats the algorithm's pure step until it converges. The step touches pairs of points only through
-   the Gibbs kernel in `geometry.py`. It sees only constants, so no iteration is ever differentiated.
-3. `derivatives.py` attaches implicit derivatives to the solution.
-4. `result.py` and `plan.py` present the solution in the user's order and coordinates.
+2. `iteration.py` repeats the algorithm's pure step until it converges. Nearly all of a step's work is in applying the
+   Gibbs kernel `exp(-|x - y|^2 / epsilon)`, which `geometry.py` does. The step's inputs go through `stop_gradient`, so
+   no iteration is ever differentiated.
+3. `derivatives.py` gives the solution its derivatives, by implicit differentiation.
+4. `result.py` and `plan.py` undo the centring and sorting of the points that `dual.py` did.
 5. `diagnostics.py` warns if the result cannot be trusted.
 """
 
@@ -24,5 +25,5 @@ from densor.transport.solver import sinkhorn
 
 __all__ = ["Barycenter", "Cloud", "Grid", "Plan", "Transport", "barycenter", "divergence", "sinkhorn"]
 
-# A `Plan` that densor 0.1.0 pickled looks for the classes of its parts under these module names.
+# A `Plan` that densor 0.1.0 pickled refers to the classes of `dual` and `geometry` by these older module names.
 sys.modules.update({"densor.transport.problem": dual, "densor.transport.supports": geometry})

@@ -2,13 +2,15 @@
 
 The barycentre is the density that minimises a weighted mean of Sinkhorn divergences to the grids. This is algorithm 1
 of Janati, Cuturi and Gramfort, "Debiased Sinkhorn barycenters" (2020), in the log domain and with the annealing and
-over-relaxation of `iteration.py`. The plan from grid `k` to the barycentre is
+over-relaxation of `iteration.py`. With `a_k` for the density of grid `k`, and `f_k` and `g_k` for its two dual
+potentials, the plan from that grid to the barycentre is
 
     a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon),
 
-where the weighted mean of the `g_k` is 0. The debiasing factor `d` is the scaling of the barycentre's symmetric plan to
-itself, and it removes the blur that the entropy would otherwise add. At the fixed point, every plan has its grid as
-the first marginal and the barycentre as the second. The gradient of the mean divergence is then 0.
+where the weighted mean of the `g_k` is 0. The debiasing factor `d` is the function for which
+`d(x) d(y) exp(-|x - y|^2 / epsilon)` is the plan from the barycentre to itself. It removes the blur that the entropy
+would otherwise add. At the fixed point, every plan has its grid as the first marginal and the barycentre as the second.
+The gradient of the mean divergence is then 0.
 """
 
 import dataclasses
@@ -34,10 +36,11 @@ from densor.transport.iteration import Control, Limits, marginal_error, over_rel
 from densor.transport.measures import Grid, check_masses, is_valid, normalised, support_of
 from densor.transport.result import describe_solve
 
-# The safeguard in `over_relax` takes no account of `d`, so with a high omega the error can oscillate for ever, as it
-# does for sparse images. Omega therefore has a ceiling. Whenever the error rises to over `_OSCILLATION_RATIO` times the
-# best error so far, the ceiling's excess over 1 is multiplied by `_CEILING_DECAY`. Both values are judgements: a faster
-# decay ends an oscillation sooner, but gives up more of the speed of over-relaxation.
+# `over_relax` limits each overshoot so that a dual objective rises, but takes no account of the changes in `d`. With a
+# high over-relaxation factor omega, the error can oscillate for ever, as it does for sparse images. Omega therefore has
+# a ceiling. Whenever the error rises to over `_OSCILLATION_RATIO` times the best error so far, the ceiling's excess
+# over 1 is multiplied by `_CEILING_DECAY`. Both values were chosen by hand. A faster decay ends an oscillation sooner,
+# but gives up more of the speed of over-relaxation.
 _OSCILLATION_RATIO, _CEILING_DECAY = 1.2, 0.99
 
 
@@ -62,7 +65,7 @@ class Barycenter:
 
 class _Problem(NamedTuple):
     lattice: Lattice
-    log_densities: Array  # The grids, stacked along a leading axis.
+    log_densities: Array  # The logs of the grids' densities, stacked along a leading axis.
     weights: Array  # One weight for each grid, shaped to broadcast against `log_densities`.
     epsilon: Array
 
@@ -130,7 +133,7 @@ def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) ->
     problem = _Problem(lattice, safe_log(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
     stacked_zeros, zeros = jnp.zeros_like(densities), jnp.zeros_like(pooled)
     ceiling = jnp.full_like(epsilon, iteration.MAX_OMEGA)
-    # The annealing starts at the mean squared distance between two points of the pooled grids.
+    # The first epsilon of the annealing is the mean squared distance between two points drawn from `pooled`.
     control = iteration.initial_control(limits, 2 * variance, epsilon)
     return problem, _State(stacked_zeros, stacked_zeros, stacked_zeros, zeros, zeros, ceiling, control), failures
 
@@ -151,7 +154,8 @@ def _step(problem: _Problem, state: _State) -> _State:
     best_g = epsilon * (log_mean[None] - log_columns)
     g = over_relax(state.g, best_g, control.omega, epsilon)
     log_density = state.log_d + log_mean
-    # `d` takes a symmetric Sinkhorn step towards `d * K(d) = barycentre`, where K is the Gibbs kernel.
+    # `d` takes a symmetric Sinkhorn step towards `d * K(d) = barycentre`, where K multiplies by the matrix
+    # `exp(-|x - y|^2 / epsilon)`.
     log_blurred_d = apply_log_kernel(state.log_d)
     log_d = state.log_d + (log_mean - log_blurred_d) / 2
     best_f = -epsilon * apply_log_kernel(state.log_d[None] + g / epsilon)

@@ -1,15 +1,16 @@
 """The derivatives of a solution, by implicit differentiation. No iteration of the solver is ever differentiated.
 
-`potentials` and `dual_value` return constants from a finished solve, and their JVP rules say how those constants
-depend on the problem.
+`potentials` and `dual_value` only return fields of a finished `Solution`, which has no derivatives. Their JVP rules say
+how those fields depend on the problem. `dual.py` defines the potentials `f` and `g`, the dual objective, and the
+c-transform, which gives the best `f` for a `g` or the best `g` for an `f`.
 
 - The potentials are a fixed point of the two c-transforms. By the implicit function theorem, their tangents solve a
-  linear system. The system is self-adjoint and positive, so the method of conjugate gradients solves it.
+  linear system. The system is self-adjoint and positive definite, so the method of conjugate gradients solves it.
 - The dual value is a maximum over the potentials. By the envelope theorem, its derivative is that of the dual objective
   with the potentials held fixed. The gradient of a cost therefore needs no linear solve.
 
-Both rules get the potentials by calling `potentials`. When JAX differentiates a rule, it thus applies the first rule
-again, and so derivatives of every order are right.
+Both rules get the potentials by calling `potentials`. When JAX differentiates a rule, it thus applies the rule of
+`potentials` in turn, and so derivatives of every order are right.
 """
 
 from collections.abc import Callable
@@ -31,9 +32,9 @@ Potentials = tuple[Array, Array]
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
-# Conjugate gradients may take this many steps even if `max_iterations` is smaller, because a good starting point
-# shortens the solve but not the linear solve of its derivative. The number is a judgement: a larger one only delays
-# the NaN of a linear solve that cannot converge.
+# Conjugate gradients may take this many steps even if `max_iterations` is smaller, because a good starting point can
+# make the Sinkhorn iteration short without helping the linear solve. The number was chosen by hand. With a larger one,
+# a linear solve that cannot converge takes longer to return NaN.
 _MIN_CG_STEP_LIMIT = 500
 
 
@@ -41,7 +42,8 @@ _MIN_CG_STEP_LIMIT = 500
 def potentials(problem: Problem, solution: Solution) -> Potentials:
     """Return the solution's `f` and `g` as differentiable functions of `problem`.
 
-    If the problem is balanced, their tangents are determined only up to a constant that moves from one to the other.
+    If the problem is balanced, their tangents are determined only up to a constant that is added to one and subtracted
+    from the other.
     """
     return solution.f, solution.g
 
@@ -64,8 +66,9 @@ def row_means(problem: Problem, g: Array) -> LinearMap:
 def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials, Potentials]:
     """Differentiate the fixed point of the two c-transforms.
 
-    Let `p` and `q` be the tangents of the c-transforms with the potentials held fixed. The potentials' tangents satisfy
-    `df = p - damping * rows(dg)` and `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`.
+    Let `p` and `q` be the tangents of the c-transforms with the potentials held fixed. Let `rows` and `columns` average
+    over each row and each column of the plan. The potentials' tangents satisfy `df = p - damping * rows(dg)` and
+    `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`.
     """
     problem, solution = primals
     problem_tangent, _ = tangents
@@ -75,9 +78,9 @@ def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials
     marginal = lax.stop_gradient(jax.nn.softmax(problem.transposed.log_row_sums(g, f), axis=None))
 
     def schur_complement(dg: Array) -> Array:
-        image = dg - damping**2 * columns(rows(dg))
+        product = dg - damping**2 * columns(rows(dg))
         # In a balanced problem the constant vector has eigenvalue 0. The extra term changes that eigenvalue to 1.
-        return image + jnp.sum(marginal * dg) if problem.rho is None else image
+        return product + jnp.sum(marginal * dg) if problem.rho is None else product
 
     dg = _solve_self_adjoint(schur_complement, q - damping * columns(p), marginal, solution.control.limits)
     df = p - damping * rows(dg)
@@ -88,7 +91,7 @@ def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials
 def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
     """Differentiate the dual objective with the potentials held fixed, as the envelope theorem allows."""
     problem, solution = primals
-    change, _ = tangents
+    change, _ = tangents  # `change` is the tangent of `problem`.
     f, g = potentials(problem, solution)
 
     def dual_objective(all_but_weights: tuple) -> Array:
@@ -98,8 +101,8 @@ def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Arr
         return varied.marginal_terms(f, g) - epsilon * (mass - 1 if rho is None else mass)
 
     tangent = _tangent(dual_objective, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
-    # The derivative with respect to the weights is written out. In this form it needs no pass over the pairs of
-    # points, and it is right at a weight of 0.
+    # The derivative with respect to the weights is written by hand. This form needs no sum over the pairs of points. It
+    # is also right at a weight of 0, where automatic differentiation would go through the log of the weight.
     for oriented, potential, d_weights in ((problem, f, change.a.weights), (problem.transposed, g, change.b.weights)):
         if not isinstance(d_weights, SymbolicZero):
             entropic = 0 if problem.rho is None else problem.epsilon * oriented.marginal_ratio(potential)
@@ -128,7 +131,7 @@ def _solve_self_adjoint(operator: LinearMap, rhs: Array, weights: Array, limits:
     """Solve `operator(x) = rhs` on the entries where `weights` is above 0, in a way that JAX can differentiate.
 
     The operator must be self-adjoint in the inner product `sum(weights * u * v)`, with its eigenvalues in (0, 1]. Its
-    transpose is then `weights * operator(x / weights)`, so one solver serves both directions.
+    transpose is then `weights * operator(x / weights)`, so the same solver serves forward and reverse mode.
     """
 
     def solve(matvec: LinearMap, b: Array) -> Array:
@@ -151,7 +154,8 @@ class _CGState(NamedTuple):
 def _conjugate_gradients(operator: LinearMap, rhs: Array, weights: Array, limits: Limits) -> Array:
     """Solve `operator(x) = rhs` by the method of Hestenes and Stiefel (1952), or return NaN if the steps run out.
 
-    The solve stops at a relative residual of `tol / 10`. With `tol=0` it stops at 1e-4, as it would at the default.
+    The solve stops at a relative residual of `tol / 10`. With `tol=0` it stops at 1e-4, as it would at the default
+    `tol`. It never aims below 8 times the machine precision.
     """
 
     def dot(u: Array, v: Array) -> Array:
@@ -166,12 +170,12 @@ def _conjugate_gradients(operator: LinearMap, rhs: Array, weights: Array, limits
     def step(state: _CGState) -> _CGState:
         # A plan that is nearly block diagonal gives eigenvalues below the rounding error. Adding a small multiple of
         # the identity keeps those eigenvalues from amplifying noise.
-        image = operator(state.direction) + rounding * state.direction
-        length = state.squared_norm / dot(state.direction, image)
-        residual = jnp.where(weights > 0, state.residual - length * image, 0)
+        product = operator(state.direction) + rounding * state.direction
+        step_size = state.squared_norm / dot(state.direction, product)
+        residual = jnp.where(weights > 0, state.residual - step_size * product, 0)
         squared_norm = dot(residual, residual)
         direction = residual + squared_norm / state.squared_norm * state.direction
-        return _CGState(state.x + length * state.direction, residual, direction, squared_norm, state.steps + 1)
+        return _CGState(state.x + step_size * state.direction, residual, direction, squared_norm, state.steps + 1)
 
     max_steps = jnp.maximum(limits.max_iterations, _MIN_CG_STEP_LIMIT)
     first = _CGState(jnp.zeros_like(rhs), rhs, rhs, dot(rhs, rhs), jnp.zeros_like(scale, np.int32))

@@ -1,8 +1,8 @@
-"""The warnings that tell the user why a transport result cannot be trusted, from Python and compiled code alike.
+"""The warnings that tell the user why a transport result cannot be trusted. They work under `jit` too.
 
-An invalid concrete argument raises an error before the solve. A traced argument cannot be checked then, so an invalid
-one makes the result NaN instead. Each public function ends with one call of `report`, whose warning names the invalid
-argument, or an overflow, or a solve that did not converge.
+An invalid concrete argument raises an error before the solve. A traced argument cannot be checked then, so if it is
+invalid the result is NaN instead. Each public function ends with one call of `report`. Its warning names the invalid
+argument, or a limit of the floating type (underflow, overflow or rounding), or the solves that did not converge.
 """
 
 import enum
@@ -95,7 +95,7 @@ def _make_warning(evidence: tuple[Failures, dict[str, Control]], name: str) -> D
 
 
 def _why_not_converged(name: str, batch: Control, or_float64: str) -> str:
-    """Describe a solve that did not converge, and say what to try. In a batch, the first such member is described."""
+    """Describe a solve that did not converge, and say what to try. In a batch, describe the first such solve."""
     failed = np.asarray(batch.failed)
     control = jax.tree.map(lambda leaf: np.asarray(leaf)[failed][0], batch)
     wanted = f"`tol` is {control.limits.tol:.2g}"

@@ -3,18 +3,23 @@
 The divergence is the cost from `a` to `b`, minus half the cost from each measure to itself (Feydy et al.,
 "Interpolating between optimal transport and MMD", 2019). An unbalanced divergence also has the term
 `epsilon / 2 * (mass(a) - mass(b))^2` of Séjourné et al., "Sinkhorn divergences for unbalanced optimal transport"
-(2019). That term exactly cancels the products of masses in the three costs, so neither it nor they are computed here.
+(2019). Each unbalanced cost contains `epsilon` times the product of its two masses. The extra term cancels those three
+products exactly, so the divergence is computed without the term and without the products.
 
 For close measures, the divergence is far smaller than the error that `tol` allows in each cost. To detect that case,
-the two symmetric problems are solved first. Call their potentials `p` and `q`. If `p` and `q` are put into the dual
-objective from `a` to `b`, the divergence comes out as `epsilon / 2` times a squared kernel norm of
-`a exp(p / epsilon) - b exp(q / epsilon)`. This is at least 0. It is also a lower bound on the divergence, since the
-true potentials maximise the dual objective. If the bound is small compared with `epsilon`, two things change.
+the two *symmetric* problems, from `a` to `a` and from `b` to `b`, are solved first. Each has a single potential (see
+`dual.py`): call them `p` and `q`. Now estimate the cost from `a` to `b` by its dual objective at `f = p` and `g = q`.
+The divergence then comes out as `epsilon / 2 * u.T @ K @ u`, where `u` is `a exp(p / epsilon) - b exp(q / epsilon)` and
+K is the positive definite matrix `exp(-|x - y|^2 / epsilon)`. This estimate is at least 0. It is also a lower bound on
+the divergence, since the true potentials maximise the dual objective. If the bound is small compared with `epsilon`,
+the measures count as *close*, and two things change.
 
-- The solve from `a` to `b` starts at `p` and `q`, without annealing. Its error is then proportional to the difference
-  between the measures, even in the modes that converge slowly.
-- All three solves aim at a marginal error that shrinks with the square root of the bound. The error of a cost is of
-  second order in the marginal error, so the divergence and its gradient keep their relative accuracy.
+- The solve from `a` to `b` starts at `p` and `q`, and at the final epsilon, without the annealing of `iteration.py`.
+  Its error is then proportional to the difference between the measures, even in the components that the iteration
+  reduces slowly.
+- All three solves aim at a marginal error (the L1 error of the plan's marginals) that shrinks with the square root of
+  the bound. The error of a cost is of second order in the marginal error, so the divergence and its gradient keep their
+  relative accuracy.
 """
 
 from typing import Any
@@ -33,9 +38,9 @@ from densor.transport.solver import State, are_equal, as_constants, initial_stat
 # The three problems always come in this order. Their names label the progress bars and the warnings.
 _NAMES = _NAME_AB, _NAME_AA, _NAME_BB = "divergence (a to b)", "divergence (a to a)", "divergence (b to b)"
 
-# Measures count as close if the lower bound, for each unit of mass, is under this fraction of epsilon. The marginal
-# error at `p` and `q` is about the square root of that fraction. This value therefore makes the default `tol` ask close
-# measures to divide their initial error by 100.
+# Measures count as close if `r = bound / (mass * epsilon)` is under this value. The marginal error at `p` and `q` is
+# about `sqrt(r)`, and the target error is `tol * sqrt(r / _CLOSE_FRACTION)`. At the default `tol`, the solve from `a`
+# to `b` must therefore divide its initial error by about 100.
 _CLOSE_FRACTION = 1e-2
 
 
@@ -52,8 +57,9 @@ def divergence(
 ) -> Any:
     """Return the Sinkhorn divergence `cost(a, b) - cost(a, a) / 2 - cost(b, b) / 2`.
 
-    It is 0 for equal measures and positive for any other pair. With `rho` it includes the term
-    `epsilon / 2 * (mass(a) - mass(b))^2`, which keeps it positive when the masses differ (Séjourné et al., 2019).
+    It is 0 for equal measures and positive for any other pair. Without `rho`, each measure is first scaled to mass 1.
+    With `rho`, the divergence includes the term `epsilon / 2 * (mass(a) - mass(b))^2`, which keeps it positive when the
+    masses differ (Séjourné et al., 2019).
 
     The options are those of `sinkhorn`. If the measures are close, the solves continue below `tol`, so that a small
     divergence is accurate too. With `return_info=True` the result is `(divergence, (ab, aa, bb))`, where `ab`, `aa`
@@ -104,6 +110,7 @@ def _retargeted_controls(problem: Problem, state_aa: State, state_bb: State) -> 
     _, aa, bb = _three_problems(problem)
     p, q = solution_of(aa, state_aa).f, solution_of(bb, state_bb).f
     mass = 1.0 if problem.rho is None else (problem.marginal(p).sum() + problem.transposed.marginal(q).sum()) / 2
+    # Using the best `f` for `g = q`, in place of `p`, can only tighten the bound.
     bound = _lower_bound(problem, problem.c_transform(q), q, p, q) / mass / problem.epsilon
     factor = jnp.sqrt(jnp.clip(bound, jnp.finfo(bound.dtype).eps, _CLOSE_FRACTION) / _CLOSE_FRACTION)
     # Equal measures take the same steps in all three solves, so their errors cancel at any tolerance.
@@ -116,6 +123,7 @@ def _retargeted_controls(problem: Problem, state_aa: State, state_bb: State) -> 
 def _initial_state_ab(problem: Problem, limits: Limits, aa: Solution, bb: Solution) -> State:
     """Return the first state of the solve from `a` to `b`. Close measures start from the symmetric potentials."""
     cold = initial_state(problem, limits, symmetric=False)
+    # `_retargeted_controls` lowers the target error only for close measures.
     is_close = aa.control.target_error < cold.control.target_error
     f, g = jnp.where(is_close, aa.f, 0), jnp.where(is_close, bb.f, 0)
     control = cold.control._replace(
@@ -136,9 +144,13 @@ def _divergence_of(problem: Problem, solutions: tuple[Solution, Solution, Soluti
 
 
 def _lower_bound(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
-    """Return a lower bound on the divergence, which equals the divergence if `f` and `g` are optimal."""
+    """Return a lower bound on the divergence, which equals the divergence if `f` and `g` are optimal.
+
+    `f` must be `problem.c_transform(g)`. `p` and `q` are the potentials of the two symmetric problems.
+    """
     # Only rounding, or a solve that has not converged, can make the difference negative.
     centred = jnp.maximum(_dual_difference(problem, f, g, p, q), 0)
+    # Balanced measures were centred separately, so the cost of the gap between their centres is added back.
     return centred + jnp.sum((problem.a.centre - problem.b.centre) ** 2)
 
 

@@ -8,13 +8,15 @@ and the optimal ones maximise the concave dual objective
 
     <a, m(f)> + <b, m(g)> - epsilon * (mass(P) - mass(a) * mass(b)).
 
-Here `m(f)` is `f` if the problem is balanced, and `rho * (1 - exp(-f / rho))` if it is unbalanced. By duality, the
+A problem is *balanced* if the marginals of P must equal `a` and `b`, and then `m(f)` is `f`. It is *unbalanced* if a
+mismatch is only penalised, with the weight `rho`, and then `m(f)` is `rho * (1 - exp(-f / rho))`. By duality, the
 maximum is the transport cost. The source is Séjourné, Feydy, Vialard, Trouvé and Peyré, "Sinkhorn divergences for
 unbalanced optimal transport" (2019).
 
 `as_problem` puts the measures into the form that the solvers need. It centres them, so that the potentials stay small
-enough for float32. It sorts large clouds in space, so that the kernels can skip far tiles. If the problem is balanced,
-it also scales each measure to mass 1.
+enough for float32. It sorts large clouds in space, so that a sum over all pairs of points (a *pass over the pairs*) can
+skip blocks of points that are too far away to matter. If the problem is balanced, `as_problem` also scales each measure
+to mass 1.
 """
 
 import math
@@ -33,7 +35,8 @@ from densor.transport.geometry import Lattice, Points
 from densor.transport.iteration import Control
 from densor.transport.measures import Cloud, Grid, Measure, is_valid, masses_of, normalised, support_of
 
-# The CPU back end skips no tiles between clouds with fewer points than this, so sorting them would gain nothing.
+# The CPU back end skips no blocks of points between clouds with fewer points than this, so sorting them would gain
+# nothing.
 _MIN_SORTED_POINTS = 512
 
 
@@ -44,7 +47,8 @@ class Side(NamedTuple):
     weights: Array
     centre: Array
     order: Array | None  # The user's index of each point, or None if the points were not sorted.
-    # The logs of the weights are stored only during a solve, so that a gradient does not keep them in memory.
+    # The logs of the weights are stored only during a solve. At other times they are recomputed, so that reverse mode
+    # does not keep them in memory.
     stored_log_weights: Array | None = None
 
     @property
@@ -61,8 +65,8 @@ class Side(NamedTuple):
 class Problem(NamedTuple):
     """A transport problem from `a` to `b`. It is balanced if `rho` is None.
 
-    Each method gives a quantity on `a`. For the same quantity on `b`, call the method of the `transposed` problem with
-    `f` and `g` exchanged.
+    A method that returns a value for each point does so for the points of `a`. For the same quantity on `b`, call the
+    method of the `transposed` problem with `f` and `g` exchanged.
     """
 
     a: Side
@@ -77,7 +81,7 @@ class Problem(NamedTuple):
 
     @property
     def damping(self) -> Array | float:
-        """The factor by which an unbalanced problem shrinks each Sinkhorn update."""
+        """The factor that multiplies the soft c-transform in each Sinkhorn update. It is 1 if balanced."""
         return 1.0 if self.rho is None else self.rho / (self.rho + self.epsilon)
 
     def apply_log_kernel(self, h: Array) -> Array:
@@ -98,7 +102,7 @@ class Problem(NamedTuple):
         return self.a.log_weights + f / self.epsilon + self.apply_log_kernel(self.logits(g))
 
     def marginal(self, f: Array) -> Array:
-        """Return the plan's marginal on `a` without a pass over the pairs. `f` must be the c-transform of `g`."""
+        """Return the plan's marginal on `a` without a pass over the pairs, given that `f` is `c_transform(g)`."""
         return self.a.weights * self.marginal_ratio(f)
 
     def marginal_ratio(self, f: Array) -> Array | float:
@@ -106,7 +110,7 @@ class Problem(NamedTuple):
         return 1.0 if self.rho is None else jnp.exp(self._log_marginal_ratio(f))
 
     def unit_value(self, f: Array) -> Array:
-        """Return what a unit of mass at each point of `a` adds to the dual objective: `m(f)` in the formula above."""
+        """Return `m(f)` of the module's docstring: what a unit of mass at each point of `a` adds to `<a, m(f)>`."""
         return f if self.rho is None else -self.rho * jnp.expm1(self._log_marginal_ratio(f))
 
     def marginal_terms(self, f: Array, g: Array) -> Array:
@@ -121,7 +125,7 @@ class Problem(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """The outcome of a solve, as constants in the coordinates and the order of its `Problem`."""
+    """The outcome of a solve, without derivatives, for the centred and sorted points of its `Problem`."""
 
     f: Array
     g: Array
@@ -132,8 +136,9 @@ class Solution(NamedTuple):
 def as_problem(a: Measure, b: Measure, epsilon: float | Array, rho: float | Array | None) -> tuple[Problem, Failures]:
     """Check the user's arguments and build their problem.
 
-    An invalid concrete argument raises an error. An invalid traced one is recorded in the returned failures, and makes
-    the problem's epsilon and weights NaN.
+    An invalid concrete argument raises an error. An invalid traced argument is recorded in the returned failures, and
+    makes the problem's epsilon and weights NaN. So do masses that would underflow. The failures also say whether
+    rounding will hide the cost, but that causes no NaN.
     """
     for name, measure in (("a", a), ("b", b)):
         if not isinstance(measure, Cloud | Grid):
@@ -160,15 +165,16 @@ def _make_problem(a: Measure, b: Measure, epsilon: Array, rho: Array | None) -> 
         Failure.INVALID_EPSILON: ~is_positive(epsilon),
     }
     if rho is not None:
-        # XLA flushes subnormal numbers to 0. If a measure's largest mass is above this limit, the masses that are
-        # flushed would have been lost in the rounding of the cost anyway.
+        # XLA flushes subnormal numbers to 0. If a measure's largest mass is above this limit, a subnormal mass is less
+        # than the machine precision times the largest, so flushing it does no more harm than rounding.
         min_mass = float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
         failures[Failure.INVALID_RHO] = ~is_positive(rho)
         failures[Failure.UNDERFLOW] = jnp.minimum(masses_of(a).max(), masses_of(b).max()) < min_mass
-    # The NaN is applied as a factor, so that it reaches the gradients too.
+    # Multiplying by NaN makes the gradients NaN too, whereas selecting NaN with `where` would make them 0.
     nan_if_invalid = jnp.where(any_failure(failures), np.nan, 1).astype(dtype)
-    # Translating one measure does not change a balanced plan, so there each measure keeps its own centre. The
-    # potentials then stay small however far apart the measures are. An unbalanced plan needs one common centre.
+    # Translating one measure does not change a balanced plan, so in a balanced problem each measure is centred on its
+    # own mean. The potentials then stay small however far apart the measures are. An unbalanced plan needs one common
+    # centre.
     centre_a, centre_b = _centre_of_mass(a, weights_a), _centre_of_mass(b, weights_b)
     if rho is not None:
         centre_a = centre_b = (centre_a + centre_b) / 2
@@ -209,8 +215,9 @@ def _make_side(measure: Measure, centre: Array, weights: Array, epsilon: Array) 
 def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Points:
     """Clip the coordinates of each point of weight 0, so that its potential is finite and it adds 0 to sums, not NaN.
 
-    A coordinate that is NaN counts as infinite. In float32 the limit is 5e7 times `sqrt(epsilon)`. That is further than
-    the type can resolve, and yet its fourth power, which second derivatives need, is finite.
+    A coordinate that is NaN counts as infinite. In float32 the limit is 5e7 times `sqrt(epsilon)`. That far out,
+    neighbouring floats are more than `sqrt(epsilon)` apart, so no useful position is clipped. Yet the fourth power of
+    5e7, which second derivatives need, is finite.
     """
     largest = float(jnp.finfo(epsilon.dtype).max)
     limit = jnp.minimum(largest**0.2 * jnp.sqrt(lax.stop_gradient(epsilon)), largest**0.4)
@@ -222,7 +229,7 @@ def _is_lost_in_rounding(problem: Problem) -> Array:
     """Return whether the cost's rounding error may be over 1% of the squared width of the measures.
 
     A potential is epsilon times a logarithm, so its error is epsilon times that of the logarithm. The logarithm is
-    allowed an error of ten times the machine precision.
+    assumed to have an error of ten times the machine precision.
     """
     width = jnp.maximum(*(side.support.width(side.weights) for side in (problem.a, problem.b)))
     rounding = 10 * float(jnp.finfo(width.dtype).eps) * problem.epsilon

@@ -1,8 +1,9 @@
 """The geometry of a measure's support, which is a set of scattered `Points` or a regular `Lattice`.
 
-Sinkhorn's algorithm needs one operation on pairs of points: to apply the Gibbs kernel `exp(-|x - y|^2 / epsilon)` in
-the log domain. `apply_log_kernel` does so without storing the kernel. The tangent of that function is an average over
-each row of the transport plan, so the same operation also applies the plan.
+Sinkhorn's algorithm needs one operation on pairs of points: to multiply a vector by the matrix
+`exp(-|x - y|^2 / epsilon)`, which is called the Gibbs kernel. `apply_log_kernel` does so in the log domain, without
+storing the matrix. The tangent of a logsumexp is a weighted mean, and in a solved problem the weights are proportional
+to a row of the transport plan. Linearising `apply_log_kernel` therefore also gives a way to multiply by the plan.
 
 On a lattice the Gibbs kernel is separable, that is, a product of one factor for each axis. It is therefore applied one
 axis at a time, which takes `3 n^4` terms in place of `n^6` for a grid of `n^3` cells.
@@ -23,20 +24,23 @@ def between_points(float(N, C) x, float(M, C) y, float(M) h) -> (out) {
     out(i) logsumexp=! h(j) - d(i, j)
 }""")
 
-# This kernel reads the exponents from a table `k`, which all the lines along the axis use.
+# The next two functions apply the factor of one axis to `a`, in which `as_lines` has put that axis in the middle. This
+# one reads the exponents `-(x - y)^2 / epsilon` from a precomputed table `k`.
 _along_axis = define("""
 def along_axis(float(U, P, W) a, float(X, P) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) + k(x, p)
 }""")
 
-# This kernel computes the exponents from the coordinates, for an axis whose table would be too large.
+# This one computes the exponents from the coordinates and `s = 1 / epsilon`, for an axis whose table would be too
+# large.
 _along_long_axis = define("""
 def along_long_axis(float(U, P, W) a, float(X) target, float(P) source, float s) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) - s * (d * d) where d = target(x) - source(p)
 }""")
 
-# An axis gets a table if the table has at most this many entries, or is no larger than this many copies of the grid.
-# Both limits are judgements. Their only purpose is to keep the memory linear in the size of the grid.
+# An axis gets a table if the table has at most `_SMALL_TABLE_SIZE` entries, or is no larger than `_MAX_GRID_COPIES`
+# copies of the array `h`. Both limits were chosen by hand. Their only purpose is to keep the memory linear in the size
+# of the grid.
 _SMALL_TABLE_SIZE, _MAX_GRID_COPIES = 2**18, 4
 
 
@@ -83,7 +87,8 @@ class Lattice(NamedTuple):
 
     def apply_log_kernel(self, source: Self, h: Array, epsilon: Array) -> Array:
         """Apply the Gibbs kernel one axis at a time. `h` may have leading batch axes."""
-        # Taking the axes that grow last ensures that no intermediate array is larger than both of the grids.
+        # Each axis of `h` changes from its length in `source` to its length in `self`. The axes that get longer come
+        # last, so that no intermediate array outgrows the larger of the two grids.
         for n in sorted(range(len(self.axes)), key=lambda n: len(self.axes[n]) > len(source.axes[n])):
             x, y = self.axes[n], source.axes[n]
             axis = h.ndim - len(self.axes) + n

@@ -1,17 +1,20 @@
-"""The control and the loop of a Sinkhorn-type iteration, which all three algorithms of this package use.
+"""The loop of a Sinkhorn-type iteration and the scalars that steer it, for all three algorithms of this package.
 
 An algorithm supplies a pure `step` function and a state that holds a `Control`. The control decides three things.
 
-- Annealing, also called epsilon-scaling. Sinkhorn's algorithm is slow at a small epsilon, so the first iterations use a
-  large one and halve it each time. Each of them starts from the potentials of the one before.
-- Over-relaxation. An update overshoots by a factor `omega` between 1 and 2, as in successive over-relaxation for linear
-  systems. `omega` is tuned from the observed rate of convergence, and `over_relax` limits each overshoot so that the
-  dual objective still rises. Neither annealing nor over-relaxation changes the fixed point.
-- Stopping. The error is the L1 error of the plan's marginals. The *resolution* is the smallest error that rounding
-  lets the iteration show. A solve stops when it reaches its target, or when it stalls near the resolution.
+- Annealing, also called epsilon-scaling. Sinkhorn's algorithm is slow at a small epsilon, so epsilon starts large and
+  is about halved in each iteration until it reaches the user's value. The potentials (the unknowns of the dual problem
+  in `dual.py`) carry over from each epsilon to the next.
+- Over-relaxation. The change that a plain Sinkhorn update would make is multiplied by a factor `omega` between 1 and 2,
+  as in successive over-relaxation for linear systems. `omega` is tuned from the observed rate of convergence, and
+  `over_relax` limits each overshoot so that the dual objective still rises. Neither annealing nor over-relaxation
+  changes the fixed point.
+- Stopping. The error is the L1 error of the plan's marginals. The *resolution* is an estimate of the smallest error
+  that can be told apart from rounding. A solve stops when the error reaches its target, stalls near the resolution or
+  is NaN, or after `max_iterations`.
 
-`run` repeats the step. If the solve is traced, it is one compiled loop. Otherwise it runs in short chunks from Python,
-so that it can show a progress bar and be interrupted.
+`run` repeats the step. If the solve is traced, it is one compiled loop. Otherwise Python runs a few iterations (a
+*chunk*) at a time, so that the solve can show a progress bar and be interrupted.
 """
 
 import contextlib
@@ -31,9 +34,10 @@ from densor._common.jax_compat import is_traced, vary_like
 from densor._common.progress import progress_bar
 from densor.frontends.text.kernel import define
 
-# The tuning constants in this file, named or not, are judgements and do not come from a recorded measurement.
+# The tuning constants in this file, named or not, were chosen by hand and do not come from a recorded measurement.
 
-# Each annealing iteration multiplies epsilon by this factor. A factor nearer 1 gives a better start in more iterations.
+# Each annealing iteration multiplies epsilon by about this factor. A factor nearer 1 leaves the potentials closer to
+# the solution when the annealing ends, but takes more iterations.
 _ANNEALING_FACTOR = 0.5
 # The rate of convergence is measured over this many iterations. A longer window is steadier, but tunes omega later.
 _RATE_WINDOW = 4
@@ -51,7 +55,7 @@ _BAR_DELAY_SECONDS = 2.0
 # Iterations are counted in int32, so `max_iterations` is capped at this.
 _ITERATION_CAP = 2**30
 
-# The exponent is capped so that a point of weight 0 adds 0 to the error, and not 0 * inf.
+# See `marginal_error`. The exponent is capped at 30 so that a point of weight 0 adds 0 to the error, and not 0 * inf.
 _marginal_error = define("""
 def marginal_error(float(N) w, float(N) f, float(N) best, float s) -> (error, size) {
     error +=! w(i) * abs(expm1(min((f(i) - best(i)) * s, 30)))
@@ -78,8 +82,8 @@ class Control(NamedTuple):
     """The scalars that steer the annealing, the over-relaxation and the stopping of one solve."""
 
     limits: Limits
-    target_error: Array  # The error to stop at: `tol`, or less for the divergence of close measures.
-    resolution: Array  # The smallest error that rounding lets the iteration show.
+    target_error: Array  # The error to stop at: `tol`, or less if `divergence` finds its measures to be close.
+    resolution: Array  # The smallest error that can be told apart from rounding.
     log_epsilon_ratio: Array  # The log of the ratio of the first epsilon to the final one.
     annealing_iterations: Array  # The number of iterations that run above the final epsilon.
     iteration: Array  # The number of iterations done so far.
@@ -91,13 +95,13 @@ class Control(NamedTuple):
 
     @property
     def converged(self) -> Array:
-        """Whether the error has reached its target, or has reached `tol` and may be due to rounding alone."""
+        """Whether the error has reached `target_error`, or is at most `tol` and may be due to rounding alone."""
         near_rounding = (self.error <= _ROUNDING_MARGIN * self.resolution) & (self.error <= self.limits.tol)
         return (self.error <= self.target_error) | near_rounding
 
     @property
     def failed(self) -> Array:
-        """Whether the solve was asked to converge and has not. With `tol=0` it is not asked to."""
+        """Whether the solve has not converged. With `tol=0`, which asks for no convergence, this is always false."""
         return ~self.converged & (self.limits.tol > 0)
 
     @property
@@ -120,7 +124,8 @@ class Control(NamedTuple):
     def updated(self, error: Array, exponent_size: Array) -> Self:
         """Return the control after one more iteration, given that iteration's results from `marginal_error`."""
         since_annealing = self.iteration - self.annealing_iterations
-        # Rounded updates can reach an exact fixed point, but that is no evidence of an error below the resolution.
+        # Rounded updates can reach an exact fixed point, where the computed error is 0 although the true error is not.
+        # The error is therefore raised to at least the resolution.
         resolution = float(jnp.finfo(error.dtype).eps) * (1 + exponent_size / 4)
         error = jnp.where((since_annealing < 0) & ~jnp.isnan(error), np.inf, jnp.maximum(error, resolution))
         improved = error < 0.99 * self.best_error
@@ -134,7 +139,7 @@ class Control(NamedTuple):
             iteration=self.iteration + 1,
             error=error,
             resolution=resolution,
-            # Over-relaxation amplifies rounding errors, so a solve that is stalling tries plain updates first.
+            # Over-relaxation amplifies rounding errors, so a stalling solve tries plain updates before it gives up.
             omega=jnp.where(stalled_iterations > _PATIENCE // 2, 1, omega),
             window_start_error=jnp.where(starts_window, error, self.window_start_error),
             best_error=jnp.where(improved, error, self.best_error),
@@ -170,8 +175,9 @@ def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) 
     """Return the L1 error of one marginal of the plan, and the weighted mean size of the exponents `best / scale`.
 
     `best` is the plain Sinkhorn update of `potential`, and `weights` is the marginal that is wanted. The plan's actual
-    marginal is `weights * exp((potential - best) / scale)`, so the error needs no further pass over the pairs of
-    points. The size of the exponents determines their rounding error, and so the resolution.
+    marginal is `weights * exp((potential - best) / scale)`, so the error needs no further sum over the pairs of points.
+    `scale` is epsilon, times `Problem.damping` if the problem is unbalanced. The size of the exponents determines their
+    rounding error, and so the resolution.
     """
     return _marginal_error(weights.ravel(), potential.ravel(), best.ravel(), 1 / scale)
 
@@ -179,13 +185,14 @@ def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) 
 def over_relax(old: Array, best: Array, omega: Array, scale: Array) -> Array:
     """Move a potential from `old` to its plain Sinkhorn update `best`, and then overshoot.
 
-    The overshoot is the fraction `omega - 1` of a small step, and a smaller fraction of a step that is large compared
-    with `scale`. Thibault, Chizat, Dossal and Papadakis (2017) limit omega so that the dual objective rises. The
-    formula here does so for each element separately. In units of `scale`, it keeps the overshoot of a step of length
-    `d` below `log(1 + d)`, where the dual objective is still above its old value.
+    The overshoot is the fraction `omega - 1` of the change `best - old` if that change is small compared with `scale`,
+    which means the same as in `marginal_error`. A large change overshoots by a smaller fraction. Thibault, Chizat,
+    Dossal and Papadakis (2017) limit omega so that the dual objective rises. The formula here does so for each element
+    separately. In units of `scale`, it keeps the overshoot of a change of size `d` below `log(1 + d)`, where the dual
+    objective is still above its old value.
     """
-    step = best - old
-    return best + (omega - 1) * step / (1 + jnp.abs(step) / (2 * scale))
+    change = best - old
+    return best + (omega - 1) * change / (1 + jnp.abs(change) / (2 * scale))
 
 
 def _tuned_omega(omega: Array, rate: Array) -> Array:
@@ -197,7 +204,7 @@ def _tuned_omega(omega: Array, rate: Array) -> Array:
     plain_rate = jnp.minimum((rate + omega - 1) ** 2 / (rate * omega**2), 1)
     optimal = 2 / (1 + jnp.sqrt(1 - plain_rate))
     # At or above the optimal omega, either the rate is omega - 1 or the error oscillates. The rate then says nothing
-    # about the plain rate, so omega is lowered a little instead.
+    # about the plain rate, so omega is lowered a little instead. The power 0.75 leaves a margin above omega - 1.
     informative = (rate > (omega - 1) ** 0.75) & (rate < 1)
     return jnp.where(informative, jnp.minimum(optimal, jnp.minimum(1 + omega / 2, MAX_OMEGA)), 1 + 0.97 * (omega - 1))
 
@@ -216,7 +223,7 @@ Step = Callable[[Problem, State], State]
 def run(step: Step[Problem, State], problem: Problem, state: State, name: str, progress: bool | None) -> State:
     """Apply `step` until the state's control says to stop, and return the last state. `name` labels the progress bar.
 
-    The arrays of `state` are donated to the loop, so the caller must not use them again.
+    Unless the solve is traced, the arrays of `state` are donated to the loop, so the caller must not use them again.
     """
     if any(map(is_traced, jax.tree.leaves((problem, state)))):
         return _advance_traced(step, problem, vary_like(state, problem), _ITERATION_CAP)[0]

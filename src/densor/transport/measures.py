@@ -18,8 +18,8 @@ from densor.transport.geometry import Lattice, Points
 class _ArrayTree:
     """A base class for pytrees whose leaves are the attributes that `fields` names.
 
-    JAX rebuilds an instance without calling `__init__`, because a gradient or a batch of measures would fail the
-    checks there.
+    JAX rebuilds an instance without calling `__init__`, because the leaves may then be gradients, which can be
+    negative, or have batch axes. Either would fail the checks in `__init__`.
     """
 
     fields: ClassVar[tuple[str, ...]]
@@ -40,7 +40,8 @@ class _ArrayTree:
     def _store(self, dtype: np.dtype) -> None:
         """Copy every field to the device in `dtype`. A concrete field stays concrete even inside `jit`.
 
-        The position of a padding point may overflow to infinity in the cast, so NumPy's warning of that is silenced.
+        A point of weight 0 may have any position, even one that overflows in the cast, so NumPy's overflow warning is
+        silenced.
         """
         with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), np.errstate(over="ignore"):
             vars(self).update({name: jnp.asarray(getattr(self, name), dtype) for name in self.fields})
@@ -88,7 +89,7 @@ class Grid(_ArrayTree):
     """A measure on a regular grid, such as an image or a scan. Cell `i` is at `origin + i * spacing`.
 
     Args:
-        density: The mass in each cell, which may be 0, with one axis for each dimension. Integers are fine.
+        density: The mass in each cell, which may be 0, with one axis for each dimension. It may hold integers.
         spacing, origin: Each is a number for all the axes, or a vector with one number for each axis.
     """
 
@@ -145,8 +146,9 @@ def support_of(measure: Measure, centre: Array | np.ndarray) -> Points | Lattice
 def normalised(masses: Array, dtype: np.dtype) -> Array:
     """Return the masses divided by their sum, in `dtype`, however small or large they are.
 
-    The result is NaN if there is no mass, and a negative mass stays negative, so that `is_valid` detects both. Dividing
-    by the largest mass first keeps the sum, and its square in a derivative, from overflowing.
+    The result is NaN if there is no mass, and a negative mass stays negative, so that `is_valid` detects both cases.
+    Dividing by the largest mass first prevents overflow in the sum, and in the squared sum that the derivative of the
+    division contains.
     """
     masses = _in_normal_range(as_operand(masses, float_dtype(masses))).astype(dtype)
     masses /= lax.stop_gradient(jnp.abs(masses).max())
@@ -154,10 +156,11 @@ def normalised(masses: Array, dtype: np.dtype) -> Array:
 
 
 def _in_normal_range(masses: Array) -> Array:
-    """Multiply the masses by a power of two, so that the significant ones and their reciprocals are normal floats.
+    """Scale the masses by a power of two, so that the largest ones and their reciprocals are not subnormal.
 
-    XLA's arithmetic flushes subnormal numbers to 0, so it cannot scale them. They are read from their bits instead:
-    the mantissa of a subnormal number, taken as an integer, is the number divided by the smallest subnormal.
+    XLA's arithmetic flushes subnormal numbers to 0, so a multiplication cannot scale them up. Their values are
+    recovered from their bits instead: the mantissa of a subnormal number, taken as an integer, is the number divided by
+    the smallest subnormal.
     """
     info = jnp.finfo(masses.dtype)
     shift = info.maxexp // 2
@@ -166,15 +169,18 @@ def _in_normal_range(masses: Array) -> Array:
     are_small = largest < 2.0**-shift
     factor = jnp.where(are_small, 2.0**shift, jnp.where(largest > 2.0**shift, 2.0**-shift, 1)).astype(masses.dtype)
     bits = lax.bitcast_convert_type(constant, np.dtype(f"int{info.bits}"))
-    multiples = (bits & ((1 << info.nmant) - 1)).astype(masses.dtype)
-    recovered = jnp.where(bits < 0, -multiples, multiples) * 2.0 ** (info.minexp - info.nmant + shift)
+    mantissas = (bits & ((1 << info.nmant) - 1)).astype(masses.dtype)
+    recovered = jnp.where(bits < 0, -mantissas, mantissas) * 2.0 ** (info.minexp - info.nmant + shift)
     is_subnormal = are_small & (jnp.abs(constant) < float(info.tiny))
-    # The correction is a constant, so the derivative is `factor` for subnormal masses too.
+    # The second term is cut off from differentiation, so the derivative is `factor` for subnormal masses too.
     return masses * factor + jnp.where(is_subnormal, recovered - constant * factor, 0)
 
 
 def is_valid(measure: Measure, fractions: Array) -> Array:
-    """Return whether a traced measure's values would pass its `check`. `fractions` are its `normalised` masses."""
+    """Test a measure's values as `check` does, but in a way that works under `jit`, and return whether they pass.
+
+    `fractions` are the measure's `normalised` masses.
+    """
     valid = jnp.all(fractions >= 0)
     if isinstance(measure, Cloud):
         return valid & jnp.all(jnp.isfinite(measure.points).all(axis=1) | (fractions == 0))
@@ -193,7 +199,10 @@ def check_masses(name: str, masses: ArrayLike) -> None:
 
 
 def _check_range(name: str, masses: Array | np.ndarray, dtype: np.dtype) -> None:
-    """Raise if the largest of some float64 masses would overflow in `dtype`, or keep under about three digits."""
+    """Raise if `masses` is a float64 NumPy array whose largest entry does not survive a cast to `dtype`.
+
+    The entry must not overflow, nor be so far into the subnormal range that it keeps fewer than about three digits.
+    """
     if not isinstance(masses, np.ndarray) or masses.dtype != np.float64 or dtype == np.float64:
         return
     info = np.finfo(dtype)
@@ -205,7 +214,7 @@ def _check_range(name: str, masses: Array | np.ndarray, dtype: np.dtype) -> None
 
 
 def _summarise(value: object) -> str:
-    """Describe a field for a repr: by its values if it is a very small array, and otherwise by its type and shape."""
+    """Describe a field for a repr: a concrete array of up to 3 elements by value, any other by type and shape."""
     if not isinstance(value, Array | np.ndarray):
         return repr(value)
     if is_traced(value) or value.size > 3:
@@ -214,7 +223,7 @@ def _summarise(value: object) -> str:
 
 
 def _per_axis(name: str, value: ArrayLike, rank: int) -> Array | np.ndarray:
-    """Convert a number, or a vector of `rank` numbers, to such a vector. A concrete value stays concrete."""
+    """Broadcast a number or a vector to a vector of `rank` numbers. A concrete value stays concrete."""
     array = as_real_array(name, value)
     if np.shape(array) not in ((), (rank,)):
         raise ValueError(f"`{name}` must be a number, or one for each of {rank} axes, not of shape {np.shape(array)}.")

@@ -1,7 +1,8 @@
 """The transport plan, as an operator whose matrix is not stored.
 
-A `Plan` holds only its problem and the two potentials, from which each method recomputes the entries that it needs.
-The problem's points may be sorted, so each method converts its arguments and results from and to the user's order.
+A `Plan` holds only its problem and the two potentials `f` and `g` (see `dual.py`), from which each method recomputes
+the entries that it needs. The problem's points may be sorted, so each method converts its arguments and results from
+and to the user's order.
 """
 
 import dataclasses
@@ -19,8 +20,8 @@ from densor.transport.derivatives import row_means
 from densor.transport.dual import Problem
 from densor.transport.geometry import Points
 
-# `sample` computes about this many entries of the plan at a time. The number is a judgement: it is meant to be large
-# enough to vectorise well, and small enough for the entries to stay in the cache.
+# `sample` computes about this many entries of the plan at a time. The number was chosen by hand, to be large enough to
+# vectorise well, and small enough for the entries to stay in the cache.
 _ENTRIES_PER_BATCH = 2**18
 
 
@@ -29,7 +30,8 @@ _ENTRIES_PER_BATCH = 2**18
 class Plan:
     """The matrix P of the mass that goes from each point of `a` to each point of `b`.
 
-    An array of values on a measure has the shape of its weights or its density, followed by any further axes.
+    `a` and `b` are the two measures that were given to the solver. An array of values on a measure has the shape of
+    that measure's weights or density, followed by any further axes.
     """
 
     _problem: Problem
@@ -72,7 +74,7 @@ class Plan:
     def sample(self, key: Array) -> Array:
         """Draw a partner in `b` for each point of the cloud `a`, with probabilities proportional to its row of P.
 
-        The result holds the partners' indices, or -1 if the plan is NaN.
+        The result holds each partner's index in `b`, or -1 if the plan is NaN.
         """
         if not isinstance(self._problem.a.support, Points):
             raise TypeError("`sample` needs a plan between clouds. Convert small grids with `grid.as_cloud()`.")
@@ -125,20 +127,20 @@ def _dense(plan: Plan) -> Array:
 
 @jax.jit
 def _sample(plan: Plan, key: Array) -> Array:
-    """Draw one of the M columns for each row, in two stages: first a block of columns, and then a column in it.
+    """Draw one of the M columns of P for each row: first a block of about sqrt(M) columns, and then a column in it.
 
-    A categorical draw takes one random number for each category, so this takes 2 sqrt(M) of them in place of M.
+    A categorical draw takes one random number for each category, so a row takes 2 sqrt(M) random numbers in place of M.
     """
     problem = plan._problem
     x, y, logits = problem.a.support.positions(), problem.b.support.positions(), problem.logits(plan._g)
-    width = math.isqrt(len(y))
+    block_size = math.isqrt(len(y))
 
     def draw(row: tuple[Array, Array]) -> Array:
         point, (block_key, column_key) = row
         terms = logits - jnp.sum((y.T - point[:, None]) ** 2, axis=0) / problem.epsilon
-        blocks = jnp.pad(terms, (0, -len(y) % width), constant_values=-np.inf).reshape(-1, width)
+        blocks = jnp.pad(terms, (0, -len(y) % block_size), constant_values=-np.inf).reshape(-1, block_size)
         block = jax.random.categorical(block_key, jax.nn.logsumexp(blocks, axis=1))
-        return block * width + jax.random.categorical(column_key, blocks[block])
+        return block * block_size + jax.random.categorical(column_key, blocks[block])
 
     columns = lax.map(draw, (x, jax.random.split(key, (len(x), 2))), batch_size=max(_ENTRIES_PER_BATCH // len(y), 1))
     partners = problem.b.from_user_order(jnp.arange(len(y)))[columns]

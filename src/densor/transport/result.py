@@ -20,13 +20,14 @@ class Transport:
     """A solved transport problem.
 
     Attributes:
-        cost: The minimum of `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P. If the problem is unbalanced, it
-            includes the penalties on the marginals.
+        cost: The minimum of `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P. If the problem is unbalanced
+            (`rho` was given), the cost includes the penalties on the marginals.
         f, g: The dual potentials, with the shapes of the weights of `a` and of `b`. If the problem is balanced, the
             two have the same weighted mean.
         plan: The transport plan, which can be applied without forming its matrix.
-        converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite.
-        iterations: The number of iterations that ran, including those that annealed epsilon.
+        converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite. For close
+            measures, `divergence` asks for less than `tol`.
+        iterations: The number of iterations that ran, including the first few, which used a larger epsilon.
         marginal_error: A bound on the L1 error of the plan's two marginals together, relative to the plan's mass.
     """
 
@@ -55,11 +56,12 @@ def describe_solve(converged: Array, iterations: Array, marginal_error: Array) -
 
 @jax.jit
 def cost_without_mass_term(problem: Problem, solution: Solution) -> Array:
-    """Return the differentiable cost, but leave out the term `epsilon * mass(a) * mass(b)` of an unbalanced one."""
+    """Return the differentiable cost, but leave out the term `epsilon * mass(a) * mass(b)` if it is unbalanced."""
     if problem.rho is not None:
         return dual_value(problem, solution)
-    # A balanced problem was solved with each measure about its own centre, so the cost of the gap between the
-    # centres is added back. The two centred means are 0 apart from rounding, but their derivatives are not.
+    # A balanced problem was solved with each measure about its own centre, so the cost of the gap between the centres
+    # is added back. `mean_gap` is 0 apart from rounding. It is there for its derivative, because the centres themselves
+    # are cut off from differentiation.
     a, b = problem.a, problem.b
     gap = a.centre - b.centre
     mean_gap = a.support.mean(a.weights) - b.support.mean(b.weights)
@@ -74,7 +76,8 @@ def make_result(problem: Problem, solution: Solution) -> Transport:
     f, g = potentials(problem, solution)
     plan = Plan(problem, f, g)
     if problem.rho is None:
-        # Centring removed `|gap|^2 + 2 gap . (x - y)` from the cost of each pair. The potentials take it back.
+        # Centring removed `|gap|^2 + 2 gap . (x - y)` from the cost of each pair of centred points x and y. Adding the
+        # part in x to `f` and the part in y to `g` gives the potentials of the original points.
         gap = a.centre - b.centre
         half = jnp.sum(gap**2) / 2
         offset_a, offset_b = half + a.support.dot(2 * gap), half - b.support.dot(2 * gap)

@@ -1,13 +1,16 @@
 """Sinkhorn's algorithm in the log domain, and the public function `sinkhorn`.
 
 The algorithm is block coordinate ascent on the dual objective in `dual.py` (Peyré and Cuturi, "Computational Optimal
-Transport", 2019). Each step replaces `f` by the soft c-transform of `g`, which is the best `f` for that `g`, and then
-does the same for `g`. The objective is smooth and concave, so the steps converge to its maximum. Working with the
-potentials and not with their exponentials keeps a small epsilon from underflowing.
+Transport", 2019). The unknowns are two potentials, `f` on the measure `a` and `g` on `b`. Each step replaces `f` by the
+soft c-transform of `g`, which is the best `f` for that `g`, and then replaces `g` by the best `g` for the new `f`. A
+c-transform is a sum over all pairs of points, and such a *pass over the pairs* is the unit of work. The objective is
+smooth and concave, so the steps converge to its maximum. Working with the potentials and not with their exponentials
+avoids underflow when epsilon is small.
 
 Besides the annealing and over-relaxation of `iteration.py`, two cases have a faster update of their own: equal measures
-(`_symmetric_update`) and unbalanced problems (`_optimal_translation`). The steps see only constants, and
-`derivatives.py` differentiates their solution afterwards.
+(`_symmetric_update`) and unbalanced problems (`_optimal_translation`). Measures count as equal if they are the same
+after centring, so in a balanced problem one may be a shifted copy of the other. The steps are cut off from
+differentiation, and `derivatives.py` differentiates their solution afterwards.
 """
 
 from typing import NamedTuple
@@ -41,9 +44,11 @@ def sinkhorn(
         a, b: Two `Cloud`s or two `Grid`s, in the same number of dimensions.
         epsilon: The weight of the entropy, in units of squared length. The plan blurs over about `sqrt(epsilon)`.
         rho: With None, each measure is scaled to mass 1, and the plan's marginals must equal the measures. With a
-            number, the problem is unbalanced: the masses are kept, and each side pays `rho * KL(marginal | measure)`.
-        tol: The marginal error to stop at. With 0, all `max_iterations` run, and there is no warning about convergence.
-        max_iterations: The limit on the number of iterations, including those that anneal epsilon.
+            number, the problem is unbalanced: the masses are kept, and the cost gains the penalty
+            `rho * KL(marginal | measure)` for each of the two measures.
+        tol: The solve stops when the L1 error of the plan's marginals, relative to the plan's mass, is at most this.
+            With 0, all `max_iterations` run, and there is no warning about convergence.
+        max_iterations: The limit on the number of iterations, including the first few, which use a larger epsilon.
         progress: Whether to show a progress bar. By default, a long solve shows one in a terminal or a notebook. There
             is no bar under `jit`.
 
@@ -66,7 +71,7 @@ class State(NamedTuple):
     """The state of Sinkhorn's algorithm between two steps."""
 
     f: Array
-    g: Array | None  # None in a symmetric solve, where `g` is `f`.
+    g: Array | None  # None under `symmetric_step`, where `g` is `f`.
     best_f: Array  # The c-transform of `g`. It gives both this step's marginal error and the next step's update.
     sides_are_equal: Array
     control: Control
@@ -83,8 +88,9 @@ def as_constants(problem: Problem) -> Problem:
 def initial_state(problem: Problem, limits: Limits, symmetric: bool) -> State:
     """Return the first state for `step`, or for `symmetric_step` if `symmetric` is true.
 
-    The annealing starts at the sum of the two sides' second moments, which is about the mean squared distance between
-    their points. Equal measures converge quickly at any epsilon, so they are not annealed.
+    The first epsilon of the annealing is the sum of the two measures' second moments. The measures are centred, so this
+    is about the mean squared distance from a point of one to a point of the other. A solve between equal measures
+    converges quickly at any epsilon, so it is not annealed.
     """
     a, b = problem.a, problem.b
     equal = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(a, b)
@@ -126,20 +132,22 @@ def symmetric_step(problem: Problem, state: State) -> State:
 def _symmetric_update(problem: Problem, state: State) -> Array:
     """Return a weighted average of `f` and its c-transform, for a problem from a measure to itself.
 
-    The averaging is from Feydy et al., "Interpolating between optimal transport and MMD" (2019). The weights follow
-    from the Jacobian of the c-transform, whose eigenvalues lie in [-damping, 0]. Iteration 0 only computes `best_f`.
-    Iteration 1 cancels the error at the lower end of that interval, where most of it is. Later iterations centre the
-    interval on 0, so that each divides the error by at least 3.
+    The averaging is from Feydy et al., "Interpolating between optimal transport and MMD" (2019). The weight `w` of `f`
+    follows from the Jacobian of the c-transform, whose eigenvalues lie in [-damping, 0]. Averaging turns an eigenvalue
+    `e` into `w + (1 - w) * e`. In iteration 0, `f` and `best_f` are both still 0, so `w` has no effect. In iteration 1,
+    `w` maps -damping to 0, because most of the error is along eigenvectors at that end. After that, `w` centres the
+    interval on 0, within [-1/3, 1/3], so that near the solution each iteration divides the error by at least 3.
     """
-    kept = problem.damping / (problem.damping + jnp.where(state.control.iteration > 1, 2, 1).astype(state.f.dtype))
-    return state.best_f + kept * (state.f - state.best_f)
+    w = problem.damping / (problem.damping + jnp.where(state.control.iteration > 1, 2, 1).astype(state.f.dtype))
+    return state.best_f + w * (state.f - state.best_f)
 
 
 def _optimal_translation(problem: Problem, f: Array, g: Array) -> Array:
     """Return the constant `c` for which `f + c` and `g - c` maximise an unbalanced dual objective.
 
-    Plain steps would remove only about the fraction `epsilon / rho` of this error at a time. The remedy is from
-    Séjourné, Vialard and Peyré, "Faster unbalanced optimal transport" (2022).
+    Without this translation, the steps would find `c` slowly: each would cover only a fraction of the remaining
+    distance, of the order of `epsilon / rho`. The remedy is from Séjourné, Vialard and Peyré, "Faster unbalanced
+    optimal transport" (2022).
     """
     assert problem.rho is not None
     log_mass_a = jax.nn.logsumexp(problem.a.log_weights - f / problem.rho)
@@ -148,7 +156,7 @@ def _optimal_translation(problem: Problem, f: Array, g: Array) -> Array:
 
 
 def _error_on_a(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
-    """Return the `marginal_error` on `a`, relative to the mass of the plan."""
+    """Return both results of `marginal_error` for the marginal on `a`, with the wanted marginal scaled to mass 1."""
     a, rho = problem.a, problem.rho
     wanted = a.weights if rho is None else jax.nn.softmax(a.log_weights - f / rho, axis=None)
     return marginal_error(wanted, f, best_f, problem.epsilon * problem.damping)
@@ -171,6 +179,6 @@ def solution_of(problem: Problem, state: State) -> Solution:
 
 
 def are_equal(a: Side, b: Side) -> Array:
-    """Return whether two sides have exactly the same weights, and the same positions relative to their centres."""
+    """Return whether two measures have exactly the same weights, and the same positions relative to their centres."""
     pairs = zip(jax.tree.leaves((a.support, a.weights)), jax.tree.leaves((b.support, b.weights)), strict=True)
     return jax.tree.reduce(jnp.logical_and, [jnp.array_equal(x, y) for x, y in pairs])
