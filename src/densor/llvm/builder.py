@@ -26,11 +26,11 @@ from densor.llvm.values import BOOL, I64, POINTER, Instructions, Value, broadcas
 # may be out of range.
 ZEROS = "@zeros = private constant [128 x i8] zeroinitializer, align 64"
 BYTE = np.dtype("uint8")
-# This is the size in bytes of the widest vector.
+# Arrays are aligned to the size in bytes of the widest vector, so that they can hold any vectors.
 ARRAY_ALIGNMENT = 64
-# A function's arrays go on the stack up to this total, and in the workspace beyond it. The limit leaves room for
-# buffers that are sized for the L1 cache, because on the stack LLVM can address them without an extra register, or keep
-# their elements in registers.
+# A function's arrays go on the stack up to this total, and in the workspace beyond it. The stack is preferred, because
+# there LLVM can address an array without an extra register, or keep its elements in registers. The limit is high enough
+# for buffers that are sized for the L1 cache.
 STACK_ARRAY_BYTES = 32 << 10
 # Without the two vector-width attributes, LLVM splits 512-bit vectors in two on processors that it thinks prefer
 # narrower ones. Do not add the attribute for stack probes: in a large frame, LLVM 22's probes can overwrite a live
@@ -76,7 +76,7 @@ class Builder(Instructions):
         self._arrays: list[str] = []
 
     def body(self, result: Value | None = None) -> str:
-        """Return the text between the braces of the function, which returns `result`."""
+        """Return the text between the function's braces. It ends by returning `result`, or void if that is None."""
         variables = [f"{address} = alloca {first.type}" for address, first in self._variables.items()]
         return self._joined([*variables, *self._lines], result)
 
@@ -169,8 +169,9 @@ class Builder(Instructions):
     def _hide_constant_lanes(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
         """Return `mask`, with its constant lanes hidden from LLVM if the access is so wide that AVX2 splits it in two.
 
-        If LLVM 22 knows that the mask of one half is all false, it can turn that half into an unmasked load, which
-        reads past the array. So the mask is or-ed with a volatile load of a zero, whose value LLVM may not assume.
+        This works around a bug. If LLVM 22 knows that the mask of one half is all false, it can turn that half into an
+        unmasked load, which reads past the array. So the mask is or-ed with a volatile load of a zero, whose value LLVM
+        may not assume.
         """
         if lanes * dtype.itemsize > 32:
             mask |= self.pure("load volatile i8, ptr @zeros", BYTE).to(BOOL)
@@ -178,7 +179,7 @@ class Builder(Instructions):
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
-        """Emit a basic block that ends by jumping to `then`. Later code cannot reuse the values computed in it."""
+        """Emit a basic block that ends by jumping to `then`. Its values are then dropped from `available`."""
         count = len(self.available)
         self._lines.append(f"{label}:")
         yield
@@ -199,6 +200,7 @@ class Builder(Instructions):
     def loop(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
         """Run the code emitted in the `with` block for each integer in `range(start, stop)`, which is yielded."""
         first, end = (self.const(bound) if isinstance(bound, int) else bound for bound in (start, stop))
+        # A single iteration needs no loop. Unlike in a real loop, the values computed in it stay available afterwards.
         if isinstance(start, int) and stop == start + 1:
             yield first
             return

@@ -15,12 +15,14 @@ from densor.llvm.builder import Builder
 from densor.llvm.target import CUDA
 from densor.llvm.values import BOOL, I32, POINTER, Value
 
-# Every kernel has this name in LLVM text, so that equal kernels are compiled once. The launcher renames it in the PTX.
+# Every kernel has this name in LLVM text, so that kernels that differ only in name are compiled once.
+# `runtime/ptx_launch.py` puts the real name into the compiled PTX.
 NAME = "densor"
 # This alignment of shared memory lets a thread read four floats with one instruction.
 _ALIGNMENT = 16
 _ORDER = 'syncscope("device") monotonic'  # Atomics are relaxed, and are atomic among all the threads of the GPU.
-# The GPU's atomic instructions, by reduction and then by NumPy's `dtype.kind`.
+# The GPU's atomic instructions, by reduction and then by NumPy's `dtype.kind`. Products, and the max and min of floats,
+# are not listed.
 _ATOMICS = {"sum": {"f": "fadd", "i": "add", "u": "add"}, **{op: {"i": op, "u": f"u{op}"} for op in ("max", "min")}}
 
 
@@ -38,7 +40,7 @@ class GpuBuilder(Builder):
 
     def __init__(self) -> None:
         super().__init__(CUDA)
-        self.shared_bytes = 0
+        self.shared_bytes = 0  # the shared memory allocated so far
 
     def grid_index(self, register: str, count: int) -> Value:
         """Return the thread's number in its block if `register` is "tid", or the block's number if it is "ctaid".
@@ -86,6 +88,7 @@ class GpuBuilder(Builder):
             old = seen.get()
             new = combine(old.bitcast(value.dtype.kind), value).bitcast("u")
             with self.when(~new.eq(old)):  # Most updates of a max leave it unchanged, and so need no swap.
+                # `cmpxchg` gives a pair of the value found and a success flag, so the dtype here is a placeholder.
                 pair = self.emit(f"cmpxchg {address}, {old}, {new} {_ORDER} monotonic", old.dtype)
                 seen.set(self.emit(f"extractvalue {{{old.type}, i1}} {pair.ref}, 0", old.dtype))
             return seen.get().eq(old)

@@ -27,7 +27,10 @@ def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value
 
 
 def load_adjacent(builder: Builder, address: Value, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
-    """Load with stride 1. If a scalar mask is false, an ordinary load reads a block of zeros instead."""
+    """Load with stride 1.
+
+    A scalar mask needs no masked load: where it is false, the address is replaced by that of a block of zeros.
+    """
     if mask and mask.lanes == 1:
         address, mask = mask.select(address, Value(builder, "@zeros", POINTER)), None
     return builder.load(address, dtype, lanes, mask)
@@ -53,8 +56,8 @@ def load_strided(builder: Builder, address: Value, dtype: np.dtype, lanes: int, 
 def gather(builder: Builder, base: Value, offsets: Value, dtype: np.dtype, mask: Value | None) -> Value:
     """Load each lane from its own offset past `base`.
 
-    A lane whose mask is false reads element 0, which is then replaced by 0. LLVM's masked gather would need a branch
-    for each lane on a processor that has no gather instruction.
+    A lane whose mask is false reads element 0, which is then replaced by 0. That avoids LLVM's masked gather, which
+    would need a branch for each lane on a processor that has no gather instruction.
     """
     offsets = mask.select(offsets, 0) if mask else offsets
     loaded = builder.load(builder.element(base, offsets, dtype), dtype, offsets.lanes)
@@ -64,7 +67,8 @@ def gather(builder: Builder, base: Value, offsets: Value, dtype: np.dtype, mask:
 def store_strided(builder: Builder, address: Value, value: Value, stride: int, active: int) -> None:
     """Store the first `active` lanes of `value`, `stride` elements apart."""
     if stride == 1 and active > 1:
-        # Store a narrower vector, because some processors are slow at masked stores.
+        # If some lanes are inactive, store a narrower vector instead of masking them, because some processors are slow
+        # at masked stores.
         builder.store(address, value if active == value.lanes else value.shuffle(list(range(active))))
         return
     for lane in range(active):

@@ -31,7 +31,7 @@ class _Fit(NamedTuple):
 
 
 def _series(coefficient: Callable[[int], Decimal]) -> Callable[[Decimal], Decimal]:
-    """Return the function that sums the first 31 terms of the power series whose k-th coefficient is given."""
+    """Return the function that sums the power series of `coefficient(k) * x^k`, for k from 0 to 30."""
     return lambda x: functools.reduce(lambda total, k: total * x + coefficient(k), range(30, -1, -1), Decimal(0))
 
 
@@ -46,17 +46,18 @@ def _scaled_erfc(u: Decimal) -> Decimal:
 
 
 _FITS = {
-    # Each entry fits the p in a formula: exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f).
+    # Each entry fits the polynomial p in a formula. The first three are exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r),
+    # and 2^f = 1 + f p(f).
     "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, 5, 11),
     "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, 4, 9),
     "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, 4, 10),
-    # With z the square of the argument: 2 atanh(s) = 2 s + s z p(z), sin(r) = r + r z p(z),
+    # In the next four, z is the square of the argument: 2 atanh(s) = 2 s + s z p(z), sin(r) = r + r z p(z),
     # cos(r) = 1 + z p(z) and erf(x) = x p(z).
     "log": _Fit(_series(lambda k: Decimal(2) / (2 * k + 3)), 0, 0.0295, 2, 7),
     "sin": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 3)), 0, 0.62, 2, 5),
     "cos": _Fit(_series(lambda k: Decimal(-((-1) ** k)) / factorial(2 * k + 2)), 0, 0.62, 3, 6),
     "erf": _Fit(_series(lambda k: 2 * (-1) ** k / (_root_pi() * factorial(k) * (2 * k + 1))), 0, 1, 6, 11),
-    "erfcx": _Fit(_scaled_erfc, -0.43, 0.42, 7, 15),  # for x from 1 to 6
+    "erfcx": _Fit(_scaled_erfc, -0.43, 0.42, 7, 15),  # exp(x^2) erfc(x) = p(u), for x from 1 to 6
 }
 
 

@@ -6,10 +6,10 @@ memory that its caller passes in: each value is stored where it is computed and 
 use. That is the "spill everywhere" rewrite of Chaitin's allocator, and it leaves only live ranges that fit in
 registers.
 
-The result is meant for LLVM's quick, unoptimised code generator, which moves no instruction and so cannot lengthen
-those ranges again. That generator keeps no value in a register across a call or a branch, so a use after either counts
-as distant too. It would also leave every mutable variable on the stack, so this pass moves the variables to the
-workspace as well.
+The rewritten function is meant for LLVM's quick, unoptimised code generator, which moves no instruction and so cannot
+lengthen those ranges again. That generator keeps no value in a register across a call or a branch, so a use after
+either counts as distant too. The generator would also leave every mutable variable on the stack, so this pass moves the
+variables to the workspace as well.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from collections.abc import Container, Mapping, Sequence
 from densor.llvm.values import Value
 
 # A use within this many lines of the value's definition is not distant, and takes the value from a register. Each line
-# defines at most one value, so any processor has enough registers for that.
+# defines at most one value, so only about this many values need a register at once, and any processor has that many.
 _SHORT_RANGE = 8
 # Basic blocks are cut at this many lines, because LLVM takes time quadratic in the loads and stores of one block.
 _LONGEST_BLOCK = 256
@@ -50,6 +50,7 @@ def _distant_uses(lines: Sequence[str], values: Container[str]) -> dict[int, lis
     last_clobber = 0
     for number, line in enumerate(lines):
         for name in dict.fromkeys(_NAME.findall(line)):
+            # The first line that mentions a value is the one that defines it.
             if name in values and defined.setdefault(name, number) < max(number - _SHORT_RANGE, last_clobber):
                 distant.setdefault(number, []).append(name)
         if _CLOBBERS_REGISTERS.search(line):

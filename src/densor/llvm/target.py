@@ -16,9 +16,9 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
-    vector_bytes: int
+    vector_bytes: int  # the size of a vector register
     registers: int  # the number of vector registers
-    has_fma: bool
+    has_fma: bool  # whether it has a fused multiply-add
 
     @property
     def is_x86(self) -> bool:
@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 
 # This target produces PTX, NVIDIA's portable assembly, which the driver compiles for any card of compute capability 8.0
-# or later.
+# or later. A GPU thread works on scalars, so its "vector" is one 4-byte register.
 CUDA = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", "+ptx70", vector_bytes=4, registers=255, has_fma=True)
 
 
@@ -64,7 +64,8 @@ def host() -> Target:
 # LLVM's optimisations take more than linear time, so a CPU module with this many lines is not optimised. The number was
 # chosen by hand, and trades the speed of huge functions for the time to compile them.
 _HUGE_LINES = 20_000
-# `symbol_name` shortens a name to this length, which keeps ordinary names whole and still fits a line of a profile.
+# `symbol_name` shortens its argument `name` to this length, which keeps ordinary names whole and still fits a line of a
+# profile.
 _LONGEST_NAME = 120
 # These attributes tell LLVM not to optimise a function.
 UNOPTIMISED = "noinline optnone"
@@ -109,7 +110,8 @@ def is_unoptimised(text: str) -> bool:
 def parse_and_optimise(text: str, target: Target, level: int) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     """Return the verified and optimised module, and the code generator to compile it with. The caller holds `lock`.
 
-    Only a few clean-up passes run, because densor's generators hoist, block and vectorise their loops themselves.
+    A CPU module for which `is_unoptimised` is true gets level 0, whatever `level` is. Above level 0, only a few
+    clean-up passes run, because densor's generators hoist, block and vectorise their loops themselves.
     """
     level = 0 if is_unoptimised(text) and not target.is_gpu else level
     machine, module = _cached_machine(target, level), llvm.parse_assembly(text)

@@ -20,7 +20,8 @@ BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "
 # NumPy has no pointer type, so the object dtype stands for LLVM's `ptr`.
 POINTER = np.dtype(object)
 
-# LLVM's instructions and comparison predicates, by NumPy's `dtype.kind`: floating, signed or unsigned.
+# LLVM's instructions and comparison predicates, by NumPy's `dtype.kind`: floating, signed or unsigned. An operation
+# that is not listed has the same name in LLVM.
 _ARITHMETIC = {
     "f": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"},
     "i": {"div": "sdiv", "rem": "srem", "shr": "ashr"},
@@ -75,7 +76,7 @@ class Value:
         """Return a scalar repeated in each of `lanes` lanes. A vector is returned unchanged."""
         if self.lanes >= lanes:
             return self
-        if not self.ref.startswith(("%", "@")):
+        if not self.ref.startswith(("%", "@")):  # A constant needs no instruction.
             return Value(self.builder, f"splat ({self})", self.dtype, lanes)
         first = f"insertelement {type_name(self.dtype, lanes)} poison, {self}, i32 0"
         return self.builder.pure(first, self.dtype, lanes).shuffle([0] * lanes)
@@ -135,7 +136,10 @@ class Value:
         return self.builder.pure(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
     def _saturated(self, dtype: np.dtype) -> Value:
-        """Convert a float to an integer, with saturation. LLVM's intrinsic for this would run lane by lane on x86."""
+        """Convert a float to an integer, with saturation.
+
+        This avoids LLVM's intrinsic for the purpose, which would run lane by lane on x86.
+        """
         info = np.iinfo(dtype)
         above = self >= float(info.max + 1)
         safe = (above | self.is_nan()).select(self.like(0), self.at_least(float(info.min)))
@@ -166,6 +170,7 @@ class Value:
         return self.builder.intrinsic("vector.reduce.or", [self], BOOL, 1) if self.lanes > 1 else self
 
     def __add__(self, other: Value | float) -> Value:
+        # Adding a Python 0 emits nothing, except to a float, where it turns -0.0 into 0.0.
         return self if self.dtype.kind != "f" and other == 0 else self.binary("add", other)
 
     def __sub__(self, other: Value | float) -> Value:
@@ -179,6 +184,7 @@ class Value:
         return self.binary("div", other)
 
     def __mod__(self, other: Value | float) -> Value:
+        """Return the remainder, which has the sign of `self`, as in C."""
         return self.binary("rem", other)
 
     def __and__(self, other: Value | float) -> Value:
@@ -215,9 +221,11 @@ class Value:
         return self.builder.pure(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Value:
+        """Negate a boolean. This is not a bitwise complement of an integer."""
         return self ^ True
 
     def __abs__(self) -> Value:
+        """Return the magnitude of a float. Integers are not supported."""
         return self.intrinsic("fabs")
 
 
@@ -235,7 +243,7 @@ class Instructions:
         # subexpression elimination. A key is the text of an instruction, or any other key under which a caller has
         # recorded a value.
         self.available: dict[Hashable, Value] = {}
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, Value] = {}  # the result of every instruction, by its name
         self._lines: list[str] = []
         self._names = itertools.count()
 
@@ -268,8 +276,8 @@ class Instructions:
 
     def _call(self, name: str, result: str, args: Sequence[Value]) -> str:
         """Declare the intrinsic `llvm.<name>` for these arguments, and return the text of a call of it."""
-        # The name of an overloaded intrinsic ends in a suffix for its types. LLVM replaces that suffix by the correct
-        # one, so here it need only differ for different types.
+        # The name of an overloaded intrinsic ends in a suffix for its types. LLVM replaces a wrong suffix by the
+        # correct one, so the suffix made here need only differ for different types.
         name = ".".join(["llvm", name, *(f"v{arg.lanes}{type_name(arg.dtype)}" for arg in args)])
         self.declarations[name] = f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
         passed = (f"{arg.type} align 1 {arg.ref}" if arg.dtype == POINTER else str(arg) for arg in args)

@@ -3,7 +3,7 @@
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. For
 example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant, here log 2, is
 split into parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled
-by selects, so all lanes run the same instructions. The one branch is for sin and cos of huge angles.
+by selects, so all lanes run the same instructions. The only branch is for sin and cos of huge angles.
 
 The tests hold the functions to 4 ulp (units in the last place), and `power` to 16.
 """
@@ -89,7 +89,8 @@ def underflow(x: Value) -> float:
 def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     """Return two factors whose product is exp(x + tail), so that adding it to a sum takes one multiply-add.
 
-    `tail` is a correction that is too small to be added to `x` without being rounded away.
+    The factors are exp(r) and 2^n. `tail` holds further low bits of the argument, which would be rounded away if they
+    were added to `x`.
     """
     bias = _exponent_bias(x)
     x = x.at_least(underflow(x))
@@ -108,8 +109,9 @@ def exp(x: Value, tail: Value | None = None) -> Value:
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
     """Return two factors whose product is `weight(x)`.
 
-    If `bits` is given, a weight of 2^-bits or less becomes exactly 0, and the product of the factors must still be
-    multiplied by `weight_scale(x, bits)`.
+    If `bits` is given, a weight of 2^-bits or less becomes exactly 0. That is done by scaling the second factor down
+    until it underflows there, so the product is too small by a constant factor. The caller must multiply it, or a sum
+    of such products, by `weight_scale(x, bits)`.
     """
     if _has_exp2(x) and bits is None:
         return _exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * _LOG2E), x.like(1)
@@ -129,8 +131,8 @@ def weight(x: Value, keep_nan: bool = False) -> Value:
     """Return exp(x), more quickly than `exp` does, for an x that is negative or not far above 0.
 
     It computes the weights exp(term - shift) of a logsumexp. The error is 2 ulp, plus as much as one rounding of x
-    would cause. That costs little accuracy, since the subtraction has already rounded x once. NaN gives 0, unless
-    `keep_nan` is set.
+    would cause. The extra error matters little, since computing `term - shift` has already rounded x once. NaN gives 0,
+    unless `keep_nan` is set.
     """
     return operator.mul(*weight_factors(x, keep_nan))
 
@@ -158,9 +160,12 @@ def exp2_of_integer(n: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1). It is computed halved and then doubled, as 2^n may overflow."""
+    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1).
+
+    Half of that sum is computed and then doubled, because 2^n can overflow where the result does not.
+    """
     bias = _exponent_bias(x)
-    clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)
+    clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)  # Below -40, the result rounds to -1.
     n, biased = _round_to_integer(clamped, _LOG2E, bias - 1)
     r, half = _reduce_by_ln2(clamped, n), _power_of_two(biased, x)
     small = (r * r).fma(_polynomial("expm1", r), r)
@@ -185,7 +190,7 @@ def _log_special_cases(x: Value, logarithm: Value) -> Value:
 
 
 def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
-    """Return log(x 2^power) for a positive x, and the error of its last rounding (rounded minus unrounded).
+    """Return log(x 2^power) for a positive finite x, and the error of the last rounding (rounded minus unrounded).
 
     It uses log(1 + f) = 2 atanh(s), with s = f / (f + 2).
     """
@@ -204,13 +209,13 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     u = x + 1
-    # This corrects, to first order, for the rounding of 1 + x.
+    # This corrects, to first order, for the rounding of 1 + x. It is NaN if u is 0 or infinite, and is then left out.
     lost = (x - (u - 1)) / u
     return log(u) + lost.is_nan().select(x.like(0), lost)
 
 
 def tanh(x: Value) -> Value:
-    t = expm1((abs(x) * 2).at_most(40))
+    t = expm1((abs(x) * 2).at_most(40))  # The cap keeps t finite. At the cap, the result already rounds to 1.
     return (t / (t + 2)).intrinsic("copysign", x)
 
 
@@ -225,14 +230,14 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """Return erf(x), from a polynomial for |x| < 1, and as 1 - erfc(|x|) with the sign of x beyond."""
+    """Return erf(x), from a polynomial for |x| < 1, and elsewhere as 1 - erfc(|x|) with the sign of x."""
     a = abs(x).at_most(6)
     far = 1 - exp(-(a * a)) * _polynomial("erfcx", (a - ERF_CENTRE) / (a + ERF_CENTRE))
     return (a < 1).select(x * _polynomial("erf", x * x), far.intrinsic("copysign", x))
 
 
 def _sine(name: str, x: Value, quarter_turns: int) -> Value:
-    """Return sin(x + quarter_turns pi / 2), with x reduced in float64. `name` is this function's name in C."""
+    """Return sin(x + quarter_turns pi / 2), with x reduced in float64. `name` is "sin" or "cos", to match."""
     wide = x.to(F64)
     n, quadrant = _round_to_integer(wide, 2 / math.pi, quarter_turns)
     r = wide
@@ -272,7 +277,7 @@ def _high_bits(x: Value) -> Value:
 
 
 def _extended_log(x: Value) -> tuple[Value, Value]:
-    """Return log(x) of a float64 as a large part and a small part, whose sum is accurate to about 60 bits."""
+    """Return log(x) of a float64 as a 26-bit head and a small tail, whose sum is accurate to about 60 bits."""
     f, e = split_exponent(x)
     denominator = f + 2
     s = f / denominator
@@ -293,6 +298,8 @@ def _positive_power(base: Value, exponent: Value) -> Value:
     exact = _high_bits(exponent) * head
     rest = (exponent - _high_bits(exponent)).fma(head, exponent * tail)
     product = exact + rest
+    # Outside the ordinary cases the result is 0, infinite or NaN. There the parts above may be NaN, so the plain
+    # product `rough` is used.
     ordinary = (base > 0) & (base < math.inf) & (abs(product) < 800)
     rough = exponent * _log_special_cases(base, head)
     return exp(ordinary.select(product, rough), ordinary.select((exact - product) + rest, 0))
@@ -365,9 +372,10 @@ def _payne_hanek(x: Value) -> tuple[Value, Value]:
     # Here x = m 2^(exponent field - 1075), and the window is placed so that the product has 190 fractional bits.
     start = (_BITS - 190 + 1075 - (bits >> 52)).at_most(64 * (_WORDS - 3) - 1)
     *_, a, b, c, d, e = _product(bits & (1 << 52) - 1 | 1 << 52, _table_limbs(start))
-    # The top two bits of the top limb, e, count quarter turns, which are rounded to the nearest. The next 128 bits,
-    # read as a signed number, are the fraction of a quarter turn that remains.
+    # The top two bits of the top limb, the variable `e`, count quarter turns, which are rounded to the nearest. The
+    # next 128 bits, read as a signed number, are the fraction of a quarter turn that remains.
     quadrant = (e + (1 << 29)) >> 30
     head, tail = e << 34 | d << 2 | c >> 30, c << 34 | b << 2 | a >> 30
     r = tail.to(F64).fma(2.0**-64, head.to(I64).to(F64)) * (math.pi / 2**65)
-    return (x < 0).select(-r, r) + (x - x), (x < 0).select(-quadrant, quadrant)  # x - x is NaN for inf.
+    # Adding x - x makes r NaN if x is infinite.
+    return (x < 0).select(-r, r) + (x - x), (x < 0).select(-quadrant, quadrant)

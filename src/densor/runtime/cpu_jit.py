@@ -26,8 +26,9 @@ from densor.runtime import ffi
 
 # The limit on one stack frame. It is a quarter of the stack that macOS gives a thread.
 MAX_FRAME_BYTES = 128 << 10
+# A placeholder for the handler's name. `handler_address` replaces it, since each module needs a unique name.
 _HANDLER = "densor_kernel"
-_registered: set[str] = set()
+_registered: set[str] = set()  # the names of the custom calls that XLA has been given
 # The address of each compiled handler, by a digest of its code.
 _addresses: dict[str, int] = {}
 
@@ -63,9 +64,9 @@ def buffer_address(builder: Builder, number: int) -> Value:
 def module_text(stages: Sequence[Stage], cpu: Target) -> str:
     """Return the LLVM module that runs `stages`, in which no stack frame is over `MAX_FRAME_BYTES`.
 
-    Large arrays are in the workspace already, so only LLVM's register spills can exceed the limit. If a stage has so
-    many values that spilling them all would exceed it, the module is compiled and its frames are measured. In the
-    unusual case that a frame is too large, the stages spill to the workspace instead.
+    Large arrays are in the workspace (see `PARAMETERS`) already, so only LLVM's register spills can exceed the limit.
+    If a stage has so many values that spilling them all would exceed it, the module is compiled and its frames are
+    measured. In the unusual case that a frame is too large, the stages spill to the workspace instead.
     """
     declarations = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
 
@@ -78,7 +79,8 @@ def module_text(stages: Sequence[Stage], cpu: Target) -> str:
     text = module(spills=False)
     if all(stage.builder.frame_bytes_bound <= MAX_FRAME_BYTES for stage in stages):
         return text
-    # A huge module is not optimised in any case, so it loses nothing by spilling, and need not be compiled twice.
+    # A huge module spills without being measured, which saves compiling it twice. Spilling turns off optimisation, but
+    # such a module would not be optimised in any case.
     must_spill = target.is_unoptimised(text) or _frame_bytes(text, cpu) > MAX_FRAME_BYTES
     return module(spills=True) if must_spill else text
 
@@ -131,7 +133,7 @@ def register(text: str, cpu: Target, name: str) -> str:
 
 @functools.cache
 def unavailable_reason() -> str | None:
-    """Return why native code cannot run in this process, or None if it can.
+    """Return why generated CPU code cannot run in this process, or None if it can.
 
     This compiles and registers an empty module. LLVM is tried before XLA, so that the message blames the right one.
     """

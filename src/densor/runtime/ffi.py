@@ -12,9 +12,9 @@ from string import Template
 from densor.llvm.builder import ARRAY_ALIGNMENT
 from densor.llvm.target import Target
 
-API_VERSION = (0, 3)
-METADATA_EXTENSION = 1
-RESOURCE_EXHAUSTED = 8
+API_VERSION = (0, 3)  # the major and minor version that a handler reports to XLA
+METADATA_EXTENSION = 1  # the type of extension by which XLA asks a handler for that version
+RESOURCE_EXHAUSTED = 8  # the error code that a handler returns if it cannot allocate memory
 # The offsets in bytes of fields on a 64-bit machine, by struct and field.
 OFFSETS = {
     ("CallFrame", "extension_start"): 8,
@@ -46,6 +46,7 @@ ARGUMENTS = {
     "ThreadPool_Schedule_Args": ("ctx", "task", "data"),
     "ThreadPool_NumThreads_Args": ("ctx", "num_threads"),
 }
+# `runtime.ll` calls the first two. LLVM may compile its math intrinsics to calls of the rest.
 _C_FUNCTIONS = ("malloc", "free", "sin", "cos", "sinf", "cosf", "floor", "floorf", "ceil", "ceilf", "trunc", "truncf")
 
 
@@ -80,8 +81,10 @@ def runtime(cpu: Target) -> str:
 def handler(name: str, tasks: Sequence[int], workspace_bytes: int = 0) -> str:
     """Return the text of the function that XLA calls. It runs `@stage0` with `tasks[0]` tasks, and so on.
 
-    `cpu_jit.py` describes stages and tasks. Each thread that takes part gets `workspace_bytes` of heap memory.
+    `cpu_jit.py` describes stages and tasks. Each thread that takes part gets `workspace_bytes` of heap memory, plus
+    room to align it.
     """
+    # A null function marks the end of the table of stages.
     pairs = [f"ptr @stage{n}, i64 {count}" for n, count in enumerate(tasks)] + ["ptr null, i64 0"]
     table = ", ".join(f"{{ ptr, i64 }} {{ {pair} }}" for pair in pairs)
     return f"""

@@ -14,11 +14,12 @@ from densor.llvm import target
 from densor.llvm.gpu import NAME, GpuKernel
 from densor.llvm.target import CUDA
 
-TARGET = "__gpu$xla.gpu.ptx"
-# CUDA limits a kernel's parameters to 4 KiB in all, and the address of each buffer takes 8 bytes.
+TARGET = "__gpu$xla.gpu.ptx"  # the name of the custom call
+# The most operands that a kernel may read. CUDA limits a kernel's parameters to 4 KiB, which is 512 addresses, and the
+# results need a few of those.
 MAX_BUFFERS = 500
 MAX_BLOCKS = (1 << 31) - 1  # This is CUDA's limit on the first dimension of a grid.
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"})
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"})  # for a string literal in MLIR
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,7 +41,8 @@ def named_ptx(kernel: GpuKernel) -> str:
 def configuration(kernel: GpuKernel) -> str:
     """Return the custom call's configuration, as the text of an MLIR dictionary.
 
-    `shared_mem_bytes` is 0, because it counts only shared memory that the PTX does not declare.
+    `shared_mem_bytes` is 0, because it counts only dynamic shared memory, and these kernels declare all of theirs in
+    the PTX.
     """
     texts = {"name": entry_name(kernel), "kernel_type": "ptx", "kernel_data": named_ptx(kernel)}
     sizes = {"grid_x": kernel.blocks, "block_x": kernel.threads, "shared_mem_bytes": 0}

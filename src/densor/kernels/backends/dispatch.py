@@ -38,7 +38,11 @@ class Route(Protocol):
         """The temporary memory that `run` needs."""
 
     def run(self, correction: bool, *operands: Array) -> list[Array]:
-        """Return the output. With `correction`, also return the factor that normalises a logsumexp's weights."""
+        """Return a list that holds the output.
+
+        `correction` may be true only for a logsumexp. The list then has a second array: the factors that make the
+        weights exp(term - out) of each output element add up to 1 in spite of rounding.
+        """
 
     def describe(self) -> list[str]:
         """Return the lines that `explain` shows: the back end, any reason for a fallback, and the schedule."""
@@ -47,7 +51,8 @@ class Route(Protocol):
 class Empty:
     """The route for a comprehension with no terms or an empty output.
 
-    The output is filled with the identity of the reduction, or with `NO_POSITION` for an argmin or argmax.
+    The output is filled with the identity of the reduction, or with `NO_POSITION` for an argmin or argmax. A
+    logsumexp's correction is 0.
     """
 
     scratch_bytes = 0
@@ -65,7 +70,11 @@ class Empty:
 
 
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
-    """Return the route for `comp`. `platform` is "cpu", "cuda", "tpu", or "gpu" for any other device, such as AMD's."""
+    """Return the route for `comp`.
+
+    `backend` is the user's choice from `NAMES`. `platform` is what JAX is compiling for: "cpu", "cuda", "tpu", or "gpu"
+    for any other device, such as AMD's.
+    """
     if backend not in ("auto", "xla", platform):
         raise ValueError(
             f'backend="{backend}" cannot be compiled for a {platform}. Use backend="auto", or {_REMEDIES[backend]}.'
@@ -73,13 +82,15 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     if comp.num_terms == 0 or comp.size == 0:
         return Empty(comp)
     can_generate = backend != "xla" and platform in ("cpu", "cuda")
-    # Unless the user has named the back end that generates code, look for an XLA routine, such as a matrix product. On
-    # an NVIDIA GPU those routines are NVIDIA's own libraries, so they are preferred at every size.
+    # Unless the user has asked for "cpu" or "cuda", look for an XLA routine, such as a matrix product. On an NVIDIA GPU
+    # those routines call NVIDIA's own libraries, so they are preferred at every size. On a CPU they are preferred to
+    # native code only for large problems.
     routine = library.match(comp) if backend != platform else None
     if routine and (not can_generate or platform == "cuda" or routine.beats_native_code):
         return routine
     if not can_generate:
         return Tiled(comp, platform)
+    # A `call` node is a function that only the `xla` back end implements.
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
@@ -88,8 +99,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
 def for_export(backend: str) -> str:
     """Return the back end to use in place of `backend` under `jax.export`.
 
-    JAX refuses to export a call of generated code. The CPU's code exists only in this process, and XLA does not promise
-    to keep the custom call that launches CUDA kernels.
+    "auto" becomes "xla", and "cpu" or "cuda" raises, because JAX refuses to export a call of generated code. The CPU's
+    code exists only in this process, and XLA does not promise to keep the custom call that launches CUDA kernels.
     """
     if backend in ("auto", "xla"):
         return "xla"
@@ -115,6 +126,7 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
     # An old card is not a fault, so "auto" falls back silently, unless DENSOR_CUDA=1 has asked for CUDA kernels.
     if too_old and backend == "auto" and setting != "1":
         return Tiled(comp, "cuda", too_old)
+    # The trial is a self-test of a few kernels on the card. It runs once in each process.
     if failure := too_old or trial.failure():
         problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."
         if backend == "cuda":

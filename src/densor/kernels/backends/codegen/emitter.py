@@ -2,8 +2,9 @@
 
 An expression is evaluated at a *point*, which gives a value to each index. A *register block* is a list of nearby
 points that one iteration of a loop handles together, as in unroll-and-jam. Each emitted value is recorded under its
-node and the positions of only those indices that the node depends on. So the points of a block reuse what they have in
-common, and later code in the same loop reuses it too.
+node and the values of only those indices that the node depends on (`node.free`). So a subexpression that is the same at
+several points of a block is emitted once, and later code in the same loop reuses it too. Such a recorded value is
+called *available*.
 
 A *nested reduction* is a `reduce` node inside the term, such as the sum in a squared distance. `nest.py` defines nests
 and their loads.
@@ -27,8 +28,9 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, unravel
 from densor.runtime.cpu_jit import buffer_address
 
-# A term with more long operations than this, such as `exp`, calls them instead of inlining them, and so compiles much
-# faster. The limit is heuristic, and trades the cost of the calls for compile time.
+# If a term has more than this many long operations, such as `exp`, they are *outlined*: each is a call of a separate
+# function. The term then compiles much faster. The limit is heuristic, and trades the cost of the calls for compile
+# time.
 _MAX_INLINED = 24
 
 
@@ -87,7 +89,8 @@ class Emitter:
         self.outlines = sum(_is_long(node, builder.target) for node in nest.nodes) > _MAX_INLINED
         # For each load that `tabulate` has copied to a table, the index that the table runs over.
         self._tabulated: dict[Node, Index] = {}
-        # A table's address is recorded as if it were the value of its load, with that index at this dummy position.
+        # A dummy position, which never appears in emitted code. A table's address is recorded as if it were the value
+        # of the tabulated load, at a point where the table's index has this position.
         self._anywhere = Position(Value(builder, "any", expr.I64))
         # If the vectorised index is shorter than a vector, only the first lanes are in use.
         self.active = min(lanes, vector.extent)
@@ -143,8 +146,8 @@ class Emitter:
     def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:
         """Emit now every part of `root` that depends only on indices which `points` set and `inner` does not list.
 
-        Called before a loop, this is loop-invariant code motion. Floats are also broadcast to vectors here, so that the
-        loop need not do it.
+        Called before a loop, this is loop-invariant code motion. Floats are also broadcast to vectors here. The builder
+        records each broadcast, so the loop reuses it.
         """
         ready = frozenset(points[0]).difference(inner)
         for node in postorder([root], lambda node: () if node.free <= ready else value_args(node)):
@@ -162,8 +165,9 @@ class Emitter:
     def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
         """Return `total + term` if the term is an exponential, or a `weight` times another factor, and otherwise None.
 
-        It saves one multiplication, by folding the exponential's two factors into the multiply-add. If the exponential
-        has been computed already, there is nothing to save, and the result is None too.
+        An exponential is computed as a polynomial times a power of two. Merging that multiplication with the addition
+        to `total`, as one multiply-add, saves an instruction. If the exponential has been computed already, there is
+        nothing to save, and the result is None too.
         """
         first, *others = sorted(term.args, key=lambda arg: arg.op != "weight") if term.op == "mul" else [term]
         can_fold = first.op == "weight" if others else first.op in EXPONENTIALS
@@ -173,7 +177,7 @@ class Emitter:
         return fraction.fma(power * self.value(others[0], point) if others else power, total)
 
     def tabulate(self, load: Node, binder: Index, points: Sequence[Point]) -> None:
-        """Copy the vectors that `load` gathers into a contiguous table, with one for every value of `binder`.
+        """Copy the vectors that `load` gathers into a contiguous table, with a vector for each value of `binder`.
 
         `binder` is an index of a nested reduction. Later loops then read the table with plain vector loads.
         """
@@ -194,7 +198,10 @@ class Emitter:
         return sum(parts, self.builder.const(0)) + _constant_part(value, point)
 
     def address(self, load: Node, point: Point, base: Value) -> Value:
-        """Return the address of lane 0 of a load from `base`. Its dynamic offset must be the same in all lanes."""
+        """Return the address that lane 0 of a load reads, in the buffer at `base`.
+
+        The load's dynamic offset (the part that is not affine) must be the same in all lanes.
+        """
         offset = offset_of(load)
         for index, coefficient in offset.terms:
             base = self.builder.element(base, point[index].base * coefficient, load.dtype)
@@ -220,8 +227,8 @@ class Emitter:
     def _nonneg(self, value: Affine, point: Point) -> Value:
         """Return `value >= 0`.
 
-        The constant part is moved to the right side. The left side is then the same for all points of a block, so each
-        point costs one comparison.
+        It is emitted as `varying >= -constant`, where the constant includes the point's offset within its block. Then
+        `varying` is computed once for the whole block, and each point costs one comparison.
         """
         bases = {index: Position(point[index].base) for index in value.indices}
         magnitude = abs(value.const) + sum(abs(c) * (index.extent + self.lanes) for index, c in value.terms)
@@ -245,7 +252,7 @@ class Emitter:
         return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)
 
     def _load(self, node: Node, point: Point) -> Value:
-        """Emit a load from a table if it has one, and otherwise by the cheapest access that its stride allows."""
+        """Emit a load: from its table if it was tabulated, or else by the cheapest access that its stride allows."""
         binder = self._tabulated.get(node)
         if binder and (table := self.builder.available.get(self.key(node, {**point, binder: self._anywhere}))):
             address = self.builder.element(table, point[binder].base * self.lanes, node.dtype)

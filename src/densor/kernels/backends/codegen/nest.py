@@ -2,8 +2,8 @@
 
 A comprehension is `out[subscripts] op= term`, where the *term* is a scalar expression of the loop indices. Lowering
 fuses multiply-adds, unrolls short reductions, and replaces the subscripts of each read by one flat offset. It then
-removes indices of extent 1, and merges two indices into one where they always appear as `outer * extent + inner`, so
-that the loops are few and long.
+removes indices of extent 1, and merges two indices into one where they always appear as `outer * inner.extent + inner`,
+so that the loops are few and long.
 
 A nest uses three operations that the IR does not otherwise have:
 
@@ -29,11 +29,12 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.rewrite import conjuncts, rewrite, substitute, walk
 
-# These four limits are heuristic, not measured. A nested reduction is unrolled if it has at most `_UNROLLED_TERMS`
-# terms, with at most `_UNROLLED_NODES` nodes in all. Higher limits save more loop overhead, but compile more slowly.
+# These four limits are heuristic, not measured. A nested reduction (a `reduce` node inside the term) is unrolled if it
+# has at most `_UNROLLED_TERMS` terms, with at most `_UNROLLED_NODES` nodes in all. Higher limits save more loop
+# overhead, but compile more slowly.
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400
-_SPILLED_BYTES = 1 << 19  # the most memory that a term may need if every node's vector is spilled
-_MAX_GUARDS = 8  # Each guard that is used to shorten loops adds code before those loops.
+_SPILLED_BYTES = 1 << 19  # Vectors are narrowed until one for each node of the term fits in this much memory.
+_MAX_GUARDS = 8  # the most guards that are used to shorten loops, since each adds code before those loops
 OUTPUT = -1  # the slot (operand number) of the `load` node that stands for the output
 NO_INDEX = Index(-1, 1, "nothing")  # a placeholder index, for when there is none to vectorise or tile
 
@@ -69,8 +70,9 @@ class LoopNest:
     def guards(self) -> list[Affine]:
         """Affine forms that are at least 0 wherever the term differs from the reduction's identity.
 
-        They come from conditions that enclose the whole term, and let a loop skip the iterations in which a guard is
-        negative.
+        A term `select(i - j >= 0, x, identity)` gives the form `i - j`, and a loop may then skip the iterations in
+        which that form is negative. A form that could overflow 64-bit arithmetic is left out. For an argmin or argmax
+        the list is empty.
         """
         forms, term = [], self.term
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
@@ -82,7 +84,8 @@ class LoopNest:
     def factors(self) -> list[Node]:
         """The factors of the term, with an exponential first, if the nest sums a product that has an exponential.
 
-        A guard around the product is ignored. For any other nest, the list is empty.
+        A condition around the product, as in `select(condition, product, 0)`, is ignored. For any other nest, the list
+        is empty.
         """
         term = self.term
         while term.op == "select" and term.args[2].equals(0):
@@ -98,7 +101,7 @@ class LoopNest:
         return [next(node for node in nodes if node in with_exp), *others] if with_exp and self.op == "sum" else []
 
     def lanes(self, vector_bytes: int) -> int:
-        """Return how many lanes fit in `vector_bytes`, going by the widest of the term's type and its floats."""
+        """Return how many lanes fit in `vector_bytes`, for the widest of the term's type and the floats inside it."""
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
         # Any value may be spilled to memory, so an enormous term gets narrower vectors.
         affordable = 1 << (_SPILLED_BYTES // len(self.nodes)).bit_length() >> 1
@@ -121,7 +124,7 @@ def bounds_mask(load: Node) -> Node:
 
 
 def stride_bytes(access: Node, index: Index) -> float:
-    """Return how far an address moves when `index` grows by 1, or infinity if it may move irregularly."""
+    """Return how far the address of a `load` moves when `index` grows by 1, or infinity if it may move irregularly."""
     if index in dynamic_offset(access).free:
         return math.inf
     return abs(offset_of(access).coefficient(index)) * access.dtype.itemsize
@@ -142,15 +145,16 @@ def by_stride(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
 
 
 def is_product(node: Node) -> bool:
+    """Return whether `node` multiplies floats, so that it can be fused with an addition."""
     return node.op == "mul" and node.dtype.kind == "f"
 
 
 def _contract(node: Node) -> Node:
-    """Turn `a * b + c` into an `fma`, and the weight of a term in a logsumexp into a `weight`.
+    """Turn `a * b + c` into an `fma`, and `softmax_weight(term, out)` into `weight(term - out)`.
 
-    The choice depends only on the structure of the expression, so a derivative kernel rounds a term exactly as the
-    original kernel did. A subtraction is never fused, because `term - max` must be exactly 0 for the greatest term. If
-    that term were a product, an `fma` would subtract the rounded product from the unrounded one.
+    Which product is fused depends only on the structure of the expression, so a derivative kernel rounds a term exactly
+    as the original kernel did. A subtraction is never fused, because `term - max` must be exactly 0 for the greatest
+    term. If that term were a product, an `fma` would subtract the rounded product from the unrounded one.
     """
     for product, addend in itertools.permutations(node.args) if node.op == "add" else ():
         if is_product(product):
@@ -159,7 +163,7 @@ def _contract(node: Node) -> Node:
 
 
 def _unroll(node: Node) -> Node:
-    """Unroll a short nested reduction (a `reduce` node), with the same roundings that its loop would have."""
+    """Unroll a short nested reduction, with the same roundings that its loop would have."""
     if node.op != "reduce":
         return node
     op, indices, term = node.reduction, node.indices, node.args[0]
@@ -215,7 +219,7 @@ def _substituted(nest: LoopNest, values: dict[Index, Node], free: list[Index], r
 
 
 def _merge_pair(nest: LoopNest) -> LoopNest | None:
-    """Merge two indices that always appear as `outer * extent + inner`, or return None if no pair does."""
+    """Merge two indices that always appear as `outer * inner.extent + inner`, or return None if no pair does."""
     forms = [node.form for node in nest.nodes if node.op in ("affine", "nonneg")]
     for outer, inner in itertools.chain(*(itertools.permutations(kind, 2) for kind in (nest.free, nest.reduced))):
         if all(form.coefficient(outer) == form.coefficient(inner) * inner.extent for form in forms):
@@ -228,7 +232,8 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
 def nest_of(comp: Comprehension) -> LoopNest:
     """Lower a comprehension to a loop nest."""
     term, reduced = comp.term, comp.reduced
-    # A short reduction with enough outputs becomes a nested reduction inside the term, so that it can be unrolled.
+    # A short reduction becomes a nested reduction inside the term, so that it can be unrolled. It must have enough
+    # outputs, since the indices of a nested reduction are not vectorised.
     if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
         term, reduced = expr.reduce(comp.op, reduced, term), ()
     roots = [term, *comp.subscripts]

@@ -23,6 +23,7 @@ def _extreme(name: str) -> Callable[[Value, Value], Value]:
             return a.intrinsic(("s" if a.dtype.kind == "i" else "u") + name, b)
         if not a.builder.target.is_x86:
             return a.intrinsic(f"{name}imum", b)
+        # x86's min and max instructions pass on a NaN from only one of their two arguments.
         bits = (a.at_least(b) if name == "max" else a.at_most(b)).bitcast("i")
         # `bits` is already NaN if `a` is. Where `b` is NaN, set every bit, which also makes a NaN. That select compiles
         # to a single `or` with the comparison's mask.
@@ -32,10 +33,10 @@ def _extreme(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """Return `a // b` and `a % b`, with the quotient rounded down as in Python. Both are 0 if the divisor is 0.
+    """Return `a // b` and `a % b` of integers, rounded as in Python. Both are 0 if the divisor is 0.
 
     The divisors 0 and -1 can make the processor trap, so the code divides by 1 instead. For both of those divisors, the
-    quotient to return is `a * b`.
+    quotient to return is `a * b`: that is 0 for the first, and `-a` for the second.
     """
     if a.dtype.kind == "u":
         safe = b.at_least(1)
@@ -44,6 +45,7 @@ def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
     safe = special.select(b.like(1), b)
     quotient = a / safe
     remainder = a - quotient * safe
+    # The processor rounds toward 0, which is upward if the quotient is negative and not exact.
     rounded_up = ~remainder.eq(0) & ((remainder ^ safe) < 0)
     return special.select(a * b, quotient - rounded_up.to(a.dtype)), rounded_up.select(remainder + safe, remainder)
 
@@ -70,7 +72,7 @@ OPS: dict[str, Op] = {
     "or": Op(operator.or_),
     "not": Op(operator.invert),
     "select": Op(Value.select),
-    "stop": Op(lambda x: x, 0),
+    "stop": Op(lambda x: x, 0),  # This stops derivatives, and leaves the value as it is.
     "fma": Op(Value.fma),
     "at_least": Op(Value.at_least),
     "at_most": Op(Value.at_most),

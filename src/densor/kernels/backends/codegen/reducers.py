@@ -22,13 +22,13 @@ from densor.llvm.builder import Builder
 from densor.llvm.values import Value
 
 State = list[Value]
-# A function that reduces a list of values by the binary operation that it is given by name. It is `combine` or
-# `combine_lanes`.
+# The type of `combine` and `combine_lanes`, which take the name of a binary operation and the values to fold by it.
 Combine = Callable[[str, Sequence[Value]], Value]
 
-# A logsumexp sums exp(term - shift), and keeps its shift until a term exceeds the shift by this much. Each rescaling
-# then multiplies the sum by at most exp(-0.25), so the rounding errors of earlier rescalings decay geometrically.
-# Rescaling for every new maximum, by factors near 1, would let those errors pile up.
+# A logsumexp sums exp(term - shift). Only when a term exceeds the shift by more than this margin does it raise the
+# shift, and rescale the sum to match. Each rescaling then multiplies the sum by at most exp(-0.25), so the rounding
+# errors of earlier rescalings decay geometrically. Rescaling for every new maximum, by factors near 1, would let those
+# errors pile up.
 RESCALE_MARGIN = 0.25
 
 
@@ -46,16 +46,16 @@ class Step:
     masks: Sequence[Value | None]
 
     def term(self, n: int) -> Value:
-        """Return a term, with the reduction's identity in its masked lanes."""
+        """Return the term at point `n`, with the reduction's identity in its masked lanes."""
         value, mask = self.emitter.value(self.nest.term, self.points[n]), self.masks[n]
         return mask.select(value, expr.identity(self.nest.op, value.dtype).value) if mask else value
 
     def position(self, n: int) -> Value:
-        """Return the value of the reduced index, which is what an argmin or argmax reports."""
+        """Return the value at point `n` of the one reduced index of an argmin or argmax."""
         return self.emitter.value(expr.affine(self.nest.reduced[0]), self.points[n]).to(expr.I32)
 
     def fold(self, op: str, total: Value, n: int) -> Value:
-        """Return the accumulator `total` combined with a term."""
+        """Return the accumulator `total` combined with the term at point `n`, by the reduction `op`."""
         term, point, mask = self.nest.term, self.points[n], self.masks[n]
         folded = self.emitter.add_weighted(total, term, point) if op == "sum" else None
         folded = folded or self.emitter.fold(op, total, term, point)
@@ -103,7 +103,7 @@ class Reducer:
         """Emit the loops over a chunk, and return the new state of each of the `count` points of the register block.
 
         `states()` loads the old states. It is a function so that a reducer can delay the loads until after the loops,
-        and so leave the registers free.
+        and so leave the registers free inside the loops.
         """
         totals = [self.builder.variable(self._identity(self.op, self.dtype)) for _ in range(count)]
 
@@ -146,7 +146,10 @@ class LogSumExpReducer(Reducer):
         return [shift, fold("add", [self._rescaled(state, shift) for state in states])]
 
     def outputs(self, state: State) -> list[Value]:
-        """Return the logsumexp `out`, and the correction factor that makes the weights exp(term - out) add up to 1."""
+        """Return the logsumexp `out`, and the correction factor that makes the weights exp(term - out) add up to 1.
+
+        The factor is exp(e), where e is the rounding error in `out = shift + log_sum`. It is 0 where `out` is -inf.
+        """
         shift, total = state
         log_sum = vector_math.log(total.to(self.dtype))
         out = shift + log_sum
@@ -157,11 +160,12 @@ class ArgReducer(Reducer):
     """The accumulator of an argmin or argmax. Its state is the best term so far, and where it first occurs."""
 
     def start(self) -> State:
-        return [self._identity(self.op, self.dtype), self._identity("sum", expr.I32)]
+        return [self._identity(self.op, self.dtype), self._identity("sum", expr.I32)]  # The position starts at 0.
 
     def _beats(self, term: Value, best: Value) -> Value:
         """Return whether `term` is strictly better than `best`. As in NumPy, the first NaN beats everything."""
         low, high = (term, best) if self.op == "argmin" else (best, term)
+        # For floats, LLVM's "ult" means that `low < high` or that either is NaN.
         return low.compare("ult", high) & ~best.is_nan() if self.dtype.kind == "f" else low < high
 
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
@@ -179,7 +183,8 @@ class ArgReducer(Reducer):
 
     def merge(self, states: Sequence[State], fold: Combine) -> State:
         best = fold(self.op.removeprefix("arg"), [value for value, _ in states])
-        # Take the least position among the states that hold the best term. A NaN, if there is one, is the best.
+        # Take the least position among the states that hold the best term. A NaN, if there is one, is the best, and is
+        # found by `value != value`.
         hits = [value.eq(best) | value.compare("ne", value) for value, _ in states]
         never = expr.limits(expr.I32)[1]
         return [best, fold("min", [hit.select(at, never) for hit, (_, at) in zip(hits, states, strict=True)])]

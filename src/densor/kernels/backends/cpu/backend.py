@@ -29,7 +29,8 @@ from densor.llvm import target
 from densor.runtime import cpu_jit
 from densor.runtime.cpu_jit import Stage
 
-# A shortcut has more code to compile, which a reduction with fewer terms would not repay. The limit is heuristic.
+# A comprehension with fewer terms than this, over all outputs, takes no shortcut (see `__init__.py`), because the time
+# saved would not repay compiling the extra code. The limit is heuristic.
 MIN_SHORTCUT_TERMS = 1 << 18
 
 
@@ -37,6 +38,7 @@ class Native:
     """The base class of the CPU's routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
+    In the methods, `correction` asks for a logsumexp's second output, as in `Route.run`.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | ScatterCodegen) -> None:
@@ -96,8 +98,8 @@ class NativeDense(Native):
 class NativeScatter(Native):
     """The route of a scatter.
 
-    The call updates one or more copies of the output in place. JAX operations fill the copies with the reduction's
-    identity before the call, and merge them after it.
+    The call updates a buffer in place, which holds either one copy of the output or a private copy for each task. JAX
+    operations fill the buffer with the reduction's identity before the call, and merge the copies after it.
     """
 
     plan: ScatterCodegen
@@ -121,7 +123,9 @@ class NativeScatter(Native):
 class NativeFactorised(NativeDense):
     """A dense reduction as a matrix product of exponentials.
 
-    The ordinary loops then recompute each output that underflow or extreme values may have made inaccurate.
+    The ordinary loops, which `plan` schedules, then recompute each output that underflow or extreme values may have
+    made inaccurate. The two scratch buffers hold the flags that mark those outputs, and one of the product's two
+    matrices.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest, factorisation: Factorisation) -> None:
@@ -151,6 +155,8 @@ class NativeCulled(NativeDense):
 
     def __init__(self, comp: Comprehension, nest: LoopNest, culling: Culling) -> None:
         plan = choose_schedule(nest, target.host(), splits=False, vector=culling.vector)
+        # The loops skip whole chunks, so each chunk is made one of the culling's tiles. There is no panel, because it
+        # would be filled for the skipped chunks too.
         super().__init__(comp, nest, replace(plan, chunk=TILES[nest.op], trims=False, tile_blocks=1, panel=()))
         self.culling = culling
 
@@ -165,7 +171,8 @@ class NativeCulled(NativeDense):
 
     def stages(self, correction: bool) -> list[Stage]:
         outputs = self.output_slots(correction)
-        # The numbers of the scratch buffers depend on the number of outputs, so the analysis is repeated.
+        # `self.culling` refers to the scratch buffers as if they followed a single output. A correction would shift
+        # them by one, so the analysis is repeated.
         culling = find_culling(self.nest, outputs.stop)
         assert culling is not None
         stages = [culling.range_stage(self.target)]

@@ -23,8 +23,11 @@ from densor.llvm.memory import MAX_SHUFFLED_STRIDE
 
 LINE_BYTES = 64  # the size of a cache line
 CACHED_BYTES = 32 << 10  # An array this small stays in the L1 cache, in whatever order it is read.
-_MAX_TABLE, _MAX_TABLES = 512, 8  # the most vectors in a table (see `table_index`), and loads in a nest with tables
-# This pseudo-index marks work in a nested reduction that is repeated at every step of the innermost loop.
+# A table (see `table_index`) holds at most `_MAX_TABLE` vectors, and a nest with over `_MAX_TABLES` loads gets no
+# tables.
+_MAX_TABLE, _MAX_TABLES = 512, 8
+# In a key of `Work`, this pseudo-index marks work that cannot be hoisted out of the innermost loop, whatever indices it
+# depends on, because it is inside a nested reduction that runs at every step.
 EVERY_STEP = Index(-2, 1, "step")
 BYTES_PER_INSTRUCTION = 4  # the memory bandwidth, as the bytes that arrive in the time of one instruction
 LOAD = 0.7  # the cost of a load from the L1 cache
@@ -69,7 +72,7 @@ def traffic(nest: LoopNest) -> float:
 
 
 def is_far(access: Node, index: Index) -> bool:
-    """Return whether each step along `index` jumps over a cache line's length, in an array too large for L1."""
+    """Return whether an access has a stride of more than a cache line along `index`, and spans more than L1 holds."""
     return stride_bytes(access, index) > LINE_BYTES and footprint_bytes(access) > CACHED_BYTES
 
 
@@ -101,7 +104,8 @@ def table_index(nest: LoopNest, node: Node, vector: Index, loops: Sequence[Index
     """Return the index of a nested reduction if `node` is a load that should be tabulated over it, or else None.
 
     To tabulate is to gather the load's vectors once into a contiguous table, as `Emitter.tabulate` does. That pays for
-    a gather that does not depend on the indices `loops`, because each of their steps would otherwise repeat it.
+    a gather that does not depend on the indices `loops`, because each step of those loops would otherwise repeat the
+    gather.
     """
     inner = node.free.difference(nest.indices)
     if node.op != "load" or len(inner) != 1 or vector not in node.free or not node.free.isdisjoint(loops):
@@ -128,7 +132,11 @@ def work(
     loops: Sequence[Index],
     given: Collection[Node] = (),
 ) -> Work:
-    """Return the cost of computing one vector of each of `roots`. The nodes `given` are loaded from a buffer."""
+    """Return the cost of computing one vector of each of `roots`.
+
+    `loops` lists the indices of the enclosing loops, innermost first. The nodes `given` have been computed into a
+    buffer already, so each costs one load.
+    """
     costs: Work = defaultdict(float)
     nodes = postorder(roots, lambda node: () if node in given else value_args(node))
     nested = (node for node in nodes if node.op == "reduce" and loops[0] in node.free)
@@ -142,5 +150,8 @@ def work(
 
 
 def copies(indices: Iterable[Index], blocks: Mapping[Index, int]) -> int:
-    """Return how many different values a register block holds of an expression that depends on `indices`."""
+    """Return how many different values a register block holds of an expression that depends on `indices`.
+
+    `blocks` gives the size of the register block along each index.
+    """
     return math.prod(blocks.get(index, 1) for index in indices)

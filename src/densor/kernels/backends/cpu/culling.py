@@ -1,13 +1,13 @@
 """The culling shortcut, which skips the tiles of a long reduction whose terms are too small to affect the result.
 
 This is branch and bound with interval arithmetic. It applies if the term is built from *parts*, which are
-subexpressions that do not depend on both the longest output index and the reduced index. The operations that combine
-the parts must have rules in `rewrites/intervals.py`. The distance between two points is an example, whose parts are the
-points' coordinates.
+subexpressions that may depend on the longest output index or on the reduced index, but not on both. The operations that
+combine the parts must have rules in `rewrites/intervals.py`. The distance between two points is an example, whose parts
+are the points' coordinates.
 
 The reduced index is cut into *tiles* of consecutive values, which become the chunks of `schedule.py`. A first stage
 finds the range of each part over each tile, and those ranges give an upper bound of the exponent for any output and
-tile. The ordinary loops then skip a tile for a register block if this holds for every output of the block:
+tile. The ordinary loops then skip a tile for a register block if the following holds for every output of the block:
 
 - In a logsumexp, the exponent is the term itself. Its bound is so far below the output's *sample* that all skipped
   tiles together add less than one rounding error. The sample is a lower bound of the greatest term: it is the greatest
@@ -35,11 +35,12 @@ from densor.llvm.builder import Builder
 from densor.llvm.target import Target
 from densor.runtime.cpu_jit import Stage
 
-# These numbers are tuned estimates, with no measurements on record. A shorter tile has tighter bounds but more
-# tests to pay for. A sum has longer tiles, because its test is longer and succeeds less often.
+# `TILES` is the length of a tile for each reduction. These numbers are tuned estimates, with no measurements on record.
+# A shorter tile has tighter bounds but more tests to pay for. A sum has longer tiles, because its test costs more and
+# skips a tile less often.
 TILES = {"logsumexp": 32, "sum": 64}
 MIN_EXTENT = 512  # If the output index or the reduced one is shorter, finding the ranges does not pay.
-_MAX_NODES, _MAX_PARTS = 200, 16
+_MAX_NODES, _MAX_PARTS = 200, 16  # A term with more nodes, or more parts that need ranges, is not culled.
 
 
 class _Range(NamedTuple):
@@ -60,9 +61,9 @@ class Culling:
 
     nest: LoopNest
     vector: Index  # the longest output index
-    tile: Index  # the number of a tile
+    tile: Index  # a new index, which numbers the tiles
     ranges: tuple[_Range, ...]
-    gate: Gate
+    gate: Gate  # the test by which the ordinary loops skip a tile
     samples: LoopNest | None  # the nest that finds, for each output, the greatest of the tiles' first terms
 
     @property
@@ -121,13 +122,17 @@ def _ranges(parts: list[Node], finite: set[Node], nest: LoopNest, tile: Index, s
 
 
 def _needed(exponent: Interval, factors: list[Interval], sample: Node | None, terms: int) -> Node:
-    """Return the condition that a tile must be computed. The comparisons are negated so that NaN makes it true."""
+    """Return the condition that a tile must be computed.
+
+    `sample` is None for a sum, and `terms` is the length of the reduction. Each test is written as the negation of a
+    test for skipping, so that a NaN bound makes the tile needed.
+    """
     info = np.finfo(exponent.high.dtype)
     if sample:
         return ~(exponent.high - sample < -math.log(terms / float(info.eps)))
     needed = ~(exponent.high < (info.minexp - 2) * math.log(2))
     for end in (end for factor in factors for end in factor.ends):
-        needed |= ~(end - end).eq(0)
+        needed |= ~(end - end).eq(0)  # `end - end` is 0 only if `end` is finite.
     return needed
 
 
@@ -149,6 +154,7 @@ def find_culling(nest: LoopNest, first_slot: int) -> Culling | None:
         return None
     tile = Index(next_id([nest.term], nest.indices), -(-reduced.extent // TILES[nest.op]), f"tile of {reduced.name}")
     ranges = _ranges(parts, _must_be_finite(roots, mixed), nest, tile, first_slot)
+    # A node that does not depend on the reduced index is its own bound. The loop fills in the mixed nodes.
     bounds = {node: Interval(node, node) for node in nodes} | {each.part: each.stored for each in ranges}
     for node in mixed:
         interval = RULES[node.op](node, *(bounds[arg] for arg in node.args))

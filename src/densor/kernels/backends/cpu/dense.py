@@ -30,7 +30,10 @@ from densor.runtime.cpu_jit import Stage, task_loop
 
 
 class Gate(NamedTuple):
-    """A shortcut's test for skipping work: a register block is computed only if `needed` holds for some output."""
+    """A test for skipping work: a register block is computed only if `needed` holds for one of its outputs.
+
+    The two shortcuts, `culling.py` and `factorised_product.py`, pass one to `DenseCodegen`.
+    """
 
     needed: Node
     # If this index is given, `needed` depends on it and is tested for each chunk, with the index set to the chunk's
@@ -62,11 +65,13 @@ class DenseCodegen:
 
     def _reducer(self) -> Reducer:
         op, dtype, plan = self.nest.op, self.nest.term.dtype, self.plan
-        wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)  # A single chunk needs no wider type.
+        # Each chunk counts as `SHORT_SUM` terms, so a float32 sum is widened exactly when it has several chunks.
+        wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)
         if op != "logsumexp":
             return (ArgReducer if op in ARG_OPS else Reducer)(self.builder, op, dtype, wide, plan.lanes)
         steps, num_terms = plan.chunk_steps, volume(self.nest.reduced)
-        # Trimming skips negligible terms at the ends of a chunk. A gate on the chunks has skipped most such terms.
+        # Trimming skips negligible terms at the ends of a chunk. It is off if there is a gate on the chunks, which
+        # skips most such terms already.
         trims = steps >= MIN_TRIMMED_STEPS and not (self.gate and self.gate.chunk)
         return TwoPassLogSumExp(self.builder, op, dtype, wide, plan.lanes, steps, num_terms, trims)
 
@@ -123,14 +128,15 @@ class DenseCodegen:
     def _ordered(self, points: list[Point]) -> list[Point]:
         """Sort a block's points so that the index along its longer side varies slowest.
 
-        In a 6 x 2 block of a matrix product, the 2 operands then stay in registers while the 6 are loaded one by one.
+        That saves registers. In a 6 x 2 block of a matrix product, the 2 vectors from one matrix stay in registers
+        while the 6 values from the other are loaded one by one.
         """
         sides = [loop.index for loop in sorted(self.plan.free, key=lambda loop: -loop.block) if loop.index in points[0]]
         return sorted(points, key=lambda point: [point[index].offset for index in sides])
 
     @contextmanager
     def _blocks_of_tile(self, tile: Value, points: list[Point] | None = None) -> Iterator[tuple[list[Point], Value]]:
-        """Loop over the register blocks of a tile, and yield the points and the number of each.
+        """Loop over the register blocks of a tile, and yield each block's points and its number in the tile.
 
         `points`, if given, are the tile's points from `_start_chunk`.
         """
@@ -143,7 +149,8 @@ class DenseCodegen:
     def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager[None]:
         """Return a context whose code runs only if the gate finds the block at `points` needed.
 
-        A gate on the chunks is tested only where `chunk` is given. With no gate to test, the code always runs.
+        A gate on the chunks is tested only if the argument `chunk` gives the chunk's number. With no gate to test, the
+        code always runs.
         """
         gate = self.gate
         if not gate or (gate.chunk and not chunk):
@@ -180,6 +187,8 @@ class DenseCodegen:
         """Fold the chunks of part `split` of the reduction into a tile's accumulators, which are kept at `states`."""
         with self.builder.loop(0, self.plan.tile_blocks) as block:
             self._store(states, block, self._initial_states())
+        # With a single block, what depends only on the outputs can be computed once, before the loop over chunks. This
+        # loop over blocks emits no real loop, so the hoisted values stay available after it.
         if self.plan.tile_blocks == 1:
             with self._blocks_of_tile(tile) as (points, _):
                 self.emitter.hoist(self.nest.term, points)
@@ -218,10 +227,13 @@ class DenseCodegen:
         """Store `results`, which hold for each of `points` a value for each output buffer."""
         plan, output = self.plan, self.nest.output
         stride = offset_of(output).coefficient(plan.vector)
+        # A stride of 0 means that no output index is vectorised, so each result is a scalar.
         lanes, active = (plan.lanes, self.emitter.active) if stride else (1, 1)
         interleaved = interleaved_loop(self.nest, plan)
         for n, base in enumerate(self.outputs):
-            addresses: dict[int, Value] = {}  # For interleaved stores, both dicts are keyed by the vectorised offset.
+            # Interleaved stores are collected first. For each offset in the block along the vectorised index, these
+            # hold the first address, and the vectors to interleave there.
+            addresses: dict[int, Value] = {}
             rows: dict[int, list[Value]] = {}
             for point, result in zip(points, results, strict=True):
                 address, value = self.emitter.address(output, point, base), result[n].broadcast(lanes)

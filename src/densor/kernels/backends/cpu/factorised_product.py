@@ -5,11 +5,11 @@ underflow, so the reduced index is cut into tiles, and each row and column has a
 shift is about the base-2 logarithm of the tile's largest magnitude. A side is *packed*, that is evaluated into a
 buffer, as `factor * exp(exponent) / 2^shift`.
 
-The *unit* of an output is the greatest sum of its row's and its column's shift over all tiles. Each tile's dot product
-is rescaled to the common scale 2^unit and added to the output's sum. Scaling by a power of two rounds nothing, so
-the only new error is underflow, which loses at most a tiny known fraction of 2^unit for each term. If the sum is so
-large that all those losses are less than a rounding error, the output is *certified*. Any other output is *marked* in a
-buffer of flags, as is any output whose terms include a NaN or a huge exponent. The ordinary loops, which `explain`
+The *unit* of an output is the maximum, over the tiles, of its row's shift plus its column's shift. Each tile's dot
+product is rescaled to the common scale 2^unit and added to the output's sum. Scaling by a power of two rounds nothing,
+so the only new error is underflow, which loses at most a tiny known fraction of 2^unit for each term. If the sum is so
+large that those losses add up to less than a rounding error, the output is *certified*. Any other output is *marked* in
+a buffer of flags, as is any output whose terms include a NaN or a huge exponent. The ordinary loops, which `explain`
 calls the exact path, then recompute the marked outputs.
 """
 
@@ -33,20 +33,20 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, unravel
 from densor.runtime.cpu_jit import Stage, task_loop
 
-# Shifts are floats with integer values. With a shift beyond _LIMIT, the ordinary loops round an exponent so differently
-# from this code that a function and its derivative would disagree if only one of them took the shortcut. So such
-# outputs are marked.
+# Shifts are floats with integer values. Outputs whose shifts are too large in magnitude, on the scale of `_LIMIT`, are
+# marked. There the ordinary loops round an exponent so differently from this code that a function and its derivative
+# would disagree if only one of them took the shortcut.
 _LIMIT = 1 << 14
 _FLOOR = -3 * _LIMIT  # Lower base-2 exponents are clamped up to this, which can only overestimate an element.
 _EMPTY = -(1 << 20)  # the shift of a tile that has only zeros
 _INVALID = 1 << 23  # the shift of a tile that has a NaN or a huge element
-# If a block of the large side marks outputs with each of the first `_TRIES` blocks of the small side, the rest of its
-# outputs are marked without being computed.
+# Each block of the large side is multiplied by every block of the small side. If the first `_TRIES` of those products
+# all have marked outputs, the rest would probably be wasted too, so their outputs are marked without being computed.
 _TRIES = 2
 
 
 def marks_bytes(nest: LoopNest) -> int:
-    """Return the size of the marks, in whole cache lines: a byte for each output, and one that is set if any is."""
+    """Return the size of the marks, in whole cache lines: a byte for each output, and one for "any is marked"."""
     return (nest.output.size // LINE_BYTES + 1) * LINE_BYTES
 
 
@@ -73,6 +73,7 @@ class FactorisedCodegen:
         self.height = min(cpu.registers // 4, plan.rows.lead.span)  # the rows of a register block
         info = np.finfo(self.dtype)
         # The two sides and the scale of a tile are each multiplied by 2^bias, which keeps them further from underflow.
+        # So a sum carries a factor of 2^(3 bias), which is removed when the output is written.
         self.bias = (info.maxexp - 19) // 3
         # Underflow loses at most 2^(unit - underflow_bits) for each term. A sum is certified if it is so large that
         # those losses, over all terms, are a small fraction of its last bit.
@@ -104,7 +105,8 @@ class FactorisedCodegen:
             self._pack(self.large, corner, large)
             failures = builder.variable(builder.const(0))
             with builder.loop(0, count) as turn:
-                block = (turn + count // 2) % count  # The first tries are in the middle, which is more typical.
+                # Start in the middle, because the first tries decide whether to give up, and an edge is less typical.
+                block = (turn + count // 2) % count
                 point = self._corner(corner, self.small, block)
                 small = self._packed_block(batch * count + block)
                 given_up = (turn >= _TRIES) & failures.get().eq(turn)
@@ -157,6 +159,7 @@ class FactorisedCodegen:
         builder, plan, lanes = self.builder, self.plan, self.lanes
         lead, last = side.lead.index, plan.reduced.extent - 1
         emitter = Emitter(builder, self.nest, lead, lanes)
+        # These arrays keep a tile's x, m and e (see `_decompose`) from the first pass for the second.
         held = [builder.array(plan.tile * lanes * self.dtype.itemsize) for _ in range(3 if side.part.factor else 1)]
         with builder.loop(0, plan.tiles * side.lead.block) as number:
             tile, vector = unravel(number, [plan.tiles, side.lead.block])
@@ -164,6 +167,7 @@ class FactorisedCodegen:
             with builder.loop(0, plan.tile) as step:
                 at = tile * plan.tile + step
                 point = {**corner, lead: Position(corner[lead].base + vector * lanes)}
+                # If the last tile reaches past the end, it reads the last term again, and that value is then made 0.
                 point[plan.reduced] = Position(at.intrinsic("smin", last))
                 x, *factor_parts = self._decompose(emitter, side.part, point)
                 x = (at <= last).select(x, -math.inf) if plan.reduced.extent % plan.tile else x
@@ -221,7 +225,9 @@ class FactorisedCodegen:
         scales = [vector_math.exp2_relative_to(unit - self.bias) for unit in units]
         with builder.loop(0, plan.tiles) as tile:
             sums = [builder.variable(zero) for _ in range(count)]
-            with builder.loop(0, plan.tile // 2) as pair:  # If this were unrolled, LLVM would reorder it and spill.
+            # This loop takes two steps at a time. If it were fully unrolled, LLVM would reorder the code and spill
+            # registers.
+            with builder.loop(0, plan.tile // 2) as pair:
                 row = builder.element(rows, pair * (2 * plan.rows.lead.span), self.dtype)
                 column = builder.element(columns, pair * (2 * plan.columns.lead.span), self.dtype)
                 for step in (0, 1):
@@ -247,9 +253,9 @@ class FactorisedCodegen:
         return (~all_valid).any()
 
     def _logarithm(self, point: Point, unit: Value, total: Value, certified: Value) -> tuple[list[Value], Value]:
-        """Return the outputs of a logsumexp, and whether they are valid."""
+        """Return the outputs of a logsumexp, and whether they are valid. Only `_sum` needs `point`."""
         out, error = vector_math.scaled_log(total, unit - 3 * self.bias)
-        empty = unit < _EMPTY / 2
+        empty = unit < _EMPTY / 2  # In every tile, the row or the column has only zeros.
         results = [empty.select(out.like(-math.inf), out)]
         # `out` is too large by `error`, so the correction, which makes the weights exp(term - out) add up to 1, is
         # exp(error). Three terms of its series suffice, since the error is under 2e-3 (1e-11 in float64).
@@ -261,6 +267,7 @@ class FactorisedCodegen:
         """Return the output of a sum, and whether it is valid. A sum that surely underflows is a valid 0."""
         info = np.finfo(self.dtype)
         fraction, e = vector_math.split_exponent(abs(total))
+        # `usable` is false if a shift was `_INVALID`, or if the invariant part is NaN or huge.
         value, usable = (fraction + 1).intrinsic("copysign", total), unit < 4 * _LIMIT
         if self.plan.invariant:
             parts = self._decompose(self.emitter, self.plan.invariant, point)
@@ -281,7 +288,8 @@ class FactorisedCodegen:
             address = self.emitter.address(needed, point, self.marks)
             memory.store_strided(builder, address, one.broadcast(self.lanes), stride, self.lanes)
         assert switch is not None
-        # The flag is written only if it is clear, so that the threads do not contend for its cache line.
+        # The "any is marked" flag is written only if it is clear, so that the threads do not contend for its cache
+        # line.
         with builder.when(~builder.load(address := self.emitter.address(switch, {}, self.marks), expr.BOOL)):
             builder.store(address, one)
 
@@ -302,6 +310,7 @@ def _tile_shift(maximum: Value) -> tuple[Value, Value]:
 
     The two are the same, except that the stored one may be `_EMPTY` or `_INVALID`.
     """
-    # The least shift is above any exponent that was raised to _FLOOR, even with the largest float64 as its factor.
+    # The shift is kept at least 1100 above `_FLOOR`, so that a value whose exponent was raised to `_FLOOR` cannot
+    # overflow when it is scaled, even with a factor as large as 2^1024.
     shift = maximum.at_least(_FLOOR + 1100).intrinsic("ceil")
     return shift, maximum.eq(-math.inf).select(maximum.like(_EMPTY), (maximum <= _LIMIT).select(shift, _INVALID))

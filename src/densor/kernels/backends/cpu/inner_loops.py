@@ -5,7 +5,8 @@
 Steps at either end of a loop are skipped in two ways, if all of their terms are exactly the reduction's identity.
 Neither way changes any bit of the result.
 
-- *Narrowing* computes the loop's bounds from the guards, which are conditions on the indices that enclose the term.
+- *Narrowing* computes the loop's bounds from the guards, which are affine conditions such as `i - j >= 0` outside which
+  the term is the identity.
 - *Trimming*, if the schedule asks for it, tests steps from each end inwards. In a sum of products with an exponential,
   it skips them while the exponential underflows to 0 and the other factors are finite.
 
@@ -46,7 +47,7 @@ class _ChunkBuffer:
         return self.emitter.lanes if self.emitter.vector in node.free else 1
 
     def _addresses(self, points: list[Point], number: Value) -> Iterator[tuple[Node, Point, Value]]:
-        """Yield the node, point and address of each value of a step. The widest come first, so all are aligned."""
+        """Yield the node, point and address of each value of a step. The widest come first, for alignment."""
         builder = self.emitter.builder
         cells = [(node, point) for node in self.nodes for point in self.emitter.distinct(node, points)]
         cells.sort(key=lambda cell: -self._lanes(cell[0]) * cell[0].dtype.itemsize)
@@ -74,7 +75,7 @@ class InnerLoops:
     def __init__(self, emitter: Emitter, nest: LoopNest, plan: Schedule) -> None:
         self.emitter, self.builder, self.nest, self.plan = emitter, emitter.builder, nest, plan
         self.spans = {loop.index: loop.span for loop in (*plan.free, *plan.outer, *plan.inner)}
-        self.filled: list[_ChunkBuffer] = []
+        self.filled: list[_ChunkBuffer] = []  # the buffers that `save` has filled so far
 
     def save(self, nodes: Sequence[Node], points: Sequence[Point], chunk: Value) -> None:
         """Emit loops that compute `nodes` for a whole chunk into a buffer. Loops emitted later read them from there."""
@@ -125,6 +126,7 @@ class InnerLoops:
         def values(node: Node) -> list[Value]:
             return [self.emitter.value(node, point) for point in self.emitter.distinct(node, points)]
 
+        # For floats, LLVM's "ugt" is also true for NaN, so a NaN exponent keeps its step.
         tests = [value.compare("ugt", vector_math.underflow(value)) for value in values(exponential.args[0])]
         unchecked = [node for node in others if node.op != "const" or not math.isfinite(node.value)]
         factors = [value for node in unchecked for value in values(node)]
@@ -142,6 +144,7 @@ class InnerLoops:
         """
         builder, loops = self.builder, self.plan.inner
 
+        # `number` counts the steps of the chunk before this loop. `ragged` is true in a last, partial step.
         def descend(depth: int, points: list[Point], number: Value, ragged: bool = False) -> None:
             if depth == len(loops):
                 body(points, number, ragged)
@@ -179,6 +182,8 @@ class InnerLoops:
         for guard in self.nest.guards:
             slope = guard.coefficient(loop.index)
             rest = guard - Affine.of(loop.index) * slope
+            # `known` is the part of `rest` in the indices that `corner` sets. `reach` is the most that `rest` can
+            # exceed the value of `known` at `corner`.
             known = Affine(tuple(term for term in rest.terms if term[0] in corner))
             reach = sum(max(c, 0) * (self.spans[index] - 1) for index, c in known.terms) + (rest - known).bounds()[1]
             greatest = self.emitter.first_lane(known, corner) + reach
@@ -246,10 +251,11 @@ class TwoPassLogSumExp(LogSumExpReducer):
     def _weights(self, saved: _SavedTerms, shifts: list[Value]) -> list[Value]:
         """Emit the second pass, and return the sum of exp(term - shift) for each point of the block."""
         builder, info = self.builder, np.finfo(self.dtype)
+        # A shift of -inf is raised to a finite number, so that a term of -inf gets the weight 0 and not NaN.
         finite = [shift.at_least(float(info.min)) for shift in shifts]
-        # All weights under 2^-bits together are less than a sixteenth of one rounding error of the sum. Such a weight
-        # is flushed to exactly 0 even in a step that is computed, so the result does not depend on which steps are
-        # trimmed.
+        # A weight under 2^-bits is negligible: all such weights together are less than a sixteenth of one rounding
+        # error of the sum. Such a weight is flushed to exactly 0 even in a step that is computed, so the result does
+        # not depend on which steps are trimmed.
         bits = info.nmant + 6 + self.num_terms.bit_length()
         floors = [shift - bits * math.log(2) for shift in finite]
 
@@ -272,7 +278,8 @@ class TwoPassLogSumExp(LogSumExpReducer):
     def _sum_with_infinite_shift(self, saved: _SavedTerms, n: int) -> Value:
         """Return the sum for a shift of +inf: NaN if a term is NaN, and otherwise 1.
 
-        The ordinary sum is of no use there, because inf - inf has made it NaN.
+        The ordinary sum is of no use there, because inf - inf has made it NaN. Any positive number would serve in place
+        of 1, since the output, shift + log(sum), is +inf.
         """
         total = self.builder.variable(self._identity("prod", self.dtype))
         with self.builder.loop(0, saved.steps.get()) as step:

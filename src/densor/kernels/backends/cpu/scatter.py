@@ -2,9 +2,9 @@
 
 A scatter, such as `h(bins(i)) += x(i)`, has output subscripts that are not simply different indices. Its terms are
 computed a vector at a time, and folded into memory in a fixed order. No two threads ever update the same element, so
-there are no atomics and the result is deterministic. Either the threads' tasks split an index that is by itself a
-subscript of the output, and so write to different elements, or each task has a private copy of the output, and the
-copies are merged afterwards.
+there are no atomics and the result is deterministic. There are two ways to ensure that. The tasks may split an index
+that is by itself a subscript of the output, and so write to different elements. Or each task has a private copy of the
+output, and the copies are merged afterwards.
 """
 
 from contextlib import ExitStack
@@ -25,13 +25,14 @@ from densor.runtime.cpu_jit import Stage, task_number
 
 # These two limits are heuristic, and trade parallelism for the work of filling and merging copies of the output.
 _MAX_COPIES = 8
-_TERMS_PER_COPY = 8  # the least number of terms for each element of each copy
+_TERMS_PER_COPY = 8  # There must be at least this many terms for each element of each copy.
 
 
 class ScatterCodegen:
     """The schedule of a scatter, and the emitter of its one stage.
 
-    The buffer after the operands holds `copies` outputs of type `wide`, already filled with the reduction's identity.
+    The buffer after the operands holds `copies` copies of the output in the accumulator's type `wide`, already filled
+    with the reduction's identity.
     """
 
     def __init__(self, nest: LoopNest, target: Target) -> None:
@@ -80,6 +81,7 @@ class ScatterCodegen:
         """Emit the scatter's loops, as the one parallel stage of the custom call."""
         builder, nest = Builder(self.target), self.nest
         emitter, task = Emitter(builder, nest, self.vector, self.lanes), task_number(builder)
+        # Load the address of every buffer before the loops. The last buffer is the output.
         *_, base = (emitter.buffer(slot) for slot in range(num_operands + 1))
         base = builder.element(base, task * self.size, self.wide) if self.copies > 1 else base
         points: list[Point] = [{}]
@@ -113,12 +115,14 @@ class ScatterCodegen:
         lane by lane, because two lanes may go to the same element.
         """
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
+        # This is `nest.output` with the type that the buffer has.
         output = expr.intern("load", nest.output.args, self.wide, nest.output.payload)
         terms = emitter.value(nest.term, point).to(self.wide)
         mask = memory.and_masks(emitter.mask(output, point), unvisited)
         if self._is_adjacent(self.vector):
             address = emitter.address(output, point, base)
             with ExitStack() as guard:
+                # A scalar mask becomes a branch around the whole update.
                 if mask and mask.lanes == 1:
                     guard.enter_context(builder.when(mask))
                     mask = None

@@ -11,14 +11,14 @@ Every schedule has the same structure, which is that of a blocked matrix product
 
 - The *free* indices span the output, and the *reduced* indices are the others. A *step* is one iteration of a loop.
 - A *register block* is the group of vectors of terms that one step of the innermost loop computes.
-- A *tile* is a row of register blocks along one free index, the *tiled* index. Its blocks all take one chunk before any
-  takes the next, so that they reuse that chunk's data from the cache.
+- A *tile* is a row of register blocks along one free index, the *tiled* index. All of its blocks finish one chunk
+  before any starts the next, so that they reuse that chunk's data from the cache.
 - A *chunk* is a run of at most 128 steps of the reduced indices.
 - The *panel* is a buffer for the costly subexpressions that do not depend on the tiled index. They are computed once
   for each chunk, and read by every block of the tile. This generalises the packing of an operand in BLAS.
 
-If a block does not divide the extent of an index, the last block is moved back so that it overlaps the one before.
-Along a free index, that only computes some outputs twice. Along a reduced index, the repeated lanes are masked.
+If a block's length does not divide the extent of an index, the last block is moved back so that it overlaps the one
+before. Along a free index, that only computes some outputs twice. Along a reduced index, the repeated lanes are masked.
 """
 
 import math
@@ -32,10 +32,10 @@ from densor.kernels.ir.expr import BOOL, Node
 from densor.llvm.memory import MAX_SHUFFLED_STRIDE
 from densor.llvm.values import Value
 
-# These three numbers are heuristic, not measured. Each weighs an overhead against what it can save.
+# These three numbers were chosen by hand, not measured. Each weighs an overhead against what it can save.
 TASK_COST = 200_000  # the least work, in vector instructions, that repays starting a task on another thread
-MAX_TASKS = 64
-MIN_TRIMMED_STEPS = 16  # the shortest loop that repays testing its first and last steps for negligible terms
+MAX_TASKS = 64  # the most tasks in one parallel loop
+MIN_TRIMMED_STEPS = 16  # the shortest loop that repays trimming: skipping steps of negligible terms at its ends
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Schedule:
     outer: tuple[Loop, ...] = ()  # the reduced loops that are outside a chunk
     inner: tuple[Loop, ...] = ()  # the reduced loops that are inside a chunk; the first is cut into chunks
     chunk: int = 1  # the steps of the first inner loop in one chunk
-    panel: tuple[Node, ...] = ()
-    streams: bool = False  # whether a long tile pays, because it reads along rows of memory or reuses a panel
+    panel: tuple[Node, ...] = ()  # the subexpressions that the panel holds
+    streams: bool = False  # whether tiles should stay long, since they read memory in order or reuse a panel
     trims: bool = False  # whether steps whose terms underflow are skipped at the ends of each chunk
     fissioned: tuple[Node, ...] = ()  # subexpressions that get a loop of their own over each chunk (loop fission)
     tile_blocks: int = 1  # the register blocks in one tile
@@ -145,7 +145,7 @@ def tasks_for(cost: float) -> int:
 
 
 def interleaved_loop(nest: LoopNest, plan: Schedule) -> Loop | None:
-    """Return the loop over a short last axis of the output if its vectors can be stored interleaved, or else None.
+    """Return the loop over a short last axis of the output if the stores can be interleaved, or else None.
 
     An example is an output of shape (n, 3) that is vectorised along its first axis. If one register block holds all 3
     columns, shuffles can interleave its three vectors, and whole-vector stores replace a store for each lane.
@@ -162,7 +162,7 @@ def block_points(points: Sequence[Point], loop: Loop, step: Value, clamp: bool =
     """Return a copy of each of `points` for each vector in step `step` of `loop`, with the loop's index set.
 
     A point maps indices to their values. With `clamp`, a last step that would run past the end of the index is moved
-    back.
+    back to overlap the step before.
     """
     base = step * loop.span
     base = base.intrinsic("smin", loop.index.extent - loop.span) if loop.overlaps and clamp else base

@@ -26,7 +26,7 @@ from densor.llvm.target import Target
 
 _BUFFER_BYTES = 12 << 10  # the limit for a panel, and for a logsumexp's saved terms, so that both fit the L1 cache
 _STATE_BYTES = 48 << 10  # the limit for the accumulators of a tile
-_BLOCK_COST = 250  # A block whose step costs more than this is penalised: it gains nothing and compiles slowly.
+_BLOCK_COST = 250  # A register block whose step costs more is penalised, since it gains nothing and compiles slowly.
 _STREAMS = 16  # the number of separate rows of memory that the hardware can prefetch at once
 _STEP_LATENCY = 9  # the least cost of a step, because each update of an accumulator waits for the one before
 _SEARCHED_NODES = 1500  # A larger term is not searched for a panel, so that scheduling takes linear time.
@@ -46,6 +46,7 @@ class _Layout:
         self.nest, self.target, self.vector = nest, target, vector
         self.lanes = nest.lanes(target.vector_bytes) if vector.extent > 1 else 1
         self.free = [*(index for index in by_stride(nest, nest.free) if index != tiled), tiled]
+        # `free` and `reduced` are in loop order, outermost first. A vectorised reduced index goes innermost.
         self.reduced = sorted(by_stride(nest, nest.reduced), key=lambda index: index == vector)
         # The index of the innermost reduced loop, if there is one, and then the tiled index.
         self.loops = [*self.reduced[-1:], tiled]
@@ -55,16 +56,19 @@ class _Layout:
         # The nodes of the term, without those that are needed only to fill the panel.
         direct = postorder([nest.term], lambda node: () if node in self.panel else value_args(node))
         loads = [node for node in direct if node.op == "load" and node not in self.panel]
-        # A load streams if each step jumps to another row, along which the tile's blocks then walk.
+        # A load *streams* if each step of the chunk jumps to another row of memory, and successive blocks of the tile
+        # continue along those rows. The hardware can then prefetch each row, if a chunk has few enough of them.
         self.streams = any({tiled, vector} <= load.free and cost_model.is_far(load, self.loops[0]) for load in loads)
-        # Trimming tests the exponent and the other factors at each end of a chunk, so the panel must not hide them.
+        # Trimming (see `inner_loops.py`) tests the exponent and the other factors at each end of a chunk. So it is off
+        # if one of them is computed only on the way to a value in the panel.
         self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in EXPONENTIALS and node not in self.panel]
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
-        # Values that the innermost loop uses but does not change stay in registers too.
+        # `held` is the values that the innermost loop uses but does not change. They compete for the registers.
         moving = [node for node in direct if self.loops[0] in node.free and node not in self.panel]
         self.held = {arg for node in moving for arg in value_args(node) if arg.free and self.loops[0] not in arg.free}
         self.fissioned = self._fissioned()
+        # The costs of storing one vector of outputs: its instructions, and its cache misses.
         self.store = cost_model.access_cost(nest.output, vector, self.lanes) + 1
         self.store_miss = cost_model.miss_cost(nest.output, vector, self.lanes, [tiled])
 
@@ -74,8 +78,8 @@ class _Layout:
     def _panel(self, tiled: Index) -> list[Node]:
         """Return the subexpressions to keep in the panel, up to 16.
 
-        They are the largest that do not depend on the tiled index, change at each step, and cost more to compute than
-        to load.
+        They are the largest subexpressions that do not depend on the tiled index, change at each step, and cost more to
+        compute than to load.
         """
 
         def is_root(node: Node) -> bool:
@@ -164,11 +168,12 @@ class _Layout:
             else:
                 hoisted += cost * cost_model.copies(indices, blocks)
         step += reduction.per_term * points
+        # `size` measures code rather than time, so the body of a nested reduction counts once.
         size = step / max((volume(node.indices) for node in self.nested), default=1)
         for node in self.nested:  # The accumulators of a nested reduction have a latency too.
             step += volume(node.indices) * (1.5 + max(_STEP_LATENCY - 2 * cost_model.copies(node.free, blocks), 0))
         inside = max((cost_model.copies(node.free, blocks) for node in self.nested), default=0)
-        # Count the registers for accumulators, for the operands along a block's shorter side, and 2 for temporaries.
+        # Count the registers for accumulators, for the values loaded along a block's shorter side, and 2 temporaries.
         needed = max(reduction.registers * points, inside) + (min(blocks.values()) if len(blocks) > 1 else 0) + 2
         held = sum(cost_model.copies(node.free, blocks) for node in self.held) if plan.inner and not self.nested else 0
         spare = self.target.registers - needed
@@ -204,6 +209,7 @@ def _parallelise(plan: Schedule, may_split: bool) -> Schedule:
     """Return `plan` with enough independent work for the threads, by shorter tiles or by splitting the reduction."""
     wanted = tasks_for(plan.cost)
     shortfall = -(-wanted // plan.num_tiles)
+    # Shorten the tiles, unless they should stay long and the reduction has enough chunks to be split instead.
     if shortfall > 1 and not (may_split and plan.streams and plan.num_chunks >= 8 * shortfall):
         floor = min(plan.tile_blocks, 8) if plan.streams else 1
         plan = replace(plan, tile_blocks=_balanced_size(plan.free[-1].steps, max(plan.tile_blocks // shortfall, floor)))

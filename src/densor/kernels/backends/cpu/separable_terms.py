@@ -6,8 +6,8 @@ exp(b). That takes one exponential for each element of the two matrices, and not
 A term is *separable* in a row index i and a column index j if it can be taken apart into *pieces*, none of which
 depends on i, j and the reduced index all at once. A piece is an addend of the exponent, a factor outside the
 exponential, or a *guard*, which is a condition that encloses the whole term. The pieces are then sorted into two
-*sides*: the rows, which make the matrix exp(a), and the columns, which make exp(b). `factorised_product.py` emits the
-code.
+*sides*: the row side, which makes the matrix exp(a), and the column side, which makes exp(b). `factorised_product.py`
+emits the code.
 """
 
 import functools
@@ -27,8 +27,8 @@ from densor.kernels.ir.rewrite import conjuncts
 from densor.llvm.target import Target
 
 # These limits are heuristic. They weigh the exponentials saved against the time and memory that it takes to *pack* the
-# sides, that is, to evaluate them into buffers. The *large* side is packed one block at a time, and the *small* side
-# all at once.
+# sides, that is, to evaluate them into buffers. A *block* is a few rows or columns of a side, over the whole reduced
+# index. The *large* side, which has more blocks, is packed one block at a time, and the *small* side all at once.
 _MAX_NODES = 200  # A larger term is not analysed.
 _BLOCK_BYTES = 1 << 19  # the limit for a packed block of the large side, which a thread reads again and again
 _SCRATCH_BYTES = 1 << 22  # The packed small side may always take this much, however small the operands are.
@@ -48,7 +48,7 @@ class Side(NamedTuple):
 
     part: Part
     lead: Loop  # the loop over the row or column index, along which the side is packed in vectors
-    others: tuple[Index, ...]  # the other output indices that the opposite side does not depend on
+    others: tuple[Index, ...]  # further output indices, which only this side may depend on
 
     @property
     def blocks(self) -> int:
@@ -62,14 +62,14 @@ class Factorisation:
     rows: Side  # the side whose elements are broadcast, one at a time
     columns: Side  # the side whose elements fill the lanes of a vector
     batch: tuple[Index, ...]  # the output indices that both sides depend on
-    invariant: Part | None  # the pieces that depend on both row and column, which are applied after the sum
+    invariant: Part | None  # the pieces in row and column but not in `reduced`, which multiply the finished sum
     reduced: Index
     # Whether the exponential is a `weight`, which gives 0 for NaN. A zero factor then makes a term 0 for any exponent.
     nan_is_zero: bool
 
     @property
     def tile(self) -> int:
-        """The number of consecutive terms that are scaled by the same power of two, which is called their shift.
+        """The length of a tile: a run of terms that are scaled by one power of two, whose exponent is their *shift*.
 
         A short reduced axis is usually a coarse grid, on which neighbouring exponents differ more. One shift then suits
         fewer terms, so the tiles are shorter.
@@ -119,7 +119,8 @@ def _addends(node: Node, is_separated: Callable[[Node], bool], negated: bool = F
 def _pieces(op: str, term: Node, is_separated: Callable[[Node], bool], outermost: bool = True) -> Iterator[_Piece]:
     """Yield the pieces of `term`, splitting each until `is_separated` accepts it or it cannot be split.
 
-    The caller must check that every piece is accepted.
+    The caller must check that every piece is accepted. `outermost` is false inside a product, where a condition does
+    not enclose the whole term and so is not a guard.
     """
     if outermost and term.op == "select" and _is_identity(op, term.args[2]):
         yield from (_Piece("guard", condition) for condition in conjuncts(term.args[0]))
@@ -192,6 +193,7 @@ def find_factorisation(nest: LoopNest, target: Target) -> Factorisation | None:
     lanes = nest.lanes(target.vector_bytes)
     if len(nest.nodes) > _MAX_NODES or nest.reduced[0].extent < 16 or lanes < 2:
         return None
+    # The row and the column index must each fill a vector.
     long = [index for index in nest.free if index.extent >= lanes]
     long.sort(key=lambda index: abs(offset_of(nest.output).coefficient(index)) or math.inf)
     splits = (_split(nest, row, column, lanes) for column, row in itertools.permutations(long[:4], 2))

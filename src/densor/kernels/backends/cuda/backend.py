@@ -24,13 +24,14 @@ from densor.runtime import ptx_launch
 # A scatter may write to several copies of its output, so that fewer atomic updates collide. These two limits are
 # heuristic, and trade collisions for the work of filling and merging the copies.
 _MAX_COPIES = 64
-_UPDATES_PER_COPY = 64  # the least number of updates for each element of each copy
+_UPDATES_PER_COPY = 64  # There must be at least this many updates for each element of each copy.
 
 
 class Cuda:
     """The base class of the CUDA routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
+    In the methods, `correction` asks for a logsumexp's second output, as in `Route.run`.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
@@ -60,11 +61,11 @@ class Cuda:
 
 
 class CudaDense(Cuda):
-    """The route of a dense comprehension. If blocks split its reduction, JAX operations merge their results."""
+    """The route of a dense comprehension. If thread blocks split its reduction, JAX operations merge the parts."""
 
     @property
     def _partial_states(self) -> list[jax.ShapeDtypeStruct]:
-        """The arrays that receive the accumulators of a split reduction, with one row for each part."""
+        """The arrays for a split reduction's accumulators, with a leading axis over the parts. Empty if unsplit."""
         types = GridCodegen(self.nest, self.plan).state_types if self.plan.splits > 1 else []
         return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
 
@@ -83,9 +84,10 @@ class CudaDense(Cuda):
 
 
 class CudaScatter(Cuda):
-    """The route of a scatter. It is scheduled as if the indices in the output's subscripts were a dense output's axes.
+    """The route of a scatter. It is scheduled like a dense nest whose free indices are those in the subscripts.
 
-    The other indices are reduced first, in registers. Each result is then folded into memory atomically.
+    The indices that are in no subscript of the output are reduced first, in registers. Each result is then folded into
+    memory atomically.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest) -> None:

@@ -42,7 +42,7 @@ class ThreadLoops:
     axes: Sequence[Axis]  # the reduced axes
     points: Sequence[Point]  # the point of each of the thread's outputs
     corner: Point  # the first point of the chunk
-    thread: Value  # the thread's position along the last axis
+    thread: Value  # the thread's number among those that split the last reduced axis
 
     def __call__(self, body: Callable[[Step], None]) -> None:
         def each(steps: Sequence[Step]) -> None:
@@ -52,7 +52,7 @@ class ThreadLoops:
         self.groups(each)
 
     def groups(self, body: Callable[[Sequence[Step]], None]) -> None:
-        """Emit the loops, and call `body` to emit each group of steps. Leftover steps form groups of one."""
+        """Emit the loops, and call `body` to emit each group of steps. Each leftover step is a group by itself."""
         builder = self.emitter.builder
         *outer, last = self.axes
         steps: list[Point] = [{}]
@@ -93,9 +93,9 @@ class ThreadLoops:
 class OnlineLogSumExp(LogSumExpReducer):
     """A logsumexp in one pass, which rescales its sum whenever the shift has to rise.
 
-    The sum is that of exp(term - shift). The terms of a group stay in registers while their maximum is compared with
-    the shift, which seldom has to rise. The shift is always finite, so infinite terms need no special case: -inf gets a
-    weight of 0, and +inf a weight of inf.
+    The sum is that of exp(term - shift). The terms of a group of steps stay in registers while their maximum is
+    compared with the shift. So a group needs only one test, and the rescaling is in a branch that is seldom taken. The
+    shift is always finite, so infinite terms need no special case: -inf gets a weight of 0, and +inf a weight of inf.
     """
 
     def start(self) -> State:
@@ -109,6 +109,7 @@ class OnlineLogSumExp(LogSumExpReducer):
 
         def body(steps: Sequence[Step]) -> None:
             terms = [[step.term(n) for step in steps] for n in range(count)]
+            # `maxnum` ignores a NaN term, which does no harm, because that term's weight makes the sum NaN.
             maxima = [functools.reduce(lambda a, b: a.intrinsic("maxnum", b), each) for each in terms]
             above = [new > shift.get() + reducers.RESCALE_MARGIN for new, shift in zip(maxima, shifts, strict=True)]
             with builder.when(functools.reduce(Value.__or__, above)):
@@ -159,6 +160,8 @@ class GridCodegen:
         positions = unravel(self.thread, [axis.threads for axis in plan.threaded])
         self.thread_index = {axis.index: at.to(I64) for axis, at in zip(plan.threaded, positions, strict=True)}
         split, box = unravel(self.block, [plan.splits, count_boxes(plan.free)])
+        # `split` numbers the block's part of the reduction. `unclamped` is where the block's box would start if it were
+        # never moved back from the end of an index.
         self.split, self.unclamped = split.to(I64), self._corner(plan.free, box)
         # `corner` is the first point of the block's box, and `points` are the outputs of this thread.
         self.corner = {axis.index: self._clamped(axis) for axis in plan.free}
@@ -177,8 +180,10 @@ class GridCodegen:
     def dense(self, outputs: int) -> GpuKernel:
         """Emit a kernel that is not a scatter, and writes `outputs` arrays: the result, and perhaps its correction.
 
-        If blocks split the reduction, the kernel writes each block's accumulators instead.
+        If blocks split the reduction, the kernel instead writes the state of each block's accumulators, to one array
+        for each of `state_types`.
         """
+        # With no reduced index, each "state" is the output already.
         is_final = self.plan.splits == 1 and self.plan.reduced
         rows = [self.reducer.outputs(state)[:outputs] if is_final else state for state in self._states()]
         for point, row in zip(self.points, rows, strict=True):
@@ -192,6 +197,7 @@ class GridCodegen:
         op, copy = self.nest.op, (self.block % result.copies).to(I64)
         for point, (value,) in zip(self.points, self._states(), strict=True):
             inside = self.emitter.value(bounds_mask(self.nest.output), point)
+            # A value that equals the identity would change nothing, so its atomic update is skipped.
             conditions = [*self._is_writer(point), inside, ~value.eq(identity(self.builder, op, value.dtype))]
             with self.builder.when_all(conditions):
                 address = self._address(0, copy, point, result.dtype)
@@ -209,7 +215,11 @@ class GridCodegen:
         return Position(start.intrinsic("smin", axis.index.extent - axis.span) if axis.is_ragged else start)
 
     def _is_writer(self, point: Point) -> list[Value]:
-        """Return the conditions under which this thread is the one that writes the output at `point`."""
+        """Return the conditions under which this thread is the one that writes the output at `point`.
+
+        Of the threads that split a reduction, only the first writes. A box that was moved back leaves the overlap to
+        the box before it.
+        """
         firsts = [self.thread_index[axis.index].eq(0) for axis in self.plan.reduced if axis.threads > 1]
         ragged = [axis.index for axis in self.plan.free if axis.is_ragged]
         return firsts + [point[i].base + point[i].offset >= self.unclamped[i].base for i in ragged]
@@ -244,7 +254,7 @@ class GridCodegen:
         return _values(states)
 
     def _may_pass_guards(self, corner: Point) -> list[Value]:
-        """Return conditions that all hold if any term of a chunk satisfies `nest.guards`. Else the chunk is skipped.
+        """Return the conditions for computing the chunk at `corner`. If one is false, no term satisfies `nest.guards`.
 
         The conditions are the same in all threads of a block, so the code under them may contain barriers.
         """

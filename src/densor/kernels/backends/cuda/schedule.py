@@ -11,9 +11,10 @@ one *step*, a thread computes one term for each of its outputs.
       merge the accumulators of threads that have split a reduced index
       write the outputs                or the accumulators of a split reduction; a scatter folds them in atomically
 
-Neighbouring threads take neighbouring values of the *lane* index. That index is chosen, among both the free and the
-reduced ones, to have a small stride in memory, so that accesses are coalesced. A block that would reach past the end of
-a free index is moved back to overlap the block before, and does not write the outputs in the overlap.
+Neighbouring threads take neighbouring values of one index, which this package calls the *lane*. That index is chosen,
+among both the free and the reduced ones, to have a small stride in memory, so that accesses are coalesced. A block that
+would reach past the end of a free index is moved back to overlap the block before, and does not write the outputs in
+the overlap.
 
 The constants are estimates for a card with about 130 multiprocessors. They were not tuned by measurement.
 """
@@ -34,12 +35,12 @@ from densor.kernels.ir.graph import postorder
 WARP, THREADS = 32, 128  # the threads in a warp, and the most threads in a block
 BUSY_THREADS = 1 << 17  # the number of threads that keeps the whole card at work
 MAX_TILE_BYTES = 40 << 10  # This leaves room for merging accumulators in the 48 KiB that a block has on any card.
-_SHORT = 4  # An axis this short may be held entirely in registers.
+_SHORT = 4  # An index with at most this extent may be held entirely in one thread's registers.
 _GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unroll in the innermost loop
 _LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
 _MIN_REUSE = 4  # how often a block must read each element of a tile for the copy to pay
 _MIN_STEPS = 8  # the fewest steps that each thread must keep for splitting a reduction among threads to pay
-_MAX_TILES, _SEARCHED_NODES = 24, 1500  # These bound the time that scheduling a huge term takes.
+_MAX_TILES, _SEARCHED_NODES = 24, 1500  # These limits on loads and nodes bound the time to schedule a huge term.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class _Scheduler:
 
     def __init__(self, nest: LoopNest) -> None:
         self.nest, self.terms = nest, volume(nest.indices)
-        # These are the indices of the nested reductions.
+        # `binders` are the indices of the nested reductions, which are the `reduce` nodes inside the term.
         self.binders = frozenset(index for node in nest.nodes if node.op == "reduce" for index in node.indices)
         self.free, self.reduced = by_stride(nest, nest.free), by_stride(nest, nest.reduced)
         # The nodes in `hoisted` are computed once for each output, so they cost registers but little time. The nodes in
@@ -152,10 +153,11 @@ class _Scheduler:
 
     @cached_property
     def lane(self) -> Index:
-        """The index with the smallest stride in the largest operand that is read about once, or else in the output.
+        """The index along which neighbouring threads are laid out, so that the main access to memory is coalesced.
 
-        An operand is "read about once" if each element serves fewer than `_MIN_REUSE` terms. In the output, an index
-        along which threads would duplicate their work comes last.
+        It is the index with the smallest stride in that access. In a reduction, the main access is the largest operand
+        that is read about once, meaning that each element serves fewer than `_MIN_REUSE` terms. Otherwise it is the
+        output, and an index along which threads would duplicate their work is then avoided if possible.
         """
         nest = self.nest
         read_once = [load for load in nest.loads if _MIN_REUSE * min(load.size, volume(load.free)) > self.terms]
@@ -187,7 +189,8 @@ class _Scheduler:
     def work(self, registers: Mapping[Index, int], cost: Callable[[Node], float] = _cost) -> float:
         """Return the instructions in one step, for a thread that holds `registers[i]` outputs along each index `i`.
 
-        With the default `cost`, the body of a nested reduction is counted once, so the result measures code size.
+        With the default `cost`, the body of a nested reduction is counted once, so the result measures code size. With
+        `_work` as `cost`, every iteration is counted, so the result measures time.
         """
         counts = (cost(node) * math.prod(registers.get(index, 1) for index in node.free) for node in self.repeated)
         return sum(counts) + (4 if self.nest.op == "logsumexp" else 1) * math.prod(registers.values())
@@ -205,8 +208,8 @@ class _Scheduler:
     def registers(self, limit: int) -> dict[Index, int]:
         """Return how many outputs a thread holds along each free index, up to `limit` in all.
 
-        The search is greedy. It adds outputs along the index in which the outputs have most work in common, for as long
-        as the registers suffice and enough threads remain to fill the card.
+        The search is greedy. It adds outputs along the index that gives the least work for each output, with ties
+        broken by traffic, for as long as the registers suffice and enough threads remain to fill the card.
         """
         chosen: dict[Index, int] = {}
 
@@ -232,7 +235,11 @@ class _Scheduler:
         return room and small and threads >= BUSY_THREADS
 
     def free_axes(self, registers: Mapping[Index, int], threads: int) -> list[Axis]:
-        """Return the free axes: a warp along the lane, and then more threads wherever they minimise the traffic."""
+        """Return the free axes of a block, with about `threads` threads at most.
+
+        If the lane is a free index, it gets up to a warp first. More threads then go wherever they minimise the
+        traffic.
+        """
         axes = {index: Axis(index, 1, registers.get(index, 1)) for index in self.free}
 
         def grown(index: Index, factor: int) -> Axis:
@@ -261,9 +268,9 @@ class _Scheduler:
     def reduced_axes(self, free: list[Axis], threads: int, steps: int, innermost: int) -> list[Axis]:
         """Return the reduced axes for a chunk of about `steps` steps for each thread.
 
-        The last axis is the lane, or else a long index with a small stride. It is split among `threads` threads, and
-        gets at most `innermost` of the steps. Of the other axes, short ones are unrolled, and the rest get the
-        remaining steps.
+        The last axis is over the lane if that index is reduced, or else over a long index with a small stride. It is
+        split among `threads` threads, and gets at most `innermost` of the steps. Of the other axes, short ones are
+        unrolled, and the rest get the remaining steps.
         """
         if not self.reduced:
             return []
@@ -302,7 +309,8 @@ class _Scheduler:
             indices = tile.load.free
             reads = math.prod(i.extent if i in self.binders else spans[i] for i in indices)
             reads *= math.prod(count for index, count in threads.items() if index not in indices)
-            # At a stride of 32 bytes or more, each thread of a warp reads a different sector of memory.
+            # At a stride of 32 bytes or more, each thread of a warp reads a different 32-byte sector of memory. `WARP`
+            # is used here only for its value.
             is_uncoalesced = stride_bytes(tile.load, self.lane) >= WARP and threads[self.lane] > 1
             is_reused = bool(self.reduced or self.binders) and reads >= _MIN_REUSE * tile.elements
             return is_reused or (is_uncoalesced and tile.dims[-1].stride == 1 and tile.dims[-1].length >= _SHORT)
@@ -320,8 +328,8 @@ class _Scheduler:
         reducers = self._reduction_threads(THREADS // math.prod(axis.threads for axis in free)) if self.reduced else 1
         chunks = [self.reduced_axes(free, reducers, steps, innermost) for innermost in (steps, _MIN_STEPS)]
         long_traffic, square_traffic = (self.traffic({a.index: a.span for a in free + chunk}) for chunk in chunks)
-        # The first chunk is long in its last axis, and the second is closer to a square. The second has a shorter
-        # innermost loop, so it is chosen only if it more than halves the traffic.
+        # Of the two candidate shapes for a chunk, the first is long in its last axis, and the second is closer to a
+        # square. The second has a shorter innermost loop, so it is chosen only if it more than halves the traffic.
         reduced = chunks[1] if 2 * square_traffic < long_traffic else chunks[0]
         plan = Schedule(self.lane, tuple(free), tuple(reduced), tuple(self.useful_tiles(free + reduced)))
         splits = min(BUSY_THREADS // (count_boxes(free) * plan.threads), plan.num_chunks // 2)
@@ -335,10 +343,12 @@ def _fits(tiles: Sequence[Tile]) -> bool:
 def choose_schedule(nest: LoopNest) -> Schedule:
     """Try schedules with smaller and smaller boxes, and return the first whose tiles fit in shared memory.
 
-    If no box is small enough, return the largest box with only those tiles that fit.
+    If no box is small enough, return the schedule with the largest box, and keep as many of its tiles as fit, smallest
+    first.
     """
     scheduler = _Scheduler(nest)
     outputs = 4 if nest.op == "logsumexp" or not nest.reduced else 16
+    # A chunk of a float32 sum is added up in float32, so its length is limited for accuracy.
     steps = SHORT_SUM // 2 if nest.op == "sum" and volume(nest.reduced) >= LONG_SUM else SHORT_SUM
     for max_outputs, threads in ((outputs, THREADS), (2, THREADS), (1, THREADS), (1, WARP)):
         for divisor in (1, 2, 4) if threads > WARP else (4, 8, 16, 32):

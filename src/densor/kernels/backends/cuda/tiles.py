@@ -33,7 +33,7 @@ class TileDim(NamedTuple):
 
     stride: int
     length: int
-    position: Affine  # the coordinate that is read in this dimension, with indices counted from the box's corner
+    position: Affine  # the load's subscript into this dimension, with each index counted from the box's corner
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,11 @@ class Tile:
 
 
 def tile_of(load: Node, spans: Mapping[Index, int], full_indices: frozenset[Index], lane: Index) -> Tile:
-    """Return the tile of a load with an affine offset, for a box with these spans."""
+    """Return the tile of a load with an affine offset, for a box with these spans.
+
+    The tile covers the whole range of each of `full_indices`, which are the indices of nested reductions. `lane` is the
+    index along which neighbouring threads are laid out.
+    """
     dims: list[TileDim] = []
     for index, coefficient in sorted(offset_of(load).terms, key=lambda term: abs(term[1])):
         span = index.extent if index in full_indices else spans[index]
@@ -111,7 +115,8 @@ class TiledEmitter(Emitter):
     def __init__(self, builder: GpuBuilder, nest: LoopNest, slots: Sequence[int]) -> None:
         super().__init__(builder, nest, NO_INDEX, 1)
         self.slots = slots
-        # The conditions that hold wherever the term's value is used. `nest.guards` describes them.
+        # The nest's guards, as conditions. Where one of them is false, the term is replaced by the reduction's
+        # identity.
         self.guarded = {expr.TRUE, *map(expr.nonneg, nest.guards)}
         self.filled: dict[Node, _Filled] = {}
 
@@ -143,7 +148,7 @@ class TiledEmitter(Emitter):
             offset += (position.to(I64) - dim.position.const) * dim.stride
             memory = builder.element(memory, position * pitch, dtype)
         # A tile may reach outside the operand, but what is loaded from there is always masked or discarded. So such an
-        # offset can be clamped to any valid element.
+        # offset can be clamped to any valid element. The unsigned minimum clamps negative offsets too.
         offset = offset.intrinsic("umin", tile.load.size - 1)
         builder.store(memory, builder.load(builder.element(self.buffer(tile.load.slot), offset, dtype), dtype))
 
@@ -155,6 +160,8 @@ class TiledEmitter(Emitter):
         else:
             base, mask = self.buffer(node.slot), self.mask(node, point)
             address = self.address(node, point, base)
+            # A load that is out of range reads element 0 instead, which avoids a branch. Its value is replaced by 0
+            # below.
             value = self.builder.load(mask.select(address, base) if mask else address, node.dtype)
         return mask.select(value, 0) if mask else value
 

@@ -19,8 +19,9 @@ from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import F32, F64, Node
 
+# The length of every operand, and the type of the integer operand.
 _SIZE, _BYTE = 2000, np.dtype("int8")
-_MIN_CAPABILITY = 8.0
+_MIN_CAPABILITY = 8.0  # the compute capability that the generated PTX needs
 
 
 def _cases() -> dict[str, Comprehension]:
@@ -47,6 +48,7 @@ def _cases() -> dict[str, Comprehension]:
 
 
 def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
+    """Return the outputs of `route` as one array. A logsumexp's correction is included."""
     run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x))
     return np.asarray(jax.device_get(run(*operands)), F64)
 
@@ -54,6 +56,7 @@ def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.nda
 def _compare(device: jax.Device) -> str | None:
     """Run every case on `device`, and return a description of the first failure, or None."""
     values = jax.device_put(np.sin(np.arange(_SIZE, dtype=F32)) * 3, device)
+    # The integers run from -1 to 7, so a scatter into 7 elements gets subscripts that are out of range at both ends.
     operands = values, jax.device_put((np.arange(_SIZE) % 9 - 1).astype(_BYTE), device)
     for name, case in _cases().items():
         comp = replace(case, name="trial")
@@ -95,7 +98,7 @@ def too_old() -> str | None:
 def failure() -> str | None:
     """Return why CUDA kernels cannot be trusted in this process, or None if they pass the trial.
 
-    With no card there is no trial, and the result is None: the code is being compiled for another machine.
+    With no card there is no trial, and the result is None, because the code is then being compiled for another machine.
     """
     if (device := card()) is None:
         return None
