@@ -69,7 +69,7 @@ def _mark_end(ax: Axes, solution: Solution, label: str | None) -> None:
     """Draw a vertical line where the solve stopped early: grey for an event, and red for a failure."""
     if solution.status != Status.SUCCESS:
         t = float(solution.t1)
-        text = f"{solution.status.name} at t = {t:.6g}"
+        text = f"{Status(int(solution.status)).name} at t = {t:.6g}"
         colour = "grey" if solution.ok else FAILURE_COLOUR
         ax.axvline(t, color=colour, linestyle="--", linewidth=1, zorder=1, label=f"{label}: {text}" if label else text)
 
