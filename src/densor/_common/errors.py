@@ -34,7 +34,7 @@ class TrainingError(DensorError):
         result: What `fit` would have returned for the steps so far.
     """
 
-    def __init__(self, message: str, *, step: int | None = None, leaf: str | None = None, result: Any = None):
+    def __init__(self, message: str, *, step: int | None = None, leaf: str | None = None, result: object = None):
         super().__init__(message)
         self.step, self.leaf, self.result = step, leaf, result
 

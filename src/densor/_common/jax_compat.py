@@ -21,7 +21,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, take_current_trace
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params, take_current_trace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -69,7 +69,7 @@ def _vary(array: Array, axes: frozenset) -> Array:
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
-def unsharded(array: Any) -> Any:
+def unsharded(array: Array) -> Array:
     """Return `array`, gathered onto every device if it is sharded along an explicit mesh axis."""
     aval = jax.typeof(array)
     return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_sharded(aval) else array
@@ -101,7 +101,7 @@ def trace_expanded(function: Callable[..., object], *args: object) -> tuple[Jaxp
     return traced.lojax.jaxpr, jax.tree.structure(traced.out_info)
 
 
-def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
+def closure_of(jitted: Callable, *args: object) -> tuple[Jaxpr, list[Array], object]:
     """Return the jaxpr that `jitted` has cached for `args`, the values that it closes over, and its result's shapes.
 
     Tracing a call of `jitted` gives an outer jaxpr that ends in a `jit` equation, which holds the cached jaxpr. Values
@@ -115,7 +115,7 @@ def closure_of(jitted: Any, *args: Any) -> tuple[Jaxpr, list[Any], Any]:
     return inner.jaxpr, [*inner.consts, *(x.val if isinstance(x, Literal) else constants[x] for x in leading)], shapes
 
 
-def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
     """Run `jaxpr`, even if its constants and arguments no longer have the sharding that they were traced with.
 
     A value that has since been gathered onto every device is sharded again. If a value now varies along other mesh
@@ -128,7 +128,7 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, consts, *args)
     values = dict(pairs)
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Var | Literal]) -> list[Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
@@ -144,12 +144,12 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-def batch_size(operands: Sequence[Any], axes: Sequence[int | None]) -> int:
+def batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:
     """Return the size of the mapped axis, from the operands and batch axes that a batching rule is given."""
     return next(np.shape(operand)[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
 
 
-def split_as_batch(array: Array, batch: Any) -> Array:
+def split_as_batch(array: Array, batch: object) -> Array:
     """Shard the first axis of `array` along the explicit mesh axis of a `vmap`, if the `vmap` has one.
 
     `batch` is the description of the mapped axis that JAX passes to a batching rule.
@@ -158,7 +158,7 @@ def split_as_batch(array: Array, batch: Any) -> Array:
     return array if axis is None else jax.sharding.reshard(array, PartitionSpec(axis))
 
 
-def as_cotangent(array: Array, aval: Any) -> Array:
+def as_cotangent(array: Array, aval: object) -> Array:
     """Cast a cotangent to vary along the same mesh axes as the primal value, whose type is `aval`."""
     return _vary(array, _varying(aval))
 
@@ -228,7 +228,7 @@ def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     return _call_host_p.bind(*operands, function=function)
 
 
-def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Sequence:
+def _lower_call_host(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function: Callable[..., None]) -> Sequence:
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
         function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
         return (np.array(False),)

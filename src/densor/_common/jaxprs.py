@@ -100,7 +100,7 @@ class Step:
 class Constants(NamedTuple):
     """The data of a template. Host scalars are packed into one vector per dtype, as each argument slows a call."""
 
-    arrays: list[Any]
+    arrays: list[Array | np.ndarray]
     scalars: list[np.ndarray]
 
 
@@ -123,7 +123,7 @@ class Template:
         return lambda *inputs: _run_block(self.body, values, inputs)
 
 
-def split(jaxpr: Jaxpr, fixed: Sequence[Any] = (), *, differentiable: bool = False) -> tuple[Template, Constants]:
+def split(jaxpr: Jaxpr, fixed: Sequence[object] = (), *, differentiable: bool = False) -> tuple[Template, Constants]:
     """Split a closed jaxpr into a template and its constants.
 
     `fixed` gives the values of the jaxpr's last inputs, which become constants too. NumPy arrays are copied, so
@@ -205,7 +205,7 @@ def _has_jax_rule(eqn: JaxprEqn) -> bool:
     return in_jax and function == rule and os.path.basename(rule) not in ("solves.py", "custom_derivatives.py")
 
 
-def holds_functions(params: dict[str, Any]) -> bool:
+def holds_functions(params: dict[str, object]) -> bool:
     """Return whether any of an equation's parameters is a Python function, whose behaviour the jaxpr does not show."""
     return any(callable(leaf) and not isinstance(leaf, type) for leaf in jax.tree.leaves(params))
 
@@ -215,7 +215,7 @@ def aval_of(atom: Var | Literal) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
-def _shape_and_dtype(array: Any) -> Hashable:
+def _shape_and_dtype(array: object) -> Hashable:
     return getattr(array, "shape", None), getattr(array, "dtype", None)
 
 
@@ -225,7 +225,7 @@ class _Reader:
     def __init__(self, keeps_rules: bool):
         self.keeps_rules = keeps_rules  # whether calls of JAX's own `custom_jvp` functions stay, or are inlined
         self.count = 0
-        self.arrays: dict[int, Any] = {}
+        self.arrays: dict[int, Array | np.ndarray] = {}
         self.scalars: dict[np.dtype, dict[int, np.ndarray]] = {}
         self.setup: list[Step] = []
         self.invariant: set[int] = set()  # the variables that depend on constants alone
@@ -268,7 +268,7 @@ class _Reader:
             inputs = [*(self.constant(value, var.aval) for var, value in pairs), *inputs]
         numbers = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-        def read(atoms: Sequence[Any]) -> tuple[int, ...]:
+        def read(atoms: Sequence[Var | Literal]) -> tuple[int, ...]:
             return tuple(self.literal(atom) if isinstance(atom, Literal) else numbers[atom] for atom in atoms)
 
         for eqn in jaxpr.eqns:
@@ -378,8 +378,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     the body. That holds in every version of JAX, whereas the parameters that give these counts differ between versions.
     """
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(len(a.aval.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
+    def unstacked(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> int:
+        return sum(aval_of(a).ndim == aval_of(b).ndim for a, b in zip(outer, inner, strict=True))
 
     body = eqn.params["jaxpr"]
     num_carry = unstacked(eqn.outvars, body.outvars)
@@ -419,7 +419,7 @@ def _run_product(_: object, operands: list[Array]) -> list[Array]:
     return [lax.mul(*operands)]
 
 
-def _run_new_ref(_: object, operands: list[Array]) -> list[Any]:
+def _run_new_ref(_: object, operands: list[Array]) -> list[jax.Ref]:
     return [jax.new_ref(*operands)]
 
 
@@ -492,7 +492,7 @@ def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> b
     return None if re.search(r"callback|jax\.const", text) else hashlib.sha256(text.encode()).digest()
 
 
-def value_key(value: Any) -> Any:
+def value_key(value: Any) -> Hashable:
     """Return a hashable key for a primitive's parameter. Two keys are equal only if the parameters mean the same."""
     if _is_jaxpr(value):
         is_closed = len(getattr(value, "consts", ())) == len(value.constvars)

@@ -23,7 +23,7 @@ def named_leaves(root: str, tree: PyTree) -> list[tuple[str, Any]]:
     return [(root + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
 
 
-def subtrees(prefix: Any, tree: PyTree) -> list[Any]:
+def subtrees(prefix: Any, tree: PyTree) -> list[PyTree]:
     """Flatten `tree` only as deep as `prefix`, a `PyTreeDef`, and return one subtree for each leaf of `prefix`.
 
     If `prefix` is the structure of `(0, 0)`, the tree `([a, b], c)` gives `[[a, b], c]`. Raise a `ValueError` if the

@@ -25,7 +25,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.tree_util import PyTreeDef
@@ -200,7 +201,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, check: _Che
     return _check_p.bind(*batched, check=check), None
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, check: _Check) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, check: _Check) -> Sequence:
     mesh = jax_compat.mesh_being_lowered(ctx)
     # None means that the devices raise. A `warn_if` is reported like an error that cannot be raised, with no prefix.
     warning_prefix = _why_not_raise(ctx, mesh, check) if check.fatal else ""

@@ -25,5 +25,5 @@ from densor.transport.solver import sinkhorn
 
 __all__ = ["Barycenter", "Cloud", "Grid", "Plan", "Transport", "barycenter", "divergence", "sinkhorn"]
 
-# A `Plan` that densor 0.1.0 pickled refers to the classes of `dual` and `geometry` by these older module names.
+# A `Plan` pickled by the first release refers to the classes of `dual` and `geometry` by these older module names.
 sys.modules.update({"densor.transport.problem": dual, "densor.transport.supports": geometry})
