@@ -12,7 +12,8 @@ jaxpr apart:
   always runs the same operations.
 
 XLA cannot fold constants that arrive as arguments. To make up for that, the operations that depend on constants alone
-are hoisted into a "setup", which runs once before the loop that calls the function (loop-invariant code motion).
+are hoisted into a "setup", which runs once, in `Template.bind`, however often a sampler's loop then calls the bound
+function. This is loop-invariant code motion.
 """
 
 import contextlib
@@ -37,8 +38,8 @@ from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
 # A template runs on one device, so it leaves out the primitives that only place an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
-# Even if these primitives are hoisted, the template's body computes them again, which is cheaper than reading a stored
-# result.
+# The template's body computes these primitives itself, because that is cheaper than reading a stored result. The setup
+# also computes them, for the hoisted steps that need their results.
 _RECOMPUTED = frozenset({"broadcast_in_dim", "iota"})
 # An operation on constants is not hoisted if its result is larger than its operands and has more than this many
 # elements. Hoisting would store that result, whereas XLA may be able to fuse it into a reduction. The limit, 32 MB in
@@ -131,8 +132,8 @@ def split(jaxpr: Jaxpr, fixed: Sequence[object] = (), *, differentiable: bool = 
 
     By default, a function with a custom derivative is inlined and its rule is lost, so only the template's values can
     be trusted. With `differentiable`, JAX's own functions, such as `logaddexp`, keep their rules. The derivatives are
-    then right too, unless `has_hidden_rules(jaxpr)` is true. The calls that are kept may still mention the mesh on
-    which the traced arrays were sharded.
+    then right too, unless `has_hidden_rules(jaxpr)` is true. Do not use `differentiable` if the jaxpr was traced
+    with sharded arrays: the calls that keep their rules would still name the mesh, and could not run on one device.
     """
     reader = _Reader(differentiable)
     unfixed = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
@@ -157,7 +158,7 @@ def interned(jaxpr: Jaxpr) -> Jaxpr:
 
     Under `fresh_traces` each trace makes a new jaxpr. Interning lets work that is cached by the identity of a jaxpr,
     such as the trace of an ODE solve, be reused. Outside `fresh_traces`, or if `has_hidden_rules(jaxpr)` is true, this
-    function returns its argument.
+    function returns its argument. The values of the `constvars` are not compared, so the caller must pass its own.
     """
     if not _is_tracing_afresh() or has_hidden_rules(jaxpr):
         return jaxpr
@@ -326,7 +327,7 @@ class _Reader:
             run = _run_scan
             settings = body, num_consts, num_carry, params["length"], params["reverse"], params["unroll"]
         elif name == "while" and not params["cond_jaxpr"].outvars[0].aval.shape:
-            # `lax.while_loop` needs a scalar condition, so a loop whose condition `vmap` has batched is left whole.
+            # `lax.while_loop` needs a scalar condition. A loop with a batched one goes to the `else` branch below.
             n_cond, num_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             cond = self.block(params["cond_jaxpr"], inputs[:n_cond])
             run, settings = _run_while, (cond, self.block(params["body_jaxpr"], inputs[n_cond:num_consts]), num_consts)
@@ -458,7 +459,7 @@ def _run_cond(branches: tuple[Block, ...], values: dict, operands: list[Array]) 
     return lax.switch(operands[0], [functools.partial(_run_block, branch, values, ()) for branch in branches])
 
 
-# These functions make the keys of the steps that `_run_primitive` runs. Parameters that cannot be shown to be equal get
+# These functions make the keys by which steps and constants are compared. Values that cannot be shown to be equal get
 # different keys, which at worst costs a compilation.
 
 
@@ -493,7 +494,10 @@ def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> b
 
 
 def value_key(value: Any) -> Hashable:
-    """Return a hashable key for a primitive's parameter. Two keys are equal only if the parameters mean the same."""
+    """Return a hashable key for a primitive's parameter, a constant, a template, or a container of those.
+
+    Two keys are equal only if the values mean the same.
+    """
     if _is_jaxpr(value):
         is_closed = len(getattr(value, "consts", ())) == len(value.constvars)
         return value_key(split(value, differentiable=True)) if is_closed else _Identity(value)
@@ -517,7 +521,7 @@ def value_key(value: Any) -> Hashable:
 
 
 def _function_key(function: types.FunctionType) -> Hashable:
-    """Return a key that is equal for functions with the same code and defaults that read the very same variables.
+    """Return a key made of the code of `function` and the identities of its globals, closure cells and defaults.
 
     So a `lambda` for `pure_callback` causes no new compilation, although each trace makes a new function object for it.
     """

@@ -29,7 +29,7 @@ def format_batch(shape: tuple[int, ...]) -> str:
 
 
 def why_no_values(*values: object) -> str:
-    """Return "traced" or "no values" if any of `values` has no numbers to print, and else an empty string.
+    """Return "traced" if any value is a tracer, "no values" if any is not a numeric array, and else "".
 
     A result holds tracers inside `jit`. It can also hold shapes, zero tangents or any other objects after it has passed
     through `jax.eval_shape`, `jax.grad` or `jax.tree.map`.

@@ -14,7 +14,8 @@ on where it is in the program, which is known only when the whole program is low
   failure, because it takes a collective that some devices may never reach. Instead, the failing device's results become
   NaN, and a warning gives the error. The same is done where agreeing could deadlock the CPU runtime of an older JAX.
 - In `Parallel` and `fit`, whose meshes have the axis `DEFERRING`, the results become NaN and the program runs to its
-  end. The error goes to the `Collector` of the call that ran the program.
+  end. The error goes to the `Collector` of the call that ran the program. If no collector is active, as under an outer
+  `jit` or in a backward pass, a warning gives the error.
 """
 
 import atexit
@@ -73,9 +74,10 @@ _throw_is_forced = contextvars.ContextVar("throw_is_forced", default=False)
 def forced_throw() -> Iterator[None]:
     """Make the ODE solves that this thread traces raise on failure, even those that were given `throw=False`.
 
-    A failed solve with `throw=False` gives NaN and no message. When a user's function returns NaN, as a density may at
-    the start of `sample`, the caller can run it again in this context to get the solve's own explanation. This setting
-    is read while tracing, so the second run must not reuse an earlier trace (see `jaxprs.fresh_traces`).
+    A failed solve with `throw=False` gives NaN and no message. When a user's function returns NaN, as a log-density
+    may at the initial point of `mcmc.sample`, the caller can run it again in this context to get the solve's own
+    explanation. This setting is read while tracing, so the second run must not reuse an earlier trace (see
+    `jaxprs.fresh_traces`).
     """
     token = _throw_is_forced.set(True)
     try:
@@ -98,15 +100,16 @@ class Failure(NamedTuple):
 class Collector:
     """A mailbox for the failures of one compiled function whose mesh has the axis `DEFERRING`.
 
-    Make every call of that function inside `collecting`. The function is then lowered there too, which binds its
-    callbacks to this collector and to no other.
+    Make every call of that function inside `collecting`. The first call then lowers the function while this collector
+    is current, which binds its callbacks to this collector and to no other.
 
     Args:
         keep: Which failure to keep if one check fails several times in a call. The first is often the cause of the
             later ones.
 
     Attributes:
-        has_checks: Whether the function contains a check. If so, a call must wait for its results inside `collecting`.
+        has_checks: Whether the function contains a check. If so, the caller must call `block_until_ready` on the
+            results before it leaves `collecting`, or a late failure would miss the collector.
     """
 
     def __init__(self, keep: Literal["first", "latest"]) -> None:
@@ -118,6 +121,8 @@ class Collector:
     @contextlib.contextmanager
     def collecting(self) -> Iterator[dict[Hashable, Failure]]:
         """Yield a dict that gets one failure of each check, in the order in which the checks first failed.
+
+        Checks that have the same error function, context and structure of evidence count as one.
 
         A callback cannot tell which call it belongs to, so calls from several threads take turns.
         """
@@ -203,7 +208,8 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, check: _Che
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, check: _Check) -> Sequence:
     mesh = jax_compat.mesh_being_lowered(ctx)
-    # None means that the devices raise. A `warn_if` is reported like an error that cannot be raised, with no prefix.
+    # `warning_prefix` is None if the devices can raise. Otherwise the failure is reported without raising, and any
+    # warning starts with this text, which is empty for a `warn_if`.
     warning_prefix = _why_not_raise(ctx, mesh, check) if check.fatal else ""
     if warning_prefix is None:
         run = functools.partial(_raise_together, mesh, check)
@@ -317,5 +323,6 @@ _check_p.def_abstract_eval(lambda *operands, check: jax_compat.result_type(opera
 batching.primitive_batchers[_check_p] = _batch
 mlir.register_lowering(_check_p, _lower, cacheable=False)  # How a check is lowered depends on the code around it.
 
-# An error from a callback has the Python traceback in its message, so the name of this file identifies failed checks.
+# At exit, JAX would raise the error of a failed check again, even if the user has caught it. The message of such an
+# error includes the callback's traceback, so the name of this file identifies the errors to drop.
 atexit.register(jax_compat.forget_failed_computations, mentioning=__file__)
