@@ -69,7 +69,7 @@ def _vary(array: Array, axes: frozenset) -> Array:
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
-def unsharded(array: Array) -> Array:
+def unsharded(array: Any) -> Array:
     """Return `array`, gathered onto every device if it is sharded along an explicit mesh axis."""
     aval = jax.typeof(array)
     return jax.sharding.reshard(array, aval.sharding.update(spec=PartitionSpec())) if _is_sharded(aval) else array
@@ -228,7 +228,7 @@ def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     return _call_host_p.bind(*operands, function=function)
 
 
-def _lower_call_host(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function: Callable[..., None]) -> Sequence:
+def _lower_call_host(ctx: Any, *operands: ir.Value, function: Callable[..., None]) -> Sequence:
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
         function(*map(np.array, arrays))  # XLA owns the memory of `arrays`.
         return (np.array(False),)

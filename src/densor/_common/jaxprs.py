@@ -101,7 +101,7 @@ class Step:
 class Constants(NamedTuple):
     """The data of a template. Host scalars are packed into one vector per dtype, as each argument slows a call."""
 
-    arrays: list[Array | np.ndarray]
+    arrays: list[Any]  # JAX or NumPy arrays
     scalars: list[np.ndarray]
 
 
@@ -420,7 +420,7 @@ def _run_product(_: object, operands: list[Array]) -> list[Array]:
     return [lax.mul(*operands)]
 
 
-def _run_new_ref(_: object, operands: list[Array]) -> list[jax.Ref]:
+def _run_new_ref(_: object, operands: list[Array]) -> list:
     return [jax.new_ref(*operands)]
 
 
@@ -493,7 +493,7 @@ def _lowered_digest(step: Step, operands: tuple[jax.ShapeDtypeStruct, ...]) -> b
     return None if re.search(r"callback|jax\.const", text) else hashlib.sha256(text.encode()).digest()
 
 
-def value_key(value: Any) -> Hashable:
+def value_key(value: Any) -> Any:
     """Return a hashable key for a primitive's parameter, a constant, a template, or a container of those.
 
     Two keys are equal only if the values mean the same.
