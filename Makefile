@@ -1,10 +1,11 @@
 # The targets make their own virtual environments, with only what they need.
 PYTHON ?= python3
-# jax 0.12 needs Python 3.12 or later. Each candidate is run, because a pyenv shim can exist and still fail.
+# jax 0.12 and nutpie, one of the benchmarks' peers, need Python 3.12 or later. Each candidate is run, because a pyenv
+# shim can exist and still fail.
 CANDIDATES = $(PYTHON) python3.13 python3.14 python3.12 $$(ls -r "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.*/bin/python)
 NEW_ENOUGH = -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))'
 LATEST_PYTHON ?= $(shell exec 2>/dev/null; for p in $(CANDIDATES); do "$$p" $(NEW_ENOUGH) && echo "$$p" && break; done)
-NO_PYTHON = jax 0.12 needs Python 3.12 or later, and none was found. Install one, or name it with LATEST_PYTHON=
+NO_PYTHON = This target needs Python 3.12 or later, and none was found. Install one, or name it with LATEST_PYTHON=
 INTERPRETER = $(PYTHON)
 EXTRA =
 PINS =
@@ -47,7 +48,8 @@ gpu:
 
 .venv-test/installed .venv-bench-oldest/installed: PINS = 'jax==0.10.2'
 .venv-latest/installed .venv-bench-latest/installed: PINS = 'jax==0.12.*'
-.venv-latest/installed .venv-bench-latest/installed: INTERPRETER = $(or $(LATEST_PYTHON),$(error $(NO_PYTHON)))
+.venv-latest/installed .venv-bench-latest/installed .venv-bench-oldest/installed: \
+	INTERPRETER = $(or $(LATEST_PYTHON),$(error $(NO_PYTHON)))
 .venv-latest/installed: EXTRA = test
 .venv-bench-latest/installed .venv-bench-oldest/installed: EXTRA = bench
 .venv-gpu/installed: EXTRA = gpu-check
