@@ -30,16 +30,24 @@ def by_densor(flow, x):
     return -jnp.mean(flow.log_prob(x))
 
 
-def by_diffrax(flow, x, adaptive=False):
+def with_trace_of_jacobian(t, y, field):
+    """Return one point's velocity and its divergence, which is computed in the usual way, by forward mode."""
+    jacobian, velocity = jax.jacfwd(lambda x: (field(t, x),) * 2, has_aux=True)(y[0])
+    return velocity, jnp.trace(jacobian)
+
+
+def with_densors_laplacian(t, y, field):
+    """Return the same from densor's formula for this network, so that the two libraries differ only in the solver."""
+    gradient, laplacian = field.potential.gradient_and_laplacian(t, y[0])
+    return -gradient, -laplacian
+
+
+def by_diffrax(flow, x, point=with_trace_of_jacobian, adaptive=False):
     """Return the same loss from Diffrax, with a checkpoint for every step so that no step is computed twice.
 
     With fixed steps the batch is one solve. With adaptive steps each point has its own, as it does in densor.
     """
     import diffrax
-
-    def point(t, y, field):
-        jacobian, velocity = jax.jacfwd(lambda x: (field(t, x),) * 2, has_aux=True)(y[0])
-        return velocity, jnp.trace(jacobian)
 
     def solve(field, x, dt0, steps, **options):
         problem = diffrax.ODETerm(field), diffrax.Tsit5(), 1, 0, dt0, (x, jnp.zeros(x.shape[:-1])), flow.field
@@ -68,18 +76,24 @@ def _first_call(loss):
 
 
 def against_diffrax():
-    header("gradient", "densor", "Diffrax", "speed-up", "difference")
-    for name, dim, peer, options in [
-        ("2 dimensions", 2, by_diffrax, FIXED),
-        ("32 dimensions", 32, by_diffrax, FIXED),
-        ("2 dimensions, adaptive steps", 2, functools.partial(by_diffrax, adaptive=True), {}),
+    header("gradient", "densor", "Diffrax", "speed-up", "Diffrax with densor's Laplacian", "speed-up", "difference")
+    points = with_trace_of_jacobian, with_densors_laplacian
+
+    def beside_peers(ours, *peers):
+        return duration(ours), *(cell for theirs in peers for cell in (duration(theirs), ratio(theirs / ours)))
+
+    for name, dim, adaptive in [
+        ("2 dimensions", 2, False),
+        ("32 dimensions", 32, False),
+        ("2 dimensions, adaptive steps", 2, True),
     ]:
-        calls = [_gradient(loss, dim, **options) for loss in (by_densor, peer)]
-        ours, theirs = best_times(calls)
-        gradients = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(call())]) for call in calls]
-        row(name, duration(ours), duration(theirs), ratio(theirs / ours), f"{error(*gradients):.0e}")
-    ours, theirs = (in_new_process(_first_call, loss) for loss in (by_densor, by_diffrax))
-    row("first call, 2 dimensions", duration(ours), duration(theirs), ratio(theirs / ours), "")
+        losses = by_densor, *(functools.partial(by_diffrax, point=point, adaptive=adaptive) for point in points)
+        calls = [_gradient(loss, dim, **({} if adaptive else FIXED)) for loss in losses]
+        times = best_times(calls)
+        ours, *peers = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(call())]) for call in calls)
+        row(name, *beside_peers(*times), f"{max(error(ours, theirs) for theirs in peers):.0e}")
+    losses = by_densor, *(functools.partial(by_diffrax, point=point) for point in points)
+    row("first call, 2 dimensions", *beside_peers(*(in_new_process(_first_call, loss) for loss in losses)), "")
 
 
 def eight_gaussians(seed, count):

@@ -77,12 +77,10 @@ def measure(sampler, name):
         metrics = [metric for metric in metrics if metric != "dense"]
     candidates = {metric: getattr(samplers, sampler)(posterior, data, metric) for metric in metrics}
     first = {metric: _run(sample, next(seeds)) for metric, sample in candidates.items()}
-    best = max(metrics, key=lambda metric: _per_gradient([first[metric]]))
-    if sampler != "nutpie":
-        # A gradient costs about as much with every metric, so a metric that needs four times as many cannot win.
-        close = [metric for metric in metrics if 4 * _per_gradient([first[metric]]) >= _per_gradient([first[best]])]
-        if len(close) > 1:
-            best = max(close, key=lambda metric: _per_second(_repeat(candidates[metric], seeds, PILOT_SECONDS)))
+    if sampler == "nutpie" or len(metrics) == 1:  # nutpie is compared by its gradients, and not by its time.
+        best = max(metrics, key=lambda metric: _per_gradient([first[metric]]))
+    else:
+        best = max(metrics, key=lambda metric: _per_second(_repeat(candidates[metric], seeds, PILOT_SECONDS)))
     runs = _repeat(candidates[best], seeds, SECONDS)
     first_call = min(run.seconds for run in first.values())
     return Measurement(best, first_call, _per_second(runs), _per_gradient(runs), runs[-1].draws)
