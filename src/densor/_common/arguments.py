@@ -37,7 +37,9 @@ def as_array(name: str, value: object) -> Array | np.ndarray:
         raise TypeError(f"`{name}` is a masked array. Say what the masked entries hold, with `.filled(value)`.")
     try:
         array = np.asarray(value)
-        if array.dtype == object:  # A DataFrame with nullable or mixed columns gives Python numbers.
+        # A DataFrame with nullable or mixed columns gives an object array of Python numbers. Converting those numbers
+        # again lets NumPy find a numeric dtype for them.
+        if array.dtype == object:
             array = np.asarray(array.tolist())
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)

@@ -22,7 +22,11 @@ class SamplingError(DensorError):
 
 
 class ParallelError(DensorError):
-    """A parallel function was called inside another, or its arguments or results cannot be split among the devices."""
+    """`Parallel` or `fit` could not divide its work among the devices.
+
+    For example, one of them was called inside another, an argument cannot be split among the devices, or the devices'
+    results cannot be combined.
+    """
 
 
 class TrainingError(DensorError):
@@ -45,7 +49,10 @@ class TrainingError(DensorError):
 
     @property
     def state(self) -> Any:
-        """The `state` of `fit` as it was after the last successful step, or None if there is no `result`."""
+        """The `state` argument of `fit` as the last successful step left it, or None if there is no `result`.
+
+        It holds the values that the loss function updates itself, such as batch statistics.
+        """
         return getattr(self.result, "state", None)
 
 

@@ -221,9 +221,10 @@ _call_host_p.def_abstract_eval(lambda *_, function: ShapedArray((), np.dtype(boo
 def call_host(function: Callable[..., None], *operands: ArrayLike) -> Array:
     """Call the Python `function` on NumPy copies of `operands`, from each device that runs this code, and return False.
 
-    Use this only inside a lowering rule. The caller must use the result, or XLA removes the call as dead code. It
-    replaces `jax.pure_callback`, which would log a traceback even for an error that the user goes on to catch, and
-    would copy the operands to a device that may itself be blocked in a callback.
+    Use this only inside a lowering rule. The caller must use the result, or XLA removes the call as dead code.
+
+    `jax.pure_callback` would not do here. It logs a traceback even for an error that the user goes on to catch, and it
+    copies the operands to a device that may itself be blocked in a callback.
     """
     return _call_host_p.bind(*operands, function=function)
 

@@ -36,14 +36,14 @@ from jax.sharding import Sharding
 
 from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
-# A template runs on one device, so it leaves out the primitives that only place an array.
+# A template runs on one device, so it leaves out the primitives that only say which devices hold an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
 # The template's body computes these primitives itself, because that is cheaper than reading a stored result. The setup
 # also computes them, for the hoisted steps that need their results.
 _RECOMPUTED = frozenset({"broadcast_in_dim", "iota"})
 # An operation on constants is not hoisted if its result is larger than its operands and has more than this many
-# elements. Hoisting would store that result, whereas XLA may be able to fuse it into a reduction. The limit, 32 MB in
-# float64, was chosen by hand as harmless to store.
+# elements. Hoisting would store that result, whereas XLA may be able to fuse it into a reduction. The limit was chosen
+# by hand. It amounts to 32 MB in float64, which is little enough to store.
 _LARGEST_EXPANSION = 1 << 22
 # XLA and LLVM turn a power with one of these exponents into products or a square root, which is far cheaper.
 _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
@@ -99,7 +99,11 @@ class Step:
 
 
 class Constants(NamedTuple):
-    """The data of a template. Host scalars are packed into one vector per dtype, as each argument slows a call."""
+    """The data of a template.
+
+    Every extra argument makes a call of compiled code slower, so the scalars that are on the host are packed into one
+    vector for each dtype.
+    """
 
     arrays: list[Any]  # JAX or NumPy arrays
     scalars: list[np.ndarray]
@@ -196,8 +200,8 @@ def has_hidden_rules(jaxpr: Jaxpr) -> bool:
 def _has_jax_rule(eqn: JaxprEqn) -> bool:
     """Return whether `eqn` calls one of JAX's own functions that has a custom derivative, such as `logaddexp`.
 
-    Such a function is recognised by being defined in the same source file of JAX as its rule. Two files are excluded,
-    because their functions and rules are only wrappers around the user's code.
+    Such a function is recognised by being defined in the same source file of JAX as its rule. JAX's `solves.py` and
+    `custom_derivatives.py` are excluded, because their functions and rules are only wrappers around the user's code.
     """
     if eqn.primitive.name != "custom_jvp_call":
         return False

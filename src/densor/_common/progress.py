@@ -1,4 +1,7 @@
-"""Support for long loops on the host: a progress bar, and handlers that delay Ctrl-C and SIGTERM until a safe point."""
+"""Support for long loops on the host: a progress bar, and handlers that delay Ctrl-C and SIGTERM until a safe point.
+
+A safe point is a place between two iterations where the loop can stop without losing its results so far.
+"""
 
 import contextlib
 import os
@@ -17,14 +20,15 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 # How long a loop is given, after SIGTERM, to reach a safe point before it is interrupted. Kubernetes and Slurm send
-# SIGKILL after 30 s by default, and Docker after 10 s, so this leaves time to save.
+# SIGKILL after 30 s by default, and Docker after 10 s, so this leaves time to save a checkpoint.
 _GRACE_SECONDS = 5.0
 
 
 def progress_bar(progress: bool | None, name: str, total: int, unit: str, done: int = 0) -> "tqdm":
     """Return a tqdm bar that starts at `done` out of `total`, or a disabled one if no progress is to be shown.
 
-    With `progress=None` the bar shows only in a terminal or a notebook, and only in the first process.
+    With `progress=None` the bar shows only in a terminal or a notebook. If JAX runs in several processes, only process
+    0 then shows it.
     """
     check_choice("progress", progress, (None, True, False))
     if progress is None:
@@ -112,4 +116,6 @@ def _terminate() -> None:
     """End the process as an unhandled SIGTERM would."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-    raise SystemExit(128 + signal.SIGTERM)  # Linux ignores an unhandled SIGTERM in a container's process 1.
+    # Linux ignores an unhandled SIGTERM in process 1 of a container, so that process is still running here. It exits
+    # with the status that a shell reports for a process that SIGTERM has ended.
+    raise SystemExit(128 + signal.SIGTERM)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-# Any nest of containers that JAX can flatten. Python's types cannot describe one, so this name only tells the reader.
+# A pytree is any nest of containers that JAX can flatten. Python's types cannot describe one, so this alias serves
+# only as documentation, and a type checker accepts any value for it.
 PyTree: TypeAlias = Any
 
 
@@ -84,7 +85,10 @@ class _StaticLeaf:
 
 @dataclasses.dataclass(frozen=True)
 class StaticPart:
-    """The hashable remainder of a pytree: its structure and its static leaves, with None for each other leaf."""
+    """The hashable part of a pytree, which is its structure and its static leaves.
+
+    `leaves` has an entry for every leaf of the pytree. The entry is None for a leaf that is not static.
+    """
 
     structure: PyTreeDef
     leaves: tuple[_StaticLeaf | None, ...]
@@ -93,7 +97,8 @@ class StaticPart:
     def is_mutable(self) -> bool:
         """Whether a static leaf is unhashable, or is an ordinary object that compares by identity and is not callable.
 
-        Such a leaf can change in place and still compare equal, so a trace cached under this key could be stale.
+        Such a leaf can change in place and still compare equal. A cache that uses this `StaticPart` as its key could
+        then return a trace that was made before the change.
         """
         return any(x.is_mutable for x in self.leaves if x)
 
@@ -136,7 +141,8 @@ def partition(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> Par
 def numbers_as_arrays(tree: PyTree, kinds: tuple[type, ...] = (float, complex)) -> PyTree:
     """Convert the Python numbers of the given `kinds` in `tree` to weakly typed arrays.
 
-    Numbers inside an `equinox.Module` are left alone, because there they are settings and not parameters.
+    Numbers inside an `equinox.Module` are left alone. By Equinox's convention they are fixed settings, such as a
+    dropout rate, and as arrays they would be traced and trained like the module's parameters.
     """
     # If nobody has imported Equinox, `tree` holds no `equinox.Module`. The empty tuple then matches no instance.
     equinox_module = getattr(sys.modules.get("equinox"), "Module", ())

@@ -300,7 +300,7 @@ def _report(check: _Check, collector: Collector | None, warning_prefix: str, lea
 
 
 def _passed_unless(failed: Array, fail: Callable[..., Array], *operands: Array) -> Array:
-    """Return True, or if `failed` is true, the result of `fail(*operands)`."""
+    """Return True if `failed` is false. Otherwise return `fail(*operands)`, which reports the failure."""
     return lax.cond(failed, fail, lambda *_: jnp.array(True), *operands)
 
 
