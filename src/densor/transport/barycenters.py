@@ -112,7 +112,11 @@ def barycenter(
 
 @jax.jit
 def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State, Failures]:
-    """Return the problem, the first state, and the failures of traced arguments. Any failure makes epsilon NaN."""
+    """Return the problem, the first state, and flags that say which arguments are invalid.
+
+    Traced arguments could not be checked before this point. If any argument is invalid, the problem's epsilon is NaN,
+    and so the result is NaN too.
+    """
     dtype = float_dtype(*(grid.density for grid in grids))
     densities = jnp.stack([normalised(grid.density, dtype) for grid in grids])
     weights = normalised(weights, dtype)
@@ -154,8 +158,8 @@ def _step(problem: _Problem, state: _State) -> _State:
     best_g = epsilon * (log_mean[None] - log_columns)
     g = over_relax(state.g, best_g, control.omega, epsilon)
     log_density = state.log_d + log_mean
-    # `d` takes a symmetric Sinkhorn step towards `d * K(d) = barycentre`, where K multiplies by the matrix
-    # `exp(-|x - y|^2 / epsilon)`.
+    # `d` must solve `d * K(d) = barycentre`, where K multiplies by the matrix `exp(-|x - y|^2 / epsilon)`. As in a
+    # symmetric Sinkhorn step, the new `d` is the geometric mean of the old `d` and `barycentre / K(d)`.
     log_blurred_d = apply_log_kernel(state.log_d)
     log_d = state.log_d + (log_mean - log_blurred_d) / 2
     best_f = -epsilon * apply_log_kernel(state.log_d[None] + g / epsilon)

@@ -38,9 +38,10 @@ from densor.transport.solver import State, are_equal, as_constants, initial_stat
 # The three problems always come in this order. Their names label the progress bars and the warnings.
 _NAMES = _NAME_AB, _NAME_AA, _NAME_BB = "divergence (a to b)", "divergence (a to a)", "divergence (b to b)"
 
-# Measures count as close if `r = bound / (mass * epsilon)` is under this value. The marginal error at `p` and `q` is
-# about `sqrt(r)`, and the target error is `tol * sqrt(r / _CLOSE_FRACTION)`. At the default `tol`, the solve from `a`
-# to `b` must therefore divide its initial error by about 100.
+# Let `r` be the lower bound on the divergence, divided by epsilon and by the mean mass of the two symmetric plans.
+# Measures count as close if `r` is under this value. The marginal error at `p` and `q` is about `sqrt(r)`, and the
+# target error is `tol * sqrt(r / _CLOSE_FRACTION)`. At the default `tol`, the solve from `a` to `b` must therefore
+# divide its initial error by about 100.
 _CLOSE_FRACTION = 1e-2
 
 
@@ -106,7 +107,11 @@ def _solve_three(problem: Problem, limits: Limits, progress: bool | None) -> tup
 
 @jax.jit
 def _retargeted_controls(problem: Problem, state_aa: State, state_bb: State) -> tuple[Control, Control]:
-    """Return the controls of the two symmetric solves, with the target error that their current lower bound needs."""
+    """Return the controls of the two symmetric solves, each with a new target error.
+
+    The solves' current potentials give a lower bound on the divergence. The target is `tol`, or less if that bound
+    shows that the measures are close (see `_CLOSE_FRACTION`).
+    """
     _, aa, bb = _three_problems(problem)
     p, q = solution_of(aa, state_aa).f, solution_of(bb, state_bb).f
     mass = 1.0 if problem.rho is None else (problem.marginal(p).sum() + problem.transposed.marginal(q).sum()) / 2

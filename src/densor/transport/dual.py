@@ -136,9 +136,10 @@ class Solution(NamedTuple):
 def as_problem(a: Measure, b: Measure, epsilon: float | Array, rho: float | Array | None) -> tuple[Problem, Failures]:
     """Check the user's arguments and build their problem.
 
-    An invalid concrete argument raises an error. An invalid traced argument is recorded in the returned failures, and
-    makes the problem's epsilon and weights NaN. So do masses that would underflow. The failures also say whether
-    rounding will hide the cost, but that causes no NaN.
+    An invalid concrete argument raises an error. A traced argument cannot be checked in that way, so the second result
+    holds flags that say what is wrong. If an argument is invalid, or if the masses of an unbalanced problem would
+    underflow, a flag is set and the problem's epsilon and weights are NaN. One more flag says whether epsilon is so
+    large that rounding will make the cost inaccurate, but that flag causes no NaN.
     """
     for name, measure in (("a", a), ("b", b)):
         if not isinstance(measure, Cloud | Grid):
@@ -215,9 +216,9 @@ def _make_side(measure: Measure, centre: Array, weights: Array, epsilon: Array) 
 def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Points:
     """Clip the coordinates of each point of weight 0, so that its potential is finite and it adds 0 to sums, not NaN.
 
-    A coordinate that is NaN counts as infinite. In float32 the limit is 5e7 times `sqrt(epsilon)`. That far out,
-    neighbouring floats are more than `sqrt(epsilon)` apart, so no useful position is clipped. Yet the fourth power of
-    5e7, which second derivatives need, is finite.
+    A coordinate that is NaN counts as infinite. In float32, coordinates are clipped at 5e7 times `sqrt(epsilon)`. That
+    far out, neighbouring floats are more than `sqrt(epsilon)` apart, so no useful position is clipped. Second
+    derivatives need the fourth power of a distance in units of `sqrt(epsilon)`, and that of 5e7 is still finite.
     """
     largest = float(jnp.finfo(epsilon.dtype).max)
     limit = jnp.minimum(largest**0.2 * jnp.sqrt(lax.stop_gradient(epsilon)), largest**0.4)

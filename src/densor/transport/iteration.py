@@ -1,4 +1,4 @@
-"""The loop of a Sinkhorn-type iteration and the scalars that steer it, for all three algorithms of this package.
+"""The loop that `sinkhorn`, `divergence` and `barycenter` share, and the scalars that steer it.
 
 An algorithm supplies a pure `step` function and a state that holds a `Control`. The control decides three things.
 
@@ -82,7 +82,7 @@ class Control(NamedTuple):
     """The scalars that steer the annealing, the over-relaxation and the stopping of one solve."""
 
     limits: Limits
-    target_error: Array  # The error to stop at: `tol`, or less if `divergence` finds its measures to be close.
+    target_error: Array  # The error to stop at. It is `tol`, but `divergence` lowers it for nearly equal measures.
     resolution: Array  # The smallest error that can be told apart from rounding.
     log_epsilon_ratio: Array  # The log of the ratio of the first epsilon to the final one.
     annealing_iterations: Array  # The number of iterations that run above the final epsilon.
@@ -122,7 +122,10 @@ class Control(NamedTuple):
         return epsilon * jnp.exp(self.log_epsilon_ratio * remaining / total)
 
     def updated(self, error: Array, exponent_size: Array) -> Self:
-        """Return the control after one more iteration, given that iteration's results from `marginal_error`."""
+        """Return the control after one more iteration.
+
+        `error` and `exponent_size` are the two results of `marginal_error`, each summed over the marginals.
+        """
         since_annealing = self.iteration - self.annealing_iterations
         # Rounded updates can reach an exact fixed point, where the computed error is 0 although the true error is not.
         # The error is therefore raised to at least the resolution.
@@ -176,8 +179,10 @@ def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) 
 
     `best` is the plain Sinkhorn update of `potential`, and `weights` is the marginal that is wanted. The plan's actual
     marginal is `weights * exp((potential - best) / scale)`, so the error needs no further sum over the pairs of points.
-    `scale` is epsilon, times `Problem.damping` if the problem is unbalanced. The size of the exponents determines their
-    rounding error, and so the resolution.
+    `scale` is epsilon, times `Problem.damping` if the problem is unbalanced.
+
+    The rounding error of an exponent is proportional to its size, and becomes a relative error in the marginal.
+    `Control.updated` therefore estimates the resolution from the second result.
     """
     return _marginal_error(weights.ravel(), potential.ravel(), best.ravel(), 1 / scale)
 
@@ -188,8 +193,8 @@ def over_relax(old: Array, best: Array, omega: Array, scale: Array) -> Array:
     The overshoot is the fraction `omega - 1` of the change `best - old` if that change is small compared with `scale`,
     which means the same as in `marginal_error`. A large change overshoots by a smaller fraction. Thibault, Chizat,
     Dossal and Papadakis (2017) limit omega so that the dual objective rises. The formula here does so for each element
-    separately. In units of `scale`, it keeps the overshoot of a change of size `d` below `log(1 + d)`, where the dual
-    objective is still above its old value.
+    separately. If an element changes by `d * scale`, it overshoots by less than `log(1 + |d|) * scale`. Any overshoot
+    that small leaves the dual objective higher than it was at `old`.
     """
     change = best - old
     return best + (omega - 1) * change / (1 + jnp.abs(change) / (2 * scale))
@@ -204,7 +209,8 @@ def _tuned_omega(omega: Array, rate: Array) -> Array:
     plain_rate = jnp.minimum((rate + omega - 1) ** 2 / (rate * omega**2), 1)
     optimal = 2 / (1 + jnp.sqrt(1 - plain_rate))
     # At or above the optimal omega, either the rate is omega - 1 or the error oscillates. The rate then says nothing
-    # about the plain rate, so omega is lowered a little instead. The power 0.75 leaves a margin above omega - 1.
+    # about the plain rate, so omega is lowered a little instead. A measured rate is inexact, so it is used only if it
+    # exceeds `(omega - 1) ** 0.75`, which is somewhat more than omega - 1.
     informative = (rate > (omega - 1) ** 0.75) & (rate < 1)
     return jnp.where(informative, jnp.minimum(optimal, jnp.minimum(1 + omega / 2, MAX_OMEGA)), 1 + 0.97 * (omega - 1))
 
@@ -231,7 +237,11 @@ def run(step: Step[Problem, State], problem: Problem, state: State, name: str, p
 
 
 def repeat(advance: Callable[[States], States], problem: object, states: States) -> States:
-    """Apply `advance` to several states until none of them needs another iteration. `advance` may call `run`."""
+    """Apply `advance` to several states until none of them needs another iteration.
+
+    `problem` stands for the arrays that `advance` closes over. If it or any state is traced, the loop is compiled.
+    Otherwise the loop runs in Python, so that a `run` inside `advance` can still show its progress bar.
+    """
     if any(map(is_traced, jax.tree.leaves((problem, states)))):
         return while_loop(_any_running, advance, states, problem)
     while _any_running(states):

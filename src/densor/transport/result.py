@@ -25,8 +25,8 @@ class Transport:
         f, g: The dual potentials, with the shapes of the weights of `a` and of `b`. If the problem is balanced, the
             two have the same weighted mean.
         plan: The transport plan, which can be applied without forming its matrix.
-        converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite. For close
-            measures, `divergence` asks for less than `tol`.
+        converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite. If the two
+            measures are nearly equal, the solves of `divergence` aim at an error below `tol`.
         iterations: The number of iterations that ran, including the first few, which used a larger epsilon.
         marginal_error: A bound on the L1 error of the plan's two marginals together, relative to the plan's mass.
     """

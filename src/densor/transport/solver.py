@@ -8,9 +8,11 @@ smooth and concave, so the steps converge to its maximum. Working with the poten
 avoids underflow when epsilon is small.
 
 Besides the annealing and over-relaxation of `iteration.py`, two cases have a faster update of their own: equal measures
-(`_symmetric_update`) and unbalanced problems (`_optimal_translation`). Measures count as equal if they are the same
-after centring, so in a balanced problem one may be a shifted copy of the other. The steps are cut off from
-differentiation, and `derivatives.py` differentiates their solution afterwards.
+(`_symmetric_update`) and unbalanced problems (`_optimal_translation`), which are those that have a `rho`. The measures
+are compared after `dual.py` has centred them. In a balanced problem it moves each measure's own centre of mass to the
+origin, so a shifted copy of a measure can count as equal to it.
+
+The inputs of the steps go through `stop_gradient`, and `derivatives.py` differentiates their solution afterwards.
 """
 
 from typing import NamedTuple
@@ -78,7 +80,7 @@ class State(NamedTuple):
 
 
 def as_constants(problem: Problem) -> Problem:
-    """Return the problem as the steps take it: cut off from differentiation, and with its log-weights stored."""
+    """Prepare a problem for the steps: stop its gradients, and store the logs of its weights for all steps to reuse."""
     problem = lax.stop_gradient(problem)
     a, b = (side._replace(stored_log_weights=_jitted_safe_log(side.weights)) for side in (problem.a, problem.b))
     return problem._replace(a=a, b=b)
@@ -106,7 +108,8 @@ def step(problem: Problem, state: State) -> State:
     assert g is not None
     problem = problem._replace(epsilon=control.annealed(problem.epsilon))
     scale = problem.epsilon * problem.damping
-    # Equal measures take the symmetric update. It is much faster for them, and it makes their divergence exactly 0.
+    # Equal measures take the symmetric update, which converges much faster for them. It also means that the three
+    # solves of `divergence` take the same steps, so that the divergence between equal measures is exactly 0.
     f = jnp.where(equal, _symmetric_update(problem, state), over_relax(f, best_f, control.omega, scale))
     if problem.rho is not None:
         shift = jnp.where(equal, 0, _optimal_translation(problem, f, g))
@@ -133,10 +136,14 @@ def _symmetric_update(problem: Problem, state: State) -> Array:
     """Return a weighted average of `f` and its c-transform, for a problem from a measure to itself.
 
     The averaging is from Feydy et al., "Interpolating between optimal transport and MMD" (2019). The weight `w` of `f`
-    follows from the Jacobian of the c-transform, whose eigenvalues lie in [-damping, 0]. Averaging turns an eigenvalue
-    `e` into `w + (1 - w) * e`. In iteration 0, `f` and `best_f` are both still 0, so `w` has no effect. In iteration 1,
-    `w` maps -damping to 0, because most of the error is along eigenvectors at that end. After that, `w` centres the
-    interval on 0, within [-1/3, 1/3], so that near the solution each iteration divides the error by at least 3.
+    follows from the Jacobian of the c-transform. Its eigenvalues lie in [-damping, 0], where `damping` is 1 in a
+    balanced problem and `rho / (rho + epsilon)` otherwise. Near the solution, one update multiplies the error along an
+    eigenvector with eigenvalue `e` by the factor `w + (1 - w) * e`.
+
+    - In iteration 0, `f` and `best_f` are both still 0, so `w` has no effect.
+    - In iteration 1, most of the error is along eigenvectors with `e` near -damping, so `w` makes their factor 0.
+    - After that, `w` makes the factors at the two ends of the interval equal and opposite. Every factor then lies in
+      [-1/3, 1/3], so each iteration divides the error by at least 3.
     """
     w = problem.damping / (problem.damping + jnp.where(state.control.iteration > 1, 2, 1).astype(state.f.dtype))
     return state.best_f + w * (state.f - state.best_f)
@@ -156,7 +163,11 @@ def _optimal_translation(problem: Problem, f: Array, g: Array) -> Array:
 
 
 def _error_on_a(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
-    """Return both results of `marginal_error` for the marginal on `a`, with the wanted marginal scaled to mass 1."""
+    """Return the L1 error of the plan's marginal on `a`, and the size of the exponents (see `marginal_error`).
+
+    At the solution, that marginal is `a` if the problem is balanced, and `a * exp(-f / rho)` otherwise. The error is
+    measured against this wanted marginal, and is relative to its mass.
+    """
     a, rho = problem.a, problem.rho
     wanted = a.weights if rho is None else jax.nn.softmax(a.log_weights - f / rho, axis=None)
     return marginal_error(wanted, f, best_f, problem.epsilon * problem.damping)
@@ -168,8 +179,8 @@ def solution_of(problem: Problem, state: State) -> Solution:
     f = state.best_f
     g = state.f if state.g is None else state.g
     if f.shape == g.shape:
-        # Equal measures must get equal potentials. This weighted mean of `f` and `g` has the same dual objective as
-        # they do, to first order in their difference.
+        # Equal measures must get equal potentials, so both are replaced by a weighted mean of `f` and `g`. With these
+        # weights, the replacement leaves `value` below unchanged to first order in `g - f`.
         mean = f + problem.damping / (1 + problem.damping) * (g - f)
         f, g = jnp.where(state.sides_are_equal, mean, f), jnp.where(state.sides_are_equal, mean, g)
     value = problem.marginal_terms(f, g)
