@@ -50,11 +50,13 @@ _scalar, _isotropic, _diagonal, _full = (define(_SOURCE, name) for name in ("sca
 
 # The CPU back end puts this many points in each tile of a logsumexp.
 _TILE_SIZE = 32
-# The next two limits were chosen by hand. They trade the time of a sort against the tiles that it lets a kernel skip.
-# In more dimensions than this, the tiles' bounding boxes overlap whatever the order of the points.
+# Sorting the points takes time, and pays only if the kernel can then skip enough tiles. The next two limits, which
+# were chosen by hand, decide when to sort. In more dimensions than this, the tiles' bounding boxes overlap whatever
+# the order of the points.
 MAX_SORTED_DIMENSIONS = 4
-# An operator sums over the pairs of points only once, so it sorts only if both clouds have at least this many points.
-# The sum then takes far longer than the sorts.
+# `softmin` and `mixture_log_prob` use a sorted order for only one sum over the pairs of points, whereas a transport
+# solve uses it for many. So they sort only if both clouds have at least this many points, when that one sum takes far
+# longer than the sorts.
 _MIN_SORTED_POINTS = 30_000
 
 
@@ -62,7 +64,7 @@ def softmin(x: ArrayLike, y: ArrayLike, log_w: ArrayLike, epsilon: float | Array
     """Return `-epsilon * log(sum_j exp(log_w[j] - |x[i] - y[j]|^2 / epsilon))` for each `i`.
 
     Args:
-        x, y: Points, of shapes (N, D) and (M, D), or vectors in one dimension.
+        x, y: Points, of shapes (N, D) and (M, D). If D is 1, the shapes may also be (N,) and (M,).
         log_w: The log of a weight for each point of `y`. An entry of -inf leaves its point out.
         epsilon: The temperature, in units of squared length. As it tends to 0, the result tends to the squared
             distance to the nearest point of `y`.

@@ -65,7 +65,8 @@ def add_legend(ax: Axes) -> None:
 def add_legend_below(ax: Axes, handles: list[Artist]) -> None:
     """Add a legend under the axes, where it cannot hide the picture.
 
-    Its offset is in points, so it stays below the ticks and the x label at any size of figure.
+    Its distance from the axes is in typographic points, as font sizes are, so it stays below the ticks and the x label
+    at any size of figure.
     """
     from matplotlib.transforms import offset_copy
 

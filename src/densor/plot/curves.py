@@ -16,10 +16,11 @@ from densor.train import FitResult
 _MAX_STEP_MARKERS = 200  # With more points than this, the dots would merge into a thick line.
 _MAX_LOSS_MARKERS = 50
 # Losses get a log scale if the largest is over this many times the smallest, which a linear scale would flatten.
-# If some are not positive, magnitudes are compared with their median instead, and the scale is "symlog".
+# A log scale cannot show a loss of 0 or less. If there is one, the scale is "symlog" when the largest absolute value is
+# over this many times the median absolute value.
 _WIDE_RANGE = 30
 _MAX_SUGGESTED_NAMES = 8
-# None of these can be mistaken for `FAILURE_COLOUR`, which marks a divergence.
+# None of these can be mistaken for `FAILURE_COLOUR`, which marks the draws whose MCMC transition diverged.
 _CHAIN_COLOURS = ("tab:blue", "tab:olive", "tab:green", "tab:purple", "tab:cyan", "tab:gray")
 
 
@@ -110,7 +111,8 @@ def _mark_skipped(ax: Axes, result: FitResult, label: str | None) -> None:
 
 def _set_loss_scale(ax: Axes) -> None:
     """Choose the y scale from all the curves on `ax`, so that a log scale hides no negative loss of another run."""
-    # The test of the transform leaves out the ticks of skipped steps, whose y is a fraction of the axes' height.
+    # Only the lines in data coordinates are losses. The ticks of skipped steps are a line too, but their y is a
+    # fraction of the axes' height.
     values = np.concatenate([line.get_ydata() for line in ax.lines if line.get_transform() is ax.transData])
     if not len(values := values[np.isfinite(values)]):
         return
@@ -151,7 +153,10 @@ def chains(result: Samples, name: str | None = None, *, ax: Axes | None = None) 
 
 
 def _select_values(result: Samples, name: object) -> tuple[str, np.ndarray]:
-    """Return the name to plot, and its values by chain and draw. A parameter wins over a statistic of that name."""
+    """Return the name to plot, and its values in an array of shape (chains, draws).
+
+    If `name` is both a row of the summary and a key of `result.stats`, the row is used.
+    """
     names = column_names(result._space)
     name = names[0] if name is None else name
     if not isinstance(name, str):

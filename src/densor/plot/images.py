@@ -17,7 +17,7 @@ from densor.plot.canvas import FAILURE_COLOUR, Artist, Axes, ScalarMappable
 from densor.transport import Grid
 
 # These numbers were chosen by hand, so that a picture is easy to read and quick to draw.
-_NUM_DRAWS = 512  # The default limits of the axes are found from this many draws of the flow.
+_NUM_DRAWS = 512  # The default limits of the axes are found from this many random samples of the flow.
 _NUM_ARROWS = 17  # This many arrows fit along the longer side.
 _MAX_ASPECT = 4  # If one axis's range is over this many times the other's, each axis gets its own scale.
 _NUM_SLICES = 6
@@ -43,9 +43,10 @@ def flow(
         flow: A `CNF` with `dim=2`. The density that is drawn is the one at t = 1, which models the data. It is always
             computed with `divergence="exact"`.
         t: The time of the vector field, from 0 to 1. The arrows show relative speeds, and have no absolute scale.
-        limits: `(low, high)` for both axes, or one such pair for each. By default they enclose the flow's draws.
+        limits: `(low, high)` for both axes, or one such pair for each. By default they enclose nearly all of a random
+            sample from the flow.
         resolution: The number of cells along each side.
-        condition: One condition, for a flow that takes one.
+        condition: For a conditional flow, the value to condition on. It must be a single value, and not a batch.
         ax: The axes to draw on. By default, those of a new figure.
     """
     canvas.check_axes(ax)
@@ -77,14 +78,15 @@ def _as_box(limits: object) -> np.ndarray:
 
 
 def _box_of_draws(flow: CNF, condition: PyTree) -> np.ndarray:
-    """Return limits that enclose nearly all of the flow's draws, with a margin."""
+    """Return limits that enclose nearly all of a random sample from the flow, with a margin."""
     draws = np.asarray(
         flow.sample(_NUM_DRAWS, key=jax.random.key(0), condition=_repeat_condition(condition, _NUM_DRAWS)), np.float64
     )
     if not len(draws := draws[np.isfinite(draws).all(1)]):
         raise ValueError("`flow` fails on every draw, so it has no default `limits`. flow.sample says why it fails.")
     low, high = np.quantile(draws, (0.01, 0.99), axis=0)
-    # Half of the range would just reach those quantiles, so 0.7 of it leaves a margin.
+    # The box is centred between the two quantiles. Extending 0.5 times their distance to each side would just reach
+    # them, so the factor 0.7 leaves a margin.
     return (low + high)[:, None] / 2 + 0.7 * _axis_units(high - low)[:, None] * np.array([-1, 1])
 
 
@@ -124,8 +126,9 @@ def _draw_field(ax: Axes, flow: CNF, t: float, condition: PyTree, box: np.ndarra
     velocity = jax.jit(lambda x: flow.velocity(t, x, condition=_repeat_condition(condition, len(x))))
     arrows = np.ma.masked_invalid(np.asarray(velocity(points), np.float64))
     speeds = np.hypot(*(arrows / units).T)
-    # If the fastest point set the scale, a few outliers would shrink the other arrows to dots. So the 95th percentile
-    # of the speeds is drawn 0.9 of the arrows' spacing long, and faster arrows are shortened to that length.
+    # If the fastest point set the scale, a few outliers would shrink the other arrows to dots. So the scale comes from
+    # the 95th percentile of the speeds. An arrow with that speed covers 0.9 of the distance between neighbouring
+    # arrows, and faster arrows are shortened to that length.
     max_speed = (np.quantile(speeds.compressed(), 0.95) if speeds.count() else 0) or 1
     arrows /= np.maximum(speeds / max_speed, 1)[:, None]
     scale = max_speed * _NUM_ARROWS / 0.9
@@ -153,8 +156,8 @@ def slices(
 ) -> Axes:
     """Draw slices of a volume side by side, on one colour scale. -inf is red, inf orange and NaN cyan.
 
-    In each slice the first of the other two axes runs to the right, and the second upwards. The legend counts the
-    values that are not finite in the whole volume, since the slices may miss them.
+    Each slice shows the two axes other than `axis`. The first of them runs to the right, and the second upwards. The
+    legend counts the values that are not finite in the whole volume, since the slices may miss them.
 
     Args:
         volume: A real array with three axes, or a `Grid` that holds one, whose spacing sets the cells' aspect ratio.
@@ -219,7 +222,7 @@ def _as_indices(indices: Any, size: int) -> list[int]:
 
 
 def _colour_scale(shown: np.ndarray, norm: Any, cmap: Any) -> ScalarMappable:
-    """Return the colour scale of all the slices. Unless `norm` has limits, it spans their finite values."""
+    """Return one colour scale for all the slices. Limits that `norm` leaves unset come from their finite values."""
     from matplotlib import cm
 
     colours = cm.ScalarMappable(norm, cmap)
