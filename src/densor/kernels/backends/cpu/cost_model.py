@@ -3,8 +3,10 @@
 The model serves to rank schedules and to size tasks, and does not predict times. Its constants are tuned estimates,
 with no measurements on record. A wrong constant can make a kernel slower, but never incorrect.
 
-An *access* is a `load` node, which may also stand for the store to the output. `vector` is always the vectorised index.
-`schedule.py` defines step, chunk and register block.
+An *access* is a read of an operand or the write of the output, both of which a nest represents by `load` nodes. A
+*nested reduction* is a `reduce` node inside the term, such as the sum in a squared distance, and has a loop of its own.
+`vector` is always the vectorised index. A *step* is one iteration of a loop. `schedule.py` defines chunk and register
+block.
 """
 
 import math
@@ -26,8 +28,9 @@ CACHED_BYTES = 32 << 10  # An array this small stays in the L1 cache, in whateve
 # A table (see `table_index`) holds at most `_MAX_TABLE` vectors, and a nest with over `_MAX_TABLES` loads gets no
 # tables.
 _MAX_TABLE, _MAX_TABLES = 512, 8
-# In a key of `Work`, this pseudo-index marks work that cannot be hoisted out of the innermost loop, whatever indices it
-# depends on, because it is inside a nested reduction that runs at every step.
+# The scheduler assumes that work is hoisted out of the innermost loop unless it depends on that loop's index. That does
+# not hold inside a nested reduction that runs again at every step. `work` marks the cost of such work by adding this
+# dummy index to the set of indices that it depends on.
 EVERY_STEP = Index(-2, 1, "step")
 BYTES_PER_INSTRUCTION = 4  # the memory bandwidth, as the bytes that arrive in the time of one instruction
 LOAD = 0.7  # the cost of a load from the L1 cache
@@ -72,7 +75,7 @@ def traffic(nest: LoopNest) -> float:
 
 
 def is_far(access: Node, index: Index) -> bool:
-    """Return whether an access has a stride of more than a cache line along `index`, and spans more than L1 holds."""
+    """Return whether the stride along `index` exceeds a cache line, in a range of memory too large for the L1 cache."""
     return stride_bytes(access, index) > LINE_BYTES and footprint_bytes(access) > CACHED_BYTES
 
 
@@ -101,11 +104,11 @@ def miss_cost(access: Node, vector: Index, lanes: int, loops: Sequence[Index]) -
 
 
 def table_index(nest: LoopNest, node: Node, vector: Index, loops: Sequence[Index]) -> Index | None:
-    """Return the index of a nested reduction if `node` is a load that should be tabulated over it, or else None.
+    """Decide whether `node` is a load to copy into a table, and return the index that the table runs over, or None.
 
-    To tabulate is to gather the load's vectors once into a contiguous table, as `Emitter.tabulate` does. That pays for
-    a gather that does not depend on the indices `loops`, because each step of those loops would otherwise repeat the
-    gather.
+    A load inside a nested reduction may need a slow gather for each value of that reduction's index. If the load does
+    not depend on the indices `loops`, every step of those loops would repeat the same gathers. So `Emitter.tabulate`
+    does them once, before the loops, and stores the vectors in a contiguous table.
     """
     inner = node.free.difference(nest.indices)
     if node.op != "load" or len(inner) != 1 or vector not in node.free or not node.free.isdisjoint(loops):
@@ -150,8 +153,9 @@ def work(
 
 
 def copies(indices: Iterable[Index], blocks: Mapping[Index, int]) -> int:
-    """Return how many different values a register block holds of an expression that depends on `indices`.
+    """Return how many times a register block must compute an expression that depends on `indices`.
 
-    `blocks` gives the size of the register block along each index.
+    `blocks` gives the size of the register block along each index. For example, a block of 6 along i and 2 along j
+    computes `a(i)` 6 times, and `a(i) * b(j)` 12 times.
     """
     return math.prod(blocks.get(index, 1) for index in indices)

@@ -1,9 +1,13 @@
 """Emitting the factorising shortcut: a matrix product of exponentials, in block floating point.
 
-`separable_terms.py` finds the two *sides*, which are the matrices to multiply. Their exponentials could overflow or
-underflow, so the reduced index is cut into tiles, and each row and column has an integer *shift* for each tile. The
-shift is about the base-2 logarithm of the tile's largest magnitude. A side is *packed*, that is evaluated into a
-buffer, as `factor * exp(exponent) / 2^shift`.
+`separable_terms.py` rewrites a sum of exponentials as the product of two matrices, which it calls the *sides*. Each
+element of a side has the form `factor * exp(exponent)`. The exponentials could overflow or underflow, so the reduced
+index is cut into tiles, and each row and column has an integer *shift* for each tile. The shift is about the base-2
+logarithm of the tile's largest magnitude. To *pack* a side is to evaluate its elements, divide each by 2^shift, and
+store them in a buffer.
+
+A side is packed in *blocks*, each of which is a few rows or columns over the whole reduced index. The *small* side is
+the one with fewer blocks, and is packed in full first. The *large* side is then packed one block at a time.
 
 The *unit* of an output is the maximum, over the tiles, of its row's shift plus its column's shift. Each tile's dot
 product is rescaled to the common scale 2^unit and added to the output's sum. Scaling by a power of two rounds nothing,
@@ -33,11 +37,13 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, unravel
 from densor.runtime.cpu_jit import Stage, task_loop
 
-# Shifts are floats with integer values. Outputs whose shifts are too large in magnitude, on the scale of `_LIMIT`, are
-# marked. There the ordinary loops round an exponent so differently from this code that a function and its derivative
-# would disagree if only one of them took the shortcut.
+# Shifts are floats with integer values. An output is not certified if its shifts are too large in magnitude, on the
+# scale of `_LIMIT`. The ordinary loops add a row's exponent to a column's and round the sum, which this code never
+# does. For exponents that large, that rounding changes the result so much that a function and its derivative would
+# disagree if only one of them took the shortcut.
 _LIMIT = 1 << 14
-_FLOOR = -3 * _LIMIT  # Lower base-2 exponents are clamped up to this, which can only overestimate an element.
+# An exponential that is less than 2^_FLOOR is computed as 2^_FLOOR. That can only overestimate an element's magnitude.
+_FLOOR = -3 * _LIMIT
 _EMPTY = -(1 << 20)  # the shift of a tile that has only zeros
 _INVALID = 1 << 23  # the shift of a tile that has a NaN or a huge element
 # Each block of the large side is multiplied by every block of the small side. If the first `_TRIES` of those products
@@ -51,7 +57,7 @@ def marks_bytes(nest: LoopNest) -> int:
 
 
 def gate(nest: LoopNest, slot: int) -> Gate:
-    """Return the gate that limits the ordinary loops to the outputs that are marked in the buffer `slot`."""
+    """Return the test by which the ordinary loops skip work where no output is marked in the buffer numbered `slot`."""
     size = nest.output.size
     each, some = (load_at(slot, size + 1, expr.BOOL, offset) for offset in (offset_of(nest.output), Affine.of(size)))
     return Gate(each, switch=some)
@@ -60,7 +66,8 @@ def gate(nest: LoopNest, slot: int) -> Gate:
 class FactorisedCodegen:
     """Emits one stage of a factorised reduction, so each stage needs a new instance.
 
-    The buffers are the operands, those numbered `outputs`, the marks, and the packed blocks of the small side.
+    The custom call's buffers are, in order: the operands, the outputs, the marks, and the packed blocks of the small
+    side. `outputs` is the range of the output buffers' numbers.
     """
 
     def __init__(self, nest: LoopNest, plan: Factorisation, cpu: Target, outputs: range) -> None:
@@ -105,7 +112,9 @@ class FactorisedCodegen:
             self._pack(self.large, corner, large)
             failures = builder.variable(builder.const(0))
             with builder.loop(0, count) as turn:
-                # Start in the middle, because the first tries decide whether to give up, and an edge is less typical.
+                # Start with the middle block of the small side, and wrap around. The first `_TRIES` blocks decide
+                # whether to give up on the rest, and blocks in the middle are likely to be more typical than those at
+                # either end.
                 block = (turn + count // 2) % count
                 point = self._corner(corner, self.small, block)
                 small = self._packed_block(batch * count + block)
@@ -136,10 +145,10 @@ class FactorisedCodegen:
         return builder.element(start, step * span, self.dtype)
 
     def _decompose(self, emitter: Emitter, part: Part, point: Point) -> list[Value]:
-        """Return x, m and e such that the part's value is exp(x) m 2^e. If it has no factor, return x alone.
+        """Return x, m and e such that `part.factor * exp(part.exponent)` is exp(x) m 2^e. With no factor, return [x].
 
-        x is -inf where the guard is false or a zero factor makes the value 0. Otherwise it is NaN if the factor is not
-        finite.
+        x is -inf where the condition `part.guard` is false, or where a zero factor makes the value 0. Otherwise it is
+        NaN if the factor is not finite.
         """
         x, factor_parts = emitter.value(part.exponent, point), []
         if part.factor:
@@ -267,7 +276,9 @@ class FactorisedCodegen:
         """Return the output of a sum, and whether it is valid. A sum that surely underflows is a valid 0."""
         info = np.finfo(self.dtype)
         fraction, e = vector_math.split_exponent(abs(total))
-        # `usable` is false if a shift was `_INVALID`, or if the invariant part is NaN or huge.
+        # `plan.invariant` is the part of the term that depends on the row and the column but not on the reduced index,
+        # so it multiplies the finished sum. `usable` is false if that part is NaN or huge, or if a shift was
+        # `_INVALID`.
         value, usable = (fraction + 1).intrinsic("copysign", total), unit < 4 * _LIMIT
         if self.plan.invariant:
             parts = self._decompose(self.emitter, self.plan.invariant, point)

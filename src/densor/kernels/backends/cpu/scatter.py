@@ -1,10 +1,15 @@
 """Scheduling and emitting a scatter on the CPU.
 
-A scatter, such as `h(bins(i)) += x(i)`, has output subscripts that are not simply different indices. Its terms are
-computed a vector at a time, and folded into memory in a fixed order. No two threads ever update the same element, so
-there are no atomics and the result is deterministic. There are two ways to ensure that. The tasks may split an index
-that is by itself a subscript of the output, and so write to different elements. Or each task has a private copy of the
-output, and the copies are merged afterwards.
+In a scatter, such as `h(bins(i)) += x(i)`, the subscripts of the output are not just distinct indices that each span an
+axis. So which terms go to which element may not be known until run time. The terms are computed a vector at a time, and
+folded into memory in a fixed order.
+
+No two threads ever update the same element, so there are no atomics and the result is deterministic. There are two ways
+to ensure that:
+
+- The tasks divide among them an index that spans an axis of the output, as `b` does in `h(b, bins(i)) += x(b, i)`. They
+  then write to different elements.
+- Each task has a private copy of the output, and the copies are merged afterwards.
 """
 
 from contextlib import ExitStack
@@ -111,8 +116,9 @@ class ScatterCodegen:
     def _update(self, emitter: Emitter, base: Value, point: Point, unvisited: Value | None) -> None:
         """Fold one vector of terms into the output at `base`.
 
-        Lanes where the mask `unvisited` is false are left out. Unless the elements are adjacent, the update is done
-        lane by lane, because two lanes may go to the same element.
+        The loop's last vector may overlap the one before it, or reach past the end of the index. The mask `unvisited`
+        is false in those lanes, and they are left out. Unless the elements are adjacent, the update is done lane by
+        lane, because two lanes may go to the same element.
         """
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
         # This is `nest.output` with the type that the buffer has.
