@@ -65,7 +65,11 @@ class CudaDense(Cuda):
 
     @property
     def _partial_states(self) -> list[jax.ShapeDtypeStruct]:
-        """The arrays for a split reduction's accumulators, with a leading axis over the parts. Empty if unsplit."""
+        """The shapes and types of what the kernel writes if several thread blocks split the reduction, or else [].
+
+        Each block then writes its unfinished accumulators. There is one array for each value in an accumulator's state,
+        and its leading axis runs over the parts of the reduction.
+        """
         types = GridCodegen(self.nest, self.plan).state_types if self.plan.splits > 1 else []
         return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
 
@@ -84,10 +88,12 @@ class CudaDense(Cuda):
 
 
 class CudaScatter(Cuda):
-    """The route of a scatter. It is scheduled like a dense nest whose free indices are those in the subscripts.
+    """The route of a scatter.
 
-    The indices that are in no subscript of the output are reduced first, in registers. Each result is then folded into
-    memory atomically.
+    The scheduler is given a nest in which every index that occurs in a subscript of the output counts as free, and the
+    others count as reduced. In `h(bins(i)) += x(i, k)`, for example, the sum over k is accumulated in registers for
+    each i, just as in a dense nest. Each such result is then folded into the output atomically, because different
+    values of i may address the same element.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest) -> None:

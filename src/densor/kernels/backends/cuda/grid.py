@@ -1,8 +1,12 @@
 """Emitting a CUDA kernel, with the loops that are outlined at the top of `schedule.py`.
 
-That file defines box, chunk, step, axis and lane. A *point* gives a value to each of some indices. `GridCodegen` emits
-the whole kernel. It uses `ThreadLoops` for one thread's loops over a chunk, and `OnlineLogSumExp` as the accumulator of
-a logsumexp.
+As in that file, a *box* is one range of consecutive values for each index. A block of threads computes the outputs in
+one box of the free indices, and goes through the reduced indices one box at a time. Such a box of the reduced indices
+is a *chunk*. In one *step*, a thread computes one term for each of its outputs. A *point* gives a value to each of some
+indices.
+
+`GridCodegen` emits the whole kernel. It uses `ThreadLoops` for one thread's loops over a chunk, and `OnlineLogSumExp`
+as the accumulator of a logsumexp.
 """
 
 import functools
@@ -35,7 +39,10 @@ def _register_points(points: Sequence[Point], axis: Axis, base: Value, stride: i
 
 @dataclass
 class ThreadLoops:
-    """Emits one thread's loops over a chunk, as a `reducers.ChunkLoops`. The steps are unrolled in groups."""
+    """Emits one thread's loops over a chunk. Each iteration holds a *group* of several unrolled steps.
+
+    A reducer calls this object with a function that emits the code of one step, as `reducers.ChunkLoops` describes.
+    """
 
     emitter: Emitter
     nest: LoopNest
@@ -91,11 +98,15 @@ class ThreadLoops:
 
 
 class OnlineLogSumExp(LogSumExpReducer):
-    """A logsumexp in one pass, which rescales its sum whenever the shift has to rise.
+    """A logsumexp in one pass over the terms.
 
-    The sum is that of exp(term - shift). The terms of a group of steps stay in registers while their maximum is
-    compared with the shift. So a group needs only one test, and the rescaling is in a branch that is seldom taken. The
-    shift is always finite, so infinite terms need no special case: -inf gets a weight of 0, and +inf a weight of inf.
+    The state is a *shift*, which is a number near the greatest term so far, and the sum of exp(term - shift).
+    Subtracting the shift keeps the exponentials from overflowing. When a term exceeds the shift by more than
+    `RESCALE_MARGIN`, the shift is raised and the sum is rescaled to match.
+
+    The terms of a group of steps stay in registers while their maximum is compared with the shift. So a group needs
+    only one test, and the rescaling is in a branch that is seldom taken. The shift is always finite, so infinite terms
+    need no special case: -inf gets a weight of 0, and +inf a weight of inf.
     """
 
     def start(self) -> State:
@@ -160,14 +171,15 @@ class GridCodegen:
         positions = unravel(self.thread, [axis.threads for axis in plan.threaded])
         self.thread_index = {axis.index: at.to(I64) for axis, at in zip(plan.threaded, positions, strict=True)}
         split, box = unravel(self.block, [plan.splits, count_boxes(plan.free)])
-        # `split` numbers the block's part of the reduction. `unclamped` is where the block's box would start if it were
-        # never moved back from the end of an index.
+        # If several blocks split the reduction, `split` says which part this block takes. `unclamped` is the start of
+        # the block's box along each free index, before `_clamped` moves it to keep the box in range.
         self.split, self.unclamped = split.to(I64), self._corner(plan.free, box)
         # `corner` is the first point of the block's box, and `points` are the outputs of this thread.
         self.corner = {axis.index: self._clamped(axis) for axis in plan.free}
         self.points: list[Point] = [{}]
         for axis in plan.free:
-            # Along the lane, the threads' values are interleaved, so that each access is coalesced.
+            # Along the index `plan.lane`, neighbouring threads take neighbouring values, so that their accesses to
+            # memory are coalesced. Along any other index, each thread takes a run of consecutive values.
             stride, width = (axis.threads, 1) if axis.index == plan.lane else (1, axis.registers)
             base = self.corner[axis.index].base + self.thread_index[axis.index] * width
             self.points = _register_points(self.points, axis, base, stride, axis.registers)
@@ -183,7 +195,8 @@ class GridCodegen:
         If blocks split the reduction, the kernel instead writes the state of each block's accumulators, to one array
         for each of `state_types`.
         """
-        # With no reduced index, each "state" is the output already.
+        # An accumulator is turned into outputs only if it has seen the whole reduction. With no reduced index there is
+        # no accumulator: `_states` then returns the terms themselves, which are stored as they are.
         is_final = self.plan.splits == 1 and self.plan.reduced
         rows = [self.reducer.outputs(state)[:outputs] if is_final else state for state in self._states()]
         for point, row in zip(self.points, rows, strict=True):
@@ -217,8 +230,9 @@ class GridCodegen:
     def _is_writer(self, point: Point) -> list[Value]:
         """Return the conditions under which this thread is the one that writes the output at `point`.
 
-        Of the threads that split a reduction, only the first writes. A box that was moved back leaves the overlap to
-        the box before it.
+        Of the threads that split a reduction, only the first writes. If `_clamped` has moved this block's box, the box
+        overlaps the previous one. Both blocks then compute the outputs in the overlap, and only the previous block
+        writes them.
         """
         firsts = [self.thread_index[axis.index].eq(0) for axis in self.plan.reduced if axis.threads > 1]
         ragged = [axis.index for axis in self.plan.free if axis.is_ragged]
