@@ -22,8 +22,8 @@ from densor.llvm.spilling import slot_bytes, spill
 from densor.llvm.target import UNOPTIMISED, Target
 from densor.llvm.values import BOOL, I64, POINTER, Instructions, Value, broadcast_all, type_name
 
-# Every CPU module defines this constant. A load whose scalar mask is false reads it instead of its own address, which
-# may be out of range.
+# Every CPU module defines this block of zeros. If one boolean masks a whole load and is false, the load's address may
+# be out of range, so `memory.load_adjacent` reads from this block instead.
 ZEROS = "@zeros = private constant [128 x i8] zeroinitializer, align 64"
 BYTE = np.dtype("uint8")
 # Arrays are aligned to the size in bytes of the widest vector, so that they can hold any vectors.
@@ -167,11 +167,12 @@ class Builder(Instructions):
             self._lines.append(self._call("masked.store", "void", [value, address, mask]))
 
     def _hide_constant_lanes(self, mask: Value, dtype: np.dtype, lanes: int) -> Value:
-        """Return `mask`, with its constant lanes hidden from LLVM if the access is so wide that AVX2 splits it in two.
+        """Return `mask` as a vector. For an access of over 32 bytes, keep LLVM from knowing that any lane is false.
 
-        This works around a bug. If LLVM 22 knows that the mask of one half is all false, it can turn that half into an
-        unmasked load, which reads past the array. So the mask is or-ed with a volatile load of a zero, whose value LLVM
-        may not assume.
+        This works around a bug. AVX2 needs two instructions for an access that wide. If LLVM 22 knows that the mask of
+        one half is all false, it can turn that half into an unmasked load, which reads past the array. So the mask is
+        or-ed with a volatile load of a zero. That changes no lane, but LLVM may not assume the value of a volatile
+        load.
         """
         if lanes * dtype.itemsize > 32:
             mask |= self.pure("load volatile i8, ptr @zeros", BYTE).to(BOOL)
@@ -179,7 +180,11 @@ class Builder(Instructions):
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
-        """Emit a basic block that ends by jumping to `then`. Its values are then dropped from `available`."""
+        """Emit a basic block that ends by jumping to `then`.
+
+        Later code may be reached without running this block, so it must not reuse the values computed here. They are
+        therefore removed from `available` at the end of the block.
+        """
         count = len(self.available)
         self._lines.append(f"{label}:")
         yield

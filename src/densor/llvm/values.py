@@ -138,7 +138,7 @@ class Value:
     def _saturated(self, dtype: np.dtype) -> Value:
         """Convert a float to an integer, with saturation.
 
-        This avoids LLVM's intrinsic for the purpose, which would run lane by lane on x86.
+        LLVM's intrinsics `fptosi.sat` and `fptoui.sat` do the same, but would convert one lane at a time on x86.
         """
         info = np.iinfo(dtype)
         above = self >= float(info.max + 1)
@@ -170,7 +170,8 @@ class Value:
         return self.builder.intrinsic("vector.reduce.or", [self], BOOL, 1) if self.lanes > 1 else self
 
     def __add__(self, other: Value | float) -> Value:
-        # Adding a Python 0 emits nothing, except to a float, where it turns -0.0 into 0.0.
+        # Adding a Python 0 to an integer needs no instruction. For a float the addition must stay, because it turns
+        # -0.0 into 0.0.
         return self if self.dtype.kind != "f" and other == 0 else self.binary("add", other)
 
     def __sub__(self, other: Value | float) -> Value:
@@ -240,8 +241,8 @@ class Instructions:
         # The text of each function and global constant that this function refers to, by name.
         self.declarations: dict[str, str] = {}
         # The values that have been computed on every path to the current instruction, oldest first, for common
-        # subexpression elimination. A key is the text of an instruction, or any other key under which a caller has
-        # recorded a value.
+        # subexpression elimination. `pure` records a value under the text of its instruction. A code generator may add
+        # entries with keys of its own, such as an expression together with the values of its indices.
         self.available: dict[Hashable, Value] = {}
         self._values: dict[str, Value] = {}  # the result of every instruction, by its name
         self._lines: list[str] = []

@@ -90,7 +90,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return routine
     if not can_generate:
         return Tiled(comp, platform)
-    # A `call` node is a function that only the `xla` back end implements.
+    # A `call` node applies one of the math functions in `ir/jax_functions.py`. Those are written in JAX, so only the
+    # `xla` back end can run them.
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
         return Tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
@@ -99,8 +100,9 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
 def for_export(backend: str) -> str:
     """Return the back end to use in place of `backend` under `jax.export`.
 
-    "auto" becomes "xla", and "cpu" or "cuda" raises, because JAX refuses to export a call of generated code. The CPU's
-    code exists only in this process, and XLA does not promise to keep the custom call that launches CUDA kernels.
+    "auto" becomes "xla", and "cpu" or "cuda" raises an error, because JAX refuses to export a call of generated code.
+    The CPU's code exists only in this process. CUDA kernels are launched by a custom call that is internal to XLA, so
+    the version of XLA that loads the exported program might not support it.
     """
     if backend in ("auto", "xla"):
         return "xla"
@@ -123,7 +125,8 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
     if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
         return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
     too_old = trial.too_old()
-    # An old card is not a fault, so "auto" falls back silently, unless DENSOR_CUDA=1 has asked for CUDA kernels.
+    # A GPU that is too old for the generated code does not mean that anything is broken. So "auto" falls back without a
+    # warning, unless the user has asked for CUDA kernels with DENSOR_CUDA=1.
     if too_old and backend == "auto" and setting != "1":
         return Tiled(comp, "cuda", too_old)
     # The trial is a self-test of a few kernels on the card. It runs once in each process.

@@ -33,8 +33,10 @@ from densor.kernels.ir.rewrite import conjuncts, rewrite, substitute, walk
 # has at most `_UNROLLED_TERMS` terms, with at most `_UNROLLED_NODES` nodes in all. Higher limits save more loop
 # overhead, but compile more slowly.
 _UNROLLED_TERMS, _UNROLLED_NODES = 16, 400
-_SPILLED_BYTES = 1 << 19  # Vectors are narrowed until one for each node of the term fits in this much memory.
-_MAX_GUARDS = 8  # the most guards that are used to shorten loops, since each adds code before those loops
+# In the worst case, LLVM spills one vector to memory for each node of the term. `LoopNest.lanes` uses fewer lanes if
+# those vectors would take more than this many bytes.
+_SPILLED_BYTES = 1 << 19
+_MAX_GUARDS = 8  # the most conditions in `LoopNest.guards`, since each adds code before the loops that it shortens
 OUTPUT = -1  # the slot (operand number) of the `load` node that stands for the output
 NO_INDEX = Index(-1, 1, "nothing")  # a placeholder index, for when there is none to vectorise or tile
 
@@ -82,10 +84,10 @@ class LoopNest:
 
     @cached_property
     def factors(self) -> list[Node]:
-        """The factors of the term, with an exponential first, if the nest sums a product that has an exponential.
+        """For a sum whose term has an exponential as a factor, the term's factors. For any other nest, an empty list.
 
-        A condition around the product, as in `select(condition, product, 0)`, is ignored. For any other nest, the list
-        is empty.
+        The exponential comes first, so the term `a * exp(x) * b` gives `[exp(x), a, b]`. A condition around the
+        product, as in `select(condition, product, 0)`, is ignored.
         """
         term = self.term
         while term.op == "select" and term.args[2].equals(0):
@@ -101,7 +103,11 @@ class LoopNest:
         return [next(node for node in nodes if node in with_exp), *others] if with_exp and self.op == "sum" else []
 
     def lanes(self, vector_bytes: int) -> int:
-        """Return how many lanes fit in `vector_bytes`, for the widest of the term's type and the floats inside it."""
+        """Return the number of lanes to use with vector registers of `vector_bytes` bytes.
+
+        A lane takes at least 4 bytes. It must be wide enough for the term's own type, and for every float that the nest
+        loads or computes.
+        """
         sizes = [node.dtype.itemsize for node in self.nodes if node.dtype.kind == "f" and node.op != "const"]
         # Any value may be spilled to memory, so an enormous term gets narrower vectors.
         affordable = 1 << (_SPILLED_BYTES // len(self.nodes)).bit_length() >> 1
@@ -232,8 +238,8 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
 def nest_of(comp: Comprehension) -> LoopNest:
     """Lower a comprehension to a loop nest."""
     term, reduced = comp.term, comp.reduced
-    # A short reduction becomes a nested reduction inside the term, so that it can be unrolled. It must have enough
-    # outputs, since the indices of a nested reduction are not vectorised.
+    # A short reduction is moved inside the term as a `reduce` node, so that `_unroll` can unroll it. Only the output's
+    # indices are then left to vectorise, so this is done only if the output has enough elements.
     if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
         term, reduced = expr.reduce(comp.op, reduced, term), ()
     roots = [term, *comp.subscripts]

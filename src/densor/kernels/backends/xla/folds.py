@@ -14,7 +14,8 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
 
 State = tuple[Array, ...]
-# A term that is not the extreme gets this position, so that a min over the positions ignores it.
+# An argmin or argmax takes the least of the positions of the terms that equal the minimum or maximum. Every other term
+# is given this position, the greatest int32, so that it is not chosen.
 _UNATTAINED = np.iinfo(np.int32).max
 
 
@@ -67,7 +68,11 @@ class Fold:
         return (OPS[expr.COMBINE[self.op]](total, over_axes(self.op, terms.astype(self.wide), self.axes)),)
 
     def merge(self, parts: State) -> State:
-        """Combine several states into one. `parts` is a state whose arrays stack them along `axes`."""
+        """Combine several states into one.
+
+        `parts` has one array for each accumulator of a state. In that array, the accumulator's values in the different
+        states are stacked along `self.axes`.
+        """
         # The partial results are folded as if they were terms. For an argmin or an argmax, `parts[-1]` holds their
         # positions. For the other reductions it is a placeholder, which `fold` ignores.
         return self.fold(self.start(()), parts[0], parts[-1])
