@@ -171,8 +171,8 @@ class NativeCulled(NativeDense):
 
     def stages(self, correction: bool) -> list[Stage]:
         outputs = self.output_slots(correction)
-        # `self.culling` refers to the scratch buffers as if they followed a single output. A correction would shift
-        # them by one, so the analysis is repeated.
+        # The scratch buffers are numbered after the outputs, and `self.culling` was built for a single output. A
+        # correction is a second output, which changes those numbers, so the analysis is repeated.
         culling = find_culling(self.nest, outputs.stop)
         assert culling is not None
         stages = [culling.range_stage(self.target)]

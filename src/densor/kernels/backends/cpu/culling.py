@@ -93,10 +93,11 @@ class Culling:
 
 
 def _must_be_finite(roots: list[Node], mixed: list[Node]) -> set[Node]:
-    """Return the nodes that must be finite for the bounds to hold: all but the exponent and its signed addends.
+    """Return the nodes that must be finite for the bounds to hold.
 
-    `roots` are the exponent and then the other factors. `mixed` are the nodes that depend on both the longest output
-    index and the reduced index, in postorder.
+    A node may be infinite only if it is the exponent, or is only added to the exponent or subtracted from it. `roots`
+    are the exponent and then the other factors. `mixed` are the nodes that depend on both the longest output index and
+    the reduced index, in postorder.
     """
     finite = set(roots[1:])
     for node in reversed(mixed):

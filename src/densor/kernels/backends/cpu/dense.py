@@ -45,7 +45,8 @@ class Gate(NamedTuple):
 class DenseCodegen:
     """Emits one stage of a dense nest, so each stage needs a new instance.
 
-    The buffers are the operands, then those numbered `outputs`, and then the scratch buffer of a split reduction.
+    The custom call's buffers are, in order: the operands, the outputs, and the scratch buffer of a split reduction.
+    `outputs` is the range of the output buffers' numbers.
     """
 
     def __init__(self, nest: LoopNest, plan: Schedule, cpu: Target, outputs: range, gate: Gate | None = None) -> None:
@@ -65,7 +66,8 @@ class DenseCodegen:
 
     def _reducer(self) -> Reducer:
         op, dtype, plan = self.nest.op, self.nest.term.dtype, self.plan
-        # Each chunk counts as `SHORT_SUM` terms, so a float32 sum is widened exactly when it has several chunks.
+        # `wide_type` gives float64 for a float32 sum of more than `SHORT_SUM` terms. Counting each chunk as that many
+        # terms makes it do so exactly when the sum has several chunks.
         wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)
         if op != "logsumexp":
             return (ArgReducer if op in ARG_OPS else Reducer)(self.builder, op, dtype, wide, plan.lanes)

@@ -18,7 +18,8 @@ Every schedule has the same structure, which is that of a blocked matrix product
   for each chunk, and read by every block of the tile. This generalises the packing of an operand in BLAS.
 
 If a block's length does not divide the extent of an index, the last block is moved back so that it overlaps the one
-before. Along a free index, that only computes some outputs twice. Along a reduced index, the repeated lanes are masked.
+before. For example, blocks of 4 values over an index of extent 10 start at 0, 4 and 6. Along a free index, that only
+computes some outputs twice. Along a reduced index, the repeated lanes are masked, so that no term counts twice.
 """
 
 import math
@@ -35,7 +36,8 @@ from densor.llvm.values import Value
 # These three numbers were chosen by hand, not measured. Each weighs an overhead against what it can save.
 TASK_COST = 200_000  # the least work, in vector instructions, that repays starting a task on another thread
 MAX_TASKS = 64  # the most tasks in one parallel loop
-MIN_TRIMMED_STEPS = 16  # the shortest loop that repays trimming: skipping steps of negligible terms at its ends
+# To *trim* a loop is to skip the steps at its ends whose terms are negligible. Shorter loops than this are not trimmed.
+MIN_TRIMMED_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -170,9 +172,10 @@ def block_points(points: Sequence[Point], loop: Loop, step: Value, clamp: bool =
 
 
 def unvisited_lanes(emitter: Emitter, loop: Loop, point: Point) -> Value | None:
-    """Return the mask of the lanes at `point`, in the vectorised loop's last step, that no earlier step covered.
+    """Return the mask of the lanes whose values no earlier step has covered, or None if no lane needs masking.
 
-    Lanes beyond the index's extent are masked too. The result is None if no lane needs masking.
+    `point` is a vector in the last step of the vectorised loop, which may overlap the step before. Lanes beyond the
+    index's extent are masked too.
     """
     if not loop.overlaps:
         return emitter.active_mask

@@ -26,10 +26,11 @@ from densor.llvm.target import Target
 
 _BUFFER_BYTES = 12 << 10  # the limit for a panel, and for a logsumexp's saved terms, so that both fit the L1 cache
 _STATE_BYTES = 48 << 10  # the limit for the accumulators of a tile
-_BLOCK_COST = 250  # A register block whose step costs more is penalised, since it gains nothing and compiles slowly.
+# A register block is penalised if one step of it costs more than this. A larger one gains nothing and compiles slowly.
+_BLOCK_COST = 250
 _STREAMS = 16  # the number of separate rows of memory that the hardware can prefetch at once
 _STEP_LATENCY = 9  # the least cost of a step, because each update of an accumulator waits for the one before
-_SEARCHED_NODES = 1500  # A larger term is not searched for a panel, so that scheduling takes linear time.
+_SEARCHED_NODES = 1500  # A term with more nodes than this gets no panel, so that scheduling takes linear time.
 _MAX_EXPONENTIALS = 4  # More exponentials than this in a block would push their constants out of the registers.
 
 
@@ -59,8 +60,9 @@ class _Layout:
         # A load *streams* if each step of the chunk jumps to another row of memory, and successive blocks of the tile
         # continue along those rows. The hardware can then prefetch each row, if a chunk has few enough of them.
         self.streams = any({tiled, vector} <= load.free and cost_model.is_far(load, self.loops[0]) for load in loads)
-        # Trimming (see `inner_loops.py`) tests the exponent and the other factors at each end of a chunk. So it is off
-        # if one of them is computed only on the way to a value in the panel.
+        # Trimming skips the steps at the ends of a chunk whose terms underflow to 0 (see `inner_loops.py`). Its test
+        # needs the exponent and the other factors. So it is off if one of them is used only inside a subexpression that
+        # the panel holds, because the test would have to compute it again.
         self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in EXPONENTIALS and node not in self.panel]
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
@@ -173,7 +175,8 @@ class _Layout:
         for node in self.nested:  # The accumulators of a nested reduction have a latency too.
             step += volume(node.indices) * (1.5 + max(_STEP_LATENCY - 2 * cost_model.copies(node.free, blocks), 0))
         inside = max((cost_model.copies(node.free, blocks) for node in self.nested), default=0)
-        # Count the registers for accumulators, for the values loaded along a block's shorter side, and 2 temporaries.
+        # A step needs registers for its accumulators, for the values that it loads along the shorter side of the
+        # register block, and for 2 temporaries.
         needed = max(reduction.registers * points, inside) + (min(blocks.values()) if len(blocks) > 1 else 0) + 2
         held = sum(cost_model.copies(node.free, blocks) for node in self.held) if plan.inner and not self.nested else 0
         spare = self.target.registers - needed

@@ -62,17 +62,20 @@ class Factorisation:
     rows: Side  # the side whose elements are broadcast, one at a time
     columns: Side  # the side whose elements fill the lanes of a vector
     batch: tuple[Index, ...]  # the output indices that both sides depend on
-    invariant: Part | None  # the pieces in row and column but not in `reduced`, which multiply the finished sum
+    # The pieces that depend on both the row and the column index, but not on `reduced`. They are the same for all terms
+    # of an output, so they multiply the finished sum.
+    invariant: Part | None
     reduced: Index
     # Whether the exponential is a `weight`, which gives 0 for NaN. A zero factor then makes a term 0 for any exponent.
     nan_is_zero: bool
 
     @property
     def tile(self) -> int:
-        """The length of a tile: a run of terms that are scaled by one power of two, whose exponent is their *shift*.
+        """The number of terms in a tile.
 
-        A short reduced axis is usually a coarse grid, on which neighbouring exponents differ more. One shift then suits
-        fewer terms, so the tiles are shorter.
+        A *tile* is a run of consecutive elements in one row or column of a side. They are all divided by the same power
+        of two, 2^shift, to keep them in range. A short reduced axis is usually a coarse grid, on which neighbouring
+        exponents differ more. One shift then suits fewer terms, so the tiles are shorter.
         """
         return 8 if self.reduced.extent <= 128 else 16
 

@@ -12,9 +12,11 @@ one *step*, a thread computes one term for each of its outputs.
       write the outputs                or the accumulators of a split reduction; a scatter folds them in atomically
 
 Neighbouring threads take neighbouring values of one index, which this package calls the *lane*. That index is chosen,
-among both the free and the reduced ones, to have a small stride in memory, so that accesses are coalesced. A block that
-would reach past the end of a free index is moved back to overlap the block before, and does not write the outputs in
-the overlap.
+among both the free and the reduced ones, to have a small stride in memory, so that accesses are coalesced.
+
+A box that would reach past the end of a free index is moved back to overlap the box before. For example, boxes of 4
+values over an index of extent 10 start at 0, 4 and 6. The last block computes the outputs 6 and 7 again, but does not
+write them.
 
 The constants are estimates for a card with about 130 multiprocessors. They were not tuned by measurement.
 """
@@ -38,8 +40,8 @@ MAX_TILE_BYTES = 40 << 10  # This leaves room for merging accumulators in the 48
 _SHORT = 4  # An index with at most this extent may be held entirely in one thread's registers.
 _GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unroll in the innermost loop
 _LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
-_MIN_REUSE = 4  # how often a block must read each element of a tile for the copy to pay
-_MIN_STEPS = 8  # the fewest steps that each thread must keep for splitting a reduction among threads to pay
+_MIN_REUSE = 4  # A tile counts as reused if a block reads each of its elements at least this often, on average.
+_MIN_STEPS = 8  # Splitting a reduction among threads pays only if each thread is left with at least this many steps.
 _MAX_TILES, _SEARCHED_NODES = 24, 1500  # These limits on loads and nodes bound the time to schedule a huge term.
 
 
@@ -172,7 +174,8 @@ class _Scheduler:
     def _is_wasteful(self, index: Index) -> bool:
         """Return whether threads along `index` would mostly duplicate each other's work.
 
-        For example, in the gradient with respect to a point, each coordinate's thread would compute the same distance.
+        For example, take the gradient of a function of the distance between two points, with `index` running over a
+        point's coordinates. The thread for each coordinate would compute the same distance.
         """
         alike = sum(self._work(node) for node in self.repeated if index not in node.free and node.op != "load")
         return volume(self.reduced) >= WARP and 2 * alike > sum(map(self._work, self.repeated))
@@ -256,7 +259,10 @@ class _Scheduler:
         return [self._balanced(axis) for axis in axes.values()]
 
     def _balanced(self, axis: Axis) -> Axis:
-        """Return `axis`, with fewer threads if its last box would otherwise overlap much of the box before."""
+        """Return `axis`, with fewer threads if its boxes would together exceed the index's extent by 15% or more.
+
+        The excess is wasted work, because the last box is moved back and repeats outputs of the box before.
+        """
         if axis.boxes * axis.span < 1.15 * axis.index.extent:
             return axis
         return replace(axis, threads=-(-axis.index.extent // (axis.boxes * axis.registers)))

@@ -155,7 +155,8 @@ class TiledEmitter(Emitter):
     def _load(self, node: Node, point: Point) -> Value:
         if node in self.filled:
             value = self._from_tile(self.filled[node], point)
-            # If the load's bounds are among the term's guards, it needs no mask: out of range, the term is discarded.
+            # The load needs no mask if each of its conditions for being in range is also a guard of the nest. Wherever
+            # the load is out of range, a guard is then false, and the whole term is discarded.
             mask = None if self.guarded.issuperset(conjuncts(bounds_mask(node))) else self.mask(node, point)
         else:
             base, mask = self.buffer(node.slot), self.mask(node, point)
