@@ -109,9 +109,9 @@ def exp(x: Value, tail: Value | None = None) -> Value:
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
     """Return two factors whose product is `weight(x)`.
 
-    If `bits` is given, a weight of 2^-bits or less becomes exactly 0. That is done by scaling the second factor down
-    until it underflows there, so the product is too small by a constant factor. The caller must multiply it, or a sum
-    of such products, by `weight_scale(x, bits)`.
+    If `bits` is given, a weight of 2^-bits or less becomes exactly 0. To achieve that, the second factor is scaled down
+    by a constant, which is chosen so that such weights underflow. Every other product is too small by the same
+    constant, so the caller must multiply it, or a sum of such products, by `weight_scale(x, bits)`.
     """
     if _has_exp2(x) and bits is None:
         return _exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * _LOG2E), x.like(1)

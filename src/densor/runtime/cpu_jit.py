@@ -143,7 +143,9 @@ def unavailable_reason() -> str | None:
     except (OSError, RuntimeError) as error:
         return f"LLVM cannot load code on this machine ({error})."
     try:
-        jax.devices("cpu")  # Start XLA. Until then, JAX only queues a registration, which would hide a refusal.
+        # Start XLA. Until it has started, JAX only queues a registration, so `register` below would succeed even if XLA
+        # were going to refuse the handler.
+        jax.devices("cpu")
     except RuntimeError as error:
         return f"JAX has no CPU back end in this process ({error}). Add `cpu` to JAX_PLATFORMS."
     try:

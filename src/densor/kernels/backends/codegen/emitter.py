@@ -144,10 +144,11 @@ class Emitter:
                 self._reduce(node, self.distinct(node, points))
 
     def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:
-        """Emit now every part of `root` that depends only on indices which `points` set and `inner` does not list.
+        """Emit now every subexpression of `root` whose indices are all known already.
 
-        Called before a loop, this is loop-invariant code motion. Floats are also broadcast to vectors here. The builder
-        records each broadcast, so the loop reuses it.
+        An index is known if `points` give it a value and it is not in `inner`. Called before a loop, this is
+        loop-invariant code motion. Floats are also broadcast to vectors here. The builder records each broadcast, so
+        the loop reuses it.
         """
         ready = frozenset(points[0]).difference(inner)
         for node in postorder([root], lambda node: () if node.free <= ready else value_args(node)):

@@ -25,10 +25,10 @@ State = list[Value]
 # The type of `combine` and `combine_lanes`, which take the name of a binary operation and the values to fold by it.
 Combine = Callable[[str, Sequence[Value]], Value]
 
-# A logsumexp sums exp(term - shift). Only when a term exceeds the shift by more than this margin does it raise the
-# shift, and rescale the sum to match. Each rescaling then multiplies the sum by at most exp(-0.25), so the rounding
-# errors of earlier rescalings decay geometrically. Rescaling for every new maximum, by factors near 1, would let those
-# errors pile up.
+# A logsumexp sums exp(term - shift), where the *shift* is a number near the greatest term so far. The shift is raised,
+# and the sum rescaled to match, only when a term exceeds the shift by more than this margin. Each rescaling then
+# multiplies the sum by at most exp(-0.25), so the rounding errors of earlier rescalings decay geometrically. Rescaling
+# for every new maximum, by factors near 1, would let those errors pile up.
 RESCALE_MARGIN = 0.25
 
 

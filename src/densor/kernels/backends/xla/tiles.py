@@ -34,10 +34,10 @@ Integer = int | Array  # An integer is traced if it depends on the counter of a 
 # a smaller one spends more of its time on the loop's overhead.
 TILE_POINTS = {"cpu": 1 << 18, "cuda": 1 << 24, "gpu": 1 << 24, "tpu": 1 << 22}
 _UNROLLED = 8  # A nested reduction of up to this many terms is unrolled. The limit was chosen by hand.
-# An `exact` tile forces the rounding of every floating result, except the results of these operations. They never end
-# in a multiplication that XLA could fuse with the addition that follows. Any other operation may end in one, once XLA
-# has expanded it into simpler ones. A read may too, since XLA can fuse the code that computes an operand into its
-# reader.
+# Some kernels must keep XLA from fusing a multiplication with the addition that follows it (see `exact` in `Tile`).
+# They pass every floating result through `rounded`, except the results of these operations, which never end in a
+# multiplication. Any other operation may end in one, once XLA has expanded it into simpler ones. A read may too, since
+# XLA can fuse the code that computes an operand into its reader.
 _NEVER_PRODUCTS = {"const", "add", "sub", "neg", "abs", "min", "max", "select", "cast", "stop", "softmax_weight"}
 # For each reduction, the method of `array.at[...]` that scatters with it.
 _SCATTERS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
@@ -254,8 +254,8 @@ class Tiled:
         self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
         # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So a kernel that
         # computes such a result, and a kernel that compares terms with it, must round the terms identically. A kernel
-        # may do either if it has one of the operations below, or if its own reduction is not a sum or a product. Its
-        # tiles are then `exact` (see `Tile`).
+        # is assumed to be of one of those two kinds if it has one of the operations below, or if its own reduction is
+        # not a sum or a product. Its tiles are then `exact` (see `Tile`).
         compares = any(node.op in ("softmax_weight", "eq", "reduce", "stop") for node in comp.nodes)
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(_has_64_bit_types(platform)):
