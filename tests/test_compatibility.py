@@ -1,4 +1,4 @@
-"""Programs and pickles that name modules of the first release keep working. Checkpoints are tested in `train/`."""
+"""The first release's module names for kernels and errors still work. Its checkpoints are tested in `train/`."""
 
 import pickle
 

@@ -12,7 +12,7 @@ REPORT = """<testsuites><testsuite>
 <testcase classname="tests.ode.test_a" name="a"/>
 <testcase classname="tests.ode.test_a" name="b"><skipped/></testcase>
 <testcase classname="tests.test_docs" name="c"><failure/></testcase>
-<testcase classname="tests.kernels.backends.test_cuda" name="d"/>
+<testcase classname="tests.kernels.backends.cuda.test_cuda" name="d"/>
 <testcase classname="tests.kernels.test_cases" name="e"/>
 <testcase classname="tests._common.test_errors" name="f"/>
 <testcase classname="" name="tests.train.test_fit"><error/></testcase>

@@ -62,7 +62,7 @@ def test_published_values(name, solver):
     sol = ode.solve(
         problem.field, np.array(problem.y0, float), 0, problem.t1, solver=solver, rtol=rtol, atol=rtol * problem.floor
     )
-    np.testing.assert_allclose(sol.y1, problem.y1, rtol=1e-6, atol=1e-6 * (name in NONSTIFF))
+    np.testing.assert_allclose(sol.y1, problem.y1, rtol=1e-6, atol=1e-6 if name in NONSTIFF else 0)
 
 
 @pytest.mark.parametrize("solver", [ode.Rodas5P(), ode.Kvaerno5()], ids=repr)

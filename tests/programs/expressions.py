@@ -196,7 +196,7 @@ class Expressions:
             (2, lambda: self.read("b")),
             (4, lambda: compared("f", self.rng.choice(_EXACT_LITERALS))),
             (3, lambda: compared("i", self.rng.randint(0, 4))),
-            (3 * (depth >= 0), joined),
+            (3 if depth >= 0 else 0, joined),
             (depth >= 0, lambda: apply("!", self.boolean(depth - 1))),
             (3 * self.out_of_range, lambda: apply(self.one_of("isnan", "isfinite", "isinf"), self.read("f"))),
         )
@@ -248,7 +248,7 @@ class Expressions:
             (1, lambda: apply("*", let := self.let(a()), apply("-", let, b()))),
             (0.5, lambda: apply("fma", a(), b(), b())),
             (1, lambda: apply(self.rng.choice(STEPS), self.real(depth - 1, exact=True))),
-            (8 * (not exact), lambda: self.smooth(a(), depth - 1)),
+            (0 if exact else 8, lambda: self.smooth(a(), depth - 1)),
         )
 
     def joined(self, kind: str, a: Expr, b: Expr) -> Expr:

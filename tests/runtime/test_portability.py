@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import CLOUD, on_cpu, run_python
-from kernels.backends.test_cpu_schedules import TARGETS
+from kernels.backends.cpu.test_schedules import TARGETS
 
 import densor as dn
 from densor.kernels.backends import dispatch

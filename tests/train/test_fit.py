@@ -277,7 +277,12 @@ def test_the_callback_sees_the_run_so_far_and_can_end_it():
         assert_trained_on(each, first(each.step))
     on_another_device = jax.device_put(np.float32(1), jax.devices("cpu")[7])
     assert result.model["b"] * on_another_device == seen[-1].model["b"]
-    stopped = fit_plain(callback=lambda so_far: next(iter([0] * (so_far.step < 10))), callback_every=5)
+
+    def stop_at_step_10(so_far):
+        if so_far.step >= 10:
+            raise StopIteration
+
+    stopped = fit_plain(callback=stop_at_step_10, callback_every=5)
     assert_identical(contents(stopped), contents(seen[1]))
 
 
@@ -331,7 +336,8 @@ def test_no_step_retraces_or_recompiles():
         return squared_error(model, batch, key)
 
     def listen(event, seconds, **_):
-        compilations.extend([event] * ("backend_compile" in event))
+        if "backend_compile" in event:
+            compilations.append(event)
 
     options = {"loss": loss, "model": {**MODEL, "b": 0.25}, "batch_size": 8, "callback": id, "callback_every": 50}
     jax.monitoring.register_event_duration_secs_listener(listen)

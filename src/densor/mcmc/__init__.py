@@ -10,7 +10,7 @@ take any real value. `api.sample` goes through four stages.
 3. A driver calls the sampler until every chain is complete. `host_driver` calls it from Python threads, once
    `compilation` has compiled it. `traced_driver` makes the same calls in a `scan`, under `jit` or `vmap`.
 4. `result` maps the draws back to the user's pytree. `diagnostics` computes their R-hat and effective sample sizes,
-   `summary` tabulates those measures, and `diagnose` turns bad ones into warnings.
+   `summary` tabulates those measures, and `run_warnings` turns bad ones into warnings.
 
 Four decisions shape the code.
 

@@ -24,9 +24,9 @@ from densor._common.jax_compat import is_traced, trace_expanded
 from densor._common.pytrees import PyTree
 from densor.mcmc.compilation import CompiledSampler, host_settings
 from densor.mcmc.constraints import free
-from densor.mcmc.diagnose import diagnose
 from densor.mcmc.host_driver import Chain, run_chains
 from densor.mcmc.kernel import Stats
+from densor.mcmc.run_warnings import diagnose
 from densor.mcmc.sampler import Schedule
 from densor.mcmc.space import Space, distinct_names
 from densor.mcmc.summary import Summary, as_columns, summarise

@@ -12,7 +12,7 @@ from densor._common.pytrees import PyTree
 from densor.mcmc.diagnostics import SplitChains, measure
 from densor.mcmc.space import Space
 
-_REPR_ROWS = 20
+_REPR_ROWS = 20  # A printed table of this many rows fits on one screen.
 _DIAGNOSTICS = ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")  # methods of `SplitChains`
 _FORMATS = {"mcse_mean": ".2g", "mcse_sd": ".2g", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 

@@ -42,7 +42,7 @@ batching.primitive_batchers[_any_member_p] = lambda flags, axes: (any_member(jnp
 mlir.register_lowering(_any_member_p, lambda ctx, flag: [flag])
 
 
-_member_is_active_p = Primitive("own_turn")
+_member_is_active_p = Primitive("member_is_active")
 
 
 def member_is_active(active: Array) -> Array:

@@ -293,7 +293,7 @@ _thread = threading.local()
 # in such a frame to the public name that is shown.
 _LIBRARIES = ("contextlib", "densor", "equinox", "flax", "functools", "haiku", "jax", "optax")
 _TRANSFORMATIONS = {"grad_f": "grad", "value_and_grad_f": "grad", "vmap_f": "vmap", "jvp": "jvp", "vjp": "vjp"}
-_MAX_CHAIN_LENGTH = 8
+_MAX_CHAIN_LENGTH = 8  # A longer chain would be hard to read in a message.
 
 
 @contextlib.contextmanager

@@ -16,11 +16,11 @@ _SMALL_OPERATIONS = _UNSIZED | {
     "atanh", "bitcast_convert_type", "cbrt", "ceil", "clamp", "complex", "concatenate", "conj", "convert_element_type",
     "copy", "cos", "cosh", "cospi", "cumsum", "digamma", "div", "dot_general", "empty2", "eq", "erf", "erfc", "exp",
     "exp2", "expm1", "floor", "gather", "ge", "gt", "imag", "integer_pow", "iota", "is_finite", "le", "lgamma", "log",
-    "log1p", "logistic", "looped_scatter", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square",
-    "optimization_barrier", "or", "own_turn", "pad", "polynomial", "pow", "pvary", "real", "reduce_and", "reduce_max",
-    "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev", "round", "rsqrt", "select_n",
-    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sinpi", "slice", "split", "sqrt", "square",
-    "squeeze", "stack", "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
+    "log1p", "logistic", "looped_scatter", "lt", "max", "member_is_active", "min", "mul", "ne", "neg", "not",
+    "one_minus_square", "optimization_barrier", "or", "pad", "polynomial", "pow", "pvary", "real", "reduce_and",
+    "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "rem", "reshape", "rev", "round", "rsqrt",
+    "select_n", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sinpi", "slice", "split",
+    "sqrt", "square", "squeeze", "stack", "stop_gradient", "sub", "tan", "tanh", "tile", "transpose", "unstack", "xor",
 }  # fmt: skip
 SMALL_SIZE = 1024  # XLA may hand a larger reduction or product to a library, which that emitter cannot call
 _SMALL_SIDE = 7  # and so it does a product of matrices with a longer side

@@ -19,7 +19,7 @@ import numpy as np
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.expr import Node
-from densor.kernels.ir.rewrite import next_id, rewrite, substitute, walk
+from densor.kernels.ir.traversal import next_id, rewrite, substitute, walk
 
 ARG_OPS = ("argmin", "argmax")
 

@@ -24,7 +24,7 @@ from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.program import Program
-from densor.kernels.ir.rewrite import substitute, walk
+from densor.kernels.ir.traversal import substitute, walk
 from densor.kernels.rewrites.composite import Folded, decompose, residual
 from densor.kernels.rewrites.residuals import compensated
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
-from densor.kernels.ir.rewrite import rebuild, walk
+from densor.kernels.ir.traversal import rebuild, walk
 
 # One sum carries at most this many residuals, so that the rewrite takes linear time. The limit was chosen by hand.
 _MAX_PENDING = 4

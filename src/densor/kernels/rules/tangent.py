@@ -23,7 +23,7 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node, apply, select
-from densor.kernels.ir.rewrite import next_id, renamed, substitute
+from densor.kernels.ir.traversal import next_id, renamed, substitute
 from densor.kernels.rewrites.composite import is_extreme
 
 # In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes

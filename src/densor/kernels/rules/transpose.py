@@ -26,7 +26,7 @@ from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
-from densor.kernels.ir.rewrite import next_id, renamed, substitute, walk
+from densor.kernels.ir.traversal import next_id, renamed, substitute, walk
 from densor.kernels.rewrites.densify import densify
 
 # A cotangent holds up to this many factors as a tuple, so that `value` can reorder them. A full tuple is collapsed into

@@ -27,7 +27,7 @@ from densor.kernels.ir.affine import Affine, Index, volume
 from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
-from densor.kernels.ir.rewrite import conjuncts, rewrite, substitute, walk
+from densor.kernels.ir.traversal import conjuncts, rewrite, substitute, walk
 
 # These four limits are heuristic, not measured. A nested reduction (a `reduce` node inside the term) is unrolled if it
 # has at most `_UNROLLED_TERMS` terms, with at most `_UNROLLED_NODES` nodes in all. Higher limits save more loop

@@ -29,7 +29,7 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, volume
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
-from densor.kernels.ir.rewrite import next_id, substitute
+from densor.kernels.ir.traversal import next_id, substitute
 from densor.kernels.rewrites.intervals import RULES, Interval
 from densor.llvm.builder import Builder
 from densor.llvm.target import Target

@@ -48,6 +48,7 @@ _EMPTY = -(1 << 20)  # the shift of a tile that has only zeros
 _INVALID = 1 << 23  # the shift of a tile that has a NaN or a huge element
 # Each block of the large side is multiplied by every block of the small side. If the first `_TRIES` of those products
 # all have marked outputs, the rest would probably be wasted too, so their outputs are marked without being computed.
+# The number is a hand-chosen estimate, and affects only the speed.
 _TRIES = 2
 
 

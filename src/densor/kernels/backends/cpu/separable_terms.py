@@ -23,7 +23,7 @@ from densor.kernels.backends.cpu.schedule import Loop
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.expr import Node
-from densor.kernels.ir.rewrite import conjuncts
+from densor.kernels.ir.traversal import conjuncts
 from densor.llvm.target import Target
 
 # These limits are heuristic. They weigh the exponentials saved against the time and memory that it takes to *pack* the

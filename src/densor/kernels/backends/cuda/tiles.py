@@ -19,7 +19,7 @@ from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, bounds_mask
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
-from densor.kernels.ir.rewrite import conjuncts
+from densor.kernels.ir.traversal import conjuncts
 from densor.llvm.builder import stored_type
 from densor.llvm.gpu import GpuBuilder
 from densor.llvm.values import Value, unravel

@@ -17,7 +17,7 @@ import densor as dn
 from densor.kernels.backends.cpu import backend, culling
 from densor.kernels.backends.cpu.backend import Native
 from densor.llvm import target
-from kernels.backends.test_cpu_schedules import runnable
+from kernels.backends.cpu.test_schedules import runnable
 
 PROGRAMS = int(os.environ.get("DENSOR_TEST_PROGRAMS") or 24)
 CONV = "def conv(float(R, X) a, float(C) k) -> o { o(r, x) logsumexp=! a(r, p) + k(X - 1 + x - p) }"
