@@ -49,6 +49,7 @@ def test_docstrings(module):
         (lambda: solve(rho=-1), "`rho` must be above 0"),
         (lambda: solve(tol=-1), "`tol` must be at least 0"),
         (lambda: solve(max_iterations=0), "`max_iterations` must be at least 1"),
+        (lambda: solve(progress=""), "`progress` must be one of"),
         (lambda: solve().plan.apply(A), "plan.T"),
         (lambda: barycenter([], epsilon=1), "`grids` must hold"),
         (lambda: barycenter([Grid(X), Grid(X, 2)], epsilon=1), r"`grids\[1\]` is Grid"),

@@ -40,7 +40,9 @@ def same_structure(a: PyTree, b: PyTree) -> bool:
 
 def is_array(leaf: object) -> bool:
     """Return whether `leaf` is a JAX array, or a NumPy array or scalar that holds numbers or booleans."""
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "USOMm")
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "USTOMm"  # These are the kinds of strings, objects and times.
+    return isinstance(leaf, jax.Array)
 
 
 def in_native_byte_order(leaf: Any) -> Any:

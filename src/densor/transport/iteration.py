@@ -28,7 +28,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor._common.arguments import as_count, as_positive, is_real_number
+from densor._common.arguments import as_count, as_positive, check_choice, is_real_number
 from densor._common.control_flow import while_loop
 from densor._common.jax_compat import is_traced, vary_like
 from densor._common.progress import progress_bar
@@ -231,6 +231,7 @@ def run(step: Step[Problem, State], problem: Problem, state: State, name: str, p
 
     Unless the solve is traced, the arrays of `state` are donated to the loop, so the caller must not use them again.
     """
+    check_choice("progress", progress, (None, True, False))
     if any(map(is_traced, jax.tree.leaves((problem, state)))):
         return _advance_traced(step, problem, vary_like(state, problem), _ITERATION_CAP)[0]
     return _run_in_chunks(step, problem, state, name, progress)
