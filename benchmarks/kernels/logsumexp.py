@@ -109,7 +109,7 @@ def against_peers() -> None:
         _print_row("conv", _jitted(conv, rows), peers.halide_convs(*rows), in_float64(peers.tiled_conv, rows))
     _compare("conv, gradient", conv, rows, convs, matmul, argument=0)
     _compare("conv, filter's gradient", conv, rows, convs, argument=1)
-    _compare("conv, 16 times as wide", conv, (rows[0], rows[1] / 16**2), convs)
+    _compare("conv, with a Gaussian 16 times as wide", conv, (rows[0], rows[1] / 16**2), convs)
     _compare("conv in two passes", dn.define(TWO_PASS), rows, convs)
     _compare("cloud", cloud, points, clouds)
     _compare("cloud, gradient", cloud, points, clouds, argument=0)
@@ -131,7 +131,7 @@ def shortcuts() -> None:
     header("input", "with the shortcuts", "without", "speed-up")
     for name, source, inputs, differentiated in [
         ("conv", CONV, (a, k), False),
-        ("cloud, 10 times as large and sorted along one axis", CLOUD, (*near, g), False),
+        ("cloud, spread 10 times as wide and sorted along one axis", CLOUD, (*near, g), False),
         ("conv, values near 10^6: none applies", CONV, (3e5 * a, k), False),
         ("its gradient", CONV, (3e5 * a, k), True),
         ("conv, too steep to certify", CONV, (300 * a, 30 * k), False),
