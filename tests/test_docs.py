@@ -35,7 +35,7 @@ def test_the_examples_on_a_page_hold(page):
 
 @pytest.mark.skipif(not target.host().is_x86, reason="The guide shows the code for an x86-64 processor.")
 def test_the_guide_shows_what_the_compiler_prints(monkeypatch, capsys):
-    assert cpu_jit.is_available()
+    assert cpu_jit.unavailable_reason() is None
     avx2 = target.make_target("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma")
     monkeypatch.setattr(target, "host", lambda: avx2)
     text, names, compared = (ROOT / "docs" / "architecture.md").read_text("utf-8"), {}, 0
