@@ -66,16 +66,16 @@ def fenced_kernels(monkeypatch, seed):
             _call_handler(address, operands, outputs)
         return [np.array(output) for output in outputs]
 
-    def call(self, correction, results, buffers, aliases):
-        address = cpu_jit.handler_address(self.llvm_ir(correction), self.target)
+    def call(self, auxiliary, results, buffers, aliases):
+        address = cpu_jit.handler_address(self.llvm_ir(auxiliary), self.target)
         return fenced_call(address, results, buffers, aliases)
 
     def launched(kernel, results, buffers, aliases):
         return fenced_call(emulator.registered(kernel)[1], results, buffers, aliases)
 
-    def run(*operands, comp, backend, correction):
+    def run(*operands, comp, backend, auxiliary):
         with jax.enable_x64(True):
-            return [jax.numpy.asarray(x) for x in dispatch.choose(comp, backend, "cpu").run(correction, *operands)]
+            return [jax.numpy.asarray(x) for x in dispatch.computation(comp, backend, "cpu", auxiliary)(*operands)]
 
     monkeypatch.setattr(Native, "_call", call)
     monkeypatch.setattr(ptx_launch, "call", launched)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.measure import (
@@ -23,7 +24,7 @@ from benchmarks.measure import (
 )
 from benchmarks.transport import solvers, workloads
 from benchmarks.transport.workloads import Workload
-from densor.transport import divergence
+from densor.transport import Cloud, divergence, sinkhorn
 
 ITERATIONS, PILOT_ITERATIONS = 20, 2
 ACCURACY = 1e-3  # the relative error allowed in the cost
@@ -122,6 +123,32 @@ def _loosest_accurate_setting(contender: Contender, work: Workload, exact: float
     if attempt.seconds > 2:
         return attempt
     return attempt._replace(seconds=best_times([call])[0])
+
+
+def _dense_sinkhorn(x: jax.Array, y: jax.Array, epsilon: float, count: int) -> jax.Array:
+    """Return the cost between two uniform clouds after `count` iterations in the log domain, with a stored matrix."""
+    exponents = (2 * x @ y.T - jnp.sum(x * x, 1)[:, None] - jnp.sum(y * y, 1)) / epsilon
+
+    def update(_: int, potentials: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        f = np.log(len(y)) - jax.nn.logsumexp(exponents + potentials[1], 1)
+        return f, np.log(len(x)) - jax.nn.logsumexp(exponents + f[:, None], 0)
+
+    f, g = jax.lax.fori_loop(0, count, update, (jnp.zeros(len(x)), jnp.zeros(len(y))))
+    return epsilon * (f.mean() + g.mean())
+
+
+def wide_clouds() -> None:
+    """Time 30 iterations between clouds whose points are as wide as small images."""
+    x, y = jnp.asarray(np.random.default_rng(0).random((2, 2000, 784), np.float32))
+    dense = functools.partial(jax.jit(_dense_sinkhorn, static_argnums=3), x, y, 2.0, 30)
+
+    def ours() -> jax.Array:
+        return sinkhorn(Cloud(x), Cloud(y), epsilon=2.0, tol=0, max_iterations=30, progress=False).cost
+
+    header("30 iterations", "densor", "dense JAX", "speed-up", "costs")
+    our_time, dense_time = best_times([ours, dense])
+    cells = duration(our_time), duration(dense_time), ratio(dense_time / our_time), f"{ours():.3f}, {dense():.3f}"
+    row("clouds of 2000 x 784, epsilon 2", *cells)
 
 
 def full_size() -> None:

@@ -48,8 +48,8 @@ def _inner(a: Arrays, b: Arrays) -> float:
 class _Case:
     """A program and the interpreter's results for it. They are computed once, and serve every back end."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed, self.program = seed, random_program(seed)
+    def __init__(self, seed: int, make: Callable[[int], Program]) -> None:
+        self.seed, self.program = seed, make(seed)
         self.state = interpreter.run(self.program, self.program.inputs)
         self.x64 = self.program.dtype == np.float64 or seed % 4 == 0
 
@@ -180,14 +180,20 @@ def _described_on_failure(case: _Case, backend: str) -> Iterator[None]:
 
 
 def check_program(
-    seed: int, backend: str, derivatives: bool = True, *, second: bool = True, batches: bool = True
+    seed: int,
+    backend: str,
+    derivatives: bool = True,
+    *,
+    second: bool = True,
+    batches: bool = True,
+    make: Callable[[int], Program] = random_program,
 ) -> None:
     """Fail, with the seed, source and shapes in a note, unless densor agrees with the interpreter.
 
     Values are always compared. `derivatives` adds a jvp and a gradient, and with `second` a second derivative,
-    which takes most of the time. `batches` adds `vmap`.
+    which takes most of the time. `batches` adds `vmap`. `make` generates the program.
     """
-    case = _case(seed)
+    case = _case(seed, make)
     with _described_on_failure(case, backend), jax.enable_x64(case.x64), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* spans both")  # The generator mixes sizes on purpose.
         function = _function(case.program, backend)

@@ -27,6 +27,16 @@ def test_clouds_against_dense_sinkhorn(x64, sizes, rho):
         np.testing.assert_allclose(actual, expected, atol=1e-9)
 
 
+def test_wide_clouds_whose_distances_are_stored(x64):
+    rng = np.random.default_rng(0)
+    x, y, a, b = rng.random((30, 40)), rng.random((21, 40)), rng.random(30), rng.random(21)
+    first, second = Cloud(x, a), Cloud(y, b)
+    r, exact = sinkhorn(first, second, epsilon=0.5, tol=1e-11), dense.solve(x, a, y, b, 0.5, None)
+    np.testing.assert_allclose(r.plan.dense(), exact.plan, atol=1e-9)
+    own = dense.solve(x, a, x, a, 0.5, None).cost + dense.solve(y, b, y, b, 0.5, None).cost
+    np.testing.assert_allclose(divergence(first, second, epsilon=0.5, tol=1e-11), exact.cost - own / 2, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("shapes", "rho"), [([(6,), (9,)], None), ([(4, 5), (3, 6)], 2.0), ([(3, 4, 2), (2, 3, 5)], None)]
 )

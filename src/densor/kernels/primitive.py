@@ -18,7 +18,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -30,9 +30,10 @@ from densor._common import jax_compat
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.xla.tiles import own_settings
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.rewrites.composite import NO_POSITION
 from densor.kernels.rewrites.fusion import FusedProgram
 from densor.kernels.rules.batch import batch
-from densor.kernels.rules.tangent import tangent, term_tangent
+from densor.kernels.rules.tangent import has_winner, tangent, term_tangent, winner_tangent
 from densor.kernels.rules.transpose import transpose
 
 comprehension_p = Primitive("comprehension")
@@ -51,7 +52,7 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
     for slot, comp in fused.steps.items():
         name = fused.program.step_name(slot)
         if slot in fused.residuals:
-            slots[slot], correction = bind(comp, slots, backend, name, correction=True)
+            slots[slot], correction = bind(comp, slots, backend, name, auxiliary=True)
             # The residual is the rounding error of the logsumexp, and the correction (see `bind`) is exp(-residual).
             # Where the logsumexp is not finite, the correction is 0 or NaN, and the residual is set to 0.
             slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
@@ -61,29 +62,31 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
 
 
 def bind(
-    comp: Comprehension, slots: Mapping[int, Array] | Sequence[Array], backend: str, name: str, correction: bool = False
+    comp: Comprehension, slots: Mapping[int, Array] | Sequence[Array], backend: str, name: str, auxiliary: bool = False
 ) -> list[Array]:
     """Compute `comp` from the arrays in `slots`, and return a list that holds the result. A profiler shows `name`.
 
-    If `correction` is true, `comp` must be a logsumexp, and the list has a second array. That is the *correction*: the
-    factor that makes the weights `exp(term - out)` of each output element add up to 1. A logsumexp is its greatest term
-    plus the logarithm of a sum, and that logarithm is rounded away if the term is huge. For example, three float32
-    terms of 1e8 give `out` = 1e8, so each has a weight of 1, and the correction is 1/3. Where a term is NaN or +inf,
-    the correction and the derivatives are NaN.
+    If `auxiliary` is true, the list has a second array, which the derivative needs:
+
+    - For a logsumexp it is the *correction*: the factor that makes the weights `exp(term - out)` of each output element
+      add up to 1. A logsumexp is its greatest term plus the logarithm of a sum, and that logarithm is rounded away if
+      the term is huge. For example, three float32 terms of 1e8 give `out` = 1e8, so each has a weight of 1, and the
+      correction is 1/3. Where a term is NaN or +inf, the correction and the derivatives are NaN.
+    - For a max or a min over one index it is the *winner*: the position of the extreme term, or `NO_POSITION` if there
+      is a tie.
     """
     comp, used = comp.compact()
     operands = jax_compat.unify_sharding([slots[slot] for slot in used])
-    return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, correction=correction)
+    return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, auxiliary=auxiliary)
 
 
-def _abstract_eval(*operands: ShapedArray, comp: Comprehension, backend: str, correction: bool) -> list[ShapedArray]:
-    result = jax_compat.result_type(operands, comp.shape, comp.dtype)
-    return [result, result] if correction else [result]
+def _abstract_eval(*operands: ShapedArray, comp: Comprehension, backend: str, auxiliary: bool) -> list[ShapedArray]:
+    return [jax_compat.result_type(operands, comp.shape, dtype) for dtype in comp.result_types(auxiliary)]
 
 
-@functools.partial(jax.jit, static_argnames=("comp", "backend", "correction"))
-def _compiled(*operands: Array, comp: Comprehension, backend: str, correction: bool) -> list[Array]:
-    return comprehension_p.bind(*operands, comp=comp, backend=backend, correction=correction)
+@functools.partial(jax.jit, static_argnames=("comp", "backend", "auxiliary"))
+def _compiled(*operands: Array, comp: Comprehension, backend: str, auxiliary: bool) -> list[Array]:
+    return comprehension_p.bind(*operands, comp=comp, backend=backend, auxiliary=auxiliary)
 
 
 def _impl(*operands: Array, **params: object) -> list[Array]:
@@ -97,37 +100,50 @@ def _zero(array: Array) -> ad.Zero:
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, comp: Comprehension, backend: str, correction: bool
+    primals: Sequence[Array], tangents: Sequence[Array], *, comp: Comprehension, backend: str, auxiliary: bool
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
     """Return the results and their tangents.
 
-    The correction's tangent is always an `ad.Zero`. The output's tangent is an `ad.Zero` if the output is not floating,
-    or if the term's tangent is zero.
+    The auxiliary result's tangent is always an `ad.Zero`. The output's tangent is an `ad.Zero` if the output is not
+    floating, or if the term's tangent is zero.
     """
-    slots = list(primals)
-
-    def add_slot(array: Array) -> int:
-        slots.append(array)
-        return len(slots) - 1
-
-    tangent_slots = {n: add_slot(t) for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    nonzero = {n: t for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    tangent_slots = {n: len(primals) + k for k, n in enumerate(nonzero)}
     t = term_tangent(comp, tangent_slots) if comp.dtype.kind == "f" else None
-    # The tangent of a logsumexp needs the correction, even if the caller has not asked for it. `corrections` is a list
-    # that holds that one array, or is empty.
-    out, *corrections = bind(comp, slots, backend, comp.name, correction or (t is not None and comp.op == "logsumexp"))
-    results = [out, *corrections] if correction else [out]
+    # The tangent may need the auxiliary result, even if the caller has not asked for it. `extras` is a list that holds
+    # that one array, or is empty.
+    is_needed = t is not None and (comp.op == "logsumexp" or has_winner(comp))
+    out, *extras = bind(comp, primals, backend, comp.name, auxiliary or is_needed)
+    results = [out, *extras] if auxiliary else [out]
     if t is None:
         return results, [_zero(result) for result in results]
-    name = f"{comp.name}_jvp"
-    derivative = tangent(comp, t, add_slot(out), lambda part: add_slot(bind(part, slots, backend, name)[0]))
-    # The correction is the same for all the terms of an output element, so it multiplies their sum, outside the
-    # kernel's loops.
-    corrected = functools.reduce(operator.mul, [*bind(derivative, slots, backend, name), *corrections])
-    return results, [corrected, *map(_zero, results[1:])]
+    name, operands = f"{comp.name}_jvp", [*primals, *nonzero.values()]
+
+    def over_all_terms() -> Array:
+        slots = [*operands, out]
+
+        def store(part: Comprehension) -> int:
+            slots.extend(bind(part, slots, backend, name))
+            return len(slots) - 1
+
+        return bind(tangent(comp, t, len(operands), store), slots, backend, name)[0]
+
+    def at_winner() -> Array:
+        return bind(winner_tangent(comp, t, len(operands)), [*operands, *extras], backend, name)[0]
+
+    if comp.op == "logsumexp":
+        # The correction is the same for all the terms of an output element, so it multiplies their sum, outside the
+        # kernel's loops.
+        derivative = over_all_terms() * extras[0]
+    elif extras:
+        derivative = lax.cond(jnp.any(extras[0] == NO_POSITION), over_all_terms, at_winner)
+    else:
+        derivative = over_all_terms()
+    return results, [derivative, *map(_zero, results[1:])]
 
 
 def _transpose(
-    cotangents: Sequence[Array], *operands: Array, comp: Comprehension, backend: str, correction: bool
+    cotangents: Sequence[Array], *operands: Array, comp: Comprehension, backend: str, auxiliary: bool
 ) -> list[Array | None]:
     """Return the cotangent of each operand that JAX passes as an undefined primal, and None for the others."""
     linear_slots = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
@@ -143,20 +159,21 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, comp: Comprehension, backend: str, correction: bool
+    operands: Sequence[Array], axes: Sequence[int | None], *, comp: Comprehension, backend: str, auxiliary: bool
 ) -> tuple[list[Array], list[int]]:
     size = jax_compat.batch_size(operands, axes)
-    results = bind(batch(comp, size, axes), operands, backend, comp.name, correction)
+    results = bind(batch(comp, size, axes), operands, backend, comp.name, auxiliary)
     return results, [0] * len(results)
 
 
 def _lower(
-    platform: str, ctx: LoweringRuleContext, *operands: ir.Value, comp: Comprehension, backend: str, correction: bool
+    platform: str, ctx: LoweringRuleContext, *operands: ir.Value, comp: Comprehension, backend: str, auxiliary: bool
 ) -> Sequence[ir.Value]:
     """Choose a back end for `platform`, and lower the JAX code with which it computes `comp`."""
-    route = dispatch.choose(comp, dispatch.for_export(backend) if jax_compat.is_export(ctx) else backend, platform)
+    backend = dispatch.for_export(backend) if jax_compat.is_export(ctx) else backend
+    compute = dispatch.computation(comp, backend, platform, auxiliary)
     with own_settings(platform):
-        return jax_compat.lower_locally(functools.partial(route.run, correction), ctx, operands)
+        return jax_compat.lower_locally(compute, ctx, operands)
 
 
 comprehension_p.def_impl(_impl)

@@ -26,6 +26,25 @@ def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value
     return result
 
 
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose a square matrix whose rows are `vectors`. Their number must be a power of two.
+
+    Each round interleaves row n with row n + half, which rotates the bits of an element's position by one place.
+    """
+    size, rows = len(vectors), list(vectors)
+    half = size // 2
+    picks = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        rows = [rows[n].shuffle(each, rows[n + half]) for n in range(half) for each in picks]
+    return rows
+
+
+def prefetch(builder: Builder, address: Value) -> None:
+    """Ask for the cache line at `address`, which may be out of range."""
+    builder.declarations["llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+    builder.emit_void(f"call void @llvm.prefetch.p0({address}, i32 0, i32 2, i32 1)")
+
+
 def load_adjacent(builder: Builder, address: Value, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
     """Load with stride 1.
 

@@ -82,12 +82,12 @@ def divergence(
 
 def _three_problems(ab: Problem) -> tuple[Problem, Problem, Problem]:
     """Return the problems from `a` to `b`, from `a` to itself, and from `b` to itself."""
-    return ab, ab._replace(b=ab.a), ab._replace(a=ab.b)
+    return ab, ab._replace(b=ab.a, distances=None), ab._replace(a=ab.b, distances=None)
 
 
 def _solve_three(problem: Problem, limits: Limits, progress: bool | None) -> tuple[Solution, Solution, Solution]:
     """Solve the three problems as accurately as their divergence needs."""
-    ab, aa, bb = _three_problems(as_constants(problem))
+    ab, aa, bb = (each.with_stored_distances for each in _three_problems(as_constants(problem)))
 
     def solve_symmetric(states: tuple[State, State]) -> tuple[State, State]:
         """Continue both symmetric solves. If the measures then prove to be close, lower the solves' target error."""

@@ -31,7 +31,7 @@ from densor._common.arguments import as_positive
 from densor.ops.inputs import as_operand, float_dtype
 from densor.ops.point_clouds import MAX_SORTED_DIMENSIONS, spatial_order, undo_order
 from densor.transport.diagnostics import Failure, Failures, any_failure, is_positive
-from densor.transport.geometry import Lattice, Points
+from densor.transport.geometry import Lattice, Points, StoredDistances
 from densor.transport.iteration import Control
 from densor.transport.measures import Cloud, Grid, Measure, is_valid, masses_of, normalised, support_of
 
@@ -73,11 +73,17 @@ class Problem(NamedTuple):
     b: Side
     epsilon: Array
     rho: Array | None
+    distances: StoredDistances | None = None  # These are stored only during a solve, and only for some clouds.
+
+    @property
+    def with_stored_distances(self) -> Self:
+        """The problem with its distances stored, if that is worthwhile. The result must not be differentiated."""
+        return self._replace(distances=StoredDistances.between(self.a.support, self.b.support, self.epsilon))
 
     @property
     def transposed(self) -> Self:
         """The problem from `b` to `a`."""
-        return self._replace(a=self.b, b=self.a)
+        return self._replace(a=self.b, b=self.a, distances=self.distances and self.distances.transposed)
 
     @property
     def damping(self) -> Array | float:
@@ -86,6 +92,8 @@ class Problem(NamedTuple):
 
     def apply_log_kernel(self, h: Array) -> Array:
         """Return `log(sum_y exp(h(y) - |x - y|^2 / epsilon))` at each point x of `a`, for y in `b`."""
+        if self.distances:
+            return self.distances.apply_log_kernel(h, self.epsilon)
         # The two supports have the same type, which `as_problem` checks but the annotations cannot express.
         return self.a.support.apply_log_kernel(self.b.support, h, self.epsilon)  # type: ignore[arg-type]
 

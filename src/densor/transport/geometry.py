@@ -11,6 +11,7 @@ axis at a time, which takes `3 n^4` terms in place of `n^6` for a grid of `n^3` 
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -23,6 +24,19 @@ def between_points(float(N, C) x, float(M, C) y, float(M) h) -> (out) {
     d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
     out(i) logsumexp=! h(j) - d(i, j)
 }""")
+
+# These three compute the same in two steps, through a stored matrix `d` or its transpose.
+_STORED = """
+def distances(float(N, C) x, float(M, C) y) -> (d) { d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c)) }
+def along_rows(float(N, M) d, float(M) h, float s) -> (out) { out(i) logsumexp=! h(j) - s * d(i, j) }
+def along_columns(float(M, N) d, float(M) h, float s) -> (out) { out(i) logsumexp=! h(j) - s * d(j, i) }"""
+_distances, _along_rows, _along_columns = (
+    define(_STORED, name) for name in ("distances", "along_rows", "along_columns")
+)
+# A solve stores its distances if the points have at least `_MIN_STORED_DIMENSIONS` coordinates, and the matrix is at
+# most `_MAX_CLOUD_COPIES` times as large as the two clouds. That keeps the memory linear. In fewer dimensions,
+# recomputing a distance takes about as long as loading it.
+_MIN_STORED_DIMENSIONS, _MAX_CLOUD_COPIES = 16, 4
 
 # The next two functions apply the factor of one axis to `a`, in which `as_lines` has put that axis in the middle. This
 # one reads the exponents `-(x - y)^2 / epsilon` from a precomputed table `k`.
@@ -75,6 +89,42 @@ class Points(NamedTuple):
         has_mass = weights[:, None] > 0
         highest = jnp.max(self.rows, axis=0, where=has_mass, initial=-np.inf)
         return jnp.max(highest - jnp.min(self.rows, axis=0, where=has_mass, initial=np.inf))
+
+
+class StoredDistances(NamedTuple):
+    """The squared distances between two clouds, in units of `epsilon`.
+
+    The matrix is in `rows` if it has a row for each point of the first cloud, and otherwise in `columns`. So it can be
+    transposed without being copied.
+    """
+
+    rows: Array | None
+    columns: Array | None
+    epsilon: Array
+
+    @staticmethod
+    def between(a: "Points | Lattice", b: "Points | Lattice", epsilon: Array) -> "StoredDistances | None":
+        """Return the distances from `a` to `b` if they are costly to recompute and small enough to store, or None."""
+        if not isinstance(a, Points) or not isinstance(b, Points) or a.rows.shape[1] < _MIN_STORED_DIMENSIONS:
+            return None
+        if len(a.rows) * len(b.rows) > _MAX_CLOUD_COPIES * (a.rows.size + b.rows.size):
+            return None
+        return StoredDistances(_scaled_distances(a, b, epsilon), None, epsilon)
+
+    @property
+    def transposed(self) -> Self:
+        return self._replace(rows=self.columns, columns=self.rows)
+
+    def apply_log_kernel(self, h: Array, epsilon: Array) -> Array:
+        """Return the same as `Points.apply_log_kernel`."""
+        if self.rows is None:
+            return _along_columns(self.columns, h, self.epsilon / epsilon)
+        return _along_rows(self.rows, h, self.epsilon / epsilon)
+
+
+@jax.jit
+def _scaled_distances(a: Points, b: Points, epsilon: Array) -> Array:
+    return _distances(a.rows * lax.rsqrt(epsilon), b.rows * lax.rsqrt(epsilon))
 
 
 class Lattice(NamedTuple):

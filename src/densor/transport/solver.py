@@ -61,7 +61,7 @@ def sinkhorn(
     """
     with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
         problem, failures = as_problem(a, b, epsilon, rho)
-        constants = as_constants(problem)
+        constants = as_constants(problem).with_stored_distances
         state = initial_state(constants, as_limits(tol, max_iterations), symmetric=False)
         solution = solution_of(constants, run(step, constants, state, "sinkhorn", progress))
         result = make_result(problem, solution)

@@ -134,6 +134,7 @@ class Report:
         names += [f"residual of {name}" for name in names]
         if self.ir:
             yield from _listing("\n".join(format_comprehension(self.fused.steps[slot], names[slot], names)))
+        route = route.main if isinstance(route, dispatch.Steps) else route
         if self.ir and isinstance(route, Native | Cuda):
             yield from _listing(route.llvm_ir())
         if self.assembly and isinstance(route, Native | Cuda):

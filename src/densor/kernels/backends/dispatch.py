@@ -6,6 +6,8 @@ A comprehension is the computation of one array, as `out[subscripts] op= term`. 
 
 import functools
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 import jax
@@ -17,10 +19,15 @@ from densor.kernels.backends.cpu.backend import native
 from densor.kernels.backends.cuda import trial
 from densor.kernels.backends.cuda.backend import cuda
 from densor.kernels.backends.xla import library
+from densor.kernels.backends.xla.pair_tiles import TiledPairs
 from densor.kernels.backends.xla.tiles import Tiled
 from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
+from densor.kernels.ir.program import Program, live_steps
 from densor.kernels.rewrites.composite import NO_POSITION
+from densor.kernels.rewrites.distances import expand_distances
+from densor.kernels.rewrites.distributive import nest_sums
+from densor.kernels.rewrites.products import expose_products, may_hold_products
 from densor.runtime import cpu_jit
 
 NAMES = ("auto", "cpu", "cuda", "xla")
@@ -37,11 +44,11 @@ class Route(Protocol):
     def scratch_bytes(self) -> int:
         """The temporary memory that `run` needs."""
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         """Return a list that holds the output.
 
-        `correction` may be true only for a logsumexp. The list then has a second array: the factors that make the
-        weights exp(term - out) of each output element add up to 1 in spite of rounding.
+        With `auxiliary`, the list has a second array. For a logsumexp that is the correction (see `primitive.bind`).
+        For an argmin or an argmax it is the extreme term, and the position is then `NO_POSITION` where there is a tie.
         """
 
     def describe(self) -> list[str]:
@@ -60,13 +67,48 @@ class Empty:
     def __init__(self, comp: Comprehension) -> None:
         self.comp = comp
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         comp = self.comp
         value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).value
-        return [jnp.full(comp.shape, fill, comp.dtype) for fill in ((value, 0) if correction else (value,))]
+        types = comp.result_types(auxiliary)
+        return [jnp.full(comp.shape, fill, dtype) for fill, dtype in zip((value, 0), types, strict=False)]
 
     def describe(self) -> list[str]:
         return ["none, since there are no terms"]
+
+
+class Steps:
+    """The route that runs a small program, whose last step gives the result. `route_for` plans each step.
+
+    One step, `main`, has the name of the program. The others prepare its operands, or finish its result.
+    """
+
+    def __init__(self, program: Program, route_for: Callable[[Comprehension], Route]) -> None:
+        self.program = program
+        steps = {slot: comp.compact() for slot, comp in live_steps(program.steps, [program.outputs[0].slot]).items()}
+        self.operands = {slot: operands for slot, (_, operands) in steps.items()}
+        self.routes = {
+            slot: route_for(replace(comp, name=program.steps[slot].name)) for slot, (comp, _) in steps.items()
+        }
+        self.main = self.routes[max(slot for slot in steps if program.steps[slot].name == program.name)]
+
+    @property
+    def scratch_bytes(self) -> int:
+        stored = (self.program.steps[slot] for slot in list(self.routes)[:-1])
+        return self.main.scratch_bytes + sum(comp.size * comp.dtype.itemsize for comp in stored)
+
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        slots = dict(enumerate(operands))
+        for slot, route in self.routes.items():
+            results = route.run(auxiliary and route is self.main, *(slots[n] for n in self.operands[slot]))
+            slots[slot] = results[0]
+        return results
+
+    def describe(self) -> list[str]:
+        names = dict.fromkeys(
+            self.program.steps[slot].name for slot, route in self.routes.items() if route is not self.main
+        )
+        return [*self.main.describe(), *([f"with the small steps {', '.join(names)}"] if names else [])]
 
 
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
@@ -88,13 +130,25 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     routine = library.match(comp) if backend != platform else None
     if routine and (not can_generate or platform == "cuda" or routine.beats_native_code):
         return routine
+    comp = nest_sums(comp)
     if not can_generate:
-        return Tiled(comp, platform)
+        return _tiled(comp, platform)
     # A `call` node applies one of the math functions in `ir/jax_functions.py`. Those are written in JAX, so only the
     # `xla` back end can run them.
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
-        return Tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
+        return _tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
     return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
+
+
+def computation(comp: Comprehension, backend: str, platform: str, auxiliary: bool) -> Callable[..., list[Array]]:
+    """Return a function of the operands that gives the results of `primitive.bind`.
+
+    A max or a min with its winner is computed as an argmax or an argmin with its extreme.
+    """
+    if not auxiliary or comp.op not in ("max", "min"):
+        return functools.partial(choose(comp, backend, platform).run, auxiliary)
+    route = choose(replace(comp, op=f"arg{comp.op}"), backend, platform)
+    return lambda *operands: route.run(True, *operands)[::-1]
 
 
 def for_export(backend: str) -> str:
@@ -112,32 +166,42 @@ def for_export(backend: str) -> str:
     )
 
 
+def _tiled(comp: Comprehension, platform: str, reason: str = "") -> Route:
+    """Return a route of the `xla` back end. `reason` says why `cpu` or `cuda` is not used."""
+    if not may_hold_products(comp):
+        return Tiled(comp, platform, reason)
+    program = expand_distances(expose_products(comp), every_difference=True)
+    return Steps(program, lambda step: TiledPairs(step, platform, reason))
+
+
 def _on_cpu(comp: Comprehension) -> Route:
     if reason := cpu_jit.unavailable_reason():
         _warn_once(f"Kernels use the slower xla back end, because densor cannot run native code: {reason}")
-        return Tiled(comp, "cpu", "native code cannot be called here")
-    return native(comp)
+        return _tiled(comp, "cpu", "native code cannot be called here")
+    if not may_hold_products(comp):
+        return native(comp)
+    return Steps(expand_distances(expose_products(comp), every_difference=False), native)
 
 
 def _on_cuda(comp: Comprehension, backend: str) -> Route:
     """Return a CUDA route, or fall back to the `xla` back end in the cases that docs/gpu.md lists."""
     setting = os.environ.get("DENSOR_CUDA", "")
     if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
-        return Tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
+        return _tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
     too_old = trial.too_old()
     # A GPU that is too old for the generated code does not mean that anything is broken. So "auto" falls back without a
     # warning, unless the user has asked for CUDA kernels with DENSOR_CUDA=1.
     if too_old and backend == "auto" and setting != "1":
-        return Tiled(comp, "cuda", too_old)
+        return _tiled(comp, "cuda", too_old)
     # The trial is a self-test of a few kernels on the card. It runs once in each process.
     if failure := too_old or trial.failure():
         problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."
         if backend == "cuda":
             raise DensorError(f'{problem} Use backend="auto" or "xla".')
         _warn_once(f"{problem} Kernels use the slower xla back end. Set DENSOR_CUDA=0 to choose it without a warning.")
-        return Tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
+        return _tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
     route = cuda(comp)
-    return route if route.can_launch else Tiled(comp, "cuda", "it has too many operands or blocks for one launch")
+    return route if route.can_launch else _tiled(comp, "cuda", "it has too many operands or blocks for one launch")
 
 
 _warn_once = functools.cache(warn)

@@ -74,6 +74,10 @@ class Comprehension:
         """The type of the output. An argmin or an argmax gives positions, whatever the type of its term."""
         return expr.I32 if self.op in ARG_OPS else self.term.dtype
 
+    def result_types(self, auxiliary: bool) -> list[np.dtype]:
+        """Return the type of the output, and with `auxiliary` that of the second result too (see `primitive.bind`)."""
+        return [self.dtype, expr.I32 if self.op in ("max", "min") else self.term.dtype] if auxiliary else [self.dtype]
+
     @property
     def size(self) -> int:
         """The number of elements of the output."""

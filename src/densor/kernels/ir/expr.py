@@ -12,6 +12,7 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
   of squared distances, into the expressions that read it. An index is *free* in an expression if no `reduce` in the
   expression runs over it.
 - `cast` converts its argument to the node's type, and `select` is `condition ? then : otherwise`.
+- `fallback` is a select between a quick formula and a slow one that is seldom needed. Only back ends see it.
 - `call` applies a function of `jax_functions.py`.
 - Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
   ends add a few of their own, such as `fma`.
@@ -62,6 +63,7 @@ class Payload(NamedTuple):
     size: int = 0  # load: the number of elements of the operand
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
+    in_order: bool = False  # reduce: whether a wide sum must be added up as written (see `rewrites/products.py`)
     function: str = ""  # call: the function's name in `jax_functions.py`
     partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
 
@@ -83,7 +85,7 @@ class Node:
     def __init__(self, op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload) -> None:
         self.op, self.args, self.dtype, self.payload = op, args, dtype, payload
         self.value, self.form, self.slot, self.shape, self.size = payload[:5]
-        self.reduction, self.indices, self.function, self.partials = payload[5:]
+        self.reduction, self.indices, self.in_order, self.function, self.partials = payload[5:]
         self.free: frozenset[Index] = _free_indices(op, args, payload)
         self.bounds: Bounds = _integer_bounds(self) if dtype.kind in "iu" else _NO_BOUNDS
 
@@ -257,6 +259,11 @@ def select(condition: Node, then: Node, otherwise: Node | float) -> Node:
     if condition is FALSE:
         return otherwise
     return intern("select", (condition, then, otherwise), then.dtype)
+
+
+def fallback(quick: Node, is_valid: Node, slow: Node) -> Node:
+    """Return `is_valid ? quick : slow`, in which back ends compute `slow` only if it is needed."""
+    return intern("fallback", (quick, is_valid, slow), quick.dtype)
 
 
 def _fold_logic(op: str, args: tuple[Node, ...]) -> Node | None:

@@ -15,7 +15,7 @@ take the indices of a step's output axes from `axes_of`, and every other index f
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,3 +87,12 @@ class Program:
     def step_name(self, slot: int) -> str:
         """Return the name under which a profiler shows the step that computes `slot`."""
         return f"{self.name}_{self.buffers[slot].name}"
+
+
+def live_steps(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int, Comprehension]:
+    """Return the steps that the slots `outputs` depend on. This is dead code elimination."""
+    needed = set(outputs)
+    for slot in reversed(steps):
+        if slot in needed:
+            needed.update(read.slot for read in steps[slot].reads)
+    return {slot: comp for slot, comp in steps.items() if slot in needed}

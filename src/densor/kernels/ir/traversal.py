@@ -37,6 +37,15 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
     return [rewritten[root] for root in roots]
 
 
+def replaced(root: Node, new: Mapping[Node, Node]) -> Node:
+    """Replace the outermost subexpressions of `root` that are keys of `new` by their values."""
+    rewritten = dict(new)
+    for node in postorder([root], lambda node: () if node in new else node.args):
+        if node not in new:
+            rewritten[node] = rebuild(node, [rewritten[arg] for arg in node.args])
+    return rewritten[root]
+
+
 def substitute(root: Node, values: Mapping[Index, Node]) -> Node:
     """Replace the free indices of `root` that are keys of `values` by their values, which are integer expressions.
 

@@ -4,5 +4,7 @@
 - `residuals.py` corrects the rounding error of a logsumexp, so that a softmax is normalised at any scale.
 - `composite.py` expresses logsumexp, argmin and argmax through simpler reductions.
 - `densify.py` turns a scatter into a dense reduction, which computes each output element on its own.
+- `distributive.py` moves factors out of sums.
+- `products.py` finds the matrix products inside a comprehension, and `distances.py` turns squared distances into more.
 - `intervals.py` bounds an expression by interval arithmetic.
 """

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from densor.kernels.ir import expr
 from densor.kernels.ir.expr import Node
 
-NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms.
+NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms, and the winner if there is a tie.
 
 
 class Folded(NamedTuple):

@@ -15,6 +15,7 @@ computes each output element on its own, so it can be vectorised and split among
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.rewrites.products import is_plain, is_wide_sum, summed_reads
 
 # The dense form is used only if its number of terms is at most `MAX_GROWTH * (the scatter's terms + its elements)`. The
 # extra terms are evaluated and then discarded. The limit was chosen by hand, and trades that wasted work against a
@@ -36,9 +37,17 @@ def densify(comp: Comprehension, first_id: int) -> Comprehension:
         plain = comp.plain_axes[axis]
         axes.append(Index(first_id + axis, extent, plain.name if plain else f"o{axis}"))
         dense = _span_axis(dense, axis, axes)
+    # The reads of an inner product must stay plain, or else it would round differently from the forward kernel's.
+    if _plain_sums(dense) < _plain_sums(comp):
+        return comp
     if dense.num_terms > MAX_GROWTH * (comp.num_terms + comp.size):
         return comp
     return Comprehension.over(axes, dense.term, dense.op, dense.reduced)
+
+
+def _plain_sums(comp: Comprehension) -> int:
+    """Count the wide nested sums that back ends may compute as matrix products (see `products.py`)."""
+    return sum(all(map(is_plain, summed_reads(node))) for node in comp.nodes if is_wide_sum(node) and not node.in_order)
 
 
 def _span_axis(comp: Comprehension, axis: int, axes: list[Index]) -> Comprehension:

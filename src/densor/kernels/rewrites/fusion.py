@@ -16,22 +16,28 @@ each logsumexp, which is called its *residual* (see `residuals.py`).
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
-from densor.kernels.ir.program import Program
+from densor.kernels.ir.program import Program, live_steps
 from densor.kernels.ir.traversal import substitute, walk
 from densor.kernels.rewrites.composite import Folded, decompose, residual
+from densor.kernels.rewrites.distances import is_distance_matrix
+from densor.kernels.rewrites.products import MIN_WIDTH, pin_irregular_sums
 from densor.kernels.rewrites.residuals import compensated
 
-# These limits were chosen by hand, not measured. They trade memory against repeated work and compile time.
+# Except for `_HUGE`, these limits were chosen by hand. They trade memory against repeated work and compile time.
 # A buffer is large if its number of elements exceeds this multiple of a baseline, which is the total size of the inputs
 # plus the size of the smallest other output that depends on the buffer.
 LARGE = 4
+# A wide sum with one reader counts as large once it exceeds the baseline itself, if it has this many elements. That is
+# 32 MiB of float32, beyond which the C library maps fresh pages for every call. Touching those took as long as a matrix
+# product of depth 400.
+_HUGE = 1 << 23
 # Even a large buffer is stored if inlining it would exceed one of these limits.
 MAX_DEPTH = 6  # The depth of the nested reductions in its formula.
 MAX_NODES = 4000  # The number of nodes in its formula.
@@ -106,15 +112,6 @@ def _estimate(comp: Comprehension, costs: dict[int, _Cost]) -> _Cost:
     return _Cost(outer.nodes + sum(p.nodes for p in parts), outer.depth + max((p.depth for p in parts), default=0))
 
 
-def _live(steps: dict[int, Comprehension], outputs: Collection[int]) -> dict[int, Comprehension]:
-    """Return the steps that the slots `outputs` depend on. This is dead code elimination."""
-    needed = set(outputs)
-    for slot in reversed(steps):
-        if slot in needed:
-            needed.update(read.slot for read in steps[slot].reads)
-    return {slot: comp for slot, comp in steps.items() if slot in needed}
-
-
 def _node_limits(program: Program) -> dict[int, int]:
     """Return the slots that are worth inlining, each with the greatest number of nodes that its formula may have."""
     input_size = sum(math.prod(buffer.shape) for buffer in program.inputs)
@@ -123,9 +120,15 @@ def _node_limits(program: Program) -> dict[int, int]:
     # its own size, so a large one is inlined into its readers too, and `jit` can drop it if the caller ignores it.
     smallest: dict[int, float] = defaultdict(lambda: math.inf)
     num_reads: dict[int, int] = defaultdict(int)  # The total number of reads of the elements of each slot.
+    readers: dict[int, set[tuple[int, Node]]] = defaultdict(set)  # The steps that read each slot, and how.
     limits = {}
-    for slot, comp in reversed(_live(program.steps, outputs).items()):
-        is_large = comp.size > LARGE * (input_size + smallest[slot])
+    for slot, comp in reversed(live_steps(program.steps, outputs).items()):
+        is_wide_sum = comp.op == "sum" and volume(comp.reduced) >= MIN_WIDTH
+        is_streamed = is_wide_sum and len(readers[slot]) == 1 and num_reads[slot] <= LARGE * comp.size
+        is_large = comp.size > (1 if is_streamed and comp.size >= _HUGE else LARGE) * (input_size + smallest[slot])
+        # The gradient of a stored matrix of distances must take differences, which is slower than recomputing the
+        # matrix and using the expanded form.
+        is_large = is_large or (is_streamed and is_distance_matrix(comp))
         # A long reduction that is read many times is stored. For example, if a matrix product were inlined into
         # another, it would be recomputed for each term of the second product. A reduction counts as long if its number
         # of terms for each element is at least 1 / LARGE of the length of its longest output axis.
@@ -140,6 +143,7 @@ def _node_limits(program: Program) -> dict[int, int]:
         for read in comp.reads:
             smallest[read.slot] = min(smallest[read.slot], smallest[slot], comp.size if slot in outputs else math.inf)
             num_reads[read.slot] += evaluations
+            readers[read.slot].add((slot, read))
     return limits
 
 
@@ -169,7 +173,7 @@ def fuse(program: Program) -> FusedProgram:
         return expr.read(residual_slot(slot), read.shape, read.dtype, read.args) if is_logsumexp else None
 
     outputs = {buffer.slot for buffer in (*program.outputs, *program.diagnostics)}
-    for slot, comp in _live(program.steps, outputs).items():
+    for slot, comp in live_steps(program.steps, outputs).items():
         steps[slot] = compensated(comp, residual_of).map_reads(inline)
         if slot not in limits:
             continue
@@ -180,7 +184,7 @@ def fuse(program: Program) -> FusedProgram:
             cost = _cost(formula.value)
         if cost.within(limits[slot]):
             formulas[slot], costs[slot] = formula, cost
-    steps = _live(steps, outputs)
+    steps = pin_irregular_sums(live_steps(steps, outputs))
     read_slots = {read.slot for comp in steps.values() for read in comp.reads}
     residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
     return FusedProgram(program, steps, set(formulas), residuals)

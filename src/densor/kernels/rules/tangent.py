@@ -10,7 +10,8 @@ of the tangents of its terms, in which the weight of a term is:
 - 1 / (the number of ties) if the term equals the result and otherwise 0, in a max or a min;
 - the product of all the other terms, in a product.
 
-That sum is a comprehension with the same loops as the original. It recomputes the terms instead of storing them.
+That sum is a comprehension with the same loops as the original. It recomputes the terms instead of storing them. A max
+or a min that has no ties needs no loop, since only one term has a weight: see `winner_tangent`.
 """
 
 import functools
@@ -23,13 +24,17 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node, apply, select
-from densor.kernels.ir.traversal import next_id, renamed, substitute
+from densor.kernels.ir.traversal import conjuncts, next_id, renamed, substitute, walk
 from densor.kernels.rewrites.composite import is_extreme
+from densor.kernels.rewrites.products import is_wide_sum
 
 # In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes
 # derivatives of every order exact even where some factors are 0, but takes quadratic time. The limit was chosen by
 # hand.
 SHORT_PRODUCT = 16
+# The derivative of a max or a min goes by the winner's position if each output has at least `MIN_CONTENDERS` terms, and
+# all outputs together have `MIN_WINNER_TERMS`. Below that, the time saved would not repay compiling the extra kernels.
+MIN_CONTENDERS, MIN_WINNER_TERMS = 64, 1 << 16
 
 
 def _min_or_max(t: Node, y: Node, a: Node, b: Node) -> Node:
@@ -213,3 +218,31 @@ def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Compre
 
     reduction = _Reduction(comp.term, comp.reduced if comp.is_dense else None, comp.read_back(out_slot, t.dtype), fold)
     return comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))
+
+
+def has_winner(comp: Comprehension) -> bool:
+    """Return whether `comp` is a max or a min whose derivative should go by the position of its extreme term.
+
+    Finding that position takes a pass over all the terms. So it is not worthwhile for a term with an affine guard, such
+    as a band, whose loops would otherwise skip most of them.
+
+    At the winner, a wide sum is recomputed on its own, and so may round differently from the matrix product that gave
+    it before. That is harmless unless the sum is compared with a stored value, or cancels one inside an exponential.
+    """
+    if comp.op not in ("max", "min") or not comp.is_dense or len(comp.reduced) != 1:
+        return False
+    is_banded = comp.term.op == "select" and any(part.op == "nonneg" for part in conjuncts(comp.term.args[0]))
+    is_long = MIN_CONTENDERS <= comp.reduced[0].extent < 1 << 31
+    sensitive = [node for node in comp.nodes if node.op in (*expr.COMPARISONS, "exp", "softmax_weight")]
+    return (
+        is_long and comp.num_terms >= MIN_WINNER_TERMS and not is_banded and not any(map(is_wide_sum, walk(*sensitive)))
+    )
+
+
+def winner_tangent(comp: Comprehension, t: Node, winner_slot: int) -> Comprehension:
+    """Return the tangent of a max or a min that has no ties: the tangent `t` of the term at the winner's position."""
+    (index,) = comp.reduced
+    # Clamping the position shows the back ends that every read is in range.
+    low, high = (expr.const(bound, expr.I32) for bound in (0, index.extent - 1))
+    position = apply("min", apply("max", comp.read_back(winner_slot, expr.I32), low), high)
+    return Comprehension.over(comp.axes, substitute(t, {index: position}))

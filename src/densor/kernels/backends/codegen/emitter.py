@@ -10,6 +10,7 @@ A *nested reduction* is a `reduce` node inside the term, such as the sum in a sq
 and their loads.
 """
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -32,6 +33,9 @@ from densor.runtime.cpu_jit import buffer_address
 # function. The term then compiles much faster. The limit is heuristic, and trades the cost of the calls for compile
 # time.
 _MAX_INLINED = 24
+# A nested sum adds up to this many chunks' sums in its own type, and more in float64. Those additions then contribute
+# less error than the chunks do.
+_MAX_NARROW_CHUNKS = 16
 
 
 class Position(NamedTuple):
@@ -58,8 +62,32 @@ def identity(builder: Builder, op: str, dtype: np.dtype, lanes: int = 1) -> Valu
 
 
 def value_args(node: Node) -> Sequence[Node]:
-    """Return the arguments to compute before `node`. A load's affine offset is omitted: it goes into the address."""
-    return node.args[1:] if node.op == "load" else node.args
+    """Return the arguments to compute before `node`.
+
+    A load's affine offset is omitted, because it goes into the address. So is the slow formula of a `fallback`.
+    """
+    return {"load": node.args[1:], "fallback": node.args[:2]}.get(node.op, node.args)
+
+
+class Chunks(NamedTuple):
+    """The division of a nested reduction into `number` chunks, each of up to `size` values of its last index."""
+
+    number: int
+    size: int
+    wide: np.dtype  # the type in which the chunks' sums are added
+
+
+def chunks_of(node: Node) -> Chunks:
+    """Divide a nested reduction into chunks. There is only one, unless it is a long sum of floats.
+
+    Summing each chunk first is nearly as accurate as adding each term in float64, and several times faster.
+    """
+    (*outer, last), terms = node.indices, volume(node.indices)
+    if node.reduction != "sum" or node.dtype.kind != "f" or terms <= expr.SHORT_SUM:
+        return Chunks(1, last.extent, node.dtype)
+    pieces = -(-last.extent // (expr.SHORT_SUM // 2 if terms >= expr.LONG_SUM else expr.SHORT_SUM))
+    count = volume(outer) * pieces
+    return Chunks(count, -(-last.extent // pieces), expr.F64 if count > _MAX_NARROW_CHUNKS else node.dtype)
 
 
 def _constant_part(value: Affine, point: Point) -> int:
@@ -131,8 +159,8 @@ class Emitter:
     def value(self, root: Node, point: Point) -> Value:
         """Return the value of `root` at `point`, emitting whatever is not yet available."""
         for node in self._pending([root], point):
-            if node.op == "reduce":
-                self._reduce(node, [point])
+            if node.op in ("reduce", "fallback"):
+                self._emit_for_block(node, [point])
             else:
                 self.remember(node, point, self._compute(node, point))
         return self.builder.available[self.key(root, point)]
@@ -140,8 +168,18 @@ class Emitter:
     def emit_nested_reductions(self, root: Node, points: Sequence[Point]) -> None:
         """Emit each nested reduction under `root` as one loop for all `points`, so that they reuse its loads."""
         for node in self._pending([root], points[0]):
-            if node.op == "reduce":
-                self._reduce(node, self.distinct(node, points))
+            if node.op in ("reduce", "fallback"):
+                self._emit_for_block(node, self.distinct(node, points))
+
+    def _emit_for_block(self, node: Node, points: Sequence[Point]) -> None:
+        values = self._reduce(node, points) if node.op == "reduce" else self._fallback(node, points)
+        for point, value in zip(points, values, strict=True):
+            self.remember(node, point, value)
+
+    def is_anywhere_false(self, condition: Node, points: Sequence[Point]) -> Value:
+        """Return whether `condition` is false in some lane of some point, which LLVM is told is unlikely."""
+        holds = functools.reduce(Value.__and__, (self.value(condition, point) for point in points))
+        return (~holds).any().intrinsic("expect", False)
 
     def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:
         """Emit now every subexpression of `root` whose indices are all known already.
@@ -271,20 +309,54 @@ class Emitter:
                 return memory.load_strided(builder, address, node.dtype, self.lanes, stride)
         return memory.gather(builder, base, self.offsets(node, point), node.dtype, mask)
 
-    def _reduce(self, node: Node, points: Sequence[Point]) -> None:
-        """Emit the loops of a nested reduction, with an accumulator for each of `points`."""
-        builder, op, term = self.builder, node.reduction, node.args[0]
-        wide = expr.wide_type(op, node.dtype, volume(node.indices))
-        start = identity(builder, op, wide, self.lanes if self.vector in node.free else 1)
-        totals = [builder.variable(start) for _ in points]
-        inside = points
+    def _fallback(self, node: Node, points: Sequence[Point]) -> list[Value]:
+        """Emit a `fallback`, with one branch that computes the slow formula for all of `points` if any needs it."""
+        quick, is_valid, slow = node.args
+        lanes = self.lanes if self.vector in node.free else 1
+        results = [self.builder.variable(self.value(quick, point).broadcast(lanes)) for point in points]
+        with self.builder.when(self.is_anywhere_false(is_valid, points)):
+            self.emit_nested_reductions(slow, points)
+            for result, point in zip(results, points, strict=True):
+                result.set(self.value(is_valid, point).select(result.get(), self.value(slow, point)))
+        return [result.get() for result in results]
+
+    def _reduce(self, node: Node, points: Sequence[Point]) -> list[Value]:
+        """Emit the loops of a nested reduction, and return its value at each of `points`."""
+        count, _, wide = chunks_of(node)
+        if count == 1:
+            return self.fold_chunk(node, points, self.builder.const(0))
+        totals = [self.builder.variable(self._start(node, wide)) for _ in points]
+        self.hoist(node.args[0], points, node.indices)
+        with self.builder.loop(0, count) as number:
+            for total, part in zip(totals, self.fold_chunk(node, points, number), strict=True):
+                total.set(total.get() + part.to(wide))
+        return [total.get().to(node.dtype) for total in totals]
+
+    def fold_chunk(self, node: Node, points: Sequence[Point], number: Value) -> list[Value]:
+        """Return the result of chunk `number` of a nested reduction (see `chunks_of`) at each of `points`."""
+        (*outer, last), (count, size, _) = node.indices, chunks_of(node)
+        if count == 1:
+            return self._fold_ranges(node, points, {index: (0, index.extent) for index in node.indices})
+        *values, chunk = unravel(number, [*(index.extent for index in outer), count // volume(outer)])
+        inside = [{**point, **dict(zip(outer, map(Position, values), strict=True))} for point in points]
+        bounds = chunk * size, (chunk * size + size).intrinsic("smin", last.extent)
+        return self._fold_ranges(node, inside, {last: bounds})
+
+    def _start(self, node: Node, dtype: np.dtype) -> Value:
+        return identity(self.builder, node.reduction, dtype, self.lanes if self.vector in node.free else 1)
+
+    def _fold_ranges(
+        self, node: Node, points: Sequence[Point], ranges: Mapping[Index, tuple[Value | int, Value | int]]
+    ) -> list[Value]:
+        """Fold the terms of a nested reduction over `ranges`, in order, with an accumulator for each of `points`."""
+        builder, term, indices = self.builder, node.args[0], list(ranges)
+        totals = [builder.variable(self._start(node, node.dtype)) for _ in points]
         with ExitStack() as loops:
-            for depth, index in enumerate(node.indices):
-                self.hoist(term, inside, node.indices[depth:])
-                position = Position(loops.enter_context(builder.loop(0, index.extent)))
-                inside = [{**point, index: position} for point in inside]
-            self.emit_nested_reductions(term, inside)
-            for total, point in zip(totals, inside, strict=True):
-                total.set(self.fold(op, total.get(), term, point))
-        for total, point in zip(totals, points, strict=True):
-            self.remember(node, point, total.get().to(node.dtype))
+            for depth, index in enumerate(indices):
+                self.hoist(term, points, indices[depth:])
+                position = Position(loops.enter_context(builder.loop(*ranges[index])))
+                points = [{**point, index: position} for point in points]
+            self.emit_nested_reductions(term, points)
+            for total, point in zip(totals, points, strict=True):
+                total.set(self.fold(node.reduction, total.get(), term, point))
+        return [total.get() for total in totals]

@@ -77,6 +77,7 @@ class LoopNest:
         the list is empty.
         """
         forms, term = [], self.term
+        term = term.args[2] if term.op == "fallback" else term
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
             forms += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg"]
             term = term.args[1]
@@ -168,12 +169,12 @@ def _contract(node: Node) -> Node:
     return expr.apply("weight", node.args[0] - node.args[1]) if node.op == "softmax_weight" else node
 
 
-def _unroll(node: Node) -> Node:
-    """Unroll a short nested reduction, with the same roundings that its loop would have."""
+def _unroll(node: Node, max_terms: int) -> Node:
+    """Unroll a nested reduction of up to `max_terms` terms, with the same roundings that its loop would have."""
     if node.op != "reduce":
         return node
     op, indices, term = node.reduction, node.indices, node.args[0]
-    if volume(indices) > _UNROLLED_TERMS or volume(indices) * len(walk(term)) > _UNROLLED_NODES:
+    if volume(indices) > max_terms or volume(indices) * len(walk(term)) > _UNROLLED_NODES:
         return node
     total = None
     for point in itertools.product(*(range(index.extent) for index in indices)):
@@ -210,6 +211,11 @@ def load_at(slot: int, size: int, dtype: np.dtype, offset: Affine) -> Node:
     return expr.intern("load", args, dtype, expr.Payload(slot=slot, size=size))
 
 
+def with_dtype(load: Node, dtype: np.dtype) -> Node:
+    """Return the `load` of the same element from a buffer of another type."""
+    return expr.intern("load", load.args, dtype, load.payload)
+
+
 def _flatten(node: Node) -> Node:
     """Turn a `read` into a `load`, or into 0 if it is never in range."""
     if node.op != "read":
@@ -235,17 +241,21 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
     return None
 
 
+def literal_nest(comp: Comprehension, unrolled_terms: int = _UNROLLED_TERMS) -> LoopNest:
+    """Lower a comprehension to a loop nest that has the same indices."""
+    roots = [comp.term, *comp.subscripts]
+    for rule in (_contract, lambda node: _unroll(node, unrolled_terms), _flatten):
+        roots = rewrite(roots, rule)
+    return LoopNest(comp.op, comp.axes, comp.reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
+
+
 def nest_of(comp: Comprehension) -> LoopNest:
-    """Lower a comprehension to a loop nest."""
-    term, reduced = comp.term, comp.reduced
+    """Lower a comprehension to a loop nest with as few indices as possible."""
     # A short reduction is moved inside the term as a `reduce` node, so that `_unroll` can unroll it. Only the output's
     # indices are then left to vectorise, so this is done only if the output has enough elements.
-    if comp.is_dense and comp.op in expr.COMBINE and volume(reduced) <= _UNROLLED_TERMS <= comp.size:
-        term, reduced = expr.reduce(comp.op, reduced, term), ()
-    roots = [term, *comp.subscripts]
-    for rule in (_contract, _unroll, _flatten):
-        roots = rewrite(roots, rule)
-    nest = LoopNest(comp.op, comp.axes, reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
+    if comp.is_dense and comp.op in expr.COMBINE and volume(comp.reduced) <= _UNROLLED_TERMS <= comp.size:
+        comp = Comprehension.over(comp.axes, expr.reduce(comp.op, comp.reduced, comp.term))
+    nest, reduced = literal_nest(comp), comp.reduced
     single = {index for index in nest.indices if index.extent == 1}
     if reduced and volume(reduced) == 1:  # Keep one reduced index, so that the nest is still a reduction.
         single.remove(reduced[0])

@@ -17,6 +17,8 @@ from densor.kernels.backends.codegen.emitter import Emitter, Point, identity
 from densor.kernels.backends.codegen.nest import LoopNest
 from densor.kernels.backends.codegen.ops import OPS
 from densor.kernels.ir import expr
+from densor.kernels.ir.comprehension import ARG_OPS
+from densor.kernels.rewrites.composite import NO_POSITION
 from densor.llvm import vector_math
 from densor.llvm.builder import Builder
 from densor.llvm.values import Value
@@ -168,6 +170,10 @@ class ArgReducer(Reducer):
         # For floats, LLVM's "ult" means that `low < high` or that either is NaN.
         return low.compare("ult", high) & ~best.is_nan() if self.dtype.kind == "f" else low < high
 
+    def _kept(self, term: Value, best: Value, where: Value) -> Value:
+        """Return the position to keep in place of `where`, after a `term` that does not beat `best`."""
+        return where
+
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
         variables = [[self.builder.variable(part) for part in state] for state in states()]
 
@@ -176,7 +182,7 @@ class ArgReducer(Reducer):
                 term, best_so_far = step.term(n), best.get()
                 better = self._beats(term, best_so_far)
                 best.set(better.select(term, best_so_far))
-                where.set(better.select(step.position(n), where.get()))
+                where.set(better.select(step.position(n), self._kept(term, best_so_far, where.get())))
 
         chunk(body)
         return [[part.get() for part in state] for state in variables]
@@ -192,3 +198,31 @@ class ArgReducer(Reducer):
     def outputs(self, state: State) -> list[Value]:
         _, position = state
         return [position]
+
+
+class WinnerReducer(ArgReducer):
+    """The accumulator of an argmin or argmax whose position is `NO_POSITION` if there is a tie.
+
+    Its outputs are that position and the best term.
+    """
+
+    def _kept(self, term: Value, best: Value, where: Value) -> Value:
+        return term.eq(best).select(where.like(NO_POSITION), where)
+
+    def merge(self, states: Sequence[State], fold: Combine) -> State:
+        best, first = super().merge(states, fold)
+        last = fold("max", [value.eq(best).select(at, NO_POSITION) for value, at in states])
+        return [best, first.eq(last).select(first, NO_POSITION)]
+
+    def outputs(self, state: State) -> list[Value]:
+        # NaNs count as tied. So do terms that equal the identity, since the loops may have skipped some of those.
+        best, position = state
+        is_tied = best.is_nan() | best.eq(self._identity(self.op, self.dtype))
+        return [is_tied.select(position.like(NO_POSITION), position), best]
+
+
+def reducer_type(op: str, auxiliary: bool) -> type[Reducer]:
+    """Return the accumulator's class for any reduction but a logsumexp. `auxiliary` is as in `dispatch.Route.run`."""
+    if op in ARG_OPS:
+        return WinnerReducer if auxiliary else ArgReducer
+    return Reducer

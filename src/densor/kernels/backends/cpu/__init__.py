@@ -1,9 +1,10 @@
 """The `cpu` back end, which generates explicit vector code through LLVM and runs it on XLA's threads.
 
   backend              turns a comprehension into a custom call, and decides whether a shortcut (see below) applies
-  schedule             the loop structure of every dense kernel, and its vocabulary: start with this file
+  schedule             the loop structure of an ordinary dense kernel, and its vocabulary: start with this file
   scheduler            searches for the cheapest schedule, with the estimates of `cost_model`
   dense, inner_loops   emit the outer and the inner loops of a dense kernel
+  pair_tiles           schedules and emits a dense kernel that holds matrix products
   scatter              schedules and emits a scatter
 
 A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript is a different index that spans its

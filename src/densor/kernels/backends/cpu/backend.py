@@ -13,18 +13,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import LoopNest, nest_of
+from densor.kernels.backends.codegen.nest import LoopNest, literal_nest, nest_of
 from densor.kernels.backends.cpu.culling import TILES, Culling, find_culling
 from densor.kernels.backends.cpu.dense import DenseCodegen
 from densor.kernels.backends.cpu.factorised_product import FactorisedCodegen, marks_bytes
+from densor.kernels.backends.cpu.pair_tiles import PairCodegen, PairSchedule, schedule_pairs
 from densor.kernels.backends.cpu.scatter import ScatterCodegen
 from densor.kernels.backends.cpu.schedule import Schedule
 from densor.kernels.backends.cpu.scheduler import choose_schedule
 from densor.kernels.backends.cpu.separable_terms import Factorisation, find_factorisation
-from densor.kernels.backends.xla.folds import filled
+from densor.kernels.backends.xla.folds import filled, fold_for
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
+from densor.kernels.ir.affine import volume
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs
 from densor.llvm import target
 from densor.runtime import cpu_jit
 from densor.runtime.cpu_jit import Stage
@@ -32,37 +35,38 @@ from densor.runtime.cpu_jit import Stage
 # A comprehension with fewer terms than this, over all outputs, takes no shortcut (see `__init__.py`), because the time
 # saved would not repay compiling the extra code. The limit is heuristic.
 MIN_SHORTCUT_TERMS = 1 << 18
+_MAX_CULLED_WIDTH = 4
 
 
 class Native:
     """The base class of the CPU's routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
-    In the methods, `correction` asks for a logsumexp's second output, as in `Route.run`.
+    In the methods, `auxiliary` asks for the second output, as in `Route.run`.
     """
 
-    def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | ScatterCodegen) -> None:
+    def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | PairSchedule | ScatterCodegen) -> None:
         self.comp, self.nest, self.plan = comp, nest, plan
         self.target = target.host()
         self.num_operands = len({read.slot for read in comp.reads})
 
-    def stages(self, correction: bool) -> list[Stage]:
+    def stages(self, auxiliary: bool) -> list[Stage]:
         """Emit the stages of the custom call, in the order in which they run."""
         raise NotImplementedError
 
     def describe(self) -> list[str]:
         return [f"cpu ({self.target.name})", *self.plan.describe()]
 
-    def llvm_ir(self, correction: bool = False) -> str:
-        return cpu_jit.module_text(self.stages(correction), self.target)
+    def llvm_ir(self, auxiliary: bool = False) -> str:
+        return cpu_jit.module_text(self.stages(auxiliary), self.target)
 
     def assembly(self) -> str:
         return target.assembly(self.llvm_ir(), self.target)
 
     def _call(
-        self, correction: bool, results: list[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: dict[int, int]
+        self, auxiliary: bool, results: list[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: dict[int, int]
     ) -> list[Array]:
-        name = cpu_jit.register(self.llvm_ir(correction), self.target, self.comp.name)
+        name = cpu_jit.register(self.llvm_ir(auxiliary), self.target, self.comp.name)
         return list(jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*buffers))
 
 
@@ -71,12 +75,12 @@ class NativeDense(Native):
 
     plan: Schedule
 
-    def output_slots(self, correction: bool) -> range:
-        """Return the numbers of the output buffers. With `correction`, a logsumexp's correction is a second output."""
-        return range(self.num_operands, self.num_operands + 1 + correction)
+    def output_slots(self, auxiliary: bool) -> range:
+        """Return the numbers of the output buffers. With `auxiliary`, there are two."""
+        return range(self.num_operands, self.num_operands + 1 + auxiliary)
 
-    def _code(self, correction: bool) -> DenseCodegen:
-        return DenseCodegen(self.nest, self.plan, self.target, self.output_slots(correction))
+    def _code(self, auxiliary: bool) -> DenseCodegen:
+        return DenseCodegen(self.nest, self.plan, self.target, self.output_slots(auxiliary))
 
     def scratch(self) -> list[jax.ShapeDtypeStruct]:
         """Return the temporary buffers, which XLA allocates as further results of the call."""
@@ -86,13 +90,13 @@ class NativeDense(Native):
     def scratch_bytes(self) -> int:
         return sum(buffer.size * buffer.dtype.itemsize for buffer in self.scratch())
 
-    def stages(self, correction: bool) -> list[Stage]:
-        merging = [self._code(correction).merge_stage()] if self.plan.splits > 1 else []
-        return [self._code(correction).main_stage(), *merging]
+    def stages(self, auxiliary: bool) -> list[Stage]:
+        merging = [self._code(auxiliary).merge_stage()] if self.plan.splits > 1 else []
+        return [self._code(auxiliary).main_stage(), *merging]
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
-        return self._call(correction, outputs + self.scratch(), operands, {})[: len(outputs)]
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        return self._call(auxiliary, outputs + self.scratch(), operands, {})[: len(outputs)]
 
 
 class NativeScatter(Native):
@@ -109,10 +113,10 @@ class NativeScatter(Native):
         in_place = self.plan.copies == 1 and self.plan.wide == self.comp.dtype
         return 0 if in_place else self.plan.copies * self.comp.size * self.plan.wide.itemsize
 
-    def stages(self, correction: bool) -> list[Stage]:
+    def stages(self, auxiliary: bool) -> list[Stage]:
         return [self.plan.stage(self.num_operands)]
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         comp = self.comp
         start = filled(comp.op, (self.plan.copies, *comp.shape), self.plan.wide)
         result = jax.ShapeDtypeStruct(start.shape, start.dtype)
@@ -143,8 +147,8 @@ class NativeFactorised(NativeDense):
         shortcut = f"shortcut: factorised into {product}, with shifts for each {plan.tile} of {plan.reduced.name}"
         return [backend, shortcut, "outputs that cannot be certified take the exact path:", *exact]
 
-    def stages(self, correction: bool) -> list[Stage]:
-        outputs = self.output_slots(correction)
+    def stages(self, auxiliary: bool) -> list[Stage]:
+        outputs = self.output_slots(auxiliary)
         pack, main = (FactorisedCodegen(self.nest, self.factorisation, self.target, outputs) for _ in range(2))
         exact = DenseCodegen(self.nest, self.plan, self.target, outputs, main.gate)
         return [pack.pack_stage(), main.main_stage(), exact.main_stage()]
@@ -169,8 +173,8 @@ class NativeCulled(NativeDense):
         shortcut = f"shortcut: skips each tile of {self.plan.chunk} of {reduced} whose upper bound cannot count"
         return [backend, shortcut, *schedule]
 
-    def stages(self, correction: bool) -> list[Stage]:
-        outputs = self.output_slots(correction)
+    def stages(self, auxiliary: bool) -> list[Stage]:
+        outputs = self.output_slots(auxiliary)
         # The scratch buffers are numbered after the outputs, and `self.culling` was built for a single output. A
         # correction is a second output, which changes those numbers, so the analysis is repeated.
         culling = find_culling(self.nest, outputs.stop)
@@ -183,8 +187,43 @@ class NativeCulled(NativeDense):
         return [*stages, DenseCodegen(self.nest, self.plan, self.target, outputs, culling.gate).main_stage()]
 
 
-def native(comp: Comprehension) -> NativeDense | NativeScatter:
+class NativePairs(Native):
+    """The route of a dense comprehension that holds matrix products.
+
+    If its reduction is divided into parts, the call returns their accumulators, and JAX operations merge those.
+    """
+
+    plan: PairSchedule
+
+    def __init__(self, comp: Comprehension, pairs: Pairs) -> None:
+        nest = literal_nest(comp, unrolled_terms=MIN_WIDTH - 1)
+        super().__init__(comp, nest, schedule_pairs(nest, pairs, target.host()))
+        code = PairCodegen(nest, self.plan, self.target)
+        states = code.reducer.start() if code.parts > 1 else []
+        self.partial_states = [jax.ShapeDtypeStruct((code.parts, *comp.shape), state.dtype) for state in states]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(part.size * part.dtype.itemsize for part in self.partial_states)
+
+    def stages(self, auxiliary: bool) -> list[Stage]:
+        outputs = range(self.num_operands, self.num_operands + (len(self.partial_states) or 1 + auxiliary))
+        return [PairCodegen(self.nest, self.plan, self.target, auxiliary).stage(outputs)]
+
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        results = self._call(auxiliary, self.partial_states or outputs, operands, {})
+        fold = fold_for(self.comp, (0,), auxiliary)
+        return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.partial_states else results
+
+
+def native(comp: Comprehension) -> NativeDense | NativeScatter | NativePairs:
     """Return the CPU's route for `comp`, with a shortcut if one applies and `DENSOR_SHORTCUTS` is not 0."""
+    pairs = find_pairs(comp)
+    # Tiles can seldom be skipped between points of more than a few dimensions, so an outer sum is then the better gain.
+    is_spread = any(node.op == "reduce" and volume(node.indices) > _MAX_CULLED_WIDTH for node in comp.nodes)
+    if pairs and (pairs.width or is_spread):
+        return NativePairs(comp, pairs)
     nest, cpu = nest_of(comp), target.host()
     if not comp.is_dense:
         return NativeScatter(comp, nest, ScatterCodegen(nest, cpu))
@@ -194,4 +233,4 @@ def native(comp: Comprehension) -> NativeDense | NativeScatter:
             return NativeFactorised(comp, nest, factorisation)
         if culling := find_culling(nest, first_slot=len({read.slot for read in comp.reads}) + 1):
             return NativeCulled(comp, nest, culling)
-    return NativeDense(comp, nest, choose_schedule(nest, cpu))
+    return NativePairs(comp, pairs) if pairs else NativeDense(comp, nest, choose_schedule(nest, cpu))

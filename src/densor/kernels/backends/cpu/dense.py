@@ -15,12 +15,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
-from densor.kernels.backends.codegen.nest import LoopNest, offset_of
-from densor.kernels.backends.codegen.reducers import ArgReducer, Reducer, State, combine, combine_lanes
+from densor.kernels.backends.codegen.nest import LoopNest, offset_of, with_dtype
+from densor.kernels.backends.codegen.reducers import Reducer, State, combine, combine_lanes, reducer_type
 from densor.kernels.backends.cpu.inner_loops import InnerLoops, TwoPassLogSumExp
 from densor.kernels.backends.cpu.schedule import MIN_TRIMMED_STEPS, Schedule, block_points, interleaved_loop, tasks_for
 from densor.kernels.ir.affine import Index, volume
-from densor.kernels.ir.comprehension import ARG_OPS
 from densor.kernels.ir.expr import SHORT_SUM, Node, wide_type
 from densor.llvm import memory
 from densor.llvm.builder import Builder
@@ -70,7 +69,7 @@ class DenseCodegen:
         # terms makes it do so exactly when the sum has several chunks.
         wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)
         if op != "logsumexp":
-            return (ArgReducer if op in ARG_OPS else Reducer)(self.builder, op, dtype, wide, plan.lanes)
+            return reducer_type(op, len(self.outputs) > 1)(self.builder, op, dtype, wide, plan.lanes)
         steps, num_terms = plan.chunk_steps, volume(self.nest.reduced)
         # Trimming skips negligible terms at the ends of a chunk. It is off if there is a gate on the chunks, which
         # skips most such terms already.
@@ -238,7 +237,8 @@ class DenseCodegen:
             addresses: dict[int, Value] = {}
             rows: dict[int, list[Value]] = {}
             for point, result in zip(points, results, strict=True):
-                address, value = self.emitter.address(output, point, base), result[n].broadcast(lanes)
+                value = result[n].broadcast(lanes)
+                address = self.emitter.address(with_dtype(output, value.dtype), point, base)
                 if interleaved:
                     addresses.setdefault(point[plan.vector].offset, address)
                     rows.setdefault(point[plan.vector].offset, []).append(value)

@@ -31,7 +31,7 @@ class Cuda:
     """The base class of the CUDA routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
-    In the methods, `correction` asks for a logsumexp's second output, as in `Route.run`.
+    In the methods, `auxiliary` asks for the second output, as in `Route.run`.
     """
 
     def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
@@ -42,7 +42,7 @@ class Cuda:
         """Whether the numbers of buffers and of blocks are within CUDA's limits."""
         return len(slots_of(self.nest)) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
 
-    def kernel(self, correction: bool) -> GpuKernel:
+    def kernel(self, auxiliary: bool) -> GpuKernel:
         """Emit the kernel."""
         raise NotImplementedError
 
@@ -77,13 +77,13 @@ class CudaDense(Cuda):
     def scratch_bytes(self) -> int:
         return sum(part.size * part.dtype.itemsize for part in self._partial_states)
 
-    def kernel(self, correction: bool) -> GpuKernel:
-        return GridCodegen(self.nest, self.plan).dense(1 + correction)._replace(name=self.comp.name)
+    def kernel(self, auxiliary: bool) -> GpuKernel:
+        return GridCodegen(self.nest, self.plan, auxiliary).dense()._replace(name=self.comp.name)
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, self.comp.dtype)] * (1 + correction)
-        results = ptx_launch.call(self.kernel(correction), self._partial_states or outputs, self._buffers(operands), {})
-        fold = fold_for(self.comp, (0,))
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        results = ptx_launch.call(self.kernel(auxiliary), self._partial_states or outputs, self._buffers(operands), {})
+        fold = fold_for(self.comp, (0,), auxiliary)
         return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
 
 
@@ -113,10 +113,10 @@ class CudaScatter(Cuda):
         copies = f", into {self.result.copies} copies of the output" if self.result.copies > 1 else ""
         return [*super().describe(), f"scatters with atomics{copies}"]
 
-    def kernel(self, correction: bool) -> GpuKernel:
+    def kernel(self, auxiliary: bool) -> GpuKernel:
         return GridCodegen(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         comp, (dtype, copies) = self.comp, self.result
         buffers = [*self._buffers(operands), filled(comp.op, (copies, *comp.shape), comp.dtype).astype(dtype)]
         result = jax.ShapeDtypeStruct(buffers[-1].shape, dtype)

@@ -20,7 +20,7 @@ import numpy as np
 
 from densor.kernels.backends.codegen import ops, reducers
 from densor.kernels.backends.codegen.emitter import Emitter, Point, Position, identity
-from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask
+from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask, with_dtype
 from densor.kernels.backends.codegen.reducers import ChunkLoops, LogSumExpReducer, State, Step, combine
 from densor.kernels.backends.cuda.schedule import Axis, Schedule, count_boxes
 from densor.kernels.backends.cuda.tiles import TiledEmitter
@@ -140,7 +140,6 @@ class OnlineLogSumExp(LogSumExpReducer):
 
 # Threads merge this many of their outputs at a time, which bounds the shared memory that merging takes.
 MERGED_AT_ONCE = 4
-_REDUCERS = {"logsumexp": OnlineLogSumExp, "argmin": reducers.ArgReducer, "argmax": reducers.ArgReducer}
 
 
 class ScatterBuffer(NamedTuple):
@@ -161,11 +160,13 @@ def slots_of(nest: LoopNest) -> list[int]:
 class GridCodegen:
     """Emits one kernel, whose parameters are the operands in `slots_of(nest)` and then its results."""
 
-    def __init__(self, nest: LoopNest, plan: Schedule) -> None:
+    def __init__(self, nest: LoopNest, plan: Schedule, auxiliary: bool = False) -> None:
         self.nest, self.plan, self.builder = nest, plan, GpuBuilder()
         self.emitter = TiledEmitter(self.builder, nest, slots_of(nest))
         wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
-        self.reducer = _REDUCERS.get(nest.op, reducers.Reducer)(self.builder, nest.op, nest.term.dtype, wide, 1)
+        self.num_outputs = 1 + auxiliary
+        reducer = OnlineLogSumExp if nest.op == "logsumexp" else reducers.reducer_type(nest.op, auxiliary)
+        self.reducer = reducer(self.builder, nest.op, nest.term.dtype, wide, 1)
         self.thread = self.builder.grid_index("tid", plan.threads)
         self.block = self.builder.grid_index("ctaid", plan.blocks)
         positions = unravel(self.thread, [axis.threads for axis in plan.threaded])
@@ -189,8 +190,8 @@ class GridCodegen:
         """The type of each value in an accumulator's state."""
         return [part.dtype for part in self.reducer.start()]
 
-    def dense(self, outputs: int) -> GpuKernel:
-        """Emit a kernel that is not a scatter, and writes `outputs` arrays: the result, and perhaps its correction.
+    def dense(self) -> GpuKernel:
+        """Emit a kernel that is not a scatter, and writes the result and any auxiliary result.
 
         If blocks split the reduction, the kernel instead writes the state of each block's accumulators, to one array
         for each of `state_types`.
@@ -198,7 +199,7 @@ class GridCodegen:
         # An accumulator is turned into outputs only if it has seen the whole reduction. With no reduced index there is
         # no accumulator: `_states` then returns the terms themselves, which are stored as they are.
         is_final = self.plan.splits == 1 and self.plan.reduced
-        rows = [self.reducer.outputs(state)[:outputs] if is_final else state for state in self._states()]
+        rows = [self.reducer.outputs(state)[: self.num_outputs] if is_final else state for state in self._states()]
         for point, row in zip(self.points, rows, strict=True):
             with self.builder.when_all(self._is_writer(point)):
                 for n, value in enumerate(row):
@@ -242,7 +243,7 @@ class GridCodegen:
         """Return the address of the output at `point`, in copy `copy` of the result buffer numbered `result`."""
         output = self.nest.output
         base = self.builder.element(self.builder.parameter(f"out{result}"), copy * output.size, dtype)
-        return self.emitter.address(expr.intern("load", output.args, dtype, output.payload), point, base)
+        return self.emitter.address(with_dtype(output, dtype), point, base)
 
     def _states(self) -> list[State]:
         """Emit the reduction, and return the final accumulator of each of the thread's outputs."""

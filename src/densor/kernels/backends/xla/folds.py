@@ -11,7 +11,8 @@ from jax import Array
 
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
-from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
+from densor.kernels.rewrites.composite import NO_POSITION
 
 State = tuple[Array, ...]
 # An argmin or argmax takes the least of the positions of the terms that equal the minimum or maximum. Every other term
@@ -130,6 +131,26 @@ class ArgExtreme(Fold):
         return [state[1]]
 
 
-def fold_for(comp: Comprehension, axes: tuple[int, ...]) -> Fold:
-    """Return the `Fold` for the reduction of `comp`, for tiles whose reduced axes are `axes`."""
-    return {"logsumexp": LogSumExp, "argmin": ArgExtreme, "argmax": ArgExtreme}.get(comp.op, Fold)(comp, axes)
+class Winner(ArgExtreme):
+    """An argmin or an argmax whose position is `NO_POSITION` if there is a tie. The extreme is a second output."""
+
+    def fold(self, state: State, terms: Array, positions: Array) -> State:
+        old_best, old_position = state
+        best, first = super().fold(state, terms, positions)
+        is_best = terms == jnp.expand_dims(best, self.axes)
+        last = jnp.where(is_best, positions.astype(jnp.int32), NO_POSITION).max(self.axes)
+        last = jnp.maximum(last, jnp.where(old_best == best, old_position, NO_POSITION))
+        return best, jnp.where(first == last, first, NO_POSITION)
+
+    def outputs(self, state: State) -> list[Array]:
+        # NaNs count as tied. So do terms that equal the identity, which also fills the overlaps of tiles.
+        best, position = state
+        is_tied = jnp.isnan(best) | (best == filled(self.op, (), self.dtype))
+        return [jnp.where(is_tied, NO_POSITION, position), best]
+
+
+def fold_for(comp: Comprehension, axes: tuple[int, ...], auxiliary: bool) -> Fold:
+    """Return the `Fold` for `comp`, for tiles whose reduced axes are `axes`. `auxiliary` is as in `Route.run`."""
+    if comp.op in ARG_OPS:
+        return (Winner if auxiliary else ArgExtreme)(comp, axes)
+    return (LogSumExp if comp.op == "logsumexp" else Fold)(comp, axes)

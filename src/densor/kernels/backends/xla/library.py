@@ -4,8 +4,8 @@ Both have the form `out[indices] += a[...] * b[...]`, where the indices are loop
 role. In a matrix product the roles are batch, row, column and depth, which is the dimension that is summed over. In a
 convolution they are batch, input channel, filter, output position and tap, which is the position within a filter. The
 operands are then transposed and reshaped so that the indices of each role form one axis, as XLA's routines expect.
-`Product` and `Convolution` implement `dispatch.Route`. Their `run` ignores `correction`, which concerns only a
-logsumexp.
+`Product` and `Convolution` implement `dispatch.Route`. Their `run` ignores `auxiliary`, which a sum does not
+have.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import Comprehension, spanning_index
 from densor.kernels.ir.expr import Node
 
-_PRECISION = lax.Precision.HIGHEST  # By default, XLA may multiply float32 at a lower precision on a GPU or a TPU.
+PRECISION = lax.Precision.HIGHEST  # By default, XLA may multiply float32 at a lower precision on a GPU or a TPU.
 # `match` declines a comprehension that is beyond these two limits, which were chosen by hand, not measured.
 MIN_SIDE = 8  # A product with fewer rows or columns is limited by memory bandwidth, and gains nothing from a library.
 MAX_DEPTH = 1 << 16  # The routines accumulate in the operands' type, so a longer sum would lose too much accuracy.
@@ -65,13 +65,13 @@ class Product:
     def beats_native_code(self) -> bool:
         return min(map(volume, (self.rows, self.depth, self.columns))) >= _LARGE_SIDE
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         left, right = (operands[read.slot] for read in self.comp.term.args)
         left = _grouped(left, self.left, [self.batch, self.rows, self.depth])
         right = _grouped(right, self.right, [self.batch, self.depth, self.columns])
         # The barriers keep XLA from folding a transpose into the product. If it did that on the CPU, it would pick a
         # routine whose rounding depends on the number of threads.
-        out = jnp.matmul(*lax.optimization_barrier([left, right]), precision=_PRECISION)
+        out = jnp.matmul(*lax.optimization_barrier([left, right]), precision=PRECISION)
         return [_ungrouped(lax.optimization_barrier(out), [*self.batch, *self.rows, *self.columns], self.comp.axes)]
 
     def describe(self) -> list[str]:
@@ -120,7 +120,7 @@ class Convolution:
     def beats_native_code(self) -> bool:
         return min(volume(self.filters), volume(self.channels)) >= _MANY_CHANNELS
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         image, weights = operands[self.image.slot], operands[self.weights.slot]
         # Crop the image to the part that is read. XLA needs a positive dilation, so for a negative one, as in
         # `x[i - k]`, reverse the filter instead.
@@ -133,7 +133,7 @@ class Convolution:
         image = image.reshape(volume(self.batch), volume(self.channels), *image.shape[len(self.plain) :])
         weights = _grouped(weights, self.weight_indices, [self.filters, self.channels, *([tap] for tap in self.taps)])
         strides, dilations = [s.stride for s in self.spatial], [abs(s.dilation) for s in self.spatial]
-        out = lax.conv_general_dilated(image, weights, strides, "VALID", None, dilations, precision=_PRECISION)
+        out = lax.conv_general_dilated(image, weights, strides, "VALID", None, dilations, precision=PRECISION)
         return [_ungrouped(out, [*self.batch, *self.filters, *self.outputs], self.comp.axes)]
 
     def describe(self) -> list[str]:

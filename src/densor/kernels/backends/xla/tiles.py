@@ -112,7 +112,9 @@ class Tile:
         """Evaluate an expression at every point of the tile."""
 
         def children(node: Node) -> Sequence[Node]:
-            return () if node in self.values or node.op == "reduce" or self._is_slice(node) else node.args
+            if node in self.values or node.op == "reduce" or self._is_slice(node):
+                return ()
+            return node.args[:2] if node.op == "fallback" else node.args
 
         for node in postorder([root], children):
             if node not in self.values:
@@ -135,6 +137,9 @@ class Tile:
                 return self._slice(node) if self._is_slice(node) else self._gather(node)
             case "reduce":
                 return self._reduce(node)
+            case "fallback":
+                quick, is_valid, slow = map(self.value, node.args)
+                return jnp.where(is_valid, quick, slow)
         args = [self.values[arg] for arg in node.args]
         if node.op == "cast":
             return args[0].astype(node.dtype)
@@ -208,7 +213,7 @@ class Tile:
             for point in itertools.product(*map(range, extents)):
                 total = fold(total, point)
         else:
-            total = lax.fori_loop(0, volume(indices), lambda n, total: fold(total, _unravel(n, extents)), total)
+            total = lax.fori_loop(0, volume(indices), lambda n, total: fold(total, unravel(n, extents)), total)
         return total.astype(node.dtype)
 
 
@@ -216,7 +221,7 @@ def _constant(node: Node) -> Array:
     return jnp.asarray(np.array(node.value, node.dtype))
 
 
-def _unravel(number: Integer, counts: Sequence[int]) -> list[Integer]:
+def unravel(number: Integer, counts: Sequence[int]) -> list[Integer]:
     """Return the digits of `number` in the mixed radix `counts`, with the most significant first."""
     digits: list[Integer] = []
     for count in reversed(counts):
@@ -225,7 +230,7 @@ def _unravel(number: Integer, counts: Sequence[int]) -> list[Integer]:
     return digits[::-1]
 
 
-def _tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
+def tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
     """Return the sides of a tile of at most `points` points, found by halving the longest side repeatedly.
 
     In choosing the longest, the last index counts as a sixteenth of its length. So the rows of a tile, which are
@@ -250,8 +255,7 @@ class Tiled:
     def __init__(self, comp: Comprehension, platform: str, reason: str = "") -> None:
         self.comp, self.reason = comp, reason
         self.order = (*comp.axes, *comp.reduced)
-        self.sizes = _tile_sizes(self.order, TILE_POINTS[platform])
-        self.counts = {index: -(-index.extent // size) for index, size in self.sizes.items()}
+        self.sizes = tile_sizes(self.order, TILE_POINTS[platform])
         # A derivative compares recomputed terms with the stored result of a max, a min or a logsumexp. So a kernel that
         # computes such a result, and a kernel that compares terms with it, must round the terms identically. A kernel
         # is assumed to be of one of those two kinds if it has one of the operations below, or if its own reduction is
@@ -260,6 +264,11 @@ class Tiled:
         self.exact = compares or comp.op not in ("sum", "prod")
         with jax.enable_x64(_has_64_bit_types(platform)):
             self.wide = accumulator_type(comp.op, comp.dtype, volume(comp.reduced))
+
+    @property
+    def counts(self) -> dict[Index, int]:
+        """The number of tiles along each index."""
+        return {index: -(-index.extent // size) for index, size in self.sizes.items()}
 
     @property
     def scratch_bytes(self) -> int:
@@ -275,7 +284,7 @@ class Tiled:
         name = f"xla, since {self.reason}" if self.reason else "xla"
         return [name, f"tiles of {sides or 'one point'}; {math.prod(self.counts.values())} in all"]
 
-    def run(self, correction: bool, *operands: Array) -> list[Array]:
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         # Without the barrier, XLA would evaluate functions of constant operands at compile time, and round them
         # differently from its compiled code.
         operands = lax.optimization_barrier(operands) if self.exact else operands
@@ -284,21 +293,20 @@ class Tiled:
 
         def write(outputs: list[Array], coords: dict[Index, Integer]) -> list[Array]:
             corner = [self._window(axis, coords[axis]).start for axis in self.comp.axes]
-            blocks = self._block(operands, coords)[: len(outputs)]
+            blocks = self._block(operands, coords, auxiliary)[: len(outputs)]
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
-        # The zeros only give the outputs their shape, since the loop overwrites every element. The second output is a
-        # logsumexp's correction (see `primitive.bind`).
-        zeros = jnp.zeros(self.comp.shape, self.comp.dtype)
-        return self._loop(self.comp.axes, write, [zeros, zeros] if correction else [zeros])
+        # The zeros only give the outputs their shape, since the loop overwrites every element.
+        zeros = [jnp.zeros(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        return self._loop(self.comp.axes, write, zeros)
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
         """Call `body(carry, coords)` for each tile along `indices`, and return the last carry."""
         counts = [self.counts[index] for index in indices]
 
         def iterate(number: Integer, carry: Carry) -> Carry:
-            return body(carry, dict(zip(indices, _unravel(number, counts), strict=True)))
+            return body(carry, dict(zip(indices, unravel(number, counts), strict=True)))
 
         return lax.fori_loop(0, math.prod(counts), iterate, carry) if math.prod(counts) > 1 else iterate(0, carry)
 
@@ -317,24 +325,23 @@ class Tiled:
         return Tile(operands, windows, len(self.order), self.exact)
 
     def _terms(self, tile: Tile, coords: dict[Index, Integer]) -> Array:
-        """Evaluate the terms of a tile.
+        """Evaluate the terms of a tile, except those that the previous tile along an index in `coords` has."""
+        return jnp.broadcast_to(self._without_overlap(tile, coords, tile.value(self.comp.term)), tile.shape(self.order))
 
-        Where the tile overlaps the previous one along an index in `coords`, its terms are replaced by the reduction's
-        identity, so that they do not count twice.
-        """
-        terms = tile.value(self.comp.term)
+    def _without_overlap(self, tile: Tile, coords: dict[Index, Integer], terms: Array) -> Array:
+        """Put the reduction's identity where the tile overlaps the previous one along an index in `coords`."""
         for index, coord in coords.items():
             if index.extent % self.sizes[index]:
                 is_new = tile.affine(Affine.of(index)) >= coord * self.sizes[index]
                 terms = jnp.where(is_new, terms, filled(self.comp.op, (), terms.dtype))
-        return jnp.broadcast_to(terms, tile.shape(self.order))
+        return terms
 
-    def _block(self, operands: Sequence[Array], outer: dict[Index, Integer]) -> list[Array]:
+    def _block(self, operands: Sequence[Array], outer: dict[Index, Integer], auxiliary: bool) -> list[Array]:
         """Compute the block of the output at the coordinates `outer`, by a loop over the reduced indices' tiles."""
         comp = self.comp
         if comp.is_pointwise:
             return [self._terms(self._tile(operands, outer), {})]
-        fold = fold_for(comp, tuple(range(len(comp.axes), len(self.order))))
+        fold = fold_for(comp, tuple(range(len(comp.axes), len(self.order))), auxiliary)
 
         def add(state: State, coords: dict[Index, Integer]) -> State:
             tile = self._tile(operands, outer | coords)

@@ -1,0 +1,189 @@
+"""Tiles whose matrix products are computed by XLA's `dot_general`.
+
+`rewrites/products.py` defines row, column, features, inner product, outer sum and weight. This file extends `tiles.py`
+in three ways:
+
+- An inner product is one `dot_general` for each tile, and not a loop over its terms.
+- A `fallback` computes its slow formula only in the tiles where some pair needs it.
+- The features of an outer sum are not cut into tiles, so each weight is computed once. The tile of weights is then
+  multiplied by the columns' features.
+
+The rounding of `dot_general` may depend on the shapes of its operands. So those shapes are derived from the inner
+product alone, which makes them the same in a kernel and in its derivatives.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from densor.kernels.backends.xla.library import MAX_DEPTH, PRECISION
+from densor.kernels.backends.xla.tiles import TILE_POINTS, Integer, Tile, Tiled, Window, tile_sizes, unravel
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import Node
+from densor.kernels.ir.graph import postorder
+from densor.kernels.ir.traversal import walk
+from densor.kernels.rewrites.distributive import monomials, product
+from densor.kernels.rewrites.products import MIN_SIDE, find_pairs, is_wide_sum, outermost
+
+
+class _Sides(NamedTuple):
+    """The free indices of an inner product: those of both factors, of the first alone, and of the second alone."""
+
+    batch: list[Index]
+    left: list[Index]
+    right: list[Index]
+
+
+def _sides(node: Node) -> _Sides | None:
+    """Return the indices of `node` in the order of their first use, or None if it is not a matrix product."""
+    if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul" or volume(node.indices) > MAX_DEPTH:
+        return None
+    a, b = node.args[0].args
+    leaves = (each for each in walk(node) if not each.args)
+    used = [index for index in dict.fromkeys(i for leaf in leaves for i in sorted(leaf.free)) if index in node.free]
+    sides = _Sides(
+        *([index for index in used if index in part] for part in (a.free & b.free, a.free - b.free, b.free - a.free))
+    )
+    return sides if min(volume(sides.left), volume(sides.right)) >= MIN_SIDE else None
+
+
+def _contracted(a: Array, a_axes: Sequence[Index], b: Array, b_axes: Sequence[Index], axes: Sequence[Index]) -> Array:
+    """Multiply two arrays whose axes run over indices, and sum over those that are not among `axes`."""
+    number = {index: n for n, index in enumerate(dict.fromkeys([*a_axes, *b_axes]))}
+    a_labels, b_labels, labels = ([number[index] for index in each] for each in (a_axes, b_axes, axes))
+    # The barriers keep XLA from merging the product with its neighbours, which differ from one kernel to another.
+    a, b = lax.optimization_barrier((a, b))
+    return lax.optimization_barrier(jnp.einsum(a, a_labels, b, b_labels, labels, precision=PRECISION))
+
+
+class PairTile(Tile):
+    """A tile that computes inner products as matrix products, and the slow formula of a `fallback` only if needed."""
+
+    def fork(self, windows: Mapping[Index, Window]) -> "PairTile":
+        """Return a tile with other windows for some indices, which keeps the values that do not depend on those."""
+        tile = PairTile(self.operands, {**self.windows, **windows}, self.rank, self.exact)
+        tile.values = {node: value for node, value in self.values.items() if node.free.isdisjoint(windows)}
+        return tile
+
+    def matrix(self, node: Node, axes: Sequence[Index]) -> Array:
+        """Evaluate `node` as an array with one axis for each of `axes`. An index with no window is taken whole."""
+        windows = {
+            index: self.windows.get(index, Window(0, index.extent))._replace(axis=n) for n, index in enumerate(axes)
+        }
+        tile = Tile(self.operands, {**self.windows, **windows}, len(axes), self.exact)
+        return jnp.broadcast_to(tile.value(node), tile.shape(axes))
+
+    def _compute(self, node: Node) -> Array:
+        if node.op == "fallback":
+            shape = self.shape(node.free)
+            quick, is_valid = (jnp.broadcast_to(self.values[arg], shape) for arg in node.args[:2])
+            return lax.cond(
+                is_valid.all(), lambda: quick, lambda: jnp.where(is_valid, quick, self.fork({}).value(node.args[2]))
+            )
+        if not (sides := _sides(node)):
+            return super()._compute(node)
+        a_axes, b_axes = ([*sides.batch, *own, *node.indices] for own in (sides.left, sides.right))
+        a, b = map(self.matrix, node.args[0].args, (a_axes, b_axes))
+        axes = [*sides.batch, *sides.left, *sides.right]
+        order = sorted(range(len(axes)), key=lambda n: self.windows[axes[n]].axis or 0)
+        return _contracted(a, a_axes, b, b_axes, axes).transpose(order).reshape(self.shape(axes))
+
+
+class TiledPairs(Tiled):
+    """A `dispatch.Route` for a comprehension that holds matrix products, or that prepares the operands of one."""
+
+    def __init__(self, comp: Comprehension, platform: str, reason: str = "") -> None:
+        super().__init__(comp, platform, reason)
+        self.exact = True
+        pairs = find_pairs(comp)
+        self.features: tuple[Index, ...] = pairs.features if pairs else ()
+        self.row = pairs.row if pairs else None
+        self.products = [sides for node in outermost(comp.term) if (sides := _sides(node))]
+        # A derivative's own products may have more indices than those of the forward kernel, but never fewer.
+        batch, *own = min(self.products, key=lambda sides: sum(map(len, sides)), default=_Sides([], [], []))
+        smaller, larger = sorted(own, key=volume)
+        points = TILE_POINTS[platform]
+        sizes = tile_sizes(smaller, math.isqrt(points))
+        for indices in (larger, batch, self.order):
+            rest = [index for index in indices if index not in sizes and index not in self.features]
+            sizes |= tile_sizes(rest, points // math.prod(sizes.values()))
+        self.sizes = {index: sizes.get(index, index.extent) for index in self.order}
+
+    @property
+    def scratch_bytes(self) -> int:
+        return super().scratch_bytes // volume(self.features)
+
+    def describe(self) -> list[str]:
+        inner = ["a matrix product gives each tile's inner sums"] if self.products else []
+        features = ", ".join(index.name for index in self.features)
+        return [*super().describe(), *inner, *([f"each tile's weights serve all of {features}"] if features else [])]
+
+    def _tile(self, operands: Sequence[Array], coords: dict[Index, Integer]) -> PairTile:
+        return PairTile(operands, super()._tile(operands, coords).windows, len(self.order), self.exact)
+
+    def _block(self, operands: Sequence[Array], outer: dict[Index, Integer], auxiliary: bool) -> list[Array]:
+        if not self.features:
+            return super()._block(operands, outer, auxiliary)
+        term, shape = self.comp.term, tuple(self.sizes[axis] for axis in self.comp.axes)
+        is_split = term.op == "fallback" and term.args[1].free.isdisjoint(self.features)
+
+        def add(total: Array, coords: dict[Index, Integer]) -> Array:
+            tile = self._tile(operands, outer | coords)
+            if not is_split:
+                return total + self._sum(tile, coords, term)
+            # The quick formula is 0 for the pairs that need the slow one.
+            quick, is_safe, slow = term.args
+            total += self._sum(tile, coords, quick)
+            slow = expr.select(~is_safe, slow, 0)
+            return lax.cond(
+                tile.value(is_safe).all(), lambda: total, lambda: total + self._sum(tile.fork({}), coords, slow)
+            )
+
+        return [self._loop(self.comp.reduced, add, jnp.zeros(shape, self.wide)).astype(self.comp.dtype)]
+
+    def _sum(self, tile: PairTile, coords: dict[Index, Integer], term: Node) -> Array:
+        """Return the sum of `term` over the columns of a tile, for all the features."""
+        comp, pair_axes = self.comp, [index for index in self.order if index not in self.features]
+        parts = monomials(term, self.features) if not term.free.isdisjoint(self.features) else []
+        values = [product(part.factors) for part in parts]
+        are_columns = all(set(self.features) <= value.free and self.row not in value.free for value in values)
+        if not parts or not are_columns or any(part.guard is not expr.TRUE for part in parts):
+            return self._sum_by_feature(tile, coords, term)
+        total = jnp.zeros((), self.wide)
+        for part, value in zip(parts, values, strict=True):
+            weights = self._without_overlap(tile, coords, tile.value(part.times(expr.const(1, comp.dtype))))
+            weights = jnp.broadcast_to(weights, tile.shape(pair_axes)).reshape(
+                [self.sizes[index] for index in pair_axes]
+            )
+            axes = [index for index in self.order if index in value.free]
+            columns = self._without_overlap(tile, {i: c for i, c in coords.items() if i in axes}, tile.value(value))
+            columns = jnp.broadcast_to(columns, tile.shape(axes)).reshape([self.sizes[index] for index in axes])
+            total += _contracted(weights, pair_axes, columns, axes, comp.axes).astype(self.wide)
+        return total
+
+    def _sum_by_feature(self, tile: PairTile, coords: dict[Index, Integer], term: Node) -> Array:
+        """Return the same for a term that is no plain product, by a loop over the features that reuses the weights."""
+        comp, features = self.comp, self.features
+        nodes = postorder(
+            [term], lambda node: () if node.free.isdisjoint(features) or node.op == "reduce" else node.args
+        )
+        for node in nodes:
+            if node.free.isdisjoint(features):
+                tile.value(node)
+        other_axes = [axis for axis in comp.axes if axis not in features]
+
+        def one_feature(number: Array) -> Array:
+            positions = unravel(number, [index.extent for index in features])
+            each = tile.fork({index: Window(at) for index, at in zip(features, positions, strict=True)})
+            terms = jnp.broadcast_to(self._without_overlap(each, coords, each.value(term)), each.shape(self.order))
+            sums = jnp.sum(terms.astype(self.wide), tuple(range(len(comp.axes), len(self.order))))
+            return sums.reshape([self.sizes[axis] for axis in other_axes])
+
+        axes = [*features, *other_axes]
+        sums = lax.map(one_feature, jnp.arange(volume(features))).reshape([self.sizes[axis] for axis in axes])
+        return sums.transpose([axes.index(axis) for axis in comp.axes])

@@ -1,0 +1,267 @@
+"""Turning differences of points into matrix products, without losing accuracy.
+
+A squared distance is a matrix product once it is expanded: `|x - y|^2 = |x|^2 + |y|^2 - 2 x . y`. So is the sum that
+its gradient takes over the columns: `sum(w (x - y)) = x sum(w) - sum(w y)`. The expanded forms need half as many
+operations, but their rounding errors are relative to the norms of x and y, and not to the distance. Two measures keep
+them accurate.
+
+First, both sets of points are moved by a common *centre*, which makes the norms about as small as they can be. Each
+coordinate of the centre is the median of a sample of the points. A median ignores outliers, and is itself one of the
+values, so points with integer coordinates keep them and their distances stay exact.
+
+Second, every pair is tested. It is *far* if its squared distance is over `1 / _MAX_CANCELLATION` of the sum of the two
+squared norms, which bounds the factor by which the errors grow. Any other pair is computed from differences, as it was
+written. That covers a point against itself, near-duplicates, tight clusters and values that are not finite. The choice
+is a `fallback` node. It depends only on the operands and the pair, so every kernel makes the same choice.
+
+`products.py` defines row, column, features, inner product, outer sum and weight.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Affine, Index, axes_of, volume
+from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import Node
+from densor.kernels.ir.program import Buffer, Program
+from densor.kernels.ir.traversal import rewrite, substitute, walk
+from densor.kernels.rewrites.distributive import Monomial, monomials, product, total
+from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs, is_plain, is_wide_sum
+
+# With 4, a pair is far if the angle between the centred points is over 41 degrees. A smaller number is more accurate,
+# but sends more pairs to the slow path: with 4, that is 1 in 5000 for uniform points in 16 dimensions.
+_MAX_CANCELLATION = 4
+# The centre is the median of this many points. Its error then adds about 5% to the squared norms of uniform points.
+_SAMPLES = 63
+# Both sets need at least this many points, or else centring them costs more than the expansion saves. With 256 points
+# of 256 coordinates, the expanded form took twice as long on Zen 5.
+MIN_POINTS = 512
+
+
+class _Points(NamedTuple):
+    """One side of a difference: an operand, whose axes are `axes`, cast to the difference's type."""
+
+    value: Node
+    axes: tuple[Index, ...]
+
+
+class _Difference(NamedTuple):
+    """The difference of two sets of points, whose coordinates run along `features`."""
+
+    left: _Points
+    right: _Points
+    features: tuple[Index, ...]
+
+    def own_axes(self, side: _Points) -> list[Index]:
+        """Return the axes that tell the points of one side apart. The axes that both sides have are batch axes."""
+        return [axis for axis in side.axes if axis not in self.left.axes or axis not in self.right.axes]
+
+
+def _as_difference(node: Node, features: Sequence[Index]) -> _Difference | None:
+    """Return `node` as the difference of two large sets of points, or None if it is not one."""
+    reads = [arg.args[0] if arg.op == "cast" else arg for arg in node.args] if node.op == "sub" else []
+    if not reads or not all(read.op == "read" and is_plain(read) and read.free >= set(features) for read in reads):
+        return None
+    axes = (tuple(index for subscript in read.args for index in subscript.free) for read in reads)
+    left, right = map(_Points, node.args, axes)
+    found = _Difference(left, right, tuple(features))
+    return found if min(volume(found.own_axes(side)) for side in (left, right)) >= MIN_POINTS else None
+
+
+def is_distance_matrix(comp: Comprehension) -> bool:
+    """Return whether `comp` is a matrix of squared distances that would be expanded."""
+    term = comp.term
+    is_wide_square = term.op == "mul" and term.args[0] is term.args[1] and volume(comp.reduced) >= MIN_WIDTH
+    return comp.op == "sum" and is_wide_square and _as_difference(term.args[0], comp.reduced) is not None
+
+
+def _is_finite(value: Node) -> Node:
+    return expr.apply("abs", value) < math.inf
+
+
+class _Expansion(NamedTuple):
+    """The centred coordinates of the two sides, the expanded squared distance, and the condition that a pair is far.
+
+    A centred coordinate that is not finite is replaced by 0. No pair with such a point is far.
+    """
+
+    left: Node
+    right: Node
+    distance: Node
+    is_far: Node
+
+
+class _Split(NamedTuple):
+    """The factors of a monomial of an outer sum, as `row + column`. That is valid for a pair if `is_safe` holds."""
+
+    row: Node | None
+    column: Node
+    is_safe: Node
+
+
+class _Expander:
+    """Rewrites one comprehension, and collects in `program` the steps that prepare its new operands."""
+
+    def __init__(self, comp: Comprehension, every_difference: bool) -> None:
+        self.program, self.every_difference = Program(comp.name), every_difference
+        for slot, (shape, dtype) in sorted({read.slot: (read.shape, read.dtype) for read in comp.reads}.items()):
+            self.program.add_input(f"operand {slot}", shape, dtype)
+        self.first_id = comp.next_id
+        self.stored: dict[Comprehension, Buffer] = {}
+        self.tested: set[Node] = set()  # the conditions `is_far` that the term computes in any case
+
+    def store(self, name: str, axes: Sequence[Index], term: Node, op: str = "sum", over: Sequence[Index] = ()) -> Node:
+        """Add a step that reduces `term` over the indices `over`, unless there is one already, and return a read of it.
+
+        The step's indices are renumbered, so that the same step in a kernel and in its derivative is compiled once.
+        `name` must have no underscore, which keeps it apart from the name of the main step.
+        """
+        indices = axes_of([index.extent for index in (*axes, *over)])
+        values = {old: expr.affine(new) for old, new in zip((*axes, *over), indices, strict=True)}
+        step = Comprehension.over(indices[: len(axes)], substitute(term, values), op, indices[len(axes) :])
+        if step not in self.stored:
+            self.stored[step] = self.program.add_step(name, replace(step, name=name))
+        return self.stored[step].at(axes)
+
+    def _centre(self, difference: _Difference) -> Node:
+        """Return the median of evenly spaced points of the larger side, for each coordinate and batch."""
+        side = max(difference.left, difference.right, key=lambda side: volume(side.axes))
+        own = difference.own_axes(side)
+        # `store` renumbers the other indices from 0, so these ids cannot collide with theirs.
+        candidate, other = (Index(-n, _SAMPLES, "sample") for n in (10, 11))
+
+        def sample(number: Index) -> Node:
+            position, values = expr.affine(Affine.of(number) * (volume(own) // _SAMPLES)), {}
+            for axis in reversed(own[1:]):
+                extent = expr.const(axis.extent, position.dtype)
+                position, values[axis] = (expr.apply(op, position, extent) for op in ("floordiv", "mod"))
+            return substitute(side.value, {**values, own[0]: position})
+
+        value = sample(candidate)
+        rank = expr.reduce("sum", [other], expr.cast(sample(other) < value, expr.I32))
+        in_lower_half = expr.select(_is_finite(value) & (rank < (_SAMPLES + 1) // 2), value, -math.inf)
+        return self.store("centre", [axis for axis in side.axes if axis not in own], in_lower_half, "max", [candidate])
+
+    def expand(self, difference: _Difference) -> _Expansion:
+        centre, features = self._centre(difference), difference.features
+        coordinates, norms = [], []
+        for side in (difference.left, difference.right):
+            centred, points = side.value - centre, [axis for axis in side.axes if axis not in features]
+            coordinates.append(
+                self.store("centred", [*points, *features], expr.select(_is_finite(centred), centred, 0))
+            )
+            norms.append(self.store("norms", points, centred * centred, "sum", features))
+        left, right = coordinates
+        # The sum gets indices of its own, so that it is the same node wherever the same points are subtracted.
+        summed = [Index(self.first_id + 1 + n, index.extent, "c") for n, index in enumerate(features)]
+        term = substitute(left * right, dict(zip(features, map(expr.affine, summed), strict=True)))
+        distance = expr.reduce("sum", summed, term) * -2 + total(norms)
+        return _Expansion(left, right, distance, distance > total(norms) * (1 / _MAX_CANCELLATION))
+
+    def inner_product(self, node: Node) -> Node:
+        """Expand `node` if it is a squared distance. With `every_difference`, expand its derivatives too."""
+        if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul":
+            return node
+        factors = node.args[0].args
+        differences = [_as_difference(factor, node.indices) for factor in factors]
+        if differences[0] and factors[0] is factors[1]:
+            expansion = self.expand(differences[0])
+            self.tested.add(expansion.is_far)
+            return expr.fallback(expansion.distance, expansion.is_far, node)
+        if not self.every_difference or not any(differences):
+            return node
+        expansions = [difference and self.expand(difference) for difference in differences]
+        # Each factor becomes a list of addends, each with its sign.
+        addends = [[(1, e.left), (-1, e.right)] if e else [(1, f)] for e, f in zip(expansions, factors, strict=True)]
+        pairs = itertools.product(*addends)
+        value = total(self._dot(a, b, node.indices) * (m * n) for (m, a), (n, b) in pairs)
+        return expr.fallback(value, expr.all_of(expansion.is_far for expansion in expansions if expansion), node)
+
+    def _dot(self, a: Node, b: Node, features: Sequence[Index]) -> Node:
+        """Return the sum of `a * b` over `features`. It is stored if it has one number for each point."""
+        if not (a.free <= b.free or b.free <= a.free) or {a.op, b.op} != {"read"}:
+            return expr.reduce("sum", features, a * b)
+        return self.store("dots", sorted((a.free | b.free).difference(features)), a * b, "sum", features)
+
+    def _split(self, part: Monomial, comp: Comprehension, pairs: Pairs) -> _Split | None:
+        """Split the factors of a monomial into a row's part and a column's, or return None if that cannot be done."""
+        value = product(part.factors)
+        if difference := _as_difference(value, pairs.features):
+            row_sides = [side for side in (difference.left, difference.right) if pairs.row in side.axes]
+            if len(row_sides) != 1 or not row_sides[0].value.free.isdisjoint(comp.reduced):
+                return None
+            left, right, _, is_far = self.expand(difference)
+            if not self.every_difference and is_far not in self.tested:
+                return None
+            return _Split(left, -right, is_far) if row_sides[0] is difference.left else _Split(-right, left, is_far)
+        is_row = pairs.row in value.free
+        # The value is stored, so it must be no larger than one of the operands.
+        is_small = any(node.op == "read" and node.free == value.free for node in walk(value))
+        if not is_small or (is_row and not value.free.isdisjoint(comp.reduced)):
+            return None
+        points = [index for index in comp.indices if index in value.free and index not in pairs.features]
+        count = self.store("unsafe", points, expr.cast(~_is_finite(value), expr.I32), "sum", pairs.features)
+        finite, zero = expr.select(_is_finite(value), value, 0), expr.const(0, value.dtype)
+        return _Split(finite, zero, count.eq(0)) if is_row else _Split(None, finite, count.eq(0))
+
+    def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
+        """Rewrite an outer sum that has a difference or a guard as products of weights and the columns' features.
+
+        The new term is `fallback(products, is_safe, term)`, in which `products` is 0 wherever `is_safe` is false. A
+        row's part leaves the sum, and must be multiplied by the sum of its weights. To get that sum from the same
+        matrix product, a feature is appended that is 1 in every column. The comprehension that is returned then adds
+        the rows' parts.
+        """
+        parts = monomials(comp.term, pairs.features)
+        is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)
+        if is_product or len(pairs.features) > 1:
+            return comp
+        splits = [split for part in parts if (split := self._split(part, comp, pairs))]
+        if len(splits) < len(parts):
+            return comp
+        (feature,) = pairs.features
+        rows = {n: split.row for n, split in enumerate(splits) if split.row}
+        # For each monomial that has a row's part, the position of its feature of ones.
+        ones = {n: expr.affine(feature.extent + k) for k, n in enumerate(rows)}
+        wider = Index(self.first_id, feature.extent + len(rows), feature.name)
+
+        def widened(value: Node, otherwise: Node | float) -> Node:
+            position = expr.affine(wider)
+            return expr.select(expr.within(position, feature.extent), substitute(value, {feature: position}), otherwise)
+
+        weights = [part.times(expr.const(1, comp.dtype)) for part in parts]
+        is_safe = expr.all_of([*(split.is_safe for split in splits), *map(_is_finite, weights)])
+        products = []
+        for n, (split, weight) in enumerate(zip(splits, weights, strict=True)):
+            value = widened(
+                split.column, expr.cast(expr.same(expr.affine(wider), ones[n]), comp.dtype) if n in ones else 0
+            )
+            points = [index for index in comp.indices if index in value.free]
+            products.append(expr.select(is_safe, weight, 0) * self.store("features", [*points, wider], value))
+        term = expr.fallback(total(products), is_safe, widened(comp.term, 0))
+        axes = [wider if axis == feature else axis for axis in comp.axes]
+        main = replace(Comprehension.over(axes, term, "sum", comp.reduced), name=comp.name)
+        if not rows:
+            return main
+        sums = self.program.add_step(comp.name, main).at(comp.axes)
+        added = (row * substitute(sums, {feature: ones[n]}) for n, row in rows.items())
+        return replace(Comprehension.over(comp.axes, total([sums, *added])), name="rows")
+
+
+def expand_distances(comp: Comprehension, every_difference: bool) -> Program:
+    """Return a program that computes `comp` with its distances expanded. The last step gives the result.
+
+    The operands of `comp` must be numbered 0, 1, ... without gaps, and are the program's inputs. The program may have
+    steps that the result does not need. Testing whether the pairs of a difference are far takes one matrix product. So
+    unless `every_difference` is true, a difference is expanded only if the term has its squared distance anyway.
+    """
+    expander = _Expander(comp, every_difference)
+    comp = replace(comp, term=rewrite([comp.term], expander.inner_product)[0])
+    if (pairs := find_pairs(comp)) and pairs.features and (pairs.width or every_difference):
+        comp = expander.outer_sum(comp, pairs)
+    expander.program.outputs.append(expander.program.add_step(comp.name, comp))
+    return expander.program

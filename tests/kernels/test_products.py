@@ -1,0 +1,183 @@
+"""Kernels with wide features, whose inner sums and outer sums run as matrix products.
+
+Set DENSOR_TEST_PROGRAMS for more random programs.
+"""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fences import fenced_kernels
+from helpers import CLOUD, on_cpu, room_for_tiles
+from programs import check_program
+from programs.pairs import POINTS, wide_program
+
+import densor as dn
+from densor.kernels.backends.cpu import pair_tiles
+from densor.kernels.backends.xla import tiles
+from densor.kernels.rewrites import distances, fusion
+from densor.kernels.rules import tangent
+from densor.llvm import target
+from kernels.backends.cpu.test_schedules import runnable
+
+REQUESTED = int(os.environ.get("DENSOR_TEST_PROGRAMS") or 0)
+DISTANCES = "def f(float(N, D) x, float(M, D) y) -> d { d(i, j) +=! pow(x(i, c) - y(j, c), 2) }"
+NEAREST = "def f(float(N, D) x, float(M, D) y) -> o { d(i, j) +=! pow(x(i, c) - y(j, c), 2)  o(i) min=! d(i, j) }"
+ATTENTION = """def f(float(N, D) q, float(M, D) k, float(M, E) v) -> o {
+    s(i, j) +=! q(i, c) * k(j, c)
+    z(i) logsumexp=! s(i, j)
+    o(i, e) +=! exp(s(i, j) - z(i)) * v(j, e)
+}"""
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Make small inputs take the routes of large ones: fused, expanded, in several tiles and parts."""
+    monkeypatch.setattr(fusion, "LARGE", 0.1)
+    monkeypatch.setattr(distances, "MIN_POINTS", 16)
+    monkeypatch.setattr(tangent, "MIN_CONTENDERS", 16)
+    monkeypatch.setattr(tangent, "MIN_WINNER_TERMS", 0)
+    monkeypatch.setattr(pair_tiles, "_MIN_PART", 1)
+    monkeypatch.setattr(pair_tiles, "tasks_for", lambda cost: 16)
+    monkeypatch.setitem(tiles.TILE_POINTS, "cpu", 1600)
+
+
+@pytest.fixture(params=["cpu", "xla"])
+def expanding(request):
+    """The back ends that expand distances."""
+    with on_cpu():
+        yield request.param
+
+
+@pytest.fixture(params=range(max(len(POINTS), REQUESTED)), scope="module")
+def seed(request):
+    yield request.param
+    if request.param % 50 == 49:
+        jax.clear_caches()  # A long run would otherwise use up the process's memory mappings.
+
+
+def test_a_random_program_agrees_with_the_interpreter(seed, backend, small):
+    is_turn = bool(REQUESTED) or seed % 4 == ["cpu", "xla", "cuda"].index(backend)
+    derivatives = is_turn or backend == "cpu"
+    check_program(seed, backend, derivatives, second=is_turn, batches=is_turn, make=wide_program)
+
+
+@pytest.mark.parametrize("number", range(max(6, REQUESTED)))
+def test_no_vector_width_reads_outside_its_arrays(number, small, monkeypatch):
+    monkeypatch.setattr(target, "host", lambda: runnable(["AVX2", "AVX-512", "SSE2"][number % 3]))
+    with on_cpu(), fenced_kernels(monkeypatch, number):
+        check_program(1000 + number, "cpu", second=False, batches=False, make=wide_program)
+
+
+def points(recipe, width, counts=(520, 512)):
+    rng = np.random.default_rng(width)
+    return [each.astype(np.float32) for each in POINTS[recipe](rng, *(rng.standard_normal((n, width)) for n in counts))]
+
+
+def exact_distances(x, y):
+    return np.sum((x[:, None].astype(float) - y) ** 2, -1)
+
+
+@pytest.mark.parametrize("width", [16, 64, 200])
+def test_distances_are_within_8_times_the_error_of_differences(width, expanding):
+    """The reference adds up the squared differences in float32, with NumPy's pairwise summation."""
+    kernel = dn.define(DISTANCES, backend=expanding)
+    assert "centre" in kernel.explain(*points("normal", width))
+    for recipe in set(POINTS) - {"NaN"}:
+        x, y = points(recipe, width)
+        exact = exact_distances(x, y)
+        found, reference = np.asarray(kernel(x, y)), np.sum((x[:, None] - y) ** 2, -1)
+        assert not found[exact == 0].any()
+        ours, theirs = (np.max(np.abs(each - exact)[exact > 0] / exact[exact > 0]) for each in (found, reference))
+        assert ours <= 8 * theirs, recipe
+
+
+def test_points_with_integer_coordinates_have_exact_distances(expanding):
+    x, y = np.random.default_rng(0).integers(0, 100, (2, 520, 40)).astype(np.float32)
+    np.testing.assert_array_equal(dn.define(DISTANCES, backend=expanding)(x, y), exact_distances(x, y))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e30, 1e15])
+def test_a_wild_coordinate_affects_only_its_own_pairs(value, expanding):
+    x, y = points("normal", 20)
+    x[::4, 3], y[7, 3], y[9, 5] = value, value, value
+    with np.errstate(all="ignore"):
+        expected = np.sum((x[:, None] - y) ** 2, -1)
+    np.testing.assert_allclose(dn.define(DISTANCES, backend=expanding)(x, y), expected, rtol=2e-6)
+
+
+def test_a_masked_nan_reaches_neither_values_nor_gradients(backend, small):
+    kernel = dn.define(
+        """def f(float(N, D) x, float(M, D) y, float(M, E) v, bool(M) kept) -> o {
+            d(i, j) +=! pow(x(i, c) - y(j, c), 2)
+            o(i, e) +=! kept(j) ? exp(-d(i, j) / D) * v(j, e) : 0
+        }""",
+        backend=backend,
+    )
+    (x, y), kept = points("normal", 20, (40, 60)), np.arange(60) % 7 > 0
+    v = y[:, :9].copy()
+    y[~kept], v[~kept] = np.nan, np.inf
+
+    def plain(x):
+        return jnp.exp(-jnp.sum((x[:, None] - y[kept]) ** 2, -1) / 20) @ v[kept]
+
+    (found, pull), (expected, pull_plain) = jax.vjp(lambda x: kernel(x, y, v, kept), x), jax.vjp(plain, x)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(pull(expected)[0], pull_plain(expected)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("bias", ["g(j)", "g(i + j)"])
+def test_weights_add_up_to_one_when_the_distances_are_huge(bias, expanding, small):
+    """The terms are near -4e8, so a distance that the derivative rounded differently would be off by over 32."""
+    kernel = dn.define(CLOUD.replace("float(M) g", "float(K) g").replace("g(j)", bias), backend=expanding)
+    x, y = (3000 * each for each in points("normal", 24, (70, 90)))
+    g = np.zeros(90 if bias == "g(j)" else 159, np.float32)
+    np.testing.assert_allclose(jax.grad(lambda g: kernel(x, y, g).sum())(g).sum(), 70, rtol=1e-6)
+
+
+def test_a_sum_inside_another_reduction_rounds_alike_in_its_derivative(expanding, small):
+    kernel = dn.define(
+        """def f(float(B, N, D) x, float(M, D) y) -> o {
+            d(b, i, j) +=! pow(x(b, i, c) - y(j, c), 2)
+            nearest(b, i, k) min=! d(b, i, j) + k where k in 0:50
+            o +=! nearest(b, i, k)
+        }""",
+        backend=expanding,
+    )
+    x, y = points("normal", 16, (40, 20))
+    expected = 100 * (x - y[exact_distances(x, y).argmin(1)])
+    np.testing.assert_allclose(jax.grad(kernel)(x[None], y)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("width", [2, 20])
+def test_the_gradient_of_a_min_goes_to_the_winner_and_is_split_at_a_tie(width, backend, small):
+    x, y = points("normal", width, (50, 130))
+    gradient = jax.jit(jax.grad(lambda x, y: dn.define(NEAREST, backend=backend)(x, y).sum(), (0, 1)))
+    for copy in (None, 0, 64, 129):
+        tied = y.copy()
+        if copy is not None:
+            tied[copy] = y[exact_distances(x, y)[0].argmin()]
+        d = exact_distances(x, tied)
+        weights = (d == d.min(1, keepdims=True)) / np.sum(d == d.min(1, keepdims=True), 1, keepdims=True)
+        pulls = 2 * weights[..., None] * (x[:, None] - tied)
+        for found, expected in zip(gradient(x, tied), (pulls.sum(1), -pulls.sum(0)), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_one_query_under_vmap_is_a_matrix_product_too(expanding):
+    kernel, (x, y) = dn.define(CLOUD, backend=expanding), points("normal", 32)
+    g = np.zeros(len(y), np.float32)
+    batched = jax.jit(jax.vmap(lambda point: kernel(point[None], y, g)[0]))
+    assert ("_centre" if expanding == "cpu" else "dot_general") in batched.lower(x).as_text()
+    np.testing.assert_allclose(batched(x), np.logaddexp.reduce(-exact_distances(x, y), 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("source", [CLOUD, ATTENTION], ids=["cloud", "attention"])
+def test_the_memory_of_a_gradient_is_linear(source, expanding):
+    x = jax.ShapeDtypeStruct((20_000, 64), np.float32)
+    third = x if source is ATTENTION else jax.ShapeDtypeStruct((20_000,), np.float32)
+    gradient = jax.grad(lambda *args: jnp.sum(dn.define(source, backend=expanding)(*args) ** 2), (0, 1, 2))
+    used = jax.jit(gradient).lower(x, x, third).compile().memory_analysis().temp_size_in_bytes
+    assert used < 16 * x.size * 4 + room_for_tiles()  # The matrix of pairs is 312 times as large as `x`.
