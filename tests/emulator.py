@@ -4,6 +4,10 @@ Each thread is a coroutine that runs alone until it reaches a barrier or a compa
 as a wrong result. Blocks run on XLA's threads, and every other block runs its threads in reverse order. Shared memory
 starts as NaN, and has a margin of NaN on each side to detect overruns. The instruction `ex2` is given the largest error
 that NVIDIA allows.
+
+For an instruction that a warp runs together, each thread posts its operands, pauses, and then collects its result. The
+emulated `mma.sync` cuts every addend to 25 bits of the largest and truncates the sum, as the least accurate cards do
+(Fasi et al., 2021, "Numerical behavior of NVIDIA tensor cores").
 """
 
 import contextlib
@@ -23,7 +27,11 @@ from densor.kernels.backends.cuda import trial
 from densor.llvm import target
 from densor.runtime import cpu_jit, ffi, ptx_launch
 
-FAULTS = ("the threads of a block met at different barriers", "a thread wrote outside shared memory")
+FAULTS = (
+    "the threads of a block met at different barriers",
+    "a thread wrote outside shared memory",
+    "the threads of a warp did not run an instruction together",
+)
 MARGIN = 4096
 faults = []
 _report = ctypes.CFUNCTYPE(None, ctypes.c_int32)(lambda number: faults.append(FAULTS[number]))
@@ -68,6 +76,8 @@ entry:
   %statuses = alloca [$threads x i32]
   %memory = alloca [$total x i8], align 16
   %fresh = alloca [$margin x i8]
+  %warps = alloca [$warp_bytes x i8], align 32
+  call void @llvm.memset.p0.i64(ptr %warps, i8 0, i64 $warp_bytes, i1 false)
   call void @llvm.memset.p0.i64(ptr %memory, i8 -1, i64 $total, i1 false)
   call void @llvm.memset.p0.i64(ptr %fresh, i8 -1, i64 $margin, i1 false)
   %shared = getelementptr i8, ptr %memory, i64 $margin
@@ -80,7 +90,7 @@ create:
   %c = phi i32 [0, %entry], [%c1, %create]
   %cs = getelementptr i32, ptr %statuses, i32 %c
   %ch = getelementptr ptr, ptr %handles, i32 %c
-  %made = call ptr @thread($arguments ptr %shared, i32 %c, i32 %block, ptr %cs)
+  %made = call ptr @thread($arguments ptr %shared, i32 %c, i32 %block, ptr %cs, ptr %warps)
   store ptr %made, ptr %ch
   %c1 = add i32 %c, 1
   %cmore = icmp slt i32 %c1, $threads
@@ -143,6 +153,129 @@ done:
 }
 """)
 
+# A warp has two boards, which its threads use in turn, so that one can post again before the others have collected.
+# A board has the 16 rows of `a` and the 8 columns of `b`, of 8 words each, and then each thread's instruction and vote.
+_WARP_BYTES = 2 * 4 * (24 * 8 + 2 * 32) + 4 * 32
+_WARPS = Template("""
+%Board = type {[24 x [8 x i32]], [32 x i32], [32 x i32]}
+%warp = type {[2 x %Board], [32 x i32]}
+
+define internal ptr @post(ptr %warps, i32 %tid, i32 %site, i1 %vote) {
+  %w = udiv i32 %tid, 32
+  %lane = urem i32 %tid, 32
+  %turns = getelementptr %warp, ptr %warps, i32 %w, i32 1, i32 %lane
+  %turn = load i32, ptr %turns
+  %next = xor i32 %turn, 1
+  store i32 %next, ptr %turns
+  %board = getelementptr %warp, ptr %warps, i32 %w, i32 0, i32 %turn
+  %sites = getelementptr %Board, ptr %board, i32 0, i32 1, i32 %lane
+  store i32 %site, ptr %sites
+  %votes = getelementptr %Board, ptr %board, i32 0, i32 2, i32 %lane
+  %wide = zext i1 %vote to i32
+  store i32 %wide, ptr %votes
+  ret ptr %board
+}
+
+define internal i1 @collect(ptr %board) {
+  %at = getelementptr %Board, ptr %board, i32 0, i32 1
+  %sites = load <32 x i32>, ptr %at, align 4
+  %low = call i32 @llvm.vector.reduce.umin.v32i32(<32 x i32> %sites)
+  %high = call i32 @llvm.vector.reduce.umax.v32i32(<32 x i32> %sites)
+  %together = icmp eq i32 %low, %high
+  br i1 %together, label %count, label %apart
+apart:
+  call void inttoptr (i64 $report to ptr)(i32 2)
+  br label %count
+count:
+  %from = getelementptr %Board, ptr %board, i32 0, i32 2
+  %votes = load <32 x i32>, ptr %from, align 4
+  %some = call i32 @llvm.vector.reduce.or.v32i32(<32 x i32> %votes)
+  %any = trunc i32 %some to i1
+  ret i1 %any
+}
+""")
+_MMA = Template("""
+define internal void @put.$kind(ptr %board, i32 %tid,
+    $word %a0, $word %a1, $word %a2, $word %a3, $word %b0, $word %b1) {
+  %lane = urem i32 %tid, 32
+  %g = udiv i32 %lane, 4
+  %t = urem i32 %lane, 4
+  %own = getelementptr [8 x i32], ptr %board, i32 %g, i32 %t
+  $stores
+  ret void
+}
+
+define internal float @dot.$kind(ptr %rows, ptr %columns, i32 %row, i32 %column, float %c) {
+  $loads
+  %products = fmul <$n x double> %rows.wide, %columns.wide
+  %start = fpext float %c to double
+  %sizes = call <$n x double> @llvm.fabs.v${n}f64(<$n x double> %products)
+  %most = call nnan double @llvm.vector.reduce.fmax.v${n}f64(<$n x double> %sizes)
+  %size = call double @llvm.fabs.f64(double %start)
+  %either = call double @llvm.maxnum.f64(double %most, double %size)
+  %top = fadd double %either, 1.0e-200
+  %bits = bitcast double %top to i64
+  %exponent = and i64 %bits, -4503599627370496
+  %power = bitcast i64 %exponent to double
+  %unit = fdiv double %power, 16777216.0
+  %per = fdiv double 1.0, %unit
+  %first = insertelement <$n x double> poison, double %per, i32 0
+  %pers = shufflevector <$n x double> %first, <$n x double> poison, <$n x i32> zeroinitializer
+  %units = fmul <$n x double> %products, %pers
+  %whole = call <$n x double> @llvm.trunc.v${n}f64(<$n x double> %units)
+  %start.units = fmul double %start, %per
+  %start.whole = call double @llvm.trunc.f64(double %start.units)
+  %count = call reassoc double @llvm.vector.reduce.fadd.v${n}f64(double %start.whole, <$n x double> %whole)
+  %sum = fmul double %count, %unit
+  %all = bitcast double %sum to i64
+  %kept = and i64 %all, -536870912
+  %cut = bitcast i64 %kept to double
+  %result = fptrunc double %cut to float
+  ret float %result
+}
+
+define internal $floats @get.$kind(ptr %board, i32 %tid, float %c0, float %c1, float %c2, float %c3) {
+  call i1 @collect(ptr %board)
+  %lane = urem i32 %tid, 32
+  %g = udiv i32 %lane, 4
+  %t = urem i32 %lane, 4
+  %rows = getelementptr [8 x i32], ptr %board, i32 %g
+  %b = getelementptr [8 x i32], ptr %board, i32 16
+  %columns = getelementptr [16 x i32], ptr %b, i32 %t
+  $dots
+  ret $floats %r3
+}
+""")
+_FLOATS = "{float, float, float, float}"
+
+
+def _mma(kind, word, element, mask):
+    """Return the functions that emulate one form of `mma.sync`, with the layout of the PTX ISA's matrix fragments."""
+    n = 16 if element == "half" else 8
+    # Thread 4 g + t puts each of its words at this row and word, counted from row g and word t.
+    places = {"a0": (0, 0), "a1": (8, 0), "a2": (0, 4), "a3": (8, 4), "b0": (16, 0), "b1": (16, 4)}
+    stores = (
+        f"%{name}.at = getelementptr [8 x i32], ptr %own, i32 {row}, i32 {at}\nstore {word} %{name}, ptr %{name}.at"
+        for name, (row, at) in places.items()
+    )
+    loads = (
+        f"""%{side}s.at = getelementptr [8 x i32], ptr %{side}s, i32 %{side}
+        %{side}s.words = load <8 x i32>, ptr %{side}s.at, align 4
+        %{side}s.bits = and <8 x i32> %{side}s.words, splat (i32 {mask})
+        %{side}s.narrow = bitcast <8 x i32> %{side}s.bits to <{n} x {element}>
+        %{side}s.wide = fpext <{n} x {element}> %{side}s.narrow to <{n} x double>"""
+        for side in ("row", "column")
+    )
+    dots = (
+        f"""%d{k} = call float @dot.{kind}(ptr %rows, ptr %columns, i32 {k // 2 * 8}, i32 {k % 2}, float %c{k})
+        %r{k} = insertvalue {_FLOATS} {f"%r{k - 1}" if k else "poison"}, float %d{k}, {k}"""
+        for k in range(4)
+    )
+    lines = {"stores": stores, "loads": loads, "dots": dots}
+    return _MMA.substitute(
+        {key: "\n".join(each) for key, each in lines.items()}, kind=kind, word=word, n=n, floats=_FLOATS
+    )
+
 
 def _as_coroutine(text):
     """Return the kernel as a coroutine for one thread. Only what is special to a GPU is replaced."""
@@ -152,9 +285,19 @@ def _as_coroutine(text):
         n = next(numbers)
         return _PAUSE.substitute(n=n, status=n if status is None else status)
 
+    def together(result, vote, put, get):
+        board = f"{result}.board"
+        post = f"{board} = call ptr @post(ptr %warps, i32 %tid, i32 {next(numbers)}, i1 {vote})"
+        return f"{post}\n{put}\n{pause(0)}{result} = {get}".replace("BOARD", f"ptr {board}")
+
+    def mma(match):
+        result, kind, words, floats = match.groups()
+        put = f"call void @put.{kind}(BOARD, i32 %tid, {words})"
+        return together(result, "false", put, f"call {_FLOATS} @get.{kind}(BOARD, i32 %tid, {floats})")
+
     def head(match):
         parameters = re.sub("noalias|readonly", "", match[1])
-        extra = "ptr %shared, i32 %tid, i32 %ctaid, ptr %status"
+        extra = "ptr %shared, i32 %tid, i32 %ctaid, ptr %status, ptr %warps"
         return f"define internal ptr @thread({parameters}, {extra}) presplitcoroutine {{{match[2]}{_START}{pause(0)}"
 
     before, kernel = text.split("define ptx_kernel")
@@ -163,6 +306,8 @@ def _as_coroutine(text):
         r"call range\(.*?\) i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)": r"add i32 %\1, 0",
         r"addrspacecast \(ptr addrspace\(3\) @shared to ptr\)": "%shared",
         r"call void @llvm\.nvvm\.barrier.*": lambda _: pause(),
+        r"(%\w+) = call .*@llvm\.nvvm\.mma\.(\w+)[\w.]*\((.*?), (float .*)\)": mma,
+        r"(%\w+) = call .*vote\.any.*, i1 (.*)\)": lambda m: together(m[1], m[2], "", "call i1 @collect(BOARD)"),
         r"%\w+ = cmpxchg": lambda match: pause(0) + match[0],
         r'syncscope\("device"\)': "",
         r"ret void": lambda _: pause(-1) + _END,
@@ -183,6 +328,7 @@ def _module(kernel, name):
     loads = (
         f"%at{n} = getelementptr ptr, ptr %buffers, i64 {n}\n%buffer{n} = load ptr, ptr %at{n}" for n in range(count)
     )
+    report = ctypes.cast(_report, ctypes.c_void_p).value
     block = _BLOCK.substitute(
         threads=kernel.threads,
         last=kernel.threads - 1,
@@ -193,8 +339,12 @@ def _module(kernel, name):
         total=shared_bytes(kernel) + 2 * MARGIN,
         loads="\n".join(loads),
         arguments="".join(f"ptr %buffer{n}, " for n in range(count)),
-        report=ctypes.cast(_report, ctypes.c_void_p).value,
+        warp_bytes=-(-kernel.threads // 32) * _WARP_BYTES,
+        report=report,
     )
+    if re.search(r"nvvm\.(mma|vote)", kernel.llvm_ir):
+        block += _WARPS.substitute(report=report)
+        block += _mma("m16n8k16", "<2 x half>", "half", -1) + _mma("m16n8k8", "i32", "float", -1 << 13)
     return _as_coroutine(kernel.llvm_ir) + block + ffi.handler(name, [kernel.blocks])
 
 

@@ -1,11 +1,10 @@
 """Count the machine instructions in the inner loops of the CUDA kernels, with NVIDIA's assembler and no GPU."""
 
-import collections
 import importlib.util
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -13,9 +12,12 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import breadth_first_order
 
 import densor as dn
 from benchmarks.kernels.logsumexp import CLOUD, CONV
+from benchmarks.kernels.sweep import GAUSSIAN_SUM
 from benchmarks.measure import header, row
 from densor.runtime import ptx_launch
 
@@ -57,44 +59,96 @@ def kernels_of(function: Callable[..., object], *shapes: tuple[int, ...]) -> lis
     return [ptx_launch.ptx(each.args[0].llvm_ir) for each in call.call_args_list]
 
 
-def headline_kernels() -> Iterator[tuple[str, str]]:
-    workloads = {"conv": (CONV, (256 * 256, 256), (511,)), "cloud": (CLOUD, (200_000, 3), (200_000, 3), (200_000,))}
-    for name, (source, *shapes) in workloads.items():
-        kernel = dn.define(source, backend="cuda")
-        gradient = jax.grad(lambda *args, kernel=kernel: jnp.sum(kernel(*args) ** 2))
-        yield from zip((name, f"{name}, backward pass"), kernels_of(gradient, *shapes), strict=True)
+# For each workload, its source, the width of the points if tensor cores take them, and the shapes of its arguments.
+WORKLOADS = {
+    "conv": (CONV, 0, [(256 * 256, 256), (511,)]),
+    "cloud, 200,000 x 3": (CLOUD, 0, [(200_000, 3), (200_000, 3), (200_000,)]),
+    "Gaussian sum, 200,000 x 3": (GAUSSIAN_SUM, 0, [(200_000, 3)] * 3),
+    "cloud, 50,000 x 64": (CLOUD, 64, [(50_000, 64), (50_000, 64), (50_000,)]),
+    "cloud, 20,000 x 512": (CLOUD, 512, [(20_000, 512), (20_000, 512), (20_000,)]),
+}
 
 
-def _inner_loop(code: str) -> list[str]:
-    """Return the instructions of the shortest loop that has an exponential in it."""
-    lines = re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4}\*/\s+(.*?);", code, re.MULTILINE)
-    labels = {label: n for n, (label, _) in enumerate(lines) if label}
-    jumps = ((n, re.search(r"BRA.*\((\.L_x_\d+)\)", text)) for n, (_, text) in enumerate(lines))
-    loops = [[text for _, text in lines[labels[to[1]] : n + 1] if text] for n, to in jumps if to]
-    return min((loop for loop in loops if any("MUFU.EX2" in text for text in loop)), key=len)
+def kernels_with_exponentials(workload: str) -> list[str]:
+    """Return the PTX of a workload's forward kernel, and of the kernel for the gradient of its first argument."""
+    source, _, shapes = WORKLOADS[workload]
+    kernel = dn.define(source, backend="cuda")
+    gradient = jax.grad(lambda *args: jnp.sum(kernel(*args) ** 2))
+    return [ptx for ptx in kernels_of(gradient, *shapes) if "ex2.approx" in ptx]
 
 
-def _usual_path(code: str) -> list[str]:
-    """Return the inner loop without the rarely taken branch in which a logsumexp updates its shift."""
-    loop = _inner_loop(code)
-    start, stop = (next((n for n, text in enumerate(loop) if name in text), None) for name in ("BRA", "BSYNC"))
-    return loop[: start + 1] + loop[stop:] if start and stop and start < stop else loop
+class Listing:
+    """The disassembled instructions of a kernel, and the places to which each can pass control."""
 
+    def __init__(self, code: str) -> None:
+        self.texts: list[str] = []
+        labels = {}
+        for label, text in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(.*?);", code, re.MULTILINE):
+            if label:
+                labels[label] = len(self.texts)
+            else:
+                self.texts.append(text)
+        edges = []
+        for n, text in enumerate(self.texts):
+            edges += [(n, labels[label]) for label in re.findall(r"BRA.*\((\.L_x_\d+)\)", text)]
+            if not re.match(r"BRA `|EXIT|RET", text):  # These are unconditional.
+                edges.append((n, n + 1))
+        size = len(self.texts) + 1
+        self.graph = csr_matrix((np.ones(len(edges)), tuple(np.transpose(edges))), (size, size))
+        self.back_edges = [(end, start) for end, start in edges if start < end]
 
-def _counted(instructions: Sequence[str]) -> collections.Counter:
-    return collections.Counter(re.sub(r"^@\S+ ", "", text).split()[0].split(".")[0] for text in instructions)
+    def _shortest_path(self, start: int, end: int) -> list[int]:
+        """Return the instructions after `start` up to `end`, or [] if control cannot pass that way."""
+        _, before = breadth_first_order(self.graph, start)
+        path = [end]
+        while path[-1] >= 0 and path[-1] != start:
+            path.append(before[path[-1]])
+        return path[-2::-1] if path[-1] == start else []
+
+    def count(self, path: Sequence[int], prefix: str) -> int:
+        return sum(re.sub(r"^@\S+ ", "", self.texts[n]).startswith(prefix) for n in path)
+
+    def loops(self, prefix: str) -> list[list[int]]:
+        """Return the usual path round each loop that has a certain instruction on that path, the shortest first.
+
+        The usual path is the shortest, so it skips rare work such as moving a logsumexp's shift.
+        """
+        paths = ([start, *self._shortest_path(start, end)] for end, start in self.back_edges)
+        return sorted((path for path in paths if self.count(path, prefix)), key=len)
+
+    def main_loop(self, width: int) -> list[int]:
+        """Return the loop over whole groups of terms.
+
+        It is the shortest with over half of the most exponentials. An enclosing loop has a few more, and a loop for
+        leftovers or for rare cases has far fewer.
+        """
+        loops = [loop for loop in self.loops("MUFU.EX2") if not width or self.count(loop, "HMMA")]
+        counts = [self.count(loop, "MUFU.EX2") for loop in loops]
+        return next(loop for loop, count in zip(loops, counts, strict=True) if 2 * count > max(counts))
+
+    def per_term(self, width: int) -> tuple[float, float]:
+        """Return the instructions for each term, and how many of those are matrix instructions.
+
+        Each term has one `ex2`. Very wide points have a loop over their coordinates inside the loop over the terms.
+        """
+        loop = self.main_loop(width)
+        terms, total, matrix = self.count(loop, "MUFU.EX2"), len(loop), self.count(loop, "HMMA")
+        for inner in self.loops("HMMA.16816"):
+            if set(inner) < set(loop):
+                # An instruction takes 16 coordinates for 4 terms of each thread, and there are three products.
+                repeats = terms * 3 * width / (16 * 4) / self.count(inner, "HMMA") - 1
+                total, matrix = total + repeats * len(inner), matrix + repeats * self.count(inner, "HMMA")
+        return total / terms, matrix / terms
 
 
 def per_term() -> None:
     if not (tool("ptxas") and tool("nvdisasm")):
         print("Skipped: NVIDIA's ptxas and nvdisasm are not installed.")
         return
-    header("kernel", "for", "instructions a term", "when the shift moves", "shared loads", "registers", "local memory")
-    for name, ptx in headline_kernels():
-        for architecture in ARCHITECTURES:
-            report, code = assemble(ptx, architecture, disassemble=True)
-            usual, full = _counted(_usual_path(code)), _counted(_inner_loop(code))
-            terms = usual["MUFU"]  # Each term takes one ex2.
-            counts = [f"{count / terms:.1f}" for count in (usual.total(), full.total(), usual["LDS"])]
+    header("kernel", "instructions a term", "of which `mma`", "registers", "local memory")
+    for workload, (_, width, _) in WORKLOADS.items():
+        for name, ptx in zip((workload, "its backward pass"), kernels_with_exponentials(workload), strict=True):
+            report, code = assemble(ptx, ARCHITECTURES[-1], disassemble=True)
+            total, matrix = Listing(code).per_term(width)
             registers, local = (re.search(rf"(\d+) {what}", report)[1] for what in ("registers", "bytes stack frame"))
-            row(name, architecture, counts[0], counts[1] if usual != full else "", counts[2], registers, f"{local} B")
+            row(name, f"{total:.1f}", f"{matrix:.1f}" if matrix else "", registers, f"{local} B")

@@ -5,6 +5,7 @@ Set DENSOR_TEST_PROGRAMS for more random programs.
 
 import os
 
+import emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,18 +38,12 @@ def small(monkeypatch):
     """Make small inputs take the routes of large ones: fused, expanded, in several tiles and parts."""
     monkeypatch.setattr(fusion, "LARGE", 0.1)
     monkeypatch.setattr(distances, "MIN_POINTS", 16)
+    monkeypatch.setattr(distances, "MIN_TENSOR_PAIRS", 0)
     monkeypatch.setattr(tangent, "MIN_CONTENDERS", 16)
     monkeypatch.setattr(tangent, "MIN_WINNER_TERMS", 0)
     monkeypatch.setattr(pair_tiles, "_MIN_PART", 1)
     monkeypatch.setattr(pair_tiles, "tasks_for", lambda cost: 16)
     monkeypatch.setitem(tiles.TILE_POINTS, "cpu", 1600)
-
-
-@pytest.fixture(params=["cpu", "xla"])
-def expanding(request):
-    """The back ends that expand distances."""
-    with on_cpu():
-        yield request.param
 
 
 @pytest.fixture(params=range(max(len(POINTS), REQUESTED)), scope="module")
@@ -61,7 +56,8 @@ def seed(request):
 def test_a_random_program_agrees_with_the_interpreter(seed, backend, small):
     is_turn = bool(REQUESTED) or seed % 4 == ["cpu", "xla", "cuda"].index(backend)
     derivatives = is_turn or backend == "cpu"
-    check_program(seed, backend, derivatives, second=is_turn, batches=is_turn, make=wide_program)
+    second = is_turn and (backend != "cuda" or seed < 4 or bool(REQUESTED))  # These are slow to build for the emulator.
+    check_program(seed, backend, derivatives, second=second, batches=is_turn, make=wide_program)
 
 
 @pytest.mark.parametrize("number", range(max(6, REQUESTED)))
@@ -69,6 +65,12 @@ def test_no_vector_width_reads_outside_its_arrays(number, small, monkeypatch):
     monkeypatch.setattr(target, "host", lambda: runnable(["AVX2", "AVX-512", "SSE2"][number % 3]))
     with on_cpu(), fenced_kernels(monkeypatch, number):
         check_program(1000 + number, "cpu", second=False, batches=False, make=wide_program)
+
+
+@pytest.mark.parametrize("number", range(max(3, REQUESTED)))
+def test_tensor_cores_read_nothing_outside_their_arrays(number, small, monkeypatch):
+    with emulator.emulated(monkeypatch), fenced_kernels(monkeypatch, number):
+        check_program(2000 + number, "cuda", bool(REQUESTED), second=False, batches=False, make=wide_program)
 
 
 def points(recipe, width, counts=(520, 512)):
@@ -81,9 +83,9 @@ def exact_distances(x, y):
 
 
 @pytest.mark.parametrize("width", [16, 64, 200])
-def test_distances_are_within_8_times_the_error_of_differences(width, expanding):
+def test_distances_are_within_8_times_the_error_of_differences(width, backend):
     """The reference adds up the squared differences in float32, with NumPy's pairwise summation."""
-    kernel = dn.define(DISTANCES, backend=expanding)
+    kernel = dn.define(DISTANCES, backend=backend)
     assert "centre" in kernel.explain(*points("normal", width))
     for recipe in set(POINTS) - {"NaN"}:
         x, y = points(recipe, width)
@@ -94,18 +96,18 @@ def test_distances_are_within_8_times_the_error_of_differences(width, expanding)
         assert ours <= 8 * theirs, recipe
 
 
-def test_points_with_integer_coordinates_have_exact_distances(expanding):
+def test_points_with_integer_coordinates_have_exact_distances(backend):
     x, y = np.random.default_rng(0).integers(0, 100, (2, 520, 40)).astype(np.float32)
-    np.testing.assert_array_equal(dn.define(DISTANCES, backend=expanding)(x, y), exact_distances(x, y))
+    np.testing.assert_array_equal(dn.define(DISTANCES, backend=backend)(x, y), exact_distances(x, y))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e30, 1e15])
-def test_a_wild_coordinate_affects_only_its_own_pairs(value, expanding):
+def test_a_wild_coordinate_affects_only_its_own_pairs(value, backend):
     x, y = points("normal", 20)
     x[::4, 3], y[7, 3], y[9, 5] = value, value, value
     with np.errstate(all="ignore"):
         expected = np.sum((x[:, None] - y) ** 2, -1)
-    np.testing.assert_allclose(dn.define(DISTANCES, backend=expanding)(x, y), expected, rtol=2e-6)
+    np.testing.assert_allclose(dn.define(DISTANCES, backend=backend)(x, y), expected, rtol=2e-6)
 
 
 def test_a_masked_nan_reaches_neither_values_nor_gradients(backend, small):
@@ -129,22 +131,22 @@ def test_a_masked_nan_reaches_neither_values_nor_gradients(backend, small):
 
 
 @pytest.mark.parametrize("bias", ["g(j)", "g(i + j)"])
-def test_weights_add_up_to_one_when_the_distances_are_huge(bias, expanding, small):
+def test_weights_add_up_to_one_when_the_distances_are_huge(bias, backend, small):
     """The terms are near -4e8, so a distance that the derivative rounded differently would be off by over 32."""
-    kernel = dn.define(CLOUD.replace("float(M) g", "float(K) g").replace("g(j)", bias), backend=expanding)
+    kernel = dn.define(CLOUD.replace("float(M) g", "float(K) g").replace("g(j)", bias), backend=backend)
     x, y = (3000 * each for each in points("normal", 24, (70, 90)))
     g = np.zeros(90 if bias == "g(j)" else 159, np.float32)
     np.testing.assert_allclose(jax.grad(lambda g: kernel(x, y, g).sum())(g).sum(), 70, rtol=1e-6)
 
 
-def test_a_sum_inside_another_reduction_rounds_alike_in_its_derivative(expanding, small):
+def test_a_sum_inside_another_reduction_rounds_alike_in_its_derivative(backend, small):
     kernel = dn.define(
         """def f(float(B, N, D) x, float(M, D) y) -> o {
             d(b, i, j) +=! pow(x(b, i, c) - y(j, c), 2)
             nearest(b, i, k) min=! d(b, i, j) + k where k in 0:50
             o +=! nearest(b, i, k)
         }""",
-        backend=expanding,
+        backend=backend,
     )
     x, y = points("normal", 16, (40, 20))
     expected = 100 * (x - y[exact_distances(x, y).argmin(1)])
@@ -166,18 +168,68 @@ def test_the_gradient_of_a_min_goes_to_the_winner_and_is_split_at_a_tie(width, b
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_one_query_under_vmap_is_a_matrix_product_too(expanding):
-    kernel, (x, y) = dn.define(CLOUD, backend=expanding), points("normal", 32)
+def test_one_query_under_vmap_is_a_matrix_product_too(backend):
+    kernel, (x, y) = dn.define(CLOUD, backend=backend), points("normal", 32)
     g = np.zeros(len(y), np.float32)
     batched = jax.jit(jax.vmap(lambda point: kernel(point[None], y, g)[0]))
-    assert ("_centre" if expanding == "cpu" else "dot_general") in batched.lower(x).as_text()
+    assert {"cpu": "_centre", "xla": "dot_general", "cuda": "f16"}[backend] in batched.lower(x).as_text()
     np.testing.assert_allclose(batched(x), np.logaddexp.reduce(-exact_distances(x, y), 1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("source", [CLOUD, ATTENTION], ids=["cloud", "attention"])
-def test_the_memory_of_a_gradient_is_linear(source, expanding):
+def test_the_memory_of_a_gradient_is_linear(source, backend):
     x = jax.ShapeDtypeStruct((20_000, 64), np.float32)
     third = x if source is ATTENTION else jax.ShapeDtypeStruct((20_000,), np.float32)
-    gradient = jax.grad(lambda *args: jnp.sum(dn.define(source, backend=expanding)(*args) ** 2), (0, 1, 2))
+    gradient = jax.grad(lambda *args: jnp.sum(dn.define(source, backend=backend)(*args) ** 2), (0, 1, 2))
     used = jax.jit(gradient).lower(x, x, third).compile().memory_analysis().temp_size_in_bytes
-    assert used < 16 * x.size * 4 + room_for_tiles()  # The matrix of pairs is 312 times as large as `x`.
+    copies = 32 if backend == "cuda" else 16  # Tensor cores take split operands, and leave partial sums in float64.
+    assert used < copies * x.size * 4 + room_for_tiles()  # The matrix of pairs is 312 times as large as `x`.
+
+
+def magnified(rng, shape, spread, axis):
+    """Return normal numbers, scaled along `axis` by powers of two of up to `spread`."""
+    exponents = rng.integers(-spread, spread + 1, shape[axis])
+    return (rng.standard_normal(shape) * np.expand_dims(2.0**exponents, 1 - axis)).astype(np.float32)
+
+
+@pytest.mark.parametrize("width", [16, 300, 1100])
+def test_a_dot_product_is_accurate_at_any_scale(width, backend, small):
+    """The error is relative to the sum of the terms' sizes, even where a point's largest coordinates meet zeros."""
+    kernel = dn.define(
+        "def f(float(N, D) x, float(M, D) y) -> o { s(i, j) +=! x(i, c) * y(j, c)  o(i, j) = max(s(i, j), -inf) }",
+        backend=backend,
+    )
+    rng = np.random.default_rng(width)
+    for spread, axis in ((0, 0), (40, 0), (20, 1)):
+        x, y = (magnified(rng, (count, width), spread, axis) for count in (37, 45))
+        y[::2, np.abs(x).max(0) > 1e3] = 0
+        x[5], y[3, 1] = 0, np.inf
+        with np.errstate(invalid="ignore"):
+            exact, size = (np.sum(f(x[:, None].astype(float) * y), -1) for f in (np.positive, np.abs))
+            is_finite, found = np.isfinite(exact), np.asarray(kernel(x, y))
+            np.testing.assert_array_equal(found[~is_finite], exact[~is_finite])
+            assert np.all(np.abs(found - exact)[is_finite] <= 16 * np.finfo(np.float32).eps * size[is_finite])
+
+
+# Each body is followed by the same in NumPy, for s = x y' and w = exp(s / 20).
+SHAPES_OF_PRODUCTS = {
+    "more features than a warp holds": ("o(i, e) +=! exp(s(i, j) / 20) * v(j, e)", lambda s, w, v: w @ v),
+    "the row is reduced": ("o(e) +=! exp(s(i, j) / 20) * v(j, e)", lambda s, w, v: w.sum(0) @ v),
+    "a scatter": ("o(i % 3) +=! exp(s(i, j) / 20)", lambda s, w, v: np.bincount(np.arange(len(w)) % 3, w.sum(1))),
+    "another index is reduced": ("o(i, j) max=! s(i, j) * v(j, e)", lambda s, w, v: (s[..., None] * v).max(-1)),
+    "a triangle": ("o(i, e) +=! j <= i ? exp(s(i, j) / 20) * v(j, e) : 0", lambda s, w, v: np.tril(w) @ v),
+    "two products with different rows": ("o(i) +=! exp(s(i, j) / 20) * s(k, j)", lambda s, w, v: w @ s.sum(0)),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES_OF_PRODUCTS)
+def test_any_statement_around_a_product(name, backend, small):
+    body, plain = SHAPES_OF_PRODUCTS[name]
+    result = "(float(3) o)" if name == "a scatter" else "o"
+    head = f"def f(float(N, D) x, float(M, D) y, float(M, E) v) -> {result}"
+    kernel = dn.define(f"{head} {{ s(i, j) +=! x(i, c) * y(j, c)  {body} }}", backend=backend)
+    x, y = points("normal", 20, (131, 75))
+    v = np.random.default_rng(0).standard_normal((75, 180 if "features" in name else 17), np.float32)
+    s = x.astype(float) @ y.T
+    expected = plain(s, np.exp(s / 20), v)
+    np.testing.assert_allclose(kernel(x, y, v), expected, rtol=0, atol=2e-6 * np.abs(expected).max())

@@ -202,7 +202,7 @@ class Builder(Instructions):
         self._lines.append(f"{name}.end:")
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, may_unroll: bool = True) -> Iterator[Value]:
         """Run the code emitted in the `with` block for each integer in `range(start, stop)`, which is yielded."""
         first, end = (self.const(bound) if isinstance(bound, int) else bound for bound in (start, stop))
         # A single iteration needs no loop. Unlike in a real loop, the values computed in it stay available afterwards.
@@ -216,7 +216,10 @@ class Builder(Instructions):
         self._lines.append(f"{name}.next:")
         counter.set(following := self.emit(f"add nsw {counter.get()}, 1", I64))
         again = self.emit(f"icmp slt {following}, {end.ref}", BOOL)
-        self._lines += [f"br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+        if not may_unroll:
+            self.declarations["!0"] = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
+        hint = "" if may_unroll else ", !llvm.loop !0"
+        self._lines += [f"br {again}, label %{name}, label %{name}.end{hint}", f"{name}.end:"]
 
     def repeat_until(self, attempt: Callable[[], Value]) -> None:
         """Run the code that `attempt` emits again and again, until the boolean that it returns is true."""

@@ -1,7 +1,8 @@
-"""The builder of a CUDA kernel, which adds thread numbers, shared memory, barriers and atomics to `Builder`.
+"""The builder of a CUDA kernel, which adds threads, shared memory, atomics and tensor cores to `Builder`.
 
 A CUDA kernel is the function that every thread runs. It is launched on a one-dimensional grid of blocks, each of which
-has the same number of threads. Only the threads of one block can use the same shared memory or wait at a barrier.
+has the same number of threads. Only the threads of one block can use the same shared memory or wait at a barrier. A
+*warp* is 32 consecutive threads of a block, which run some instructions together.
 """
 
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 
 from densor.llvm.builder import Builder
 from densor.llvm.target import CUDA
-from densor.llvm.values import BOOL, I32, POINTER, Value
+from densor.llvm.values import BOOL, F32, I32, POINTER, Value
 
 # Every kernel has this name in LLVM text, so that kernels that differ only in name are compiled once.
 # `runtime/ptx_launch.py` puts the real name into the compiled PTX.
@@ -24,6 +25,8 @@ _ORDER = 'syncscope("device") monotonic'  # Atomics are relaxed, and are atomic 
 # The GPU's atomic instructions, by reduction and then by NumPy's `dtype.kind`. Products, and the max and min of floats,
 # are not listed.
 _ATOMICS = {"sum": {"f": "fadd", "i": "add", "u": "add"}, **{op: {"i": op, "u": f"u{op}"} for op in ("max", "min")}}
+# The matrix instruction for each format of operands, and LLVM's type for one register of them.
+_MMA = {"float16": ("m16n8k16.row.col.f32.f32", "<2 x half>"), "tf32": ("m16n8k8.row.col.tf32", "i32")}
 
 
 class GpuKernel(NamedTuple):
@@ -66,6 +69,45 @@ class GpuBuilder(Builder):
         name = "llvm.nvvm.barrier.cta.sync.aligned.all"
         self.declarations[name] = f"declare void @{name}(i32)"
         self.emit_void(f"call void @{name}(i32 0)")
+
+    def load_words(self, address: Value) -> list[Value]:
+        """Load four 32-bit words of a read-only buffer with one instruction. `address` must be a multiple of 16."""
+        words = self.pure(f"load <4 x i32>, {address}, align {_ALIGNMENT}", I32, 4)
+        return [words.lane(n) for n in range(4)]
+
+    def any_in_warp(self, condition: Value) -> Value:
+        """Return whether `condition` is true in some thread of the warp. All of its threads must run this together."""
+        name = "llvm.nvvm.vote.any.sync"
+        self.declarations[name] = f"declare i1 @{name}(i32, i1)"
+        return self.emit(f"call i1 @{name}(i32 -1, {condition})", BOOL)
+
+    def scheduling_fence(self) -> None:
+        """Keep `ptxas` from moving instructions across this point. All threads of a warp must run this together.
+
+        The fence is a loop that ends at once, which neither LLVM nor `ptxas` can tell.
+        """
+        self.repeat_until(lambda: self.any_in_warp(self.const(True, BOOL)))
+
+    def mma(self, kind: str, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]) -> list[Value]:
+        """Return the 16 x 8 matrix `a @ b + c`, by the instruction `mma.sync`. All threads of a warp must run it.
+
+        `kind` is the format of `a` and `b`, which is "float16" or "tf32". Each thread holds four words of `a`, two of
+        `b`, and four floats of `c`. Thread `4 * g + t` of the warp holds these elements, by the PTX ISA's section on
+        matrix fragments, where a word is one tf32 number or two float16 numbers that are neighbours in the sum:
+
+            a   words t and t + 4 of rows g and g + 8, in the order (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4)
+            b   words t and t + 4 of column g
+            c   (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1)
+
+        The products are exact, but their sum is truncated and not rounded.
+        """
+        suffix, register = _MMA[kind]
+        name, result = f"llvm.nvvm.mma.{suffix}", "{float, float, float, float}"
+        self.declarations[name] = f"declare {result} @{name}({', '.join([register] * 6 + ['float'] * 4)})"
+        # NumPy has no dtype for a pair of float16 or for a struct, so the dtypes of those two values are placeholders.
+        words = (f"{register} {self.pure(f'bitcast {word} to {register}', I32).ref}" for word in (*a, *b))
+        matrix = self.pure(f"call {result} @{name}({', '.join([*words, *map(str, c)])})", F32)
+        return [self.pure(f"extractvalue {result} {matrix.ref}, {n}", F32) for n in range(4)]
 
     def when_all(self, conditions: Sequence[Value]) -> AbstractContextManager[None]:
         """Run the code emitted in the `with` block only if all of `conditions` are true."""

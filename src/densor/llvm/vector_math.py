@@ -19,7 +19,7 @@ from densor.llvm.builder import Builder
 from densor.llvm.polynomials import ERF_CENTRE, HALF_PI, LN2, coefficients, split
 from densor.llvm.values import F32, F64, I32, I64, POINTER, Value
 
-_LOG2E = 1 / math.log(2)
+LOG2E = 1 / math.log(2)
 # Beyond this angle, Cody-Waite reduction by pi / 2 is not accurate enough, so sin and cos take a slower path.
 _MAX_ANGLE = 1e6
 
@@ -46,7 +46,7 @@ def _has_exp2(x: Value) -> bool:
     return x.builder.target.is_gpu and x.dtype == F32
 
 
-def _exp2(x: Value) -> Value:
+def gpu_exp2(x: Value) -> Value:
     """Return 2^x by the GPU's instruction, which is within 2 ulp."""
     return x.builder.intrinsic("nvvm.ex2.approx.ftz", [x], x.dtype, 1)
 
@@ -83,7 +83,7 @@ def underflow(x: Value) -> float:
 
     The exact results there are subnormal or smaller, and XLA flushes such numbers to 0 too.
     """
-    return -_exponent_bias(x) / _LOG2E
+    return -_exponent_bias(x) / LOG2E
 
 
 def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
@@ -97,9 +97,9 @@ def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     # n is capped at the type's greatest exponent, so that 2^n is finite. Then r can reach log 2 before exp(x)
     # overflows, and the polynomial is fitted that far. For a larger x, the product of the two factors overflows by
     # itself.
-    n, biased = _round_to_integer(x, _LOG2E, bias, limit=bias)
+    n, biased = _round_to_integer(x, LOG2E, bias, limit=bias)
     r = _reduce_by_ln2(x, n) + tail if tail else _reduce_by_ln2(x, n)
-    return _exp2(r * _LOG2E) if _has_exp2(x) else _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
+    return gpu_exp2(r * LOG2E) if _has_exp2(x) else _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
@@ -114,11 +114,11 @@ def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) ->
     constant, so the caller must multiply it, or a sum of such products, by `weight_scale(x, bits)`.
     """
     if _has_exp2(x) and bits is None:
-        return _exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * _LOG2E), x.like(1)
+        return gpu_exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * LOG2E), x.like(1)
     bits = bits or _exponent_bias(x)
-    x = x.at_least(-bits / _LOG2E) if keep_nan else x.like(-bits / _LOG2E).at_least(x)
-    n, biased = _round_to_integer(x, _LOG2E, bits)
-    f = x.fma(_LOG2E, -n)
+    x = x.at_least(-bits / LOG2E) if keep_nan else x.like(-bits / LOG2E).at_least(x)
+    n, biased = _round_to_integer(x, LOG2E, bits)
+    f = x.fma(LOG2E, -n)
     return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
 
 
@@ -139,7 +139,7 @@ def weight(x: Value, keep_nan: bool = False) -> Value:
 
 def exp_as_mantissa_and_power(x: Value) -> tuple[Value, Value]:
     """Return m near 1 and an integer-valued float n with exp(x) = m 2^n, even if exp(x) overflows the type."""
-    n, _ = _round_to_integer(x, _LOG2E, 0)
+    n, _ = _round_to_integer(x, LOG2E, 0)
     r = _reduce_by_ln2(x, n)
     return _polynomial("exp", r).fma(r, 1), n
 
@@ -165,8 +165,8 @@ def expm1(x: Value) -> Value:
     Half of that sum is computed and then doubled, because 2^n can overflow where the result does not.
     """
     bias = _exponent_bias(x)
-    clamped = x.at_least(-40).at_most((bias + 2) / _LOG2E)  # Below -40, the result rounds to -1.
-    n, biased = _round_to_integer(clamped, _LOG2E, bias - 1)
+    clamped = x.at_least(-40).at_most((bias + 2) / LOG2E)  # Below -40, the result rounds to -1.
+    n, biased = _round_to_integer(clamped, LOG2E, bias - 1)
     r, half = _reduce_by_ln2(clamped, n), _power_of_two(biased, x)
     small = (r * r).fma(_polynomial("expm1", r), r)
     large = (n > bias + 1).select(x.like(math.inf), small.fma(half, half - 0.5) * 2)

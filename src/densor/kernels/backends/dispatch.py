@@ -200,8 +200,15 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
             raise DensorError(f'{problem} Use backend="auto" or "xla".')
         _warn_once(f"{problem} Kernels use the slower xla back end. Set DENSOR_CUDA=0 to choose it without a warning.")
         return _tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
-    route = cuda(comp)
-    return route if route.can_launch else _tiled(comp, "cuda", "it has too many operands or blocks for one launch")
+
+    def launch(step: Comprehension) -> Route:
+        route = cuda(step)
+        reason = "it has too many operands or blocks for one launch"
+        return route if route.can_launch else TiledPairs(step, "cuda", reason)
+
+    if not may_hold_products(comp):
+        return launch(comp)
+    return Steps(expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), launch)
 
 
 _warn_once = functools.cache(warn)

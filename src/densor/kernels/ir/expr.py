@@ -64,6 +64,9 @@ class Payload(NamedTuple):
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
     in_order: bool = False  # reduce: whether a wide sum must be added up as written (see `rewrites/products.py`)
+    normwise: bool = (
+        False  # reduce: whether a dot product is of finite vectors, and may err in proportion to their norms
+    )
     function: str = ""  # call: the function's name in `jax_functions.py`
     partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
 
@@ -85,7 +88,7 @@ class Node:
     def __init__(self, op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload) -> None:
         self.op, self.args, self.dtype, self.payload = op, args, dtype, payload
         self.value, self.form, self.slot, self.shape, self.size = payload[:5]
-        self.reduction, self.indices, self.in_order, self.function, self.partials = payload[5:]
+        self.reduction, self.indices, self.in_order, self.normwise, self.function, self.partials = payload[5:]
         self.free: frozenset[Index] = _free_indices(op, args, payload)
         self.bounds: Bounds = _integer_bounds(self) if dtype.kind in "iu" else _NO_BOUNDS
 
@@ -326,6 +329,11 @@ def reduce(op: str, indices: Sequence[Index], term: Node) -> Node:
     if volume(indices) == 0:
         return identity(op, term.dtype)
     return intern("reduce", (term,), term.dtype, Payload(reduction=op, indices=tuple(indices))) if indices else term
+
+
+def marked(node: Node, **fields: Any) -> Node:
+    """Return `node` with some fields of its payload replaced."""
+    return intern(node.op, node.args, node.dtype, node.payload._replace(**fields))
 
 
 def all_of(conditions: Iterable[Node]) -> Node:

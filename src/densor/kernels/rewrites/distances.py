@@ -23,14 +23,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.program import Buffer, Program
-from densor.kernels.ir.traversal import rewrite, substitute, walk
+from densor.kernels.ir.traversal import rewrite, substitute
 from densor.kernels.rewrites.distributive import Monomial, monomials, product, total
-from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs, is_plain, is_wide_sum
+from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs, is_plain, is_small, is_wide_sum
 
 # With 4, a pair is far if the angle between the centred points is over 41 degrees. A smaller number is more accurate,
 # but sends more pairs to the slow path: with 4, that is 1 in 5000 for uniform points in 16 dimensions.
@@ -40,6 +42,9 @@ _SAMPLES = 63
 # Both sets need at least this many points, or else centring them costs more than the expansion saves. With 256 points
 # of 256 coordinates, the expanded form took twice as long on Zen 5.
 MIN_POINTS = 512
+# Tensor cores are used for at least this many pairs. For fewer, the launches that pack the operands would take longer
+# than the product. The number is an estimate.
+MIN_TENSOR_PAIRS = 1 << 16
 
 
 class _Points(NamedTuple):
@@ -83,6 +88,11 @@ def _is_finite(value: Node) -> Node:
     return expr.apply("abs", value) < math.inf
 
 
+def _is_moderate(value: Node) -> Node:
+    """Return the condition that `value` is so far from overflow that a short sum of products of two such is finite."""
+    return expr.apply("abs", value) < math.sqrt(np.finfo(value.dtype).max) / 256
+
+
 class _Expansion(NamedTuple):
     """The centred coordinates of the two sides, the expanded squared distance, and the condition that a pair is far.
 
@@ -106,13 +116,16 @@ class _Split(NamedTuple):
 class _Expander:
     """Rewrites one comprehension, and collects in `program` the steps that prepare its new operands."""
 
-    def __init__(self, comp: Comprehension, every_difference: bool) -> None:
-        self.program, self.every_difference = Program(comp.name), every_difference
+    def __init__(self, comp: Comprehension, every_difference: bool, tensor_cores: bool) -> None:
+        self.program, self.every_difference, self.tensor_cores = Program(comp.name), every_difference, tensor_cores
         for slot, (shape, dtype) in sorted({read.slot: (read.shape, read.dtype) for read in comp.reads}.items()):
             self.program.add_input(f"operand {slot}", shape, dtype)
         self.first_id = comp.next_id
         self.stored: dict[Comprehension, Buffer] = {}
         self.tested: set[Node] = set()  # the conditions `is_far` that the term computes in any case
+
+    def accepts(self, dtype: np.dtype) -> bool:
+        return dtype == expr.F32 or not self.tensor_cores
 
     def store(self, name: str, axes: Sequence[Index], term: Node, op: str = "sum", over: Sequence[Index] = ()) -> Node:
         """Add a step that reduces `term` over the indices `over`, unless there is one already, and return a read of it.
@@ -159,12 +172,12 @@ class _Expander:
         # The sum gets indices of its own, so that it is the same node wherever the same points are subtracted.
         summed = [Index(self.first_id + 1 + n, index.extent, "c") for n, index in enumerate(features)]
         term = substitute(left * right, dict(zip(features, map(expr.affine, summed), strict=True)))
-        distance = expr.reduce("sum", summed, term) * -2 + total(norms)
+        distance = expr.marked(expr.reduce("sum", summed, term), normwise=True) * -2 + total(norms)
         return _Expansion(left, right, distance, distance > total(norms) * (1 / _MAX_CANCELLATION))
 
     def inner_product(self, node: Node) -> Node:
         """Expand `node` if it is a squared distance. With `every_difference`, expand its derivatives too."""
-        if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul":
+        if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul" or not self.accepts(node.dtype):
             return node
         factors = node.args[0].args
         differences = [_as_difference(factor, node.indices) for factor in factors]
@@ -199,13 +212,11 @@ class _Expander:
                 return None
             return _Split(left, -right, is_far) if row_sides[0] is difference.left else _Split(-right, left, is_far)
         is_row = pairs.row in value.free
-        # The value is stored, so it must be no larger than one of the operands.
-        is_small = any(node.op == "read" and node.free == value.free for node in walk(value))
-        if not is_small or (is_row and not value.free.isdisjoint(comp.reduced)):
+        if not is_small(value) or (is_row and not value.free.isdisjoint(comp.reduced)):
             return None
         points = [index for index in comp.indices if index in value.free and index not in pairs.features]
-        count = self.store("unsafe", points, expr.cast(~_is_finite(value), expr.I32), "sum", pairs.features)
-        finite, zero = expr.select(_is_finite(value), value, 0), expr.const(0, value.dtype)
+        count = self.store("unsafe", points, expr.cast(~_is_moderate(value), expr.I32), "sum", pairs.features)
+        finite, zero = expr.select(_is_moderate(value), value, 0), expr.const(0, value.dtype)
         return _Split(finite, zero, count.eq(0)) if is_row else _Split(None, finite, count.eq(0))
 
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
@@ -218,7 +229,7 @@ class _Expander:
         """
         parts = monomials(comp.term, pairs.features)
         is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)
-        if is_product or len(pairs.features) > 1:
+        if (is_product and not self.tensor_cores) or len(pairs.features) > 1:
             return comp
         splits = [split for part in parts if (split := self._split(part, comp, pairs))]
         if len(splits) < len(parts):
@@ -234,7 +245,10 @@ class _Expander:
             return expr.select(expr.within(position, feature.extent), substitute(value, {feature: position}), otherwise)
 
         weights = [part.times(expr.const(1, comp.dtype)) for part in parts]
-        is_safe = expr.all_of([*(split.is_safe for split in splits), *map(_is_finite, weights)])
+        conditions = [split.is_safe for split in splits]
+        # A weight counts only where the conditions hold, so it needs no slow formula for the pairs that fail one.
+        weights = rewrite(weights, lambda n: n.args[0] if n.op == "fallback" and n.args[1] in conditions else n)
+        is_safe = expr.all_of([*conditions, *map(_is_moderate, weights)])
         products = []
         for n, (split, weight) in enumerate(zip(splits, weights, strict=True)):
             value = widened(
@@ -252,16 +266,58 @@ class _Expander:
         return replace(Comprehension.over(comp.axes, total([sums, *added])), name="rows")
 
 
-def expand_distances(comp: Comprehension, every_difference: bool) -> Program:
+class OuterSum(NamedTuple):
+    """The term `is_safe ? sum of weights[n] * values[n] : slow`. The weights are finite, and 0 unless `is_safe` holds.
+
+    The values are finite too. Only they and `slow` depend on `feature`.
+    """
+
+    feature: Index
+    weights: list[Node]
+    values: list[Node]
+    is_safe: Node
+    slow: Node
+
+
+def as_outer_sum(comp: Comprehension) -> OuterSum | None:
+    """Return the parts of an outer sum that `expand_distances` has rewritten, or None for any other comprehension."""
+    if comp.term.op != "fallback":
+        return None
+    quick, is_safe, slow = comp.term.args
+    addends = []
+    while quick.op == "add":
+        quick, last = quick.args
+        addends.append(last)
+    addends.append(quick)
+    if not all(
+        each.op == "mul" and each.args[0].op == "select" and each.args[0].args[0] is is_safe for each in addends
+    ):
+        return None
+    weights, values = ([each.args[n] for each in addends] for n in (0, 1))
+    (feature,) = values[0].args[-1].free
+    return OuterSum(feature, weights, values, is_safe, slow)
+
+
+def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: bool = False) -> Program:
     """Return a program that computes `comp` with its distances expanded. The last step gives the result.
 
     The operands of `comp` must be numbered 0, 1, ... without gaps, and are the program's inputs. The program may have
     steps that the result does not need. Testing whether the pairs of a difference are far takes one matrix product. So
     unless `every_difference` is true, a difference is expanded only if the term has its squared distance anyway.
+
+    Tensor cores multiply only finite float32 numbers, and along one axis of features. So with `tensor_cores`, other
+    types are left as they are, a plain product gets a `fallback` too, and all features but the longest become batch
+    indices.
     """
-    expander = _Expander(comp, every_difference)
+    expander = _Expander(comp, every_difference, tensor_cores)
     comp = replace(comp, term=rewrite([comp.term], expander.inner_product)[0])
-    if (pairs := find_pairs(comp)) and pairs.features and (pairs.width or every_difference):
+    pairs = find_pairs(comp)
+    if pairs and pairs.features and tensor_cores:
+        feature = max(pairs.features, key=lambda index: index.extent)
+        is_wide = pairs.width or feature.extent >= MIN_WIDTH
+        if is_wide and expander.accepts(comp.dtype) and comp.num_terms // feature.extent >= MIN_TENSOR_PAIRS:
+            comp = expander.outer_sum(comp, pairs._replace(features=(feature,)))
+    elif pairs and pairs.features and (pairs.width or every_difference):
         comp = expander.outer_sum(comp, pairs)
     expander.program.outputs.append(expander.program.add_step(comp.name, comp))
     return expander.program

@@ -142,7 +142,8 @@ def _inner_work(comp: Comprehension, indices: Sequence[Index]) -> int | None:
     """Return the number of terms in the sums over `indices`, or None if taking those sums first would save nothing.
 
     It saves work if each sum combines different reads, as a matrix product does, and either is the same for all the
-    values of some other index, or has a costly coefficient.
+    values of some other index, or has a costly coefficient. A sum whose terms each need a nested
+    reduction is left alone, since back ends look for matrix products only at the top level (see `products.py`).
     """
     work = 0
     for each in monomials(comp.term, indices):
@@ -151,6 +152,8 @@ def _inner_work(comp: Comprehension, indices: Sequence[Index]) -> int | None:
         is_reused = volume(free) < comp.num_terms
         has_costly_coefficient = any(map(is_costly, walk(each.guard, *each.coefficients)))
         if any(node.op == "read" and node.free == free for node in nodes) or not (is_reused or has_costly_coefficient):
+            return None
+        if any(node.op == "reduce" and not node.free.isdisjoint(indices) for node in nodes):
             return None
         work += volume(free)
     return work

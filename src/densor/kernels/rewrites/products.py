@@ -66,6 +66,11 @@ def is_plain(read: Node) -> bool:
     return None not in indices and len(indices) == len(read.args)
 
 
+def is_small(value: Node) -> bool:
+    """Return whether storing `value` for all its indices would take no more elements than one of its reads covers."""
+    return any(node.op == "read" and node.free == value.free for node in walk(value))
+
+
 def pin_irregular_sums(steps: Mapping[int, Comprehension]) -> dict[int, Comprehension]:
     """Return the steps of a program, in which every wide sum is marked `in_order` if any of them is irregular.
 
@@ -79,9 +84,7 @@ def pin_irregular_sums(steps: Mapping[int, Comprehension]) -> dict[int, Comprehe
         return dict(steps)
 
     def pin(node: Node) -> Node:
-        if not is_wide_sum(node):
-            return node
-        return expr.intern("reduce", node.args, node.dtype, node.payload._replace(in_order=True))
+        return expr.marked(node, in_order=True) if is_wide_sum(node) else node
 
     return {slot: replace(comp, term=rewrite([comp.term], pin)[0]) for slot, comp in steps.items()}
 

@@ -26,6 +26,7 @@ from densor.kernels.backends import dispatch
 from densor.kernels.backends.cuda import schedule, trial
 from densor.kernels.backends.cuda.schedule import Axis, Schedule
 from densor.llvm.gpu import GpuBuilder
+from densor.llvm.values import BOOL, I32
 from densor.runtime import ptx_launch
 
 ATTEMPTS = int(os.environ.get("DENSOR_TEST_SCHEDULES", "1"))
@@ -171,16 +172,25 @@ def test_the_emulator_detects_a_broken_kernel(broken, monkeypatch):
         np.testing.assert_allclose(dn.define(CONV, backend="cuda")(a, k), wanted, rtol=1e-5)
 
 
+def test_the_emulator_detects_a_vote_by_part_of_a_warp(monkeypatch):
+    builder = GpuBuilder()
+    with builder.when(builder.grid_index("tid", 32) < 5):
+        builder.store(builder.parameter("out0"), builder.any_in_warp(builder.const(True, BOOL)).to(I32))
+    with pytest.raises(AssertionError, match="together"), emulator.emulated(monkeypatch):
+        jax.block_until_ready(emulator.call(builder.kernel(0, 1, 1, 32), shapes((1,)), [], {}))
+
+
 @needs_ptxas
-def test_conv_and_cloud_use_the_hardware_and_no_local_memory():
-    for name, ptx in instructions.headline_kernels():
-        assert all(part in ptx for part in ("ex2.approx", "ld.shared", "ld.global.nc")), name
-        assert ".local" not in ptx, name
+@pytest.mark.parametrize("workload", instructions.WORKLOADS)
+def test_the_headline_kernels_use_the_hardware_and_no_local_memory(workload):
+    forward, backward = instructions.kernels_with_exponentials(workload)
+    for ptx in (forward, backward):
+        assert "ld.global.nc" in ptx
+        assert ("mma.sync" if instructions.WORKLOADS[workload][1] else "ld.shared") in ptx
         for architecture in instructions.ARCHITECTURES:
-            report = instructions.assemble(ptx, architecture).report
-            assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in re.findall(
-                r"\d+ bytes st.*", report
-            )
+            assert set(
+                re.findall(r"(\d+) bytes s", instructions.assemble(ptx, architecture).report.split("Used")[0])
+            ) == {"0"}
 
 
 @pytest.mark.parametrize(
@@ -205,7 +215,7 @@ def test_explain_shows_a_launch_that_suits_the_shape(body, shape, parts):
     ("gradient", "dims", "wanted"),
     [
         (jax.grad(lambda x, y: dn.ops.softmin(x, y, y[:, 0], 1.0).sum()), [(20_000, 8)] * 2, "8 of c'"),
-        (lambda x, y: dn.ops.softmin(x, y, y[:, 0], 1.0), [(20_000, 200)] * 2, "32 x 200"),
+        (dn.define(CLOUD.replace("(x(i, c) - y(j, c)) * ", "abs")), [(20_000, 200)] * 2 + [(20_000,)], "32 x 200"),
         (jax.grad(lambda a, k: dn.ops.log_conv(a, k, axes=0).sum(), 1), [(256, 256, 256), (511,)], r"of p x \d+ of w"),
     ],
 )
@@ -375,6 +385,8 @@ def test_the_trial_passes_good_kernels_even_inside_a_trace(pretend_card, monkeyp
     verdicts = []
     jax.vmap(jax.jit(lambda x: verdicts.append(trial.failure())))(jnp.ones(2))
     assert verdicts == [None]
+    codes = [trial.cuda(case).llvm_ir() for case in trial._cases().values()]
+    assert all(any(instruction in code for code in codes) for instruction in ("m16n8k16", "m16n8k8", "vote"))
 
 
 def wrong(kernel, results, buffers, aliases):

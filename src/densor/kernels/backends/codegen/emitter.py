@@ -11,6 +11,7 @@ and their loads.
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -35,7 +36,7 @@ from densor.runtime.cpu_jit import buffer_address
 _MAX_INLINED = 24
 # A nested sum adds up to this many chunks' sums in its own type, and more in float64. Those additions then contribute
 # less error than the chunks do.
-_MAX_NARROW_CHUNKS = 16
+MAX_NARROW_CHUNKS = 16
 
 
 class Position(NamedTuple):
@@ -87,7 +88,7 @@ def chunks_of(node: Node) -> Chunks:
         return Chunks(1, last.extent, node.dtype)
     pieces = -(-last.extent // (expr.SHORT_SUM // 2 if terms >= expr.LONG_SUM else expr.SHORT_SUM))
     count = volume(outer) * pieces
-    return Chunks(count, -(-last.extent // pieces), expr.F64 if count > _MAX_NARROW_CHUNKS else node.dtype)
+    return Chunks(count, -(-last.extent // pieces), expr.F64 if count > MAX_NARROW_CHUNKS else node.dtype)
 
 
 def _constant_part(value: Affine, point: Point) -> int:
@@ -103,6 +104,16 @@ def _is_long(node: Node, target: Target) -> bool:
     """
     is_call = node.op in ("floor", "ceil", "trunc") and not target.has_fma
     return is_call or (node.op in OPS and OPS[node.op].cost > 10)
+
+
+def _margin(condition: Node) -> Node | None:
+    """Return `high - low` for a comparison `low < high` or `low <= high` of floats, and otherwise None."""
+    if condition.op not in ("lt", "le") or condition.args[0].dtype.kind != "f":
+        return None
+    low, high = condition.args
+    if is_product(low) and low.args[1].op == "const" and math.frexp(low.args[1].value)[0] == 0.5:  # an exact product
+        return expr.apply("fma", low.args[0], expr.const(-low.args[1].value, low.dtype), high)
+    return high - low
 
 
 class Emitter:
@@ -177,8 +188,15 @@ class Emitter:
             self.remember(node, point, value)
 
     def is_anywhere_false(self, condition: Node, points: Sequence[Point]) -> Value:
-        """Return whether `condition` is false in some lane of some point, which LLVM is told is unlikely."""
-        holds = functools.reduce(Value.__and__, (self.value(condition, point) for point in points))
+        """Return whether `condition` may be false in some lane of some point, which LLVM is told is unlikely.
+
+        A GPU's thread has only 7 registers for conditions, so there a comparison is tested by its least margin.
+        """
+        if self.builder.target.is_gpu and (margin := _margin(condition)):
+            least = functools.reduce(OPS["min"].emit, (self.value(margin, point) for point in points))
+            holds = least.like(0).compare(condition.op, least)
+        else:
+            holds = functools.reduce(Value.__and__, (self.value(condition, point) for point in points))
         return (~holds).any().intrinsic("expect", False)
 
     def hoist(self, root: Node, points: Sequence[Point], inner: Sequence[Index] = ()) -> None:

@@ -5,13 +5,14 @@ fuses multiply-adds, unrolls short reductions, and replaces the subscripts of ea
 removes indices of extent 1, and merges two indices into one where they always appear as `outer * inner.extent + inner`,
 so that the loops are few and long.
 
-A nest uses three operations that the IR does not otherwise have:
+A nest uses four operations that the IR does not otherwise have:
 
 - `load` reads an operand as a flat buffer. Its first two arguments add up to the offset: one is affine in the indices,
   like `3*i + j + 1`, and the other is any expression. The third is a mask that is true where the subscripts are in
   range.
 - `fma` is a fused multiply-add.
 - `weight` is a quick `exp` for the weights `exp(term - out)` of a logsumexp. It gives 0 for a NaN argument.
+- `quick_exp` is a GPU's own exponential, with the error of one more rounding of its argument. See `with_quick_exp`.
 """
 
 import itertools
@@ -76,10 +77,11 @@ class LoopNest:
         which that form is negative. A form that could overflow 64-bit arithmetic is left out. For an argmin or argmax
         the list is empty.
         """
-        forms, term = [], self.term
-        term = term.args[2] if term.op == "fallback" else term
+        forms, term, allowed = [], self.term, self.term.free
+        if term.op == "fallback":  # The quick formula of an outer sum has more features than the slow one.
+            term, allowed = term.args[2], term.args[1].free
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
-            forms += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg"]
+            forms += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg" and part.free <= allowed]
             term = term.args[1]
         return [guard for guard in forms if max(map(abs, guard.bounds())) < 1 << 60][:_MAX_GUARDS]
 
@@ -241,11 +243,42 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
     return None
 
 
-def literal_nest(comp: Comprehension, unrolled_terms: int = _UNROLLED_TERMS) -> LoopNest:
-    """Lower a comprehension to a loop nest that has the same indices."""
-    roots = [comp.term, *comp.subscripts]
+def with_quick_exp(nest: LoopNest) -> LoopNest:
+    """Return a GPU's nest with `quick_exp` for each `exp` of a computed float32 that is a factor of a sum's term.
+
+    Such an argument has been rounded already, so the error at most doubles. An `exp` anywhere else in the term is left
+    alone, because a derivative may compare it with the value that another kernel computed.
+    """
+
+    def quick(node: Node) -> Node:
+        if node.op == "exp" and node.dtype == expr.F32 and _is_rounded(node.args[0]):
+            return expr.apply("quick_exp", *node.args)
+        if node.op == "select":
+            return expr.select(node.args[0], *(made[arg] for arg in node.args[1:]))
+        return expr.apply(node.op, *(made[arg] for arg in node.args)) if node.op in ("mul", "neg") else node
+
+    if nest.op != "sum" or not nest.reduced:
+        return nest
+    made: dict[Node, Node] = {}
+    for node in postorder([nest.term], lambda node: node.args if node.op in ("mul", "neg", "select") else ()):
+        made[node] = quick(node)
+    return replace(nest, term=made[nest.term])
+
+
+def _is_rounded(node: Node) -> bool:
+    return _is_rounded(node.args[0]) if node.op == "neg" else node.op in ("add", "sub", "mul", "div", "fma", "reduce")
+
+
+def lowered(roots: list[Node], unrolled_terms: int = _UNROLLED_TERMS) -> list[Node]:
+    """Return expressions of a comprehension as its nest would have them."""
     for rule in (_contract, lambda node: _unroll(node, unrolled_terms), _flatten):
         roots = rewrite(roots, rule)
+    return roots
+
+
+def literal_nest(comp: Comprehension, unrolled_terms: int = _UNROLLED_TERMS) -> LoopNest:
+    """Lower a comprehension to a loop nest that has the same indices."""
+    roots = lowered([comp.term, *comp.subscripts], unrolled_terms)
     return LoopNest(comp.op, comp.axes, comp.reduced, roots[0], _load(OUTPUT, comp.shape, comp.dtype, roots[1:]))
 
 

@@ -1,5 +1,6 @@
 """The LLVM code of each elementwise operation of the IR, with a rough cost for the schedulers."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -59,10 +60,11 @@ def _comparison(name: str) -> Callable[[Value, Value], Value]:
 
 
 # For each exponential, a function that returns its result as two factors, so that one multiply-add can add the result
-# to a sum. "weight" is the quicker exponential that `nest.py` describes.
+# to a sum. `nest.py` describes "weight" and "quick_exp".
 EXPONENTIALS: dict[str, Callable[[Value], tuple[Value, Value]]] = {
     "exp": vector_math.exp_factors,
     "weight": vector_math.weight_factors,
+    "quick_exp": functools.partial(vector_math.weight_factors, keep_nan=True),
 }
 OPS: dict[str, Op] = {
     **{name: Op(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "abs")},
@@ -83,6 +85,7 @@ OPS: dict[str, Op] = {
     "mod": Op(lambda a, b: _floor_divide(a, b)[1], 20),
     "sqrt": Op(_intrinsic("sqrt"), 8),
     "weight": Op(vector_math.weight, 11),
+    "quick_exp": Op(functools.partial(vector_math.weight, keep_nan=True), 11),
     "exp": Op(vector_math.exp, 14),
     "expm1": Op(vector_math.expm1, 22),
     "log": Op(vector_math.log, 32),

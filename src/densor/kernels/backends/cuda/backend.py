@@ -4,15 +4,20 @@ A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript
 whole axis, and otherwise a *scatter*. A route is a plan for computing one, with the methods of `dispatch.Route`.
 """
 
+import math
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import LoopNest, nest_of
+from densor.kernels.backends.codegen.nest import literal_nest, nest_of, with_quick_exp
 from densor.kernels.backends.cuda import schedule
-from densor.kernels.backends.cuda.grid import GridCodegen, ScatterBuffer, slots_of
+from densor.kernels.backends.cuda.accumulators import KernelCodegen, ScatterBuffer, slots_of
+from densor.kernels.backends.cuda.grid import GridCodegen
+from densor.kernels.backends.cuda.packing import Packing, pack
+from densor.kernels.backends.cuda.tensor_cores import OuterSumCodegen, WarpCodegen, WarpSchedule, buffer_slots
 from densor.kernels.backends.xla.folds import filled, fold_for, over_axes
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import volume
@@ -31,16 +36,32 @@ class Cuda:
     """The base class of the CUDA routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
-    In the methods, `auxiliary` asks for the second output, as in `Route.run`.
+    `packing` holds its matrix products, if it has any for tensor cores. In the methods, `auxiliary` asks for the second
+    output, as in `Route.run`.
     """
 
-    def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
-        self.comp, self.nest, self.plan = comp, nest, schedule.choose_schedule(nest)
+    def __init__(self, comp: Comprehension, packing: Packing | None) -> None:
+        self.comp, self.packing = comp, packing
+        nest = with_quick_exp(literal_nest(packing.comp) if packing else nest_of(comp))
+        if not comp.is_dense:
+            free = tuple(index for index in nest.indices if index in nest.output.free)
+            nest = replace(nest, free=free, reduced=tuple(index for index in nest.indices if index not in free))
+        self.nest, self.slots = nest, buffer_slots(nest, packing) if packing else slots_of(nest)
+        self.plan = WarpSchedule(nest, packing) if packing else schedule.choose_schedule(nest)
+
+    def _codegen(self, auxiliary: bool = False) -> KernelCodegen:
+        if isinstance(self.plan, WarpSchedule):
+            return WarpCodegen(self.nest, self.plan, auxiliary)
+        return GridCodegen(self.nest, self.plan, auxiliary)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.packing.nbytes if self.packing else 0
 
     @property
     def can_launch(self) -> bool:
         """Whether the numbers of buffers and of blocks are within CUDA's limits."""
-        return len(slots_of(self.nest)) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
+        return len(self.slots) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
 
     def kernel(self, auxiliary: bool) -> GpuKernel:
         """Emit the kernel."""
@@ -57,34 +78,59 @@ class Cuda:
 
     def _buffers(self, operands: tuple[Array, ...]) -> list[Array]:
         """Return the operands that the kernel reads."""
-        return [operands[slot] for slot in slots_of(self.nest)]
+        arrays = self.packing.extended(operands) if self.packing else operands
+        return [arrays[slot] for slot in self.slots]
 
 
 class CudaDense(Cuda):
-    """The route of a dense comprehension. If thread blocks split its reduction, JAX operations merge the parts."""
+    """The route of a dense comprehension. If the kernel splits its reduction, JAX operations merge the parts."""
 
     @property
     def _partial_states(self) -> list[jax.ShapeDtypeStruct]:
-        """The shapes and types of what the kernel writes if several thread blocks split the reduction, or else [].
+        """The shapes and types of what the kernel writes if it splits the reduction into parts, or else [].
 
-        Each block then writes its unfinished accumulators. There is one array for each value in an accumulator's state,
+        Each part then leaves its unfinished accumulators. There is one array for each value in an accumulator's state,
         and its leading axis runs over the parts of the reduction.
         """
-        types = GridCodegen(self.nest, self.plan).state_types if self.plan.splits > 1 else []
-        return [jax.ShapeDtypeStruct((self.plan.splits, *self.comp.shape), dtype) for dtype in types]
+        types = self._codegen().state_types if self.plan.parts > 1 else []
+        return [jax.ShapeDtypeStruct((self.plan.parts, *self.comp.shape), dtype) for dtype in types]
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(part.size * part.dtype.itemsize for part in self._partial_states)
+        return super().scratch_bytes + sum(part.size * part.dtype.itemsize for part in self._partial_states)
 
     def kernel(self, auxiliary: bool) -> GpuKernel:
-        return GridCodegen(self.nest, self.plan, auxiliary).dense()._replace(name=self.comp.name)
+        return self._codegen(auxiliary).dense()._replace(name=self.comp.name)
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
         results = ptx_launch.call(self.kernel(auxiliary), self._partial_states or outputs, self._buffers(operands), {})
         fold = fold_for(self.comp, (0,), auxiliary)
-        return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.plan.splits > 1 else results
+        return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.plan.parts > 1 else results
+
+
+class CudaOuterSum(Cuda):
+    """The route of an outer sum on tensor cores. JAX operations add up its parts, and put its axes in order."""
+
+    plan: WarpSchedule
+
+    def _codegen(self, auxiliary: bool = False) -> OuterSumCodegen:
+        return OuterSumCodegen(self.nest, self.plan)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return super().scratch_bytes + math.prod(self._codegen().shape) * expr.F64.itemsize
+
+    def kernel(self, auxiliary: bool) -> GpuKernel:
+        return self._codegen().dense()._replace(name=self.comp.name)
+
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        codegen = self._codegen()
+        feature, result = codegen.features.axis, jax.ShapeDtypeStruct(codegen.shape, expr.F64)
+        (parts,) = ptx_launch.call(self.kernel(False), [result], self._buffers(operands), {})
+        axes = [None, *self.plan.free, self.plan.row, feature]
+        kept = [axes.index(axis) for axis in self.comp.axes]
+        return [jnp.einsum(parts[..., : feature.extent], range(len(axes)), kept).astype(self.comp.dtype)]
 
 
 class CudaScatter(Cuda):
@@ -96,25 +142,26 @@ class CudaScatter(Cuda):
     values of i may address the same element.
     """
 
-    def __init__(self, comp: Comprehension, nest: LoopNest) -> None:
-        free = tuple(index for index in nest.indices if index in nest.output.free)
-        super().__init__(comp, replace(nest, free=free, reduced=tuple(i for i in nest.indices if i not in free)))
+    def __init__(self, comp: Comprehension, packing: Packing | None) -> None:
+        super().__init__(comp, packing)
         wide = expr.wide_type(comp.op, comp.dtype, volume(comp.reduced))
-        copies = min(volume(free) * self.plan.splits // (_UPDATES_PER_COPY * comp.size), self.plan.blocks, _MAX_COPIES)
+        updates = volume(self.nest.free) * self.plan.parts
+        copies = min(updates // (_UPDATES_PER_COPY * comp.size), self.plan.blocks, _MAX_COPIES)
         # Atomics need at least 4 bytes, so a narrower integer is widened.
         self.result = ScatterBuffer(wide if wide.itemsize >= 4 else np.dtype("int32"), max(copies, 1))
 
     @property
     def scratch_bytes(self) -> int:
         dtype, copies = self.result
-        return 0 if self.result == (self.comp.dtype, 1) else copies * self.comp.size * dtype.itemsize
+        is_output = self.result == (self.comp.dtype, 1)
+        return super().scratch_bytes + (0 if is_output else copies * self.comp.size * dtype.itemsize)
 
     def describe(self) -> list[str]:
         copies = f", into {self.result.copies} copies of the output" if self.result.copies > 1 else ""
         return [*super().describe(), f"scatters with atomics{copies}"]
 
     def kernel(self, auxiliary: bool) -> GpuKernel:
-        return GridCodegen(self.nest, self.plan).scatter(self.result)._replace(name=self.comp.name)
+        return self._codegen().scatter(self.result)._replace(name=self.comp.name)
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         comp, (dtype, copies) = self.comp, self.result
@@ -124,5 +171,8 @@ class CudaScatter(Cuda):
         return [over_axes(comp.op, parts, (0,)).astype(comp.dtype)]
 
 
-def cuda(comp: Comprehension) -> CudaDense | CudaScatter:
-    return (CudaDense if comp.is_dense else CudaScatter)(comp, nest_of(comp))
+def cuda(comp: Comprehension) -> CudaDense | CudaOuterSum | CudaScatter:
+    packing = pack(comp)
+    if packing and packing.features:
+        return CudaOuterSum(comp, packing)
+    return (CudaDense if comp.is_dense else CudaScatter)(comp, packing)

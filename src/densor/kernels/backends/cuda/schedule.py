@@ -105,6 +105,11 @@ class Schedule:
         return count_boxes(self.free) * self.splits
 
     @property
+    def parts(self) -> int:
+        """The number of accumulators of each output that the kernel leaves unmerged."""
+        return self.splits
+
+    @property
     def num_chunks(self) -> int:
         return count_boxes(self.reduced)
 
@@ -282,7 +287,8 @@ class _Scheduler:
             return []
         last = max(reversed(self.reduced), key=lambda i: (i == self.lane, min(i.extent, _MIN_STEPS * threads)))
         cost = self.work({axis.index: axis.registers for axis in free})
-        outputs = count_registers(free)
+        # Outputs that share most of their work count as one.
+        outputs = count_registers([axis for axis in free if not self._is_wasteful(axis.index)])
         # This many steps may be unrolled into one group.
         group = max(int(min(_GROUP_TERMS // outputs, _GROUP_COST // cost, 8 if outputs > 1 else 16)), 1)
         outer = {}

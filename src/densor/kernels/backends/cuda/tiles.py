@@ -19,7 +19,7 @@ from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, bounds_mask
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
-from densor.kernels.ir.traversal import conjuncts
+from densor.kernels.ir.traversal import conjuncts, substitute
 from densor.llvm.builder import stored_type
 from densor.llvm.gpu import GpuBuilder
 from densor.llvm.values import Value, unravel
@@ -119,6 +119,7 @@ class TiledEmitter(Emitter):
         # identity.
         self.guarded = {expr.TRUE, *map(expr.nonneg, nest.guards)}
         self.filled: dict[Node, _Filled] = {}
+        self.unrolled: set[Index] = set()  # the indices whose positions are constants, because a thread has them all
 
     def buffer(self, slot: int) -> Value:
         return self.builder.parameter(f"in{self.slots.index(slot)}")
@@ -154,6 +155,10 @@ class TiledEmitter(Emitter):
 
     def _load(self, node: Node, point: Point) -> Value:
         if node in self.filled:
+            # A gradient reads `y[j, c]` for each c, and `y[j, 0]` and so on for the distance. One load serves both.
+            known = {index: expr.affine(point[index].offset) for index in node.free & self.unrolled}
+            if known and (same := substitute(node, known)) in self.filled:
+                return self.value(same, point)
             value = self._from_tile(self.filled[node], point)
             # The load needs no mask if each of its conditions for being in range is also a guard of the nest. Wherever
             # the load is out of range, a guard is then false, and the whole term is discarded.

@@ -2,7 +2,7 @@
 
 The custom call by which XLA launches PTX is internal to XLA, and may change. So a few small kernels are run once in
 each process and compared with the `xla` back end. Between them they use tiles in shared memory, reductions that are
-split among threads and among blocks, and atomics.
+split among threads and among blocks, atomics, and both kinds of product on tensor cores.
 """
 
 import functools
@@ -12,22 +12,22 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from densor.kernels.backends.cuda.backend import CudaDense, CudaScatter, cuda
+from densor.kernels.backends.cuda.backend import CudaDense, CudaOuterSum, CudaScatter, cuda
 from densor.kernels.backends.xla.tiles import Tiled, own_settings
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import F32, F64, Node
 
-# The length of every operand, and the type of the integer operand.
-_SIZE, _BYTE = 2000, np.dtype("int8")
+# The length of every operand, its shape as a matrix, and the type of the integer operand.
+_SIZE, _MATRIX, _BYTE = 10_400, (260, 40), np.dtype("int8")
 _MIN_CAPABILITY = 8.0  # the compute capability that the generated PTX needs
 
 
 def _cases() -> dict[str, Comprehension]:
     """Return the computations to try, keyed by the description that a failure message uses.
 
-    Operands 0 and 2 are the same float32 array, and operand 1 is an int8 array.
+    Operands 0 and 2 are the same float32 array, operand 3 is that array as a matrix, and operand 1 is an int8 array.
     """
     i, k, short_k = Index(0, 70, "i"), Index(1, 900, "k"), Index(1, 100, "k")
 
@@ -37,19 +37,29 @@ def _cases() -> dict[str, Comprehension]:
     def convolution(k: Index) -> Comprehension:
         return Comprehension.over([i], read(0, k) + read(2, Affine.of(i) - k + k.extent), "logsumexp", [k])
 
+    row, column, feature = Index(0, _MATRIX[0], "i"), Index(1, _MATRIX[0], "j"), Index(2, _MATRIX[1], "c")
+    x, y = (expr.read(3, _MATRIX, F32, [expr.affine(point), expr.affine(feature)]) for point in (row, column))
+    logit = expr.reduce("sum", [feature], x * y) * 0.01
+    # This outer sum has the form that `distances.as_outer_sum` recognises, and some of its pairs take the slow path.
+    weight = read(0, row) * read(2, column) * 0.001
+    is_safe = weight < 0.0089
+    outer = expr.fallback(expr.select(is_safe, weight, 0) * y, is_safe, weight * y)
+
     return {
         "a logsumexp with tiles": convolution(short_k),
         "a logsumexp that blocks divide": convolution(k),
         "a comparison": Comprehension.over([k], read(1, k) < 3),
         "an argmax that threads divide": Comprehension.over([], read(0, k), "argmax", [k]),
         "an exponential in float64": Comprehension.over([k], expr.apply("exp", expr.cast(read(0, k), F64))),
+        "an inner product on tensor cores": Comprehension.over([row], logit, "logsumexp", [column]),
+        "an outer sum on tensor cores": Comprehension.over([row, feature], outer, "sum", [column]),
         **{f"a scatter by {op}": Comprehension(op, (7,), (read(1, k),), (k,), read(0, k)) for op in ("sum", "max")},
     }
 
 
-def _run(route: CudaDense | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
+def _run(route: CudaDense | CudaOuterSum | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
     """Return the outputs of `route` as one array. A logsumexp's correction is included."""
-    run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x))
+    run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x, x.reshape(_MATRIX)))
     return np.asarray(jax.device_get(run(*operands)), F64)
 
 

@@ -1,0 +1,290 @@
+"""Choosing the matrix products that run on tensor cores, and packing their operands.
+
+`rewrites/products.py` defines row, column, features, inner product, outer sum and weight. Tensor cores multiply numbers
+of 11 significant bits. To get float32's accuracy, each number is split into a *high* part and a *low* part of 11 bits
+each, and three products are added: low times high, high times low, and high times high (Ootomo and Yokota, 2022).
+
+The parts of an inner product's operands are float16, whose range is narrow. So each point is first scaled by its own
+power of two. Even so, a coordinate that is far smaller than its point's largest loses bits. Such a point gets a
+*threshold*, and a product of it that comes out under the threshold is added up again in float32. The weights of an
+outer sum are not known in advance and cannot be scaled, so its parts are tf32, which has the range of float32.
+
+A packed operand is an array of 32-bit words, with the axes [..., step, point, 4, 4]. A *step* is the part of the sum
+that one instruction takes. Each of four threads loads four words of a point, two of high parts and two of low parts.
+The rows are stored differently, because an instruction wants the words of two rows in neighbouring registers. In each
+16 rows, place g holds the high parts of rows g and g + 8, and place g + 8 holds their low parts.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from densor.kernels.backends.xla.pair_tiles import PairTile
+from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.expr import F32, I32, Node
+from densor.kernels.ir.traversal import rewrite
+from densor.kernels.rewrites import distances
+from densor.kernels.rewrites.distances import OuterSum, as_outer_sum
+from densor.kernels.rewrites.products import MAX_WIDTH, MIN_SIDE, is_small, is_wide_sum
+
+# These stand in for the row or the column if no index can take that role. A tile's rows or columns are then all alike.
+NO_ROW, NO_COLUMN = Index(-1, 1, "nothing"), Index(-2, 1, "nothing")
+# These are for the axes of a packed operand that run over its steps, its points, and the four threads that load one.
+_STEP_ID, _PLACE_ID, QUARTER = -3, -4, Index(-5, 4, "quarter")
+TERMS_PER_STEP = {"float16": 16, "tf32": 8}
+TILE_COLUMNS, _BLOCK_ROWS = 32, 128  # the most columns in a warp's tile, and the most rows in a block's tiles
+# Tensor cores truncate their sums, so the errors add up. A *chunk* of up to this many steps is therefore summed by
+# itself, and the chunks are added with ordinary rounding.
+_MAX_CHUNK_STEPS = 4
+# A warp accumulates at most this many features of an outer sum, which take 88 registers in each thread.
+_MAX_FEATURES = 176
+_TOP_EXPONENT = 15  # A point's largest coordinate is scaled to just under 2^15, and float16 reaches 2^16.
+# A scaled coordinate under this size may lose bits, since float16 has no multiple of less than 2^-24. It errs by at
+# most 2^-25, and is multiplied by at most 2^15. That is 2^-22 of `_THRESHOLD_PER_TERM`.
+_LEAST_EXACT, _THRESHOLD_PER_TERM = 2.0**-3, 2.0**12
+_MAX_EXPONENT = 60  # Within this range of exponents, undoing two scales can neither overflow nor underflow early.
+_TF32_MAX = (2 - 2.0**-10) * 2.0**127
+
+
+def _evenly(total: int, limit: int) -> tuple[int, int]:
+    """Return the fewest pieces of at most `limit` that cover `total`, and the least size that they can all have."""
+    count = -(-total // limit)
+    return count, -(-total // count)
+
+
+def _read(slot: int, axes: Sequence[Index], dtype: np.dtype = F32) -> Node:
+    return expr.read(slot, tuple(axis.extent for axis in axes), dtype, [expr.affine(axis) for axis in axes])
+
+
+def _eleven_bits(values: Array) -> Array:
+    return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=10)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One operand of a matrix product, which is `value` over the indices `others`, `point` and `summed`.
+
+    It is passed to the kernel in `slot`. For float16, the next two slots hold each point's scale and threshold.
+    """
+
+    value: Node
+    kind: str  # "float16" or "tf32"
+    point: Index
+    summed: tuple[Index, ...]
+    step: Index  # Its extent covers `summed`, padded with zeros.
+    place: Index  # Its extent covers `point`, padded with copies of the last point.
+    slot: int
+    is_rows: bool = False
+
+    @property
+    def others(self) -> list[Index]:
+        return sorted(self.value.free.difference([self.point, *self.summed]))
+
+    @property
+    def words(self) -> Node:
+        """A read of the first of the four words that a thread loads."""
+        axes = [*self.others, self.step, self.place, QUARTER]
+        return expr.read(
+            self.slot, (*(axis.extent for axis in axes), 4), I32, [*map(expr.affine, axes), expr.affine(0)]
+        )
+
+    def _for_each_point(self, slot: int) -> Node:
+        subscripts = [expr.affine(axis if axis in self.value.free else 0) for axis in (*self.others, self.point)]
+        return expr.read(slot, tuple(axis.extent for axis in (*self.others, self.point)), F32, subscripts)
+
+    @property
+    def scale(self) -> Node:
+        """The power of two by which the packed point must be multiplied to get `value` back."""
+        return self._for_each_point(self.slot + 1)
+
+    @property
+    def threshold(self) -> Node:
+        """0 if the point has lost no bits, NaN if tensor cores cannot take it, and otherwise a positive number."""
+        return self._for_each_point(self.slot + 2)
+
+    def arrays(self, operands: Sequence[Array]) -> list[Array]:
+        """Return the arrays for this operand's slots."""
+        values = PairTile(operands, {}, 0, True).matrix(self.value, [*self.others, self.point, *self.summed])
+        # The barrier keeps XLA from computing the values twice with different rounding, once for each part.
+        values = lax.optimization_barrier(values.reshape(-1, self.point.extent, volume(self.summed)))
+        if self.kind == "tf32":
+            high = _eleven_bits(jnp.clip(values, -_TF32_MAX, _TF32_MAX))
+            return [self._in_words(high, _eleven_bits(values - high))]
+        sizes = jnp.abs(values)
+        largest = sizes.max(-1)
+        exponent = jnp.clip((lax.bitcast_convert_type(largest, I32) >> 23) - 126, -100, 128)
+        gain, scale = (lax.bitcast_convert_type(127 + sign * (_TOP_EXPONENT - exponent) << 23, F32) for sign in (1, -1))
+        scaled = values * gain[..., None]
+        is_lossy = ((sizes > 0) & (jnp.abs(scaled) < _LEAST_EXACT)).any(-1)
+        is_usable = jnp.isfinite(values).all(-1) & ((jnp.abs(exponent) <= _MAX_EXPONENT) | (largest == 0))
+        threshold = jnp.where(is_usable, jnp.where(is_lossy, _THRESHOLD_PER_TERM * volume(self.summed), 0), jnp.nan)
+        # The float16 is widened again, so that the low part also makes up for a high part that is subnormal.
+        high = lax.optimization_barrier(scaled.astype(jnp.float16))
+        return [self._in_words(high, (scaled - high.astype(F32)).astype(jnp.float16)), scale, threshold.astype(F32)]
+
+    def _in_words(self, high: Array, low: Array) -> Array:
+        """Lay out two arrays with the axes [others, point, summed] as the top of this file describes."""
+        parts, steps, places = jnp.stack([high, low]), self.step.extent, self.place.extent
+        _, batch, points, terms = parts.shape
+        parts = jnp.pad(parts, [(0, 0), (0, 0), (0, 0), (0, steps * TERMS_PER_STEP[self.kind] - terms)])
+        parts = jnp.pad(parts, [(0, 0), (0, 0), (0, places - points), (0, 0)], mode="edge")
+        words = lax.bitcast_convert_type(parts.reshape(-1, 2) if self.kind == "float16" else parts.ravel(), I32)
+        # The letters stand for part, batch, sixteen, half, point, step, thread and word.
+        if self.is_rows:
+            return jnp.einsum("pbxhgstw->bsxpgtwh", words.reshape(2, batch, -1, 2, 8, steps, 4, 2)).ravel()
+        return jnp.einsum("pbgstw->bsgtpw", words.reshape(2, batch, places, steps, 4, 2)).ravel()
+
+
+class InnerProduct(NamedTuple):
+    """An inner product of two scaled operands, of which `rows` lacks the column and `columns` lacks the row.
+
+    The rewritten comprehension gets it by reading `result`, whose slot is never passed to the kernel.
+    """
+
+    result: Node
+    rows: Packed
+    columns: Packed
+    is_swapped: bool  # whether `rows` is the second factor
+    chunks: int
+
+
+class Features(NamedTuple):
+    """The features of an outer sum, of which a warp takes one of `groups` groups of `size`."""
+
+    axis: Index
+    groups: int
+    size: int
+    operands: list[Packed]  # one for each of the sum's weights
+
+
+def runs_on_tensor_cores(node: Node) -> bool:
+    """Return whether `node` is such an inner product. It depends on nothing else, so all kernels round it alike."""
+    if not is_wide_sum(node) or node.in_order or node.dtype != F32 or node.args[0].op != "mul":
+        return False
+    a, b = node.args[0].args
+    own = [max((index.extent for index in indices), default=0) for indices in (a.free - b.free, b.free - a.free)]
+    is_large = min(own) >= MIN_SIDE and volume(node.free) >= distances.MIN_TENSOR_PAIRS
+    is_matrix = is_small(a) and is_small(b) and set(node.indices) <= a.free & b.free
+    return is_large and is_matrix and volume(node.indices) <= MAX_WIDTH
+
+
+def _row_factor(node: Node, row: Index, column: Index) -> int | None:
+    """Return which factor of an inner product can give a tile's rows, with the other giving its columns, if either."""
+    factors = node.args[0].args
+    return next((n for n in (0, 1) if column not in factors[n].free and row not in factors[1 - n].free), None)
+
+
+def _roles(comp: Comprehension, products: Sequence[Node], outer: OuterSum | None) -> tuple[Index, Index] | None:
+    """Return the best row and column that suit every product, and `outer` if it is given, or None if there are none."""
+    features = [outer.feature] if outer else []
+    indices = [index for index in comp.indices if index not in features]
+    free = {index for subscript in comp.subscripts for index in subscript.free}.intersection(indices)
+    largest_read = max((volume(read.free) for read in comp.reads), default=1)
+
+    def suits(row: Index, column: Index) -> bool:
+        is_reduced = {index: index in indices and index not in free for index in (row, column)}
+        # If the row is reduced, each row keeps a result of its own, and those must fit in linear memory.
+        if is_reduced[row] and not (is_reduced[column] and volume(free) * row.extent <= MIN_SIDE * largest_read):
+            return False
+        if outer and (not is_reduced[column] or any(row in value.free for value in outer.values)):
+            return False
+        return row != column and all(_row_factor(node, row, column) is not None for node in products)
+
+    def merit(pair: tuple[Index, Index]) -> tuple[int, ...]:
+        row, column = pair
+        filled = [min(index.extent, TILE_COLUMNS) for index in pair]
+        costly = [*products, *(outer.weights if outer else ())]
+        used = sum(math.prod(n for index, n in zip(pair, filled, strict=True) if index in c.free) for c in costly)
+        # A thread holds neighbouring columns, so a pointwise comprehension should have them along its last axis.
+        is_natural = column == comp.axes[-1] if comp.is_pointwise else column not in free
+        return used, is_natural, row in free, row.extent * column.extent
+
+    pairs = itertools.product([*indices, NO_ROW], [*indices, NO_COLUMN])
+    return max((pair for pair in pairs if suits(*pair)), key=merit, default=None)
+
+
+class Packing:
+    """A comprehension's matrix products. In `comp`, each inner product is replaced by a read of its scaled result."""
+
+    def __init__(self, comp: Comprehension, row: Index, column: Index, outer: OuterSum | None) -> None:
+        self.row, self.column, self._indices = row, column, frozenset(comp.indices)
+        self.first_slot = self._next_slot = max((read.slot for read in comp.reads), default=-1) + 1
+        self.operands: list[Packed] = []
+        self.products: list[InnerProduct] = []
+        self._normwise: dict[Node, InnerProduct] = {}
+        *subscripts, term = rewrite([*comp.subscripts, comp.term], self._replaced)
+        self.comp = replace(comp, subscripts=tuple(subscripts), term=term)
+        self.features = None
+        if outer:
+            groups, eights = _evenly(-(-outer.feature.extent // 8), _MAX_FEATURES // 8)
+            steps = -(-column.extent // TILE_COLUMNS) * TILE_COLUMNS // TERMS_PER_STEP["tf32"]
+            size = 8 * eights
+            packed = [self._pack(v, "tf32", outer.feature, (column,), steps, groups * size) for v in outer.values]
+            self.features = Features(outer.feature, groups, size, packed)
+
+    def _pack(
+        self,
+        value: Node,
+        kind: str,
+        point: Index,
+        summed: Sequence[Index],
+        steps: int,
+        places: int,
+        is_rows: bool = False,
+    ) -> Packed:
+        step, place = Index(_STEP_ID, steps, "step"), Index(_PLACE_ID, places, "place")
+        self.operands.append(Packed(value, kind, point, tuple(summed), step, place, self._next_slot, is_rows))
+        self._next_slot += 3 if kind == "float16" else 1
+        return self.operands[-1]
+
+    def _replaced(self, node: Node) -> Node:
+        if node.op == "mul" and node.args[0] in self._normwise and node.args[1].equals(-2):
+            # This is the factor in an expanded distance. Multiplying the row's scale by it is exact, and is hoisted.
+            result, rows, columns, *_ = self._normwise[node.args[0]]
+            return result * (rows.scale * -2) * columns.scale
+        if not runs_on_tensor_cores(node) or not node.free <= self._indices:
+            return node
+        chunks, steps = _evenly(-(-volume(node.indices) // TERMS_PER_STEP["float16"]), _MAX_CHUNK_STEPS)
+        factors, first = node.args[0].args, _row_factor(node, self.row, self.column)
+        assert first is not None
+
+        def pack(value: Node, role: Index) -> Packed:
+            point = role if role in value.free else NO_ROW
+            is_rows = role == self.row
+            places = point.extent + (-point.extent % _BLOCK_ROWS if is_rows else 0)
+            return self._pack(value, "float16", point, node.indices, chunks * steps, places, is_rows)
+
+        rows, columns = pack(factors[first], self.row), pack(factors[1 - first], self.column)
+        result = _read(-2 - len(self.products), sorted(node.free))
+        self.products.append(InnerProduct(result, rows, columns, first == 1, chunks))
+        value = result * rows.scale * columns.scale
+        if node.normwise:
+            self._normwise[value] = self.products[-1]
+            return value
+        is_accurate = expr.apply("abs", result) >= rows.threshold + columns.threshold
+        return expr.fallback(value, is_accurate, expr.marked(node, in_order=True))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(4 * math.prod(each.words.shape) for each in self.operands)
+
+    def extended(self, operands: Sequence[Array]) -> list[Array]:
+        """Return the comprehension's operands followed by the packed ones, so that each is at its slot."""
+        return [*operands[: self.first_slot], *(array for each in self.operands for array in each.arrays(operands))]
+
+
+def pack(comp: Comprehension) -> Packing | None:
+    """Return the matrix products of `comp`, or None if it has none for tensor cores."""
+    products = [node for node in comp.nodes if runs_on_tensor_cores(node) and node.free <= set(comp.indices)]
+    for outer in (as_outer_sum(comp), None):
+        if (outer or products) and (roles := _roles(comp, products, outer)):
+            return Packing(comp, *roles, outer)
+    return None
