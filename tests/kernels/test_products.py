@@ -4,6 +4,7 @@ Set DENSOR_TEST_PROGRAMS for more random programs.
 """
 
 import os
+import re
 
 import emulator
 import jax
@@ -18,7 +19,7 @@ from programs.pairs import POINTS, wide_program
 import densor as dn
 from densor.kernels.backends.cpu import pair_tiles
 from densor.kernels.backends.xla import tiles
-from densor.kernels.rewrites import distances, fusion
+from densor.kernels.rewrites import averages, distances, fusion
 from densor.kernels.rules import tangent
 from densor.llvm import target
 from kernels.backends.cpu.test_schedules import runnable
@@ -39,6 +40,7 @@ def small(monkeypatch):
     monkeypatch.setattr(fusion, "LARGE", 0.1)
     monkeypatch.setattr(distances, "MIN_POINTS", 16)
     monkeypatch.setattr(distances, "MIN_TENSOR_PAIRS", 0)
+    monkeypatch.setattr(averages, "MIN_TERMS", 0)
     monkeypatch.setattr(tangent, "MIN_CONTENDERS", 16)
     monkeypatch.setattr(tangent, "MIN_WINNER_TERMS", 0)
     monkeypatch.setattr(pair_tiles, "_MIN_PART", 1)
@@ -233,3 +235,50 @@ def test_any_statement_around_a_product(name, backend, small):
     s = x.astype(float) @ y.T
     expected = plain(s, np.exp(s / 20), v)
     np.testing.assert_allclose(kernel(x, y, v), expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+SCORES = "s(i, j) +=! q(i, c) * k(j, c) / 4"
+# Each entry has the statements after `SCORES`, the pairs that count, and whether the weights add up to 1.
+AVERAGES = {
+    "plain": ("z(i) logsumexp=! s(i, j)  o(i, e) +=! exp(s(i, j) - z(i)) * v(j, e)", 99, True),
+    "named weights": (
+        "z(i) logsumexp=! s(i, j)  p(i, j) = exp(s(i, j) - z(i))  o(i, e) +=! v(j, e) * p(i, j)",
+        99,
+        True,
+    ),
+    "causal, with an empty row": (
+        "z(i) logsumexp=! j < i ? s(i, j) : -inf  o(i, e) +=! j < i ? exp(s(i, j) - z(i)) * v(j, e) : 0",
+        -1,
+        True,
+    ),
+    "masked only after normalising": (
+        "z(i) logsumexp=! s(i, j)  o(i, e) +=! j < i ? exp(s(i, j) - z(i)) * v(j, e) : 0",
+        -1,
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+def test_the_gradient_of_an_average_takes_one_pass(name, small, x64):
+    body, diagonal, is_average = AVERAGES[name]
+    kernel = dn.define(f"def f(float(N, D) q, float(M, D) k, float(M, E) v) -> o {{ {SCORES}  {body} }}")
+    (q, k), v = (each.astype(float) for each in points("normal", 16, (40, 33))), np.cos(np.arange(99.0)).reshape(33, 3)
+    mask = np.tri(40, 33, diagonal, bool)
+
+    def plain(q, k, v):
+        weights = jnp.exp(q @ k.T / 4)
+        return (weights * mask) @ v / ((weights * mask if is_average else weights).sum(1, keepdims=True) + 1e-100)
+
+    def derivatives(function):
+        gradient = jax.grad(lambda *args: jnp.sin(function(*args)).sum(), (0, 1, 2))
+        return jax.jit(lambda *args: jax.jvp(gradient, args, tuple(map(jnp.cos, args))))(q, k, v)
+
+    for found, expected in zip(*map(jax.tree.leaves, map(derivatives, (kernel, plain))), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+    with on_cpu():
+        code = jax.jit(jax.grad(lambda q: kernel(q, k, v).sum())).lower(q).as_text()
+    assert len(re.findall(r"custom_call @\w+_vjp_", code)) == (1 if is_average else 3)
+    np.testing.assert_allclose(
+        *(jax.linear_transpose(lambda v, f=f: f(q, k, v), v)(q[:, :3]) for f in (kernel, plain)), atol=1e-12
+    )

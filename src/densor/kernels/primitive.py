@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
@@ -30,6 +31,7 @@ from densor._common import jax_compat
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.xla.tiles import own_settings
 from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.rewrites.averages import Average
 from densor.kernels.rewrites.composite import NO_POSITION
 from densor.kernels.rewrites.fusion import FusedProgram
 from densor.kernels.rules.batch import batch
@@ -56,9 +58,31 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
             # The residual is the rounding error of the logsumexp, and the correction (see `bind`) is exp(-residual).
             # Where the logsumexp is not finite, the correction is 0 or NaN, and the residual is set to 0.
             slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
+        elif slot in fused.averages:
+            slots[slot] = _average(comp, fused.averages[slot], slots, backend, name)
         else:
             (slots[slot],) = bind(comp, slots, backend, name)
     return slots
+
+
+def _average(comp: Comprehension, form: Average, slots: Mapping[int, Array], backend: str, name: str) -> Array:
+    """Compute `comp`, with the derivatives of the quotient `form`."""
+
+    def quotient(operands: dict[int, Array]) -> Array:
+        (values,) = bind(form.values, operands, backend, name)
+        with_ones = jnp.concatenate([values, jnp.ones_like(values[..., :1])], -1)
+        (sums,) = bind(form.sums, {**operands, form.slot: with_ones}, backend, name)
+        numerator, denominator = jnp.split(sums, [values.shape[-1]], form.axis)
+        return numerator / jnp.where(denominator == 0, 1, denominator)  # It is 0 if a mask has removed every term.
+
+    def rule(primals: tuple[dict[int, Array]], tangents: tuple[dict[int, Array]]) -> tuple[Array, Array]:
+        moving = {slot: t for slot, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+        at = {slot: primals[0][slot] for slot in moving}
+        return jax.jvp(lambda varied: quotient(primals[0] | varied), (at,), (moving,))
+
+    compute = jax.custom_jvp(lambda operands: bind(comp, operands, backend, name)[0])
+    compute.defjvp(rule, symbolic_zeros=True)
+    return compute({read.slot: slots[read.slot] for read in comp.reads})
 
 
 def bind(

@@ -25,6 +25,7 @@ from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.program import Program, live_steps
 from densor.kernels.ir.traversal import substitute, walk
+from densor.kernels.rewrites.averages import Average, as_average
 from densor.kernels.rewrites.composite import Folded, decompose, residual
 from densor.kernels.rewrites.distances import is_distance_matrix
 from densor.kernels.rewrites.products import MIN_WIDTH, pin_irregular_sums
@@ -54,12 +55,14 @@ class FusedProgram(NamedTuple):
         steps: The comprehension for each slot that is stored, in the order of execution.
         inlined: The slots whose readers recompute them. An output may be both inlined and stored.
         residuals: For each stored logsumexp whose rounding error later steps read, the extra slot that holds the error.
+        averages: For each step that is an average under softmax weights, the form in which it is differentiated.
     """
 
     program: Program
     steps: dict[int, Comprehension]
     inlined: set[int]
     residuals: dict[int, int]
+    averages: dict[int, Average]
 
 
 class _Formula(NamedTuple):
@@ -187,4 +190,6 @@ def fuse(program: Program) -> FusedProgram:
     steps = pin_irregular_sums(live_steps(steps, outputs))
     read_slots = {read.slot for comp in steps.values() for read in comp.reads}
     residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
-    return FusedProgram(program, steps, set(formulas), residuals)
+    spare = residual_slot(len(program.buffers))
+    averages = {slot: form for slot, comp in steps.items() if (form := as_average(comp, steps, residuals, spare))}
+    return FusedProgram(program, steps, set(formulas), residuals, averages)
