@@ -170,6 +170,27 @@ def test_the_gradient_of_a_min_goes_to_the_winner_and_is_split_at_a_tie(width, b
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_min_whose_terms_cancel_a_stored_distance_has_a_finite_gradient(backend, small):
+    kernel = dn.define(
+        """def f(float(N, D) x, float(M, D) y, float(M) v) -> o {
+            d(i, j) +=! pow(x(i, c) - y(j, c), 2)
+            least(i) min=! d(i, j)
+            o(i) min=! sqrt(d(i, j) - least(i)) * v(j) + v(j)
+        }""",
+        backend=backend,
+    )
+    x, y = points("normal", 17, (60, 50))
+    found = jax.grad(lambda v: kernel(x, y, v).sum())(np.ones(50, np.float32))
+    np.testing.assert_array_equal(found, np.bincount(exact_distances(x, y).argmin(1), minlength=50))
+
+
+def test_without_shortcuts_equal_distances_tie(backend, small, monkeypatch):
+    monkeypatch.setenv("DENSOR_SHORTCUTS", "0")
+    x, y = np.random.default_rng(0).integers(0, 2, (2, 53, 24))
+    found = dn.define(NEAREST.replace("min=", "argmin="), backend=backend)(*(np.float32(0.1 * each) for each in (x, y)))
+    np.testing.assert_array_equal(found, exact_distances(x, y).argmin(1))
+
+
 def test_one_query_under_vmap_is_a_matrix_product_too(backend):
     kernel, (x, y) = dn.define(CLOUD, backend=backend), points("normal", 32)
     g = np.zeros(len(y), np.float32)

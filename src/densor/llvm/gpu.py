@@ -106,7 +106,8 @@ class GpuBuilder(Builder):
         self.declarations[name] = f"declare {result} @{name}({', '.join([register] * 6 + ['float'] * 4)})"
         # NumPy has no dtype for a pair of float16 or for a struct, so the dtypes of those two values are placeholders.
         words = (f"{register} {self.pure(f'bitcast {word} to {register}', I32).ref}" for word in (*a, *b))
-        matrix = self.pure(f"call {result} @{name}({', '.join([*words, *map(str, c)])})", F32)
+        # LLVM does not know by itself that this call must stay out of branches that only some threads take.
+        matrix = self.pure(f"call {result} @{name}({', '.join([*words, *map(str, c)])}) convergent", F32)
         return [self.pure(f"extractvalue {result} {matrix.ref}, {n}", F32) for n in range(4)]
 
     def when_all(self, conditions: Sequence[Value]) -> AbstractContextManager[None]:

@@ -80,17 +80,17 @@ class Empty:
 class Steps:
     """The route that runs a small program, whose last step gives the result. `route_for` plans each step.
 
-    One step, `main`, has the name of the program. The others prepare its operands, or finish its result.
+    The step in the slot `main` does most of the work. The others prepare its operands, or finish its result.
     """
 
-    def __init__(self, program: Program, route_for: Callable[[Comprehension], Route]) -> None:
+    def __init__(self, program: Program, main: int, route_for: Callable[[Comprehension], Route]) -> None:
         self.program = program
         steps = {slot: comp.compact() for slot, comp in live_steps(program.steps, [program.outputs[0].slot]).items()}
         self.operands = {slot: operands for slot, (_, operands) in steps.items()}
         self.routes = {
             slot: route_for(replace(comp, name=program.steps[slot].name)) for slot, (comp, _) in steps.items()
         }
-        self.main = self.routes[max(slot for slot in steps if program.steps[slot].name == program.name)]
+        self.main = self.routes[main]
 
     @property
     def scratch_bytes(self) -> int:
@@ -170,8 +170,8 @@ def _tiled(comp: Comprehension, platform: str, reason: str = "") -> Route:
     """Return a route of the `xla` back end. `reason` says why `cpu` or `cuda` is not used."""
     if not may_hold_products(comp):
         return Tiled(comp, platform, reason)
-    program = expand_distances(expose_products(comp), every_difference=True)
-    return Steps(program, lambda step: TiledPairs(step, platform, reason))
+    program, main = expand_distances(expose_products(comp), every_difference=True)
+    return Steps(program, main, lambda step: TiledPairs(step, platform, reason))
 
 
 def _on_cpu(comp: Comprehension) -> Route:
@@ -180,7 +180,7 @@ def _on_cpu(comp: Comprehension) -> Route:
         return _tiled(comp, "cpu", "native code cannot be called here")
     if not may_hold_products(comp):
         return native(comp)
-    return Steps(expand_distances(expose_products(comp), every_difference=False), native)
+    return Steps(*expand_distances(expose_products(comp), every_difference=False), native)
 
 
 def _on_cuda(comp: Comprehension, backend: str) -> Route:
@@ -208,7 +208,7 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
 
     if not may_hold_products(comp):
         return launch(comp)
-    return Steps(expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), launch)
+    return Steps(*expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), launch)
 
 
 _warn_once = functools.cache(warn)

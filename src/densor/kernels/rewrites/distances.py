@@ -19,6 +19,7 @@ is a `fallback` node. It depends only on the operands and the pair, so every ker
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -67,7 +68,9 @@ class _Difference(NamedTuple):
 
 
 def _as_difference(node: Node, features: Sequence[Index]) -> _Difference | None:
-    """Return `node` as the difference of two large sets of points, or None if it is not one."""
+    """Return `node` as the difference of two large sets of points, or None if it is not one or must stay as it is."""
+    if os.environ.get("DENSOR_SHORTCUTS") == "0":
+        return None
     reads = [arg.args[0] if arg.op == "cast" else arg for arg in node.args] if node.op == "sub" else []
     if not reads or not all(read.op == "read" and is_plain(read) and read.free >= set(features) for read in reads):
         return None
@@ -122,6 +125,7 @@ class _Expander:
             self.program.add_input(f"operand {slot}", shape, dtype)
         self.first_id = comp.next_id
         self.stored: dict[Comprehension, Buffer] = {}
+        self.main: Buffer | None = None  # the step that goes through the pairs, if it is not the last
         self.tested: set[Node] = set()  # the conditions `is_far` that the term computes in any case
 
     def accepts(self, dtype: np.dtype) -> bool:
@@ -131,7 +135,6 @@ class _Expander:
         """Add a step that reduces `term` over the indices `over`, unless there is one already, and return a read of it.
 
         The step's indices are renumbered, so that the same step in a kernel and in its derivative is compiled once.
-        `name` must have no underscore, which keeps it apart from the name of the main step.
         """
         indices = axes_of([index.extent for index in (*axes, *over)])
         values = {old: expr.affine(new) for old, new in zip((*axes, *over), indices, strict=True)}
@@ -222,10 +225,15 @@ class _Expander:
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
         """Rewrite an outer sum that has a difference or a guard as products of weights and the columns' features.
 
-        The new term is `fallback(products, is_safe, term)`, in which `products` is 0 wherever `is_safe` is false. A
-        row's part leaves the sum, and must be multiplied by the sum of its weights. To get that sum from the same
-        matrix product, a feature is appended that is 1 in every column. The comprehension that is returned then adds
-        the rows' parts.
+        For example, `out[i, c] += w * (x[i, c] - y[j, c])` over C features becomes, with centred points:
+
+            features[j, e] = e < C ? -y[j, e] : 1                   for e up to C
+            sums[i, e] += is_safe ? w * features[j, e] : (e < C ? w * (x[i, e] - y[j, e]) : 0)
+            out[i, c] = sums[i, c] + x[i, c] * sums[i, C]
+
+        The row's part, x, has left the sum. It is multiplied by the sum of the safe pairs' weights, which the feature
+        of ones gets from the same matrix product. The choice in `sums` is a `fallback`, whose quick formula is 0 for
+        the pairs that are not safe. The last of these steps is returned.
         """
         parts = monomials(comp.term, pairs.features)
         is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)
@@ -261,7 +269,8 @@ class _Expander:
         main = replace(Comprehension.over(axes, term, "sum", comp.reduced), name=comp.name)
         if not rows:
             return main
-        sums = self.program.add_step(comp.name, main).at(comp.axes)
+        self.main = self.program.add_step(comp.name, main)
+        sums = self.main.at(comp.axes)
         added = (row * substitute(sums, {feature: ones[n]}) for n, row in rows.items())
         return replace(Comprehension.over(comp.axes, total([sums, *added])), name="rows")
 
@@ -298,8 +307,8 @@ def as_outer_sum(comp: Comprehension) -> OuterSum | None:
     return OuterSum(feature, weights, values, is_safe, slow)
 
 
-def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: bool = False) -> Program:
-    """Return a program that computes `comp` with its distances expanded. The last step gives the result.
+def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: bool = False) -> tuple[Program, int]:
+    """Return a program that computes `comp` with its distances expanded, and the slot of its step over the pairs.
 
     The operands of `comp` must be numbered 0, 1, ... without gaps, and are the program's inputs. The program may have
     steps that the result does not need. Testing whether the pairs of a difference are far takes one matrix product. So
@@ -319,5 +328,6 @@ def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: 
             comp = expander.outer_sum(comp, pairs._replace(features=(feature,)))
     elif pairs and pairs.features and (pairs.width or every_difference):
         comp = expander.outer_sum(comp, pairs)
-    expander.program.outputs.append(expander.program.add_step(comp.name, comp))
-    return expander.program
+    result = expander.program.add_step(comp.name, comp)
+    expander.program.outputs.append(result)
+    return expander.program, (expander.main or result).slot

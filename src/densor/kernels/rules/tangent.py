@@ -17,13 +17,14 @@ or a min that has no ties needs no loop, since only one term has a weight: see `
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node, apply, select
+from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.traversal import conjuncts, next_id, renamed, substitute, walk
 from densor.kernels.rewrites.composite import is_extreme
 from densor.kernels.rewrites.products import is_wide_sum
@@ -220,23 +221,38 @@ def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Compre
     return comp.with_term("sum", _WEIGHTED[comp.op](reduction, t))
 
 
+def _tolerates_rounding(term: Node) -> bool:
+    """Return whether the tangent of `term` changes only slightly if its wide sums are rounded differently.
+
+    That is so if each such sum, or its square root, is only added and multiplied. In `sqrt(d - least)`, by contrast, a
+    `d` that no longer cancels the stored `least` could give NaN.
+    """
+
+    def linear_args(node: Node) -> Sequence[Node]:
+        if node.op in ("add", "sub", "neg", "mul", "cast"):
+            return node.args
+        return {"select": node.args[1:], "div": node.args[:1]}.get(node.op, ())
+
+    for node in postorder([term], linear_args):
+        if not is_wide_sum(node.args[0] if node.op == "sqrt" else node):
+            others = [arg for arg in node.args if arg not in linear_args(node)]
+            if any(map(is_wide_sum, walk(*others))):
+                return False
+    return True
+
+
 def has_winner(comp: Comprehension) -> bool:
     """Return whether `comp` is a max or a min whose derivative should go by the position of its extreme term.
 
     Finding that position takes a pass over all the terms. So it is not worthwhile for a term with an affine guard, such
-    as a band, whose loops would otherwise skip most of them.
-
-    At the winner, a wide sum is recomputed on its own, and so may round differently from the matrix product that gave
-    it before. That is harmless unless the sum is compared with a stored value, or cancels one inside an exponential.
+    as a band, whose loops would otherwise skip most of them. At the winner, a wide sum is recomputed on its own, and so
+    may round differently from the matrix product that gave it before.
     """
     if comp.op not in ("max", "min") or not comp.is_dense or len(comp.reduced) != 1:
         return False
     is_banded = comp.term.op == "select" and any(part.op == "nonneg" for part in conjuncts(comp.term.args[0]))
-    is_long = MIN_CONTENDERS <= comp.reduced[0].extent < 1 << 31
-    sensitive = [node for node in comp.nodes if node.op in (*expr.COMPARISONS, "exp", "softmax_weight")]
-    return (
-        is_long and comp.num_terms >= MIN_WINNER_TERMS and not is_banded and not any(map(is_wide_sum, walk(*sensitive)))
-    )
+    is_long = MIN_CONTENDERS <= comp.reduced[0].extent < 1 << 31 and comp.num_terms >= MIN_WINNER_TERMS
+    return is_long and not is_banded and _tolerates_rounding(comp.term)
 
 
 def winner_tangent(comp: Comprehension, t: Node, winner_slot: int) -> Comprehension:

@@ -35,6 +35,7 @@ from densor.kernels.rewrites import distances
 from densor.kernels.rewrites.distances import OuterSum, as_outer_sum
 from densor.kernels.rewrites.products import MAX_WIDTH, MIN_SIDE, is_small, is_wide_sum
 
+# The indices and slots that this file makes up are negative, and so differ from those of any comprehension.
 # These stand in for the row or the column if no index can take that role. A tile's rows or columns are then all alike.
 NO_ROW, NO_COLUMN = Index(-1, 1, "nothing"), Index(-2, 1, "nothing")
 # These are for the axes of a packed operand that run over its steps, its points, and the four threads that load one.
@@ -121,7 +122,9 @@ class Packed:
         sizes = jnp.abs(values)
         largest = sizes.max(-1)
         exponent = jnp.clip((lax.bitcast_convert_type(largest, I32) >> 23) - 126, -100, 128)
-        gain, scale = (lax.bitcast_convert_type(127 + sign * (_TOP_EXPONENT - exponent) << 23, F32) for sign in (1, -1))
+        gain, scale = (
+            lax.bitcast_convert_type((127 + sign * (_TOP_EXPONENT - exponent)) << 23, F32) for sign in (1, -1)
+        )
         scaled = values * gain[..., None]
         is_lossy = ((sizes > 0) & (jnp.abs(scaled) < _LEAST_EXACT)).any(-1)
         is_usable = jnp.isfinite(values).all(-1) & ((jnp.abs(exponent) <= _MAX_EXPONENT) | (largest == 0))

@@ -125,6 +125,7 @@ class WarpCodegen(KernelCodegen):
 
     def __init__(self, nest: LoopNest, plan: WarpSchedule, auxiliary: bool = False) -> None:
         super().__init__(nest, plan, buffer_slots(nest, plan.packing), auxiliary)
+        # `group` is the warp's group of features. Its threads form 8 quads, and `quarter` is a thread's place in one.
         numbers = [*unravel(self.block, [plan.splits, *plan.grid]), *unravel(self.thread, [THREADS // WARP, 8, _QUAD])]
         self.split, free, self.group, column_tile, row_block, warp, self.quad, self.quarter = (
             number.to(I64) for number in numbers
