@@ -26,8 +26,9 @@ def attention(float(N, D) q, float(M, D) k, float(M, E) v) -> (out) {
     out(i, e) +=! exp(s(i, j) - z(i)) * v(j, e)
 }"""
 # Pairs of the number of points and their width. Neighbouring pairs lie on the two sides of a threshold: for the outer
-# sum (8), the inner product (16), its chunks (64), fusion in attention (points = 12 widths), and expansion (512).
-SIZES = [(2048, width) for width in (1, 3, 7, 8, 15, 16, 64, 65, 160, 176, 256, 1024)]
+# sum (8), the inner product (16), its chunks (64), stored distances (points = 16 widths), fusion in attention (points =
+# 12 widths), and expansion (512).
+SIZES = [(2048, width) for width in (1, 3, 7, 8, 15, 16, 64, 65, 127, 128, 160, 176, 256, 1024)]
 SIZES += [(64, 64), (511, 16), (512, 16), (511, 256), (512, 256), (4096, 512), (8192, 128)]
 TILE_HEIGHTS = (128, 512)
 

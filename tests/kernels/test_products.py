@@ -15,6 +15,7 @@ from fences import fenced_kernels
 from helpers import CLOUD, on_cpu, room_for_tiles
 from programs import check_program
 from programs.pairs import POINTS, wide_program
+from scipy.special import softmax
 
 import densor as dn
 from densor.kernels.backends.cpu import pair_tiles
@@ -40,6 +41,7 @@ def small(monkeypatch):
     monkeypatch.setattr(fusion, "LARGE", 0.1)
     monkeypatch.setattr(distances, "MIN_POINTS", 16)
     monkeypatch.setattr(distances, "MIN_TENSOR_PAIRS", 0)
+    monkeypatch.setattr(distances, "_MAX_STORED", 0)
     monkeypatch.setattr(averages, "MIN_TERMS", 0)
     monkeypatch.setattr(tangent, "MIN_CONTENDERS", 16)
     monkeypatch.setattr(tangent, "MIN_WINNER_TERMS", 0)
@@ -55,7 +57,8 @@ def seed(request):
         jax.clear_caches()  # A long run would otherwise use up the process's memory mappings.
 
 
-def test_a_random_program_agrees_with_the_interpreter(seed, backend, small):
+def test_a_random_program_agrees_with_the_interpreter(seed, backend, small, monkeypatch):
+    monkeypatch.setattr(distances, "_MAX_STORED", 0 if seed % 3 else np.inf)
     is_turn = bool(REQUESTED) or seed % 4 == ["cpu", "xla", "cuda"].index(backend)
     derivatives = is_turn or backend == "cpu"
     second = is_turn and (backend != "cuda" or seed < 4 or bool(REQUESTED))  # These are slow to build for the emulator.
@@ -130,6 +133,15 @@ def test_a_masked_nan_reaches_neither_values_nor_gradients(backend, small):
     (found, pull), (expected, pull_plain) = jax.vjp(lambda x: kernel(x, y, v, kept), x), jax.vjp(plain, x)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     np.testing.assert_allclose(pull(expected)[0], pull_plain(expected)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["normal", "near-duplicates"])
+def test_a_gradient_reads_a_small_matrix_of_distances(recipe, backend):
+    kernel, (x, y) = dn.define(CLOUD.replace("100 * ", ""), backend=backend), points(recipe, 40)
+    gradient = jax.jit(jax.grad(lambda x: kernel(x, y, np.zeros(len(y), np.float32)).sum()))
+    assert "f32[512,520]" in str(gradient.trace(x).jaxpr)
+    weights = softmax(-exact_distances(x, y), 1)[..., None] * -2 * (x[:, None].astype(float) - y)
+    assert np.all(np.abs(gradient(x) - weights.sum(1)) <= 1e-4 * np.abs(weights).sum(1).max(1, keepdims=True))
 
 
 @pytest.mark.parametrize("bias", ["g(j)", "g(i + j)"])

@@ -33,6 +33,7 @@ from densor.kernels.backends.xla.tiles import own_settings
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.rewrites.averages import Average
 from densor.kernels.rewrites.composite import NO_POSITION
+from densor.kernels.rewrites.distances import with_stored_distances
 from densor.kernels.rewrites.fusion import FusedProgram
 from densor.kernels.rules.batch import batch
 from densor.kernels.rules.tangent import has_winner, tangent, term_tangent, winner_tangent
@@ -131,6 +132,10 @@ def _jvp(
     The auxiliary result's tangent is always an `ad.Zero`. The output's tangent is an `ad.Zero` if the output is not
     floating, or if the term's tangent is zero.
     """
+    if comp.dtype.kind == "f" and not has_winner(comp):
+        comp, matrices = with_stored_distances(comp, len(primals))
+        name = f"{comp.name}_distances"
+        primals = [*primals, *(bind(each, lax.stop_gradient(primals), backend, name)[0] for each in matrices)]
     nonzero = {n: t for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     tangent_slots = {n: len(primals) + k for k, n in enumerate(nonzero)}
     t = term_tangent(comp, tangent_slots) if comp.dtype.kind == "f" else None

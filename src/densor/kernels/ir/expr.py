@@ -13,6 +13,7 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
   expression runs over it.
 - `cast` converts its argument to the node's type, and `select` is `condition ? then : otherwise`.
 - `fallback` is a select between a quick formula and a slow one that is seldom needed. Only back ends see it.
+- `stored` has two equal arguments: a read, which gives its value, and a formula, which gives its derivative.
 - `call` applies a function of `jax_functions.py`.
 - Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
   ends add a few of their own, such as `fma`.

@@ -14,6 +14,9 @@ squared norms, which bounds the factor by which the errors grow. Any other pair 
 written. That covers a point against itself, near-duplicates, tight clusters and values that are not finite. The choice
 is a `fallback` node. It depends only on the operands and the pair, so every kernel makes the same choice.
 
+A derivative needs the distances again. If their matrix is not much larger than the points, `with_stored_distances` has
+it computed once and read after that.
+
 `products.py` defines row, column, features, inner product, outer sum and weight.
 """
 
@@ -30,8 +33,9 @@ from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
+from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.program import Buffer, Program
-from densor.kernels.ir.traversal import rewrite, substitute
+from densor.kernels.ir.traversal import replaced, rewrite, substitute
 from densor.kernels.rewrites.distributive import Monomial, monomials, product, total
 from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs, is_plain, is_small, is_wide_sum
 
@@ -46,6 +50,9 @@ MIN_POINTS = 512
 # Tensor cores are used for at least this many pairs. For fewer, the launches that pack the operands would take longer
 # than the product. The number is an estimate.
 MIN_TENSOR_PAIRS = 1 << 16
+# A derivative stores a matrix of distances that has at most this many times as many elements as either set of points.
+# At this limit, storing and recomputing took about the same time on Zen 3.
+_MAX_STORED = 16
 
 
 class _Points(NamedTuple):
@@ -80,11 +87,36 @@ def _as_difference(node: Node, features: Sequence[Index]) -> _Difference | None:
     return found if min(volume(found.own_axes(side)) for side in (left, right)) >= MIN_POINTS else None
 
 
+def _squared_difference(term: Node, features: Sequence[Index]) -> _Difference | None:
+    """Return the difference that `term` is the square of, if the sum of `term` over `features` would be expanded."""
+    is_wide_square = term.op == "mul" and term.args[0] is term.args[1] and volume(features) >= MIN_WIDTH
+    return _as_difference(term.args[0], features) if is_wide_square else None
+
+
 def is_distance_matrix(comp: Comprehension) -> bool:
     """Return whether `comp` is a matrix of squared distances that would be expanded."""
-    term = comp.term
-    is_wide_square = term.op == "mul" and term.args[0] is term.args[1] and volume(comp.reduced) >= MIN_WIDTH
-    return comp.op == "sum" and is_wide_square and _as_difference(term.args[0], comp.reduced) is not None
+    return comp.op == "sum" and _squared_difference(comp.term, comp.reduced) is not None
+
+
+def with_stored_distances(comp: Comprehension, slot: int) -> tuple[Comprehension, list[Comprehension]]:
+    """Return `comp` with its small matrices of distances read from new slots, and the comprehensions of those slots.
+
+    The slots are numbered from `slot`. Each distance becomes a `stored` node, which keeps the formula beside the read,
+    so that a derivative can still be taken and expanded. A term with an affine condition is left alone, since its loops
+    may skip most pairs.
+    """
+    if any(node.op == "nonneg" for node in comp.nodes):
+        return comp, []
+    new: dict[Node, Node] = {}
+    matrices: list[Comprehension] = []
+    for node in postorder([comp.term], lambda node: () if node.op in ("reduce", "stored") else node.args):
+        found = _squared_difference(node.args[0], node.indices) if is_wide_sum(node) and not node.in_order else None
+        if found and volume(node.free) <= _MAX_STORED * min(volume(found.left.axes), volume(found.right.axes)):
+            # The output's axes come last, because the back ends vectorise along them.
+            matrix = Comprehension.over([index for index in (*comp.reduced, *comp.axes) if index in node.free], node)
+            new[node] = expr.apply("stored", matrix.read_back(slot + len(matrices), node.dtype), node)
+            matrices.append(matrix)
+    return replace(comp, term=replaced(comp.term, new)), matrices
 
 
 def _is_finite(value: Node) -> Node:
@@ -126,7 +158,8 @@ class _Expander:
         self.first_id = comp.next_id
         self.stored: dict[Comprehension, Buffer] = {}
         self.main: Buffer | None = None  # the step that goes through the pairs, if it is not the last
-        self.tested: set[Node] = set()  # the conditions `is_far` that the term computes in any case
+        self.tested: set[Node] = set()  # the expanded distances that the term has in any case
+        self.known: dict[Node, Node] = {}  # for an expanded distance that is stored, the read that gives it
 
     def accepts(self, dtype: np.dtype) -> bool:
         return dtype == expr.F32 or not self.tensor_cores
@@ -176,17 +209,26 @@ class _Expander:
         summed = [Index(self.first_id + 1 + n, index.extent, "c") for n, index in enumerate(features)]
         term = substitute(left * right, dict(zip(features, map(expr.affine, summed), strict=True)))
         distance = expr.marked(expr.reduce("sum", summed, term), normwise=True) * -2 + total(norms)
-        return _Expansion(left, right, distance, distance > total(norms) * (1 / _MAX_CANCELLATION))
+        is_far = self.known.get(distance, distance) > total(norms) * (1 / _MAX_CANCELLATION)
+        return _Expansion(left, right, distance, is_far)
 
     def inner_product(self, node: Node) -> Node:
-        """Expand `node` if it is a squared distance. With `every_difference`, expand its derivatives too."""
+        """Expand `node` if it is a squared distance, or read it if it is stored.
+
+        With `every_difference`, the derivatives of a squared distance are expanded too.
+        """
+        if node.op == "stored":
+            read, formula = node.args
+            if formula.op == "fallback":
+                self.known[formula.args[0]] = read
+            return read
         if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul" or not self.accepts(node.dtype):
             return node
         factors = node.args[0].args
         differences = [_as_difference(factor, node.indices) for factor in factors]
         if differences[0] and factors[0] is factors[1]:
             expansion = self.expand(differences[0])
-            self.tested.add(expansion.is_far)
+            self.tested.add(expansion.distance)
             return expr.fallback(expansion.distance, expansion.is_far, node)
         if not self.every_difference or not any(differences):
             return node
@@ -210,8 +252,8 @@ class _Expander:
             row_sides = [side for side in (difference.left, difference.right) if pairs.row in side.axes]
             if len(row_sides) != 1 or not row_sides[0].value.free.isdisjoint(comp.reduced):
                 return None
-            left, right, _, is_far = self.expand(difference)
-            if not self.every_difference and is_far not in self.tested:
+            left, right, distance, is_far = self.expand(difference)
+            if not self.every_difference and distance not in self.tested:
                 return None
             return _Split(left, -right, is_far) if row_sides[0] is difference.left else _Split(-right, left, is_far)
         is_row = pairs.row in value.free
@@ -326,7 +368,7 @@ def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: 
         is_wide = pairs.width or feature.extent >= MIN_WIDTH
         if is_wide and expander.accepts(comp.dtype) and comp.num_terms // feature.extent >= MIN_TENSOR_PAIRS:
             comp = expander.outer_sum(comp, pairs._replace(features=(feature,)))
-    elif pairs and pairs.features and (pairs.width or every_difference):
+    elif pairs and pairs.features and (pairs.width or expander.known or every_difference):
         comp = expander.outer_sum(comp, pairs)
     result = expander.program.add_step(comp.name, comp)
     expander.program.outputs.append(result)

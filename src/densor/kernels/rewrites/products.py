@@ -109,7 +109,9 @@ def find_pairs(comp: Comprehension) -> Pairs | None:
     """Return the roles of the indices of `comp`, or None if it has neither an inner product nor an outer sum."""
     if not comp.is_dense:
         return None
-    nodes = outermost(comp.term)
+    # A `fallback` counts only as its quick formula.
+    nodes = postorder([comp.term], lambda node: {"reduce": (), "fallback": node.args[:1]}.get(node.op, node.args))
+    nodes = [node for node in nodes if node.op != "fallback"]
     sums = {node: summed_reads(node) for node in nodes if is_wide_sum(node) and volume(node.indices) <= MAX_WIDTH}
     found = []
     long = [index for index in comp.indices if index.extent >= MIN_SIDE]

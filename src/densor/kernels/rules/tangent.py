@@ -101,6 +101,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "ceil": (None,),
     "trunc": (None,),
     "stop": (None,),
+    "stored": (None, lambda t, *_: t),
 }
 
 
