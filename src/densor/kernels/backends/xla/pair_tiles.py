@@ -19,6 +19,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor.kernels.backends.xla.folds import accumulator_type
 from densor.kernels.backends.xla.library import MAX_DEPTH, PRECISION
 from densor.kernels.backends.xla.tiles import TILE_POINTS, Integer, Tile, Tiled, Window, tile_sizes, unravel
 from densor.kernels.ir import expr
@@ -61,6 +62,29 @@ def _contracted(a: Array, a_axes: Sequence[Index], b: Array, b_axes: Sequence[In
     return lax.optimization_barrier(jnp.einsum(a, a_labels, b, b_labels, labels, precision=PRECISION))
 
 
+def _contracted_in_chunks(
+    a: Array, a_axes: Sequence[Index], b: Array, b_axes: Sequence[Index], axes: Sequence[Index]
+) -> Array:
+    """Return the same, as a sum of products over chunks of the last axis, which both arrays share.
+
+    XLA may add up all the terms in one running sum. An expanded distance magnifies the error of that sum too much.
+    """
+    count = -(-a.shape[-1] // expr.SHORT_SUM)
+    if count == 1:
+        return _contracted(a, a_axes, b, b_axes, axes)
+
+    def chunks(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % count)])
+        return jnp.moveaxis(padded.reshape(*x.shape[:-1], count, -1), -2, 0)
+
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + _contracted(pair[0], a_axes, pair[1], b_axes, axes), None
+
+    sizes = dict(zip((*a_axes, *b_axes), (*a.shape, *b.shape), strict=True))
+    zeros = jnp.zeros([sizes[axis] for axis in axes], accumulator_type("sum", a.dtype, count))
+    return lax.scan(add, zeros, (chunks(a), chunks(b)))[0].astype(a.dtype)
+
+
 class PairTile(Tile):
     """A tile that computes inner products as matrix products, and the slow formula of a `fallback` only if needed."""
 
@@ -91,7 +115,8 @@ class PairTile(Tile):
         a, b = map(self.matrix, node.args[0].args, (a_axes, b_axes))
         axes = [*sides.batch, *sides.left, *sides.right]
         order = sorted(range(len(axes)), key=lambda n: self.windows[axes[n]].axis or 0)
-        return _contracted(a, a_axes, b, b_axes, axes).transpose(order).reshape(self.shape(axes))
+        multiply = _contracted_in_chunks if node.normwise else _contracted
+        return multiply(a, a_axes, b, b_axes, axes).transpose(order).reshape(self.shape(axes))
 
 
 class TiledPairs(Tiled):
