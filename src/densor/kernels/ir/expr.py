@@ -65,9 +65,7 @@ class Payload(NamedTuple):
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
     in_order: bool = False  # reduce: whether a wide sum must be added up as written (see `rewrites/products.py`)
-    normwise: bool = (
-        False  # reduce: whether a dot product is of finite vectors, and may err in proportion to their norms
-    )
+    normwise: bool = False  # reduce: whether a dot product's vectors are finite, and it may err relative to their norms
     function: str = ""  # call: the function's name in `jax_functions.py`
     partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
 
@@ -246,6 +244,11 @@ def read(slot: int, shape: tuple[int, ...], dtype: np.dtype, subscripts: Sequenc
     return intern("read", tuple(subscripts), dtype, Payload(slot=slot, shape=shape))
 
 
+def read_along(slot: int, axes: Sequence[Index], dtype: np.dtype) -> Node:
+    """Return an element of the operand in `slot`, which has one axis for each index in `axes`."""
+    return read(slot, tuple(axis.extent for axis in axes), dtype, [affine(axis) for axis in axes])
+
+
 def cast(node: Node, dtype: np.dtype) -> Node:
     """Return `node` converted to `dtype`. A constant is converted at once, except from a float to an integer."""
     if node.dtype == dtype:
@@ -318,6 +321,11 @@ def identity(op: str, dtype: np.dtype) -> Node:
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else limits(dtype)
     values = {"sum": 0, "prod": 1, "max": low, "argmax": low, "logsumexp": low, "min": high, "argmin": high}
     return const(values[op], dtype)
+
+
+def chunk_terms(op: str, num_terms: int) -> int:
+    """Return how many terms may be combined in float32 before they join the total of a reduction of `num_terms`."""
+    return SHORT_SUM // 2 if op == "sum" and num_terms >= LONG_SUM else SHORT_SUM
 
 
 def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:

@@ -86,8 +86,7 @@ def as_average(
         if not z or not is_small(value) or MIN_SIDE * volume(value.free) > comp.num_terms:
             continue
         points, wider = sorted(value.free - {feature}), Index(comp.next_id, feature.extent + 1, feature.name)
-        shape = tuple(index.extent for index in (*points, wider))
-        stored = expr.read(slot, shape, value.dtype, [expr.affine(index) for index in (*points, wider)])
+        stored = expr.read_along(slot, [*points, wider], value.dtype)
         term = expr.select(guard, replaced(weight, {z: expr.apply("stop", z)}) * stored, 0)
         sums = Comprehension.over([wider if each == feature else each for each in comp.axes], term, "sum", [column])
         return Average(Comprehension.over([*points, feature], value), sums, slot, axis)

@@ -214,7 +214,7 @@ def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Compre
         if then:
             # Apply `then` in a comprehension of its own, so that it runs once for each element, not for each term.
             axes = axes_of(comp.shape)
-            element = expr.read(slot, comp.shape, term.dtype, [expr.affine(axis) for axis in axes])
+            element = expr.read_along(slot, axes, term.dtype)
             slot = store(Comprehension.over(axes, then(element)))
         return comp.read_back(slot, term.dtype)
 

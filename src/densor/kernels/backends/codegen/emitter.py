@@ -86,7 +86,7 @@ def chunks_of(node: Node) -> Chunks:
     (*outer, last), terms = node.indices, volume(node.indices)
     if node.reduction != "sum" or node.dtype.kind != "f" or terms <= expr.SHORT_SUM:
         return Chunks(1, last.extent, node.dtype)
-    pieces = -(-last.extent // (expr.SHORT_SUM // 2 if terms >= expr.LONG_SUM else expr.SHORT_SUM))
+    pieces = -(-last.extent // expr.chunk_terms("sum", terms))
     count = volume(outer) * pieces
     return Chunks(count, -(-last.extent // pieces), expr.F64 if count > MAX_NARROW_CHUNKS else node.dtype)
 

@@ -22,7 +22,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from densor.kernels.backends.xla.pair_tiles import PairTile
@@ -59,10 +58,6 @@ def _evenly(total: int, limit: int) -> tuple[int, int]:
     """Return the fewest pieces of at most `limit` that cover `total`, and the least size that they can all have."""
     count = -(-total // limit)
     return count, -(-total // count)
-
-
-def _read(slot: int, axes: Sequence[Index], dtype: np.dtype = F32) -> Node:
-    return expr.read(slot, tuple(axis.extent for axis in axes), dtype, [expr.affine(axis) for axis in axes])
 
 
 def _eleven_bits(values: Array) -> Array:
@@ -266,7 +261,7 @@ class Packing:
             return self._pack(value, "float16", point, node.indices, chunks * steps, places, is_rows)
 
         rows, columns = pack(factors[first], self.row), pack(factors[1 - first], self.column)
-        result = _read(-2 - len(self.products), sorted(node.free))
+        result = expr.read_along(-2 - len(self.products), sorted(node.free), F32)
         self.products.append(InnerProduct(result, rows, columns, first == 1, chunks))
         value = result * rows.scale * columns.scale
         if node.normwise:

@@ -31,7 +31,7 @@ from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, by_stride, 
 from densor.kernels.backends.codegen.ops import OPS
 from densor.kernels.backends.cuda.tiles import Tile, tile_of
 from densor.kernels.ir.affine import Index, volume
-from densor.kernels.ir.expr import LONG_SUM, SHORT_SUM, Node
+from densor.kernels.ir.expr import SHORT_SUM, Node, chunk_terms
 from densor.kernels.ir.graph import postorder
 
 WARP, THREADS = 32, 128  # the threads in a warp, and the most threads in a block
@@ -361,7 +361,7 @@ def choose_schedule(nest: LoopNest) -> Schedule:
     scheduler = _Scheduler(nest)
     outputs = 4 if nest.op == "logsumexp" or not nest.reduced else 16
     # A chunk of a float32 sum is added up in float32, so its length is limited for accuracy.
-    steps = SHORT_SUM // 2 if nest.op == "sum" and volume(nest.reduced) >= LONG_SUM else SHORT_SUM
+    steps = chunk_terms(nest.op, volume(nest.reduced))
     for max_outputs, threads in ((outputs, THREADS), (2, THREADS), (1, THREADS), (1, WARP)):
         for divisor in (1, 2, 4) if threads > WARP else (4, 8, 16, 32):
             if _fits((plan := scheduler.schedule(max_outputs, threads, steps // divisor)).tiles):

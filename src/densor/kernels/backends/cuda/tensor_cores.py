@@ -63,7 +63,7 @@ class WarpSchedule:
         self.rows = 16 if features or is_crowded or self.row.extent <= 16 else 32
         self.columns = 8 if is_crowded else TILE_COLUMNS
         self.threads = min(THREADS, WARP * -(-self.row.extent // self.rows))
-        terms = expr.SHORT_SUM // 2 if nest.op == "sum" and volume(nest.reduced) >= expr.LONG_SUM else expr.SHORT_SUM
+        terms = expr.chunk_terms(nest.op, volume(nest.reduced))
         # A tile adds one number to each accumulator of an outer sum, and otherwise one for each column of a thread.
         self.run_tiles = terms if features else terms * _QUAD // self.columns
         tiles = -(-self.column.extent // self.columns)
