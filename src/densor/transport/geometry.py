@@ -116,7 +116,7 @@ class StoredDistances(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows)
 
     def apply_log_kernel(self, h: Array, epsilon: Array) -> Array:
-        """Return the same as `Points.apply_log_kernel`."""
+        """Return `log(sum_y exp(h(y) - |x - y|^2 / epsilon))` at each point x of the first cloud."""
         if self.rows is None:
             return _along_columns(self.columns, h, self.epsilon / epsilon)
         return _along_rows(self.rows, h, self.epsilon / epsilon)

@@ -75,7 +75,11 @@ class Comprehension:
         return expr.I32 if self.op in ARG_OPS else self.term.dtype
 
     def result_types(self, auxiliary: bool) -> list[np.dtype]:
-        """Return the type of the output, and with `auxiliary` that of the second result too (see `primitive.bind`)."""
+        """Return the dtype of each array that computing this comprehension gives.
+
+        The first is the output. With `auxiliary` there is a second, which a derivative needs: the position of the
+        extreme term for a max or a min, and otherwise an array of the term's type (see `primitive.bind`).
+        """
         return [self.dtype, expr.I32 if self.op in ("max", "min") else self.term.dtype] if auxiliary else [self.dtype]
 
     @property

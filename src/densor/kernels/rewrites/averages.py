@@ -44,7 +44,10 @@ class Average(NamedTuple):
 def _normaliser(
     part: Monomial, column: Index, steps: Mapping[int, Comprehension], residuals: Mapping[int, int]
 ) -> Node | None:
-    """Return the read of the logsumexp over `column` that makes the weights of `part` add up to 1, or None."""
+    """Return the read of `z` if the weight in `part` is `exp(s - z)`, with `z` the logsumexp of `s` over `column`.
+
+    Weights of that form add up to 1. For any other weight, return None.
+    """
     (weight,) = part.coefficients
     for z in walk(weight):
         if z.op != "read" or z.slot not in residuals or not is_plain(z) or column in z.free:

@@ -124,7 +124,10 @@ def _is_finite(value: Node) -> Node:
 
 
 def _is_moderate(value: Node) -> Node:
-    """Return the condition that `value` is so far from overflow that a short sum of products of two such is finite."""
+    """Return the condition that `value` is under 1/256 of the square root of its type's largest number.
+
+    Up to 65,536 products of two values that meet this condition can be added without overflow.
+    """
     return expr.apply("abs", value) < math.sqrt(np.finfo(value.dtype).max) / 256
 
 

@@ -214,7 +214,7 @@ def load_at(slot: int, size: int, dtype: np.dtype, offset: Affine) -> Node:
 
 
 def with_dtype(load: Node, dtype: np.dtype) -> Node:
-    """Return the `load` of the same element from a buffer of another type."""
+    """Return a copy of `load` that has the same offset, but addresses a buffer whose elements are of type `dtype`."""
     return expr.intern("load", load.args, dtype, load.payload)
 
 

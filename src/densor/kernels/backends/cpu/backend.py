@@ -35,6 +35,7 @@ from densor.runtime.cpu_jit import Stage
 # A comprehension with fewer terms than this, over all outputs, takes no shortcut (see `__init__.py`), because the time
 # saved would not repay compiling the extra code. The limit is heuristic.
 MIN_SHORTCUT_TERMS = 1 << 18
+# An outer sum between points of up to this many coordinates tries the shortcuts first. The limit was chosen by hand.
 _MAX_CULLED_WIDTH = 4
 
 

@@ -174,7 +174,10 @@ class PairCodegen:
         return node.op == "reduce" and {self.row, self.column} <= node.free and node.free.isdisjoint(self.features)
 
     def _with_panels(self, term: Node) -> Node:
-        """Give a panel to each subexpression of the row and of a summed index or a feature, that has no column."""
+        """Return `term` with the rows' features replaced by loads from *panels*, filled once for each row block.
+
+        A panel holds a subexpression that depends on the row and on a summed index or a feature, but not on the column.
+        """
         slow = [node.args[2] for node in outermost(term) if node.op == "fallback"]
         scopes = [(node.args[0], node.indices) for node in outermost(term) if self._is_product(node)]
         for root, inner in scopes + [(root, self.features) for root in (term, *slow)]:
@@ -189,7 +192,10 @@ class PairCodegen:
         return replaced(term, self.panels)
 
     def _with_products(self, term: Node) -> Node:
-        """Give a buffer to each inner product, except those that only the slow formula of a `fallback` needs."""
+        """Return `term` with each inner product replaced by a load from a buffer, which is filled once for each tile.
+
+        A sum that occurs only in the slow formula of a `fallback` is seldom needed, and so is left in place.
+        """
         nodes = postorder([term], lambda node: () if node.op == "reduce" else value_args(node))
         loads = {
             node: self.emitter.allocate(chunks_of(node).wide, [_PLACE]) for node in nodes if self._is_product(node)
@@ -198,7 +204,10 @@ class PairCodegen:
         return replaced(term, {node: expr.cast(load, node.dtype) for node, load in loads.items()})
 
     def _with_transposes(self, term: Node) -> Node:
-        """Give a buffer to each load of a matrix whose rows are contiguous, which would otherwise need a gather."""
+        """Return `term` with each load of a row-major matrix over the pairs replaced by a load from a transposed tile.
+
+        Vectors run across the rows, so loading from the matrix itself would need a gather.
+        """
         known = set(self.nest.indices).difference(self.features)
         loads = (node for node in outermost(term) if node.free <= known and self._is_row_major(node, self.column))
         self.transposes = self._buffered(loads, [_PLACE])

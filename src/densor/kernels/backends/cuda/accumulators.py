@@ -44,7 +44,7 @@ class GroupLoops:
     """Emits one thread's loops over a chunk of its terms, as a `reducers.ChunkLoops` that also shows the groups."""
 
     def groups(self, body: Callable[[Sequence[Step]], None]) -> None:
-        """Emit the loops, and call `body` to emit each group of steps."""
+        """Emit the loops over a chunk's terms. `body` is given the steps of one unrolled iteration, and emits them."""
         raise NotImplementedError
 
     def __call__(self, body: Callable[[Step], None]) -> None:

@@ -83,7 +83,11 @@ class Cuda:
 
 
 class CudaDense(Cuda):
-    """The route of a dense comprehension. If the kernel splits its reduction, JAX operations merge the parts."""
+    """The route of a dense comprehension, which is one CUDA kernel.
+
+    The kernel may divide each output's reduction into parts for different threads. It then writes a partial result for
+    each part, and JAX operations combine those.
+    """
 
     @property
     def _partial_states(self) -> list[jax.ShapeDtypeStruct]:

@@ -164,7 +164,10 @@ class Features(NamedTuple):
 
 
 def runs_on_tensor_cores(node: Node) -> bool:
-    """Return whether `node` is such an inner product. It depends on nothing else, so all kernels round it alike."""
+    """Return whether `node` is a float32 inner product that is large enough for tensor cores.
+
+    The answer depends only on `node`, so a kernel and its derivatives all round the product in the same way.
+    """
     if not is_wide_sum(node) or node.in_order or node.dtype != F32 or node.args[0].op != "mul":
         return False
     a, b = node.args[0].args

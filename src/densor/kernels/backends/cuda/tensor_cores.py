@@ -351,7 +351,11 @@ class OuterSumCodegen(WarpCodegen):
         return [[high[n : n + 4], low[n : n + 4]] for n in range(0, len(points), 4)]
 
     def _add_slowly(self, fixed: Point, first: Value) -> None:
-        """Add the terms of a tile's unsafe pairs. It takes one column at a time, so that a whole quad has each pair."""
+        """Add, by the slow formula, the terms of the pairs in a tile for which `is_safe` is false.
+
+        The four threads of a quad hold the sums of different features, so each of them needs every such pair. The loop
+        therefore gives all four the same column.
+        """
         builder, emitter, plan, feature = self.builder, self.emitter, self.plan, self.features.axis
         with builder.loop(first, (first + plan.columns).intrinsic("smin", plan.column.extent)) as column:
             tile = Tile(fixed, [Position(column)], [Position(column)])

@@ -65,7 +65,7 @@ def _contracted(a: Array, a_axes: Sequence[Index], b: Array, b_axes: Sequence[In
 def _contracted_in_chunks(
     a: Array, a_axes: Sequence[Index], b: Array, b_axes: Sequence[Index], axes: Sequence[Index]
 ) -> Array:
-    """Return the same, as a sum of products over chunks of the last axis, which both arrays share.
+    """Multiply two arrays as `_contracted` does, but in chunks of their shared last axis, and add up the results.
 
     XLA may add up all the terms in one running sum. An expanded distance magnifies the error of that sum too much.
     """
@@ -172,7 +172,7 @@ class TiledPairs(Tiled):
         return [self._loop(self.comp.reduced, add, jnp.zeros(shape, self.wide)).astype(self.comp.dtype)]
 
     def _sum(self, tile: PairTile, coords: dict[Index, Integer], term: Node) -> Array:
-        """Return the sum of `term` over the columns of a tile, for all the features."""
+        """Return what one tile adds to an outer sum: for each row and feature, the sum of `term` over the columns."""
         comp, pair_axes = self.comp, [index for index in self.order if index not in self.features]
         parts = monomials(term, self.features) if not term.free.isdisjoint(self.features) else []
         values = [product(part.factors) for part in parts]
@@ -192,7 +192,10 @@ class TiledPairs(Tiled):
         return total
 
     def _sum_by_feature(self, tile: PairTile, coords: dict[Index, Integer], term: Node) -> Array:
-        """Return the same for a term that is no plain product, by a loop over the features that reuses the weights."""
+        """Return what one tile adds to an outer sum, for a term that is not a weight times a column's features.
+
+        No matrix product applies, so a loop takes one feature at a time. The weights are computed once, before it.
+        """
         comp, features = self.comp, self.features
         nodes = postorder(
             [term], lambda node: () if node.free.isdisjoint(features) or node.op == "reduce" else node.args
