@@ -6,7 +6,7 @@ rate, and the running average of the log step size gives the step size after the
 host at the end of each window, which is a range of the warm-up's draws, and dual averaging then starts again.
 
 `WindowAdaptation` changes nothing after the warm-up, so the draws that are kept come from a valid Markov chain.
-`SimpleStepSizeAdaptation` can be set to go on for longer, and `diagnose` then warns.
+`SimpleStepSizeAdaptation` can be set to go on after the warm-up, and `run_warnings.diagnose` then warns.
 """
 
 import dataclasses
@@ -24,10 +24,11 @@ from densor.mcmc.metric import Metric, fit_metric
 _METRICS = ("auto", "diagonal", "low_rank", "dense")
 # These bounds keep the step size finite on a flat density, and above 0 on a density that is finite at one point only.
 _LOG_STEP_BOUNDS = (-60, 14)
-# The gain of dual averaging is 1 / gamma in Hoffman and Gelman's notation. With Stan's gain of 20 the step size swings
-# widely, and its average ends up too small. So the gain starts lower, and drops once the metric has been fitted to a
-# *long* window, of `_LONG_WINDOW` draws or more. Both gains were chosen by hand: a higher one recovers sooner from a
-# bad step size, and a lower one ends nearer the best step size.
+# The gain of dual averaging sets how far the log step size moves for a given error in the acceptance rate. It is
+# 1 / gamma in Hoffman and Gelman's notation. With Stan's gain of 20 the step size swings widely, and its average ends
+# up too small. So the gain starts lower than Stan's, and drops further once the metric has been fitted to a *long*
+# window, of `_LONG_WINDOW` draws or more. Both gains were chosen by hand: a higher one recovers sooner from a bad step
+# size, and a lower one ends nearer the best step size.
 _EARLY_GAIN, _LATE_GAIN = 12.0, 3.3
 _LONG_WINDOW = 100  # draws
 # A draw nearly diverged if its energy error is above `_NEAR_DIVERGENCE`. As the fraction of such draws in a long window
@@ -76,7 +77,11 @@ class Adaptation:
         return state
 
     def rank_limit(self, size: int) -> int:
-        """Return the largest rank of the metric's correction to its diagonal, in `size` dimensions. See `Metric`."""
+        """Return the largest rank that the metric may have in `size` dimensions.
+
+        A `Metric` rescales each coordinate, and then corrects the variance along some directions. Its rank is the
+        number of those directions.
+        """
         return 0
 
     def windows(self, num_warmup: int) -> dict[int, int]:
@@ -155,14 +160,15 @@ class WindowAdaptation(Adaptation):
         return select(draw < num_warmup, new, state)
 
     def rank_limit(self, size: int) -> int:
-        # By default the directions hold at most about a million numbers, but there is always room for eight of them.
+        # Each direction is a vector of `size` numbers. By default all the directions together hold at most about a
+        # million numbers, except that eight directions are always allowed.
         limit = self.max_rank or int(np.clip((1 << 20) // size, 8, 256))
         return {"diagonal": 0, "dense": size}.get(self.metric, min(size, limit))
 
     def windows(self, num_warmup: int) -> dict[int, int]:
         """Return overlapping windows, each of which ends 1.6 times as late as the one before.
 
-        A window is the latest two thirds of the draws so far. The last quarter of the warm-up tunes only the step size.
+        The window that ends at draw n starts at draw n / 3. The last quarter of the warm-up tunes only the step size.
         The ratios were chosen by hand: frequent fits improve a poor metric sooner, but each restarts dual averaging.
         """
         ends = []

@@ -2,10 +2,10 @@
 
 The sampler is compiled ahead of time, so that any thread can call it.
 
-A chain is a long sequence of small steps. On an accelerator each leapfrog step pays for several kernel launches and for
-a copy of the loop's condition to the host, however little it computes. So if the user names no devices, a small
-posterior is sampled on the CPU. The size of a posterior is measured as its work: an estimate of the number of
-operations on single elements in one evaluation of its density.
+A chain is a long sequence of small steps. On an accelerator each leapfrog step, however little it computes, pays for
+several launches of GPU kernels, and for telling the host whether the trajectory's `while` loop goes on. So if the user
+names no devices, a small posterior is sampled on the CPU. The size of a posterior is measured as its work: an estimate
+of the number of operations on single elements in one evaluation of its density.
 """
 
 import contextlib
@@ -32,13 +32,13 @@ from densor.mcmc.sampler import RandomBlock, Sampler, Segment
 
 # A posterior with at most this much work is sampled on the CPU by default. Sampling the eight schools model took 7.6 s
 # on an H200, which is about 150 µs for each leapfrog step and nearly all overhead. One CPU core takes 18 µs for the
-# gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000. So one core is as fast as the GPU
-# at a work of 330,000, and four chains on four cores are as fast as the GPU at about a million.
-# This threshold is derived from those two measurements. It has not been tuned on a GPU.
+# gradient of a logistic regression with 1000 x 25 data, whose work is about 40,000. So in the GPU's 150 µs, one core
+# does a work of 330,000. Four chains run at once on four cores but take turns on one GPU, so the two break even at a
+# work of about a million. This threshold is derived from those two measurements. It has not been tuned on a GPU.
 _MAX_CPU_WORK = 1_000_000
-# Loops inside the density favour the CPU, so this much is subtracted from the work of each jaxpr equation in a loop. It
-# is the work that a CPU does in 1 µs, which is what each equation costs a GPU in overhead: in every iteration, a GPU
-# pays about 5 µs to launch each fused kernel of about five equations.
+# Loops inside the density favour the CPU. In every iteration, a GPU pays about 5 µs to launch each fused GPU kernel of
+# about five jaxpr equations, so each equation costs it 1 µs of overhead. This constant is the work that a CPU core does
+# in that time. It is subtracted from the work of each equation in a loop, so that the choice leans towards the CPU.
 _LAUNCH_WORK = 2_000
 # A guess at the number of iterations of a loop whose length the jaxpr does not give, such as that of an ODE solve.
 _ASSUMED_ITERATIONS = 100
@@ -97,8 +97,9 @@ def _compile(
     # On a CPU, try to compile the whole sampler as one machine-code function, which saves dispatching each operation.
     # Failing that, compile in that way only what the transition kernel does between two leapfrog steps.
     in_parts = functools.partial(advance, fuse=whole_loops.one_function)
-    # `compile_whole` has to rewrite scatters as loops, and can do so only inside a call or a loop. The operations that
-    # depend on the data alone run before the loop over draws, so `jit` is applied to put them inside a call.
+    # To make one function, `compile_whole` has to rewrite each scatter operation as a loop. It can do that only for a
+    # scatter that is nested in a call or a loop of the jaxpr. The density's operations that depend on the data alone
+    # are not nested, because they run before the loop over draws. So `jit` is applied to put them inside a call.
     return whole_loops.compile_whole(jax.jit(advance), *inputs) or whole_loops.compile_in_parts(in_parts, *inputs)
 
 

@@ -23,8 +23,9 @@ from densor._common.flattening import AnyArray
 Shape = tuple[int, ...]
 
 # The map of an interval that contains 0 is shifted to take 0 to 0, as `_Interval` explains, unless a bound is this near
-# 0. Such a bound costs little floating-point resolution around 0, while the shift, which is as large as the logarithm
-# of the bound, would cost some elsewhere. The threshold was chosen by hand.
+# 0. Adding so small a bound costs little floating-point resolution, so the shift would gain little. It would also do
+# harm: the shift is about log|bound|, so it would move the unconstrained values far from 0, where floats are coarser.
+# The threshold was chosen by hand.
 _NEARLY_ZERO = 1e-3
 
 
@@ -54,7 +55,11 @@ class Constraint(abc.ABC):
         return shape
 
     def varies(self, shape: Shape) -> np.ndarray:
-        """Return a mask of the entries that ought to take many distinct values in a run, which `diagnose` checks."""
+        """Return a mask of the entries that ought to take many distinct values in a run.
+
+        `run_warnings` warns if one of them does not. An entry that the constraint fixes, such as a 0 above the diagonal
+        of a Cholesky factor, is left out.
+        """
         return np.ones(shape, bool)
 
     def farthest_bound(self) -> float:
@@ -320,7 +325,8 @@ class _CorrCholesky(Constraint):
     def unconstrain(self, value: AnyArray) -> AnyArray:
         xp = value.__array_namespace__()
         rows, columns = np.tril_indices(value.shape[-1], -1)
-        # `rest` is the length of each row from a column on. An entry over the length to its right is sinh(free).
+        # `rest[i, j]` is the Euclidean length of row i from column j on. Entry (i, j) is tanh(free) of that length, and
+        # `rest[i, j + 1]` is sech(free) of it, so their ratio is sinh(free).
         rest = xp.sqrt(xp.cumsum(value[..., ::-1] ** 2, axis=-1))[..., ::-1]
         return xp.arcsinh(value[..., rows, columns] / rest[..., rows, columns + 1])
 

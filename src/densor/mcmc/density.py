@@ -83,9 +83,9 @@ class Density:
 
         - The density has a derivative rule that its jaxpr does not show, such as a user's `custom_jvp`. Two densities
           with the same template for the value could then have different gradients.
-        - The density closes over sharded arrays. A template that is to be differentiated later keeps the calls of JAX's
-          own `custom_jvp` functions. Those calls would still refer to the arrays' mesh, so they would not suit a chain,
-          which runs on one device.
+        - The density closes over sharded arrays. A template that is to be differentiated later cannot inline JAX's own
+          `custom_jvp` functions, such as `logaddexp`, because their derivative rules would be lost. The calls that it
+          keeps would still refer to the arrays' mesh, so they would not suit a chain, which runs on one device.
         """
         jaxpr = self.jaxpr
         is_sharded = any(isinstance(x, Array) and len(x.sharding.device_set) > 1 for x in jaxpr.consts)
@@ -109,7 +109,8 @@ class Density:
         try:
             with forced_throw(), jaxprs.fresh_traces():
                 jax.block_until_ready(jax.jit(evaluate)(point.x, jax.device_get(self.args.leaves)))
-        except (RuntimeError, ValueError) as error:  # A `SolveError` leaves compiled code only as text in these.
+        except (RuntimeError, ValueError) as error:
+            # JAX replaces a `SolveError` from compiled code by one of these two types, whose message quotes it.
             _, marker, explanation = str(error).rpartition(f"{SolveError.__name__}: ")
             if not marker:
                 raise

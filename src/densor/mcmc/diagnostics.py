@@ -46,7 +46,8 @@ class SplitChains:
         order, ordered = self._sorted
         size = ordered.shape[1]
         folded = np.abs(ordered - (ordered[:, [size // 2]] + ordered[:, [size // 2 - 1]]) / 2)
-        # `folded` falls and then rises. The sort is stable for speed: it then merges those two parts in linear time.
+        # `ordered` is sorted, so its distances from the median fall and then rise. NumPy's stable sort is used for its
+        # speed: it merges those two monotonic parts in linear time.
         folded_order = np.argsort(folded, axis=1, kind="stable")
         scores = _normal_scores(_take_from_rows(order, folded_order), _take_from_rows(folded, folded_order))
         return np.fmax(_r_hat(self._scores), _r_hat(scores.reshape(self.halves.shape)))
@@ -206,7 +207,8 @@ def _ess(x: np.ndarray) -> np.ndarray:
     stop = np.where((sums > 0).all(1), pairs - 1, np.argmin(sums > 0, 1))
     monotone_sum = np.where(np.arange(pairs) < stop[:, None], np.minimum.accumulate(sums, 1), 0).sum(1)
     last, last_sum = even[np.arange(count), stop], sums[np.arange(count), stop]
-    # This is the integrated autocorrelation time. Its last term reduces the estimate's variance for antithetic chains.
+    # This is the integrated autocorrelation time. `last` is the correlation at the even lag of the first omitted pair.
+    # Adding it reduces the estimate's variance for antithetic chains, whose consecutive draws correlate negatively.
     time = 2 * monotone_sum - 1 + np.where((last > 0) | (last_sum >= 0), last, 0)
-    # For such chains the estimate can be near 0 or below, so the ESS of N draws is capped at N log10(N), as in Stan.
+    # For antithetic chains `time` can be near 0 or below, so the ESS of N draws is capped at N log10(N), as in Stan.
     return chains * length / np.maximum(time, 1 / np.log10(chains * length))

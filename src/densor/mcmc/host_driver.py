@@ -25,9 +25,10 @@ from densor.mcmc.sampler import RandomBlock, Schedule
 
 # A segment is sized to take about this long. Longer ones have less overhead, but delay Ctrl-C and the progress bar.
 _SECONDS_PER_SEGMENT = 0.1
-# A chain is restarted if the log of the probability mass around it is below the best chain's by more than the sum of
-# this margin and the dimension. The margin was chosen by hand. It is wide because the estimates of mass are rough, and
-# a wrong restart would lose a mode that matters.
+# `_log_mass_estimates` estimates the probability mass of the mode that each chain is in. With d unconstrained
+# coordinates, a chain is restarted if its mode has less than exp(-(_RESTART_MARGIN + d)) times the mass of the heaviest
+# chain's mode. The margin was chosen by hand. It is wide because the estimates are rough, and a wrong restart would
+# lose a mode that matters.
 _RESTART_MARGIN = 12
 
 
@@ -45,7 +46,9 @@ class Chain:
     metric: Metric
     done: int = 0  # the number of transitions so far, including the warm-up
     divergences: int = 0  # the number of divergent transitions since the warm-up
-    window: tuple[Draws, ...] = ()  # the latest draws, for the metric's next fit. Empty after the last fit.
+    # The latest draws, for the metric's next fit. A window is the range of the warm-up's draws that one fit uses, and
+    # `Schedule.windows` lists them. This field is empty after the last fit.
+    window: tuple[Draws, ...] = ()
     draws: tuple[np.ndarray, ...] = ()  # the thinned draws of each segment after the warm-up
     stats: tuple[np.ndarray, ...] = ()  # the statistics of each segment after the warm-up, not thinned
     restarted: bool = False  # whether `_restart_negligible_chains` replaced this chain by a copy of another
@@ -150,8 +153,10 @@ def _progress_text(chains: list[Chain], schedule: Schedule) -> str:
 def _restart_negligible_chains(chains: Sequence[Chain]) -> list[Chain]:
     """Replace each chain that is in a mode of negligible mass by a copy of the best chain.
 
-    A dispersed start can land in such a mode and never leave it. A restarted chain keeps its own random numbers, so it
-    soon becomes independent of the chain that it copied.
+    The best chain is the one whose mode has the most mass, by the second of `_log_mass_estimates`.
+
+    A chain that starts at a random point can land in a negligible mode and never leave it. A restarted chain keeps its
+    own random numbers, so it soon becomes independent of the chain that it copied.
     """
     by_metric, by_step = np.array([_log_mass_estimates(chain) for chain in chains]).T
     best = int(np.argmax(by_step))
@@ -164,11 +169,15 @@ def _restart_negligible_chains(chains: Sequence[Chain]) -> list[Chain]:
 
 
 def _log_mass_estimates(chain: Chain) -> tuple[float, float]:
-    """Return two estimates of the log of the probability mass around a chain. A mass is median density times volume.
+    """Return two estimates of the log of the probability mass of the mode that a chain is in.
 
-    In the first estimate, the volume is the determinant of the matrix A of `Metric`. That overrates a chain that is
-    stuck on a narrow spike, because a chain that never moves cannot shrink its metric to fit. Such a chain does have a
-    tiny step size, so the second estimate also multiplies the volume by the step size in each dimension.
+    Each takes the mass to be the median density of the chain's latest draws, times the volume of the mode. The metric
+    is fitted to the mode's shape: it is stored as a matrix A for which A A^T approximates the mode's covariance. So the
+    first estimate takes the volume to be det A, which is the product of the metric's `scale` and `1 + stretch`.
+
+    That overrates a chain that is stuck on a narrow spike, because a chain that never moves cannot shrink its metric to
+    fit. Such a chain does have a tiny step size, so the second estimate also multiplies the volume by the step size
+    (its running average), once for each dimension.
     """
     log_probs = np.concatenate([draws.stat("log_prob") for draws in chain.window])
     log_volume = np.sum(np.log(chain.metric.scale), dtype=float) + np.sum(np.log1p(chain.metric.stretch), dtype=float)

@@ -44,8 +44,8 @@ def is_usable_start(point: Point, given: Point) -> Array:
     """Return whether `point` has a finite log-density and gradient, and is not vastly less likely than `given`.
 
     `given` is the user's start. In d dimensions, the log-density may fall from there by 100 + 10 d + |given.log_prob|.
-    This allowance was chosen by hand, and is generous because it only has to reject points far outside a very narrow
-    density.
+    This allowance was chosen by hand. It is generous because its only purpose is to reject jitter that is far wider
+    than the density, so that `disperse` goes on to a smaller radius.
     """
     xp = point.x.__array_namespace__()
     finite = xp.isfinite(point.log_prob) & xp.isfinite(point.gradient).all()

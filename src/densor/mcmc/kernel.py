@@ -25,7 +25,8 @@ from densor._common.pytrees import PyTree
 from densor.mcmc.metric import IDENTITY, MetricFactor
 from densor.mcmc.space import LogProb, Space, ValueAndGradient, as_values, call_with_args, make_space
 
-# A transition's seed is three random 32-bit words: two for `uniform`, and one whose bits tell NUTS when to reverse.
+# A transition's seed is three random 32-bit words. Two are for `uniform`. The bits of the third tell NUTS, for each
+# doubling of its trajectory, whether to change its direction in time.
 SEED_WORDS = 3
 _DIVERGENCE = 1000  # A larger rise in the energy is a divergence, as in Stan.
 
@@ -89,7 +90,9 @@ class Transition(NamedTuple):
 
     point: Point  # the draw
     stats: Stats
-    last: Point  # the end at which the trajectory would grow next, accepted or not. `sampler.Segment.probe` needs it.
+    # The end of the trajectory from which a further leapfrog step would start, whether or not it became the draw. The
+    # sampler uses it to read the density at a point that the kernel would reject: see `sampler.Segment.probe`.
+    last: Point
 
 
 def compare_energies(before: Array, after: Array) -> tuple[Array, Array]:

@@ -60,7 +60,7 @@ class Metric(NamedTuple):
     rank: np.int32
 
     def factor(self) -> MetricFactor:
-        """Return the products with A, in the form that is cheapest for the metric's shape."""
+        """Return the products with A, in the form that is cheapest for the shape of the array `directions`."""
         num_rows, size = self.directions.shape
         if not num_rows:
             return MetricFactor(self.scale.__mul__, self.scale.__mul__)
@@ -120,7 +120,9 @@ _one_blas_thread = _OneBlasThread()
 def fit_metric(
     old: Metric, x: np.ndarray, gradient: np.ndarray, max_rank: int, cutoff: float | None
 ) -> tuple[Metric, float]:
-    """Fit a metric to rows of draws and gradients. Return it, and the ratio of a step size for it to one for `old`.
+    """Fit a metric to rows of draws and gradients. Return the new metric, and a factor for the step size.
+
+    A step size that suited the metric `old` suits the new metric once it is multiplied by that factor.
 
     The metric has at most `max_rank` directions: those along which the diagonal's variance is too large or too small by
     a factor of over `cutoff`. If `cutoff` is None, it is chosen from the draws. A coordinate in which the draws or the
@@ -164,7 +166,9 @@ def _add_directions(metric: Metric, x: np.ndarray, gradient: np.ndarray, max_ran
         if basis is not None:
             x, gradient = x @ basis.T, gradient @ basis.T
         variances, directions = _solve_inverse_mass(x, gradient)
-        strength = np.abs(np.log(variances))  # how far each variance is from the diagonal's, which is 1 here
+        # `x` has been divided by the diagonal metric's scale, so that metric gives every direction a variance of 1. A
+        # direction's strength is how far its fitted variance is from 1, on a log scale.
+        strength = np.abs(np.log(variances))
         if cutoff is None:
             # Both cutoffs were chosen by hand. In a small dimension the metric is applied as a full matrix, so further
             # directions cost nothing and weaker ones are worth keeping.
@@ -188,6 +192,8 @@ def _is_well_determined(x: np.ndarray, gradient: np.ndarray, variances: np.ndarr
     whitened = x @ directions.T / sd
     # If the fit is exact, the whitened draws are standard normal, so each whitened gradient is minus its draw.
     residual = np.sum((whitened + gradient @ directions.T * sd) ** 2) / np.sum(whitened**2)
+    # A linear regression on n draws in d dimensions has an expected squared error in its coefficients of about the
+    # residual times d / (n - d - 2). The fit is trusted if that error is under 1%.
     degrees_of_freedom = len(x) - x.shape[1] - 2
     return bool(degrees_of_freedom > 0 and residual * x.shape[1] / degrees_of_freedom < 0.01)
 
@@ -200,12 +206,14 @@ def _validated_cutoff(x: np.ndarray, gradient: np.ndarray) -> float:
     split = 3 * len(x) // 4
     variances, directions = _solve_inverse_mass(x[:split], gradient[:split])
     x_squares, gradient_squares = (np.sum((rows[split:] @ directions.T) ** 2, 0) for rows in (x, gradient))
-    # Each term is the change in the held-out divergence from adding one direction. The best rank has the least sum.
+    # A direction that is given the variance v adds x_squares / v + gradient_squares * v to the held-out divergence, up
+    # to a constant. So each term below is the change from using a direction's fitted variance in place of 1. The best
+    # rank is the one whose terms have the least sum.
     rank = np.argmin(np.cumsum(np.append(0, x_squares * (1 / variances - 1) + gradient_squares * (variances - 1))))
     strength = np.abs(np.log(variances))
     if rank == 0:  # No direction helps, so the cutoff is set far above the strongest one.
         return np.exp(strength[0] * 2)
-    # This cutoff is the strength of the first direction to leave out, or 1 if all are kept.
+    # This cutoff is the factor by which the first omitted direction's variance differs from 1, or 1 if none is omitted.
     return np.exp(strength[rank] if rank < len(strength) else 0)
 
 
@@ -219,7 +227,8 @@ def _orthonormal_basis(rows: np.ndarray) -> np.ndarray:
 def _solve_inverse_mass(x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Solve S Cg S = Cx. Return the eigenvalues of S, farthest from 1 first, and its eigenvectors as rows.
 
-    Working with the Cholesky factors of the covariances keeps the condition number low.
+    Working with the Cholesky factors Lx and Lg of the covariances keeps the condition number low. If Lg^T Lx has the
+    singular value decomposition U D V^T, then S = Lx V D^-1 V^T Lx^T.
     """
     covariances = np.stack([x.T @ x, gradient.T @ gradient])
     ridge = _RIDGE * np.trace(covariances[0]) / x.shape[1] * np.eye(x.shape[1])

@@ -176,7 +176,8 @@ class NUTS(Kernel):
     ) -> Transition:
         start = system.start(point, momentum)
         energy, zero = start.energy, jnp.zeros_like(step)
-        # Level 0 holds the start. The other levels, and `candidate` with its weight of 0, are placeholders.
+        # Level 0 of the stack holds the start. The other levels are placeholders, and so is `candidate`, whose weight
+        # is 0. Its `moved` is true because every real candidate inherits that field, and none of them is the start.
         levels = jnp.broadcast_to(momentum, (self.max_tree_depth + 1, *momentum.shape))
         tree = _Tree(
             front=start,

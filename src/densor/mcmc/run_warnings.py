@@ -29,9 +29,13 @@ _MAX_SATURATED_FRACTION = 0.01  # Warn if more than this fraction of the transit
 # deviations, so neighbouring values are then about 1/40 of a standard deviation apart. That is about the Monte Carlo
 # error of a quantile from a few thousand draws.
 _MIN_DISTINCT_VALUES = 256
-_MAX_LOG_PROB_SPACING = 0.5  # A rounding error of this size changes acceptance probabilities by tens of percent.
-# The warning about a stuck chain mentions a constraint's bound of this size or more as a possible cause. N(2, 0.1) is
-# sampled well between bounds of this size, and not at all between bounds of 1e30.
+# Warn if neighbouring floats are this far apart at the log-density's typical value. An acceptance probability is the
+# exponential of a difference of log-densities, so a rounding error of this size changes it by tens of percent.
+_MAX_LOG_PROB_SPACING = 0.5
+# The warning about a stuck chain names a bound of an `interval` constraint as a possible cause, if the bound's
+# magnitude is at least this. Huge bounds squeeze a density of ordinary width into a tiny range of the unconstrained
+# coordinate, which needs equally tiny steps. A parameter with the density N(2, 0.1) is still sampled well between
+# bounds of magnitude 1e20, and not at all between bounds of magnitude 1e30.
 _FAR_BOUND = 1e20
 _REPARAMETRISE = "write a hierarchy in non-centred form (theta = mu + tau * z)"
 
@@ -185,9 +189,10 @@ def _tree_depth(run: _Measurements) -> str | None:
 
 def _r_hat(run: _Measurements) -> str | None:
     # The limit is 1.01, but among many quantities some exceed that by chance. So with over 100 quantities the limit is
-    # `by_chance`, clipped to [1.01, 1.05]. R-hat^2 - 1 is distributed about as chi-squared(halves - 1) / ESS, where
-    # `halves` counts the half chains. A tail bound on the chi-squared gives `by_chance`, which some quantity exceeds in
-    # at most one run in 1000.
+    # `by_chance`, clipped to [1.01, 1.05]. R-hat splits each chain in two, and `halves` counts the pieces. If they all
+    # agree, R-hat^2 - 1 is distributed about as chi-squared(halves - 1) / ESS. A chi-squared with at most k degrees of
+    # freedom exceeds k + 2 sqrt(k t) + 2 t with a probability of at most exp(-t). Here t is `log_odds`, which is chosen
+    # so that any of the quantities exceeds its `by_chance` in at most one run in 1000.
     halves, log_odds = 2 * len(run.x), np.log(len(run.r_hat) * 1000)
     by_chance = np.sqrt(1 + (halves + 2 * np.sqrt(halves * log_odds) + 2 * log_odds) / run.ess)
     high = run.r_hat > np.clip(np.nan_to_num(by_chance), _MAX_R_HAT, 1.05 if len(run.r_hat) > 100 else _MAX_R_HAT)
@@ -214,10 +219,12 @@ def _ess(run: _Measurements) -> str | None:
 
 def _e_bfmi(run: _Measurements) -> str | None:
     x, energy = run.x, run.stats["energy"]
-    fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)  # With fewer draws, the 1 passes the test below.
+    # A run with under 20 draws in each chain is not checked: it gets an E-BFMI of 1, which is above the limit.
+    fractions = e_bfmi(energy) if x.shape[1] >= 20 else np.ones(1)
     if not (fractions < _MIN_E_BFMI).any():
         return None
-    # Blame the quantity that is most correlated with the energy. Dividing by the energy's sd would not change which.
+    # Blame the quantity that is most correlated with the energy. `correlation` is not divided by the number of draws or
+    # by the energy's standard deviation, because those factors are the same for every quantity.
     kept = energy[:, run.schedule.thin - 1 :: run.schedule.thin]
     correlation = np.abs(np.einsum("cd,cdq->q", kept - kept.mean(), x - x.mean((0, 1)))) / x.std((0, 1))
     return (

@@ -40,7 +40,10 @@ class RandomBlock(NamedTuple):
 
 
 def random_generator(key_data: np.ndarray, chain: int, stream: int) -> np.random.Generator:
-    """Return one of a chain's independent generators. Stream 0 disperses the start, and stream n + 1 fills block n."""
+    """Return one of a chain's independent generators.
+
+    Stream 0 gives the random offset of the chain's first point from the user's start. Stream n + 1 fills block n.
+    """
     return np.random.Generator(np.random.SFC64(np.random.SeedSequence(key_data.tolist(), spawn_key=(chain, stream))))
 
 
@@ -95,7 +98,8 @@ class Sampler:
         """Make the draws of a segment. Return the chain's new point and step size state, and the draws.
 
         Draw n reads row `n % block_length` of `block`, and writes the same row of the draws. The other rows are 0.
-        `segment` holds the fields of a `Segment`, and `fuse` is that of `Hamiltonian`.
+        `segment` holds the fields of a `Segment`. `fuse`, if given, is a decorator that makes XLA compile the kernel's
+        work between two leapfrog steps as one machine-code function.
         """
         first, num_draws, num_warmup, step_limit, probe = segment
         system, length = Hamiltonian(density, metric.factor(), fuse), self.block_length
@@ -143,7 +147,7 @@ class Schedule:
     def restart_draw(self) -> int | None:
         """The draw at which `host_driver` restarts chains that are in modes of negligible mass, or None.
 
-        It is the end of the second-to-last window.
+        It is the end of the second-to-last of `windows`.
         """
         ends = list(self.windows)
         return ends[-2] if self.dispersed and self.num_warmup >= 100 and ends else None

@@ -5,7 +5,7 @@ joins the flattened unconstrained forms of the leaves. Such a form may be smalle
 has n - 1 coordinates. By the change of variables formula, the log-density of the vector is the user's log-density plus
 the log of the Jacobian determinant of the constraints' maps.
 
-A pickled `Samples` holds a `Space`, so the names of this module and of its two classes are part of that format.
+A pickled `Samples` holds a `Space`, so renaming this module, `Space` or `Leaf` would keep old pickles from loading.
 """
 
 import dataclasses
@@ -193,7 +193,7 @@ def distinct_names(wanted: Sequence[str], reserved: Iterable[str] = ()) -> list[
     taken, first_choices = set(reserved), set(wanted)
     for first_choice in wanted:
         name = first_choice
-        # An altered name also avoids the first choices, so that it never takes the name that a later entry wants.
+        # A name with added underscores must also differ from every name in `wanted`, which a later entry may need.
         while name in taken or (name != first_choice and name in first_choices):
             name += "_"
         names.append(name)

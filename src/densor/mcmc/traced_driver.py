@@ -36,7 +36,8 @@ def run_chains(
     """
     sampler, space = schedule.sampler, schedule.sampler.space
     density = jax.jit(lambda x: target.value_and_gradient(x))
-    # Under `shard_map` a loop's carry must keep its type, so it must vary along the data's mesh axes from the start.
+    # Under `shard_map`, a value's type lists the mesh axes along which the value varies between devices, and a loop's
+    # carry must keep its type. The chains will come to vary as the key and the data do, so they are marked so at once.
     starts, indices = vary_like((starts, np.arange(num_chains, dtype=np.int32)), key_data, target.args)
 
     def evaluate(x: Array) -> Point:
@@ -128,8 +129,9 @@ def _run_chain(
         block = _call_on_host(sampler.random_block, example, key_data, index, first // length)
         point, step_state, draws = sampler.advance(density, None, point, step_state, metric, block, segment)
         if schedule.windows:
-            # Copy the draws into `history`. The block's rows before this segment hold zeros, so they get an index that
-            # is out of range, and are dropped. The zeros after this segment are overwritten by later segments.
+            # Copy the draws into `history`. `draws` has a row for each draw of the whole block of random numbers, and
+            # the rows outside this segment hold zeros. The earlier rows would erase real draws, so they get an index
+            # that is out of range, and are dropped. The later rows are copied, and later segments overwrite them.
             rows = first - first % length + np.arange(length, dtype=np.int32)
             rows = jnp.where(rows >= first, rows, len(history.x))
             history = jax.tree.map(lambda xs, x: xs.at[rows].set(x, mode="drop"), history, draws)

@@ -67,7 +67,7 @@ def _set_step_scale(ax: Axes, ts: np.ndarray) -> None:
 
 
 def _mark_end(ax: Axes, solution: Solution, label: str | None) -> None:
-    """Draw a vertical line where the solve stopped early: grey for an event, and red for a failure."""
+    """Draw a vertical line where the solve stopped early: grey if the user's event stopped it, and red if it failed."""
     if solution.status != Status.SUCCESS:
         t = float(solution.t1)
         text = f"{Status(int(solution.status)).name} at t = {t:.6g}"

@@ -1,4 +1,7 @@
-"""Pictures on a colour scale: the density and the vector field of a flow in the plane, and slices of a volume."""
+"""Pictures on a colour scale: the density and the vector field of a flow in the plane, and slices of a volume.
+
+A flow is a continuous normalising flow (`CNF`), which carries a simple density along a vector field from t = 0 to 1.
+"""
 
 import math
 import operator
@@ -86,14 +89,15 @@ def _box_of_draws(flow: CNF, condition: PyTree) -> np.ndarray:
         raise ValueError("`flow` fails on every draw, so it has no default `limits`. flow.sample says why it fails.")
     low, high = np.quantile(draws, (0.01, 0.99), axis=0)
     # The box is centred between the two quantiles. Extending 0.5 times their distance to each side would just reach
-    # them, so the factor 0.7 leaves a margin.
+    # them, so the factor 0.7 leaves a margin. `_axis_units` may first widen the narrower range to match the other.
     return (low + high)[:, None] / 2 + 0.7 * _axis_units(high - low)[:, None] * np.array([-1, 1])
 
 
 def _repeat_condition(condition: PyTree, count: int) -> PyTree:
     """Give each of `count` points a copy of the condition.
 
-    A flow would mistake a single condition whose length happens to be `count` for a batch of conditions.
+    A flow accepts either one condition or one for each point. Without the copies, it would mistake a single condition
+    whose length happens to be `count` for one condition for each point.
     """
     return jax.tree.map(lambda x: np.broadcast_to(as_array("condition", x), (count, *np.shape(x))), condition)
 

@@ -107,8 +107,8 @@ def fit(
 def _initial_carry(model: PyTree, state: PyTree, optimizer: optax.GradientTransformation, key: Array) -> Carry:
     """Check the model, and return the carry with which a new run starts.
 
-    The arrays are copied, which also drops weak types. A weak type could change in the first step, and the types in a
-    compiled loop cannot change.
+    The arrays are copied, which also drops weak types. JAX gives a weak type to an array that was made from a Python
+    number. Such a type could change in the first step, and the types in a compiled loop cannot change.
     """
     model = jax.tree.map(local_copy, numbers_as_arrays(model))
     state = jax.tree.map(local_copy, numbers_as_arrays(state, (int, float, complex)))

@@ -39,8 +39,8 @@ class Chunk(NamedTuple):
     """The batches for one compiled call.
 
     Attributes:
-        batches: The batches, stacked along axis 0 and padded to a fixed number so that nothing recompiles. Data without
-            a batch size has one batch for all the steps. None if a stream ended or failed before it gave a batch.
+        batches: The batches, stacked along axis 0 and padded to a fixed number so that nothing recompiles. Arrays with
+            no batch size give one batch for all the steps. None if a stream ended or failed before it gave a batch.
         length: The number of steps to take with these batches.
         error: The exception that a stream raised after these batches, if any. `StopIteration` means that it ran out.
     """
@@ -106,7 +106,10 @@ class Source:
         return Fingerprint("arrays", _digest(self.arrays))
 
     def seek(self, step: int, position: int, key: Array) -> None:
-        """Move to where a run with this `key` was after `step` steps. `position` is the sum of those steps' strides."""
+        """Move to where a run with this `key` was after `step` steps.
+
+        `position` is the sum of `stride` over those steps. For shuffled arrays, that is the number of rows used so far.
+        """
 
     def take(self, count: int, should_stop: Callable[[], bool]) -> Chunk:
         """Return a chunk for at most `count` steps. A stream stops reading early once `should_stop()` is true."""

@@ -57,7 +57,8 @@ def _loop(trainer: Trainer, carry: Carry, batches: PyTree, first_step: Array, st
 
     def should_continue(state: _LoopState) -> Array:
         guard = state.carry.guard
-        # Only a bad step in place spoils the carry. If that step came before this call, the host has rolled it back.
+        # The carry is unusable only if the last step was bad and updated the model in place. If this call has taken no
+        # step yet, that step belongs to an earlier call, and the host has already undone it.
         intact = guard.last_finite | (state.end == start) | (not trainer.in_place)
         return (state.end < stop) & intact & (guard.notfinite_count <= trainer.max_consecutive_errors)
 
@@ -87,8 +88,9 @@ def _compile(trainer: Trainer) -> tuple[jax.stages.Wrapped, Collector]:
 def _should_update_in_place(carry: Carry) -> bool:
     """Return whether the model is large, and the carry's arrays, scalars aside, are all finite.
 
-    A step in place compares only scalars with their old values. So an infinity that was in another array from the start
-    would look new, and make every step bad.
+    The guard normally excuses an infinity that was there before the step, since some optimizers keep one on purpose. A
+    step in place can do so only for scalars, because it overwrites the old values of larger arrays. So an infinity that
+    was in such an array from the start would look new, and make every step bad.
     """
     arrays = (np.asarray(x) for x in jax.tree.leaves(carry) if is_inexact(x) and x.ndim)
     return sum(x.size for x in carry.model.leaves) >= _IN_PLACE_PARAMETERS and all(np.isfinite(x).all() for x in arrays)

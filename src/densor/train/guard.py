@@ -170,8 +170,9 @@ def _raise_if_given_up(gave_up: Array, updates: PyTree, state: ApplyIfFiniteStat
     # Where `raise_if` cannot raise, as inside `Parallel`, it returns NaN and the program goes on with `failed` true.
     failed = jnp.isnan(raise_if(gave_up, jnp.float32(0), _give_up_error, evidence))
     # XLA drops a `raise_if` whose result is unused, and the caller may use only the updates or only the state. So both
-    # are made to depend on `failed`. Under `vmap`, `failed` is true for all members if any gave up, so `& gave_up`
-    # spares the other members. No value changes: a member that gave up already has zero updates and a count above 0.
+    # are made to depend on `failed`. Under `vmap`, `failed` is true for every member of the batch if any gave up, so
+    # `& gave_up` spares the other members. The next two lines only create that dependence, and change no value: a
+    # member that gave up already has zero updates and a count above 0.
     updates = jax.tree.map(lambda x: jnp.where(failed & gave_up, 0, x) if is_inexact(x) else x, updates)
     count = jnp.maximum(state.notfinite_count, (failed & gave_up).astype(np.int32))
     return updates, state._replace(notfinite_count=count)
@@ -244,7 +245,7 @@ def run_checks(checks: Sequence[LeafCheck], axis_name: Hashable | None = None) -
 
 
 def _quick_check(checks: Sequence[LeafCheck]) -> Array:
-    """Return true only if all the checks pass. False may be a false alarm, so the exact checks must follow.
+    """Return true only if all the checks pass. False may be a false alarm, so the exact `LeafCheck.fails` must follow.
 
     Arrays are only summed, which is several times cheaper than the exact checks. A sum is finite only if all its terms
     are. An infinity that an optimizer keeps on purpose in an array gives a false alarm, which costs only time.

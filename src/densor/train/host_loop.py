@@ -55,7 +55,8 @@ class HostLoop:
         self.max_chunk_length = 1  # This is set from the measured speed after each call.
         self.prefetched: Chunk | None = None
         self.num_skipped = int(self.run.records().skipped.sum())
-        # These two explain the latest skipped step: what was wrong with its batch, and what last failed in the loss.
+        # The next two attributes explain the latest skipped step: what was wrong with its batch, and the latest error
+        # that code inside the loss, such as an ODE solve, had reported by then.
         self.batch_problem: str | None = None
         self.loss_error: Exception | None = None
         self.sigint = threading.Event()  # `_train_and_save` replaces this with the event that Ctrl-C sets.
@@ -85,8 +86,9 @@ class HostLoop:
         try:
             self._save_at_end()
         finally:
-            # An interrupted process sends no exit notice. Either all the processes agreed to stop, so none needs one,
-            # or this is a second Ctrl-C, which must not wait for the other processes.
+            # `leave` tells the other processes that this one has ended, and waits for them. An interrupted process
+            # skips it. After a first Ctrl-C or SIGTERM, all the processes agreed in `_iterate` to stop, so none needs
+            # telling. A second Ctrl-C must not wait for the other processes.
             if not interrupted:
                 self.processes.leave(failed=False)
         if interrupted:
@@ -110,8 +112,9 @@ class HostLoop:
     def _inspect_finished_run(self) -> None:
         """Complete a run that was loaded with no steps left, by reading its first batch if that is needed.
 
-        The batch gives a stream's fingerprint, to compare with the checkpoint's. It also lets the loss be traced, which
-        shows the tree structure of the metrics. A checkpoint has the metrics by name, without that structure.
+        The batch may be needed for two things. If `data` is a function or an iterable, its fingerprint (the hash that
+        is compared with the checkpoint's) is taken from the first batch. And a checkpoint stores the metrics by name,
+        without their tree structure, which is recovered by tracing the loss on a batch.
         """
         run = self.run
         has_stored_metrics = isinstance(run.records().metrics, StoredMetrics)
@@ -300,7 +303,7 @@ def _progress_text(records: Record, num_skipped: int) -> str:
 def _batch_problem(batches: PyTree, index: int) -> str | None:
     """Return a sentence that names a leaf that is not finite in batch `index` of a chunk, or None if there is none.
 
-    An index beyond the chunk means its last batch, as it does in the device loop.
+    An index beyond `batches` means the last batch, because full-batch training stores one batch for all its steps.
     """
     for name, x in named_leaves("batch", batches):
         shards = (np.asarray(shard.data)[min(index, len(x) - 1)] for shard in x.addressable_shards)

@@ -61,7 +61,11 @@ class _Status(enum.IntEnum):
 
 
 class ProcessGroup:
-    """The processes of one run of `fit`. `is_closed` means that an exchange has ended the run, so no other follows."""
+    """The processes of one run of `fit`.
+
+    `is_closed` becomes true when `all_gather` fails, or finds that another process has left. The others then wait for
+    no further message, so `leave` sends none.
+    """
 
     def __init__(self, mesh: Mesh):
         self.mesh = mesh

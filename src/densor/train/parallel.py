@@ -1,8 +1,9 @@
 """`Parallel`, which runs one function on every device's shard of a batch, and the check that such calls do not nest.
 
-`Parallel` is `shard_map` under `jit`, made to behave like `vmap`. It turns off the check of varying axes (`check_vma`).
-With that check, a gradient with respect to a replicated value, taken inside the function, would be summed over the
-devices, which `vmap` does not do. The user would also have to mark a loop's initial carry as varying between devices.
+`Parallel` is `shard_map` under `jit`, made to behave like `vmap`. It turns off `check_vma`, the option with which
+`shard_map` tracks which values vary between devices. With that option, a gradient with respect to a replicated value,
+taken inside the function, would be summed over the devices, which `vmap` does not do. The user would also have to mark
+a loop's initial carry as varying between devices.
 
 Each `Parallel` owns a `raising.Collector`, to which the host callbacks in its compiled code report failures. So a
 failure on a device, such as that of an ODE solve, reaches only the call that caused it.
@@ -146,8 +147,8 @@ class Parallel:
         axes = tuple(None if axis is None else axis % x.ndim for x, axis in arrays)
         packed = partition(jax.tree.unflatten(structure, leaves))
         packed = Partitioned(list(map(self._on_mesh, packed.leaves, axes)), packed.static)
-        # Trace first, so that the Python code of `fn` does not run under the lock that `collecting` holds. JAX caches
-        # the trace for the call below.
+        # `collecting` holds a lock, which makes calls from several threads take turns. Trace first, so that the Python
+        # code of `fn` does not run under that lock. JAX caches the trace for the call below.
         self._compiled.trace(packed, axes)
         with self._collector.collecting() as failures:
             results = self._compiled(packed, axes)
@@ -202,7 +203,8 @@ class Parallel:
         """Put one array of the arguments on the mesh, split along `axis` or replicated."""
         if not is_traced(leaf):
             return sharding.place(leaf, self._mesh, axis)
-        if jax.typeof(leaf).sharding.mesh.explicit_axes:  # Move a tracer off the user's mesh, which its type names.
+        # If the user's mesh has explicit axes, that mesh is part of the tracer's type. Move the tracer to `self._mesh`.
+        if jax.typeof(leaf).sharding.mesh.explicit_axes:
             leaf = jax.device_put(leaf, sharding.sharding_along(self._mesh, None))
         # Under `vmap` the array behind a tracer has an extra axis, so `axis` may not be the one to split. The array is
         # therefore not split here, and the compiled function splits it.

@@ -50,7 +50,10 @@ class FitResult:
 
 
 class StoredMetrics(NamedTuple):
-    """Metrics as a checkpoint stores them, by name. They become a pytree again once the loss has been traced."""
+    """Metrics as a checkpoint stores them, by name and without their tree structure.
+
+    `RunState.with_metrics_like` makes them a pytree again, once the loss has been traced and has shown that structure.
+    """
 
     by_name: dict[str, np.ndarray]
 
@@ -63,7 +66,7 @@ class RunState(NamedTuple):
         step: The number of steps done.
         position: How far the run is in its data: a number of rows for shuffled arrays, and otherwise of batches.
         history: The records of all steps, on the host, in consecutive pieces.
-        fingerprint: The fingerprint of the data that the steps were made with, if it is known.
+        fingerprint: A hash of the data that the steps were made with, if it is known.
     """
 
     carry: Carry
@@ -83,8 +86,9 @@ class RunState(NamedTuple):
         return RunState(carry, self.step + count, self.position + count * stride, tuple(history), self.fingerprint)
 
     def with_metrics_like(self, like: Record) -> "RunState":
-        """Give the history's metrics the structure of those in `like`, in case the loss changed before a resume.
+        """Give the history's metrics the structure of those in `like`.
 
+        The two may differ if the user changed the loss function between saving a checkpoint and resuming from it.
         A metric that is new, or has a new shape, is NaN for the earlier steps. A metric that `like` lacks is dropped.
         This also turns `StoredMetrics` back into a pytree.
         """

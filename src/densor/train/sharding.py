@@ -27,8 +27,9 @@ Argument = TypeVar("Argument")
 def make_mesh(devices: Sequence[jax.Device] | int | None, axis_name: Hashable) -> Mesh:
     """Return a mesh with the devices along `axis_name`. `devices` is a sequence, a number, or None for all.
 
-    The mesh has a second axis, `DEFERRING`, of size 1. That axis tells `raise_if` to defer an error until every device
-    has finished, because a device that raised at once would leave the others waiting in a collective.
+    The mesh has a second axis, `DEFERRING`, of size 1, which serves only as a marker for `raising.raise_if`. That
+    function raises errors from compiled code. On a marked mesh it defers an error until every device has finished,
+    because a device that raised at once would leave the others waiting in a collective.
     """
     chosen = default_devices() if devices is None else as_devices(devices)
     return Mesh(np.array(chosen)[:, None], (axis_name, DEFERRING))
@@ -54,9 +55,11 @@ def internal_settings() -> Iterator[None]:
     """Suspend the user's JAX settings that would keep `fit` and `Parallel` from working.
 
     Both make a mesh of their own, so the user's mesh is unset. Moving data to the devices and results back is their
-    job, so `jax.transfer_guard` is lifted. `disable_jit` is lifted because an error could otherwise reach the wrong
-    caller: `shard_map` would compile each operation separately, every later call would reuse that code, and the
-    callbacks in it would still report to the `raising.Collector` of the first call.
+    job, so `jax.transfer_guard` is lifted.
+
+    `disable_jit` is lifted because an error could otherwise reach the wrong caller. Compiled code reports a failure to
+    the `raising.Collector` that was active when the code was compiled. Without `jit`, `shard_map` would compile each
+    operation separately, and a later call with another collector would reuse that code, and so report to the first.
     """
     with without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
         yield

@@ -89,8 +89,9 @@ def _with_params(model: PyTree, params: PyTree) -> PyTree:
 class Trainer:
     """Everything that a compiled step depends on, apart from the types of its arrays.
 
-    Compiled loops are cached by this object. With `in_place`, a step keeps its new values even if they are not
-    finite, and the caller must roll the step back.
+    This object is the cache key of the compiled loop. Normally a bad step returns the old model and states. With
+    `in_place`, which `device_loop` sets for a large model, a step returns its new values even if they are not finite,
+    so that they can overwrite the old ones in memory. The caller must then undo a bad step.
     """
 
     loss_fn: Callable[..., PyTree]
@@ -124,8 +125,9 @@ class Trainer:
             *guard.changed_leaf_checks("model", new_model, model),
         ]
         if self.in_place:
-            # Compare only scalars with their old values. Reading the other old arrays here would keep XLA from reusing
-            # their memory, and is needless, since `device_loop` updates in place only if they start finite.
+            # A check uses a leaf's old value, `before`, to excuse an infinity that was already there. Keep the old
+            # value only for scalars. Reading the larger old arrays here would keep XLA from reusing their memory. They
+            # have nothing to excuse, since `device_loop` updates in place only if they are finite when the run starts.
             checks = [check._replace(before=None) if check.value.ndim else check for check in checks]
         good, bad_leaf = guard.run_checks(checks)  # The values are equal on all devices, so this needs no collective.
         new_guard = carry.guard._replace(inner_state=new_opt_state)
@@ -169,8 +171,8 @@ class Trainer:
 def _local_state_leaf(leaf: Array) -> Array:
     """Make a random key in the state differ between devices. Other leaves are returned as they are.
 
-    The first device's key is left unchanged, because the next step gets its keys from that device's new state. So the
-    key in the state advances only as the loss advances it.
+    The first device's key is left unchanged, because `_synchronize` carries that device's new key into the next step.
+    So from step to step, a key in the state changes only if the loss itself returns a different one.
     """
     if not is_key(leaf):
         return leaf

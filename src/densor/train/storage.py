@@ -153,7 +153,10 @@ class Storage:
         return self.directory / f"{_PARTIAL_PREFIX}{uuid.uuid4().hex}"
 
     def _prune(self) -> None:
-        """Delete all but the `_NUM_KEPT` newest checkpoints, sparing any that is damaged or of another model."""
+        """Delete all but the `_NUM_KEPT` newest checkpoints, sparing any that is damaged or of another model.
+
+        The notes' entry "leaves" identifies the model, by the names, dtypes and shapes of the run's arrays.
+        """
         *older, newest = self.folders()
         leaves = json.loads((newest / _MANIFEST).read_text("utf-8"))["notes"]["leaves"]
         for folder in older[: 1 - _NUM_KEPT]:
