@@ -32,6 +32,9 @@ def select(condition: Array, then: Tree, otherwise: Tree) -> Tree:
 
 
 def while_loop(cond: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, *like: object) -> Tree:
-    """Run `lax.while_loop`, with a state that varies along every mesh axis along which `start` or `like` does."""
+    """Run `lax.while_loop`, with a state that varies along every mesh axis along which `start` or `like` does.
+
+    `like` holds the arrays that `body` reads from outside the state, since they can make the state vary too.
+    """
     start = vary_like(start, *like)
     return lax.while_loop(cond, lambda carry: vary_like(body(carry), start), start)

@@ -2,8 +2,8 @@
 
 Most functions here deal with two facts that JAX records in the type of an array (its abstract value, or "aval"). The
 first is how the array is sharded along explicit mesh axes. The second, inside `shard_map`, is the set of mesh axes
-along which the value "varies", which means that it may differ between devices. If a later JAX drops those attributes,
-arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
+along which the value "varies", which means that it may differ between devices. If a later JAX drops the attributes that
+hold these facts, arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
 
 The functions from `call_host` onwards mostly serve `raising.py`. To decide how to lower one call of `raise_if`, that
 module must inspect the whole program around the call.
@@ -188,7 +188,9 @@ def mesh_being_lowered(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
 def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     """Return whether `jax.export` is lowering the program.
 
-    If a later JAX no longer reports this, the result is False, and `jax.export` itself refuses the generated code.
+    An exported program cannot call the machine code that densor generates in this process, so the caller must then
+    lower to plain JAX operations. If a later JAX no longer reports an export, the result is False, and `jax.export`
+    itself refuses the calls of that machine code.
     """
     return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
 
@@ -301,11 +303,11 @@ def num_cores() -> int:
 def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: int) -> bool:
     """Return whether adding a collective to the program being lowered could deadlock XLA's CPU runtime.
 
-    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call takes one thread per device from a pool, and those
-    threads block once 32 calls are queued. A collective needs one more thread per device from the same pool. So a
-    Python loop that reads no results deadlocks if the pool has fewer than two threads for each of the program's
-    `devices`. The pool's size is the larger of the number of cores and the number of CPU devices. If the program
-    already has a collective, another adds no risk, and the answer is False.
+    In jax 0.10.2 and 0.11.2, though not in 0.12.2, launching a call of a compiled function takes one thread per device
+    from a pool, and those threads block once 32 calls are queued. A collective needs one more thread per device from
+    the same pool. So a Python loop that keeps queueing calls, and never waits for a result, deadlocks if the pool has
+    fewer than two threads for each of the program's `devices`. The pool's size is the larger of the number of cores and
+    the number of CPU devices. If the program already has a collective, another adds no risk, and the answer is False.
     """
     if jax.__version_info__ >= (0, 12, 2) or "cpu" not in ctx.module_context.platforms:
         return False

@@ -38,14 +38,17 @@ from densor._common.jax_compat import CALLS, CUSTOM_DERIVATIVES, is_traced
 
 # A template runs on one device, so it leaves out the primitives that only say which devices hold an array.
 _PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
-# The template's body computes these primitives itself, because that is cheaper than reading a stored result. The setup
-# also computes them, for the hoisted steps that need their results.
+# Even when they are hoisted, these primitives are computed again in every call of the bound function, because that is
+# cheaper than reading a stored result. The setup computes them only for the other hoisted steps that need their
+# results.
 _RECOMPUTED = frozenset({"broadcast_in_dim", "iota"})
 # An operation on constants is not hoisted if its result is larger than its operands and has more than this many
 # elements. Hoisting would store that result, whereas XLA may be able to fuse it into a reduction. The limit was chosen
 # by hand. It amounts to 32 MB in float64, which is little enough to store.
 _LARGEST_EXPANSION = 1 << 22
-# XLA and LLVM turn a power with one of these exponents into products or a square root, which is far cheaper.
+# XLA and LLVM turn a power with one of these exponents into products or a square root, which is far cheaper. They can
+# do so only if they see the exponent's value, so a template keeps such an exponent in its step, instead of reading it
+# from the `Constants`.
 _CHEAP_EXPONENTS = frozenset({-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0})
 
 
@@ -90,7 +93,10 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One operation of a template. Functions cannot be compared, so `key` describes everything that `run` does."""
+    """One operation of a template. Functions cannot be compared, so `key` describes everything that `run` does.
+
+    `run` takes the values of all variables so far and the values of `inputs`, and returns the values of `outputs`.
+    """
 
     key: Hashable
     inputs: tuple[int, ...]
@@ -117,7 +123,7 @@ class Template:
     arrays: tuple[tuple[int, Hashable], ...]  # the variable and the type of each of `Constants.arrays`
     scalars: tuple[tuple[np.dtype, tuple[int, ...]], ...]  # the dtype and the variables of each of `Constants.scalars`
     setup: tuple[Step, ...]  # the steps that depend on the constants alone
-    body: Block
+    body: Block  # the steps that run in every call of the function that `bind` returns
 
     def bind(self, constants: Constants) -> Callable[..., list[Array]]:
         """Run the setup on `constants`, and return the function from flat inputs to flat outputs."""
@@ -134,15 +140,17 @@ def split(jaxpr: Jaxpr, fixed: Sequence[object] = (), *, differentiable: bool = 
     `fixed` gives the values of the jaxpr's last inputs, which become constants too. NumPy arrays are copied, so
     changing one in place later does not change the constants.
 
-    By default, a function with a custom derivative is inlined and its rule is lost, so only the template's values can
-    be trusted. With `differentiable`, JAX's own functions, such as `logaddexp`, keep their rules. The derivatives are
-    then right too, unless `has_hidden_rules(jaxpr)` is true. Do not use `differentiable` if the jaxpr was traced
-    with sharded arrays: the calls that keep their rules would still name the mesh, and could not run on one device.
+    By default, a function with a custom derivative is inlined and its derivative rule is lost, so the template gives
+    the right values but may give wrong derivatives. With `differentiable`, JAX's own functions, such as `logaddexp`,
+    keep their rules. The derivatives are then right too, unless `has_hidden_rules(jaxpr)` is true. Do not use
+    `differentiable` if the jaxpr was traced with sharded arrays: the calls that keep their rules would still name the
+    mesh, and could not run on one device.
     """
     reader = _Reader(differentiable)
     unfixed = jaxpr.invars[: len(jaxpr.invars) - len(fixed)]
     given = [reader.constant(value, var.aval) for value, var in zip(fixed, jaxpr.invars[len(unfixed) :], strict=True)]
-    reader.foldable.clear()  # The `fixed` values are arguments of the jaxpr, so XLA could not have folded them.
+    # The `fixed` values are arguments of the jaxpr, so even under a plain `jit` XLA would not treat them as constants.
+    reader.foldable.clear()
     inputs = reader.variables(len(unfixed))
     steps: list[Step] = []
     outputs = reader.inline(jaxpr, [*inputs, *given], steps, nested=False)
@@ -294,7 +302,9 @@ class _Reader:
             return inputs
         if name in CALLS | CUSTOM_DERIVATIVES and not (self.keeps_rules and _has_jax_rule(eqn)):
             if name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
-                # Without a barrier, XLA would merge the recomputation with the forward pass and keep all its memory.
+                # This is the part of a `checkpoint` that recomputes the forward pass. Without a barrier, XLA would
+                # merge it with the original forward pass, and so keep the arrays that the `checkpoint` is meant to
+                # free.
                 barrier = Step("barrier", inputs, self.variables(len(inputs)), _run_barrier)
                 steps.append(barrier)
                 inputs = barrier.outputs

@@ -72,8 +72,8 @@ def deferred_termination(stop: threading.Event, is_saving: Callable[[], bool]) -
     """Make SIGTERM set `stop` at once, and end the process only when the `with` block is left.
 
     If the block is still running `_GRACE_SECONDS` after the signal, for example because it waits for data, a
-    `KeyboardInterrupt` is raised in it, though never while `is_saving()` is true. Outside the main thread, or if the
-    program has its own handler of SIGTERM, this context does nothing.
+    `KeyboardInterrupt` is raised in it, though never while `is_saving()` says that it is writing a checkpoint. Outside
+    the main thread, or if the program has its own handler of SIGTERM, this context does nothing.
     """
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield

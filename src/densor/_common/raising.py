@@ -50,12 +50,13 @@ DEFERRING = "densor_deferring"  # The name of a mesh axis of size 1, which marks
 def raise_if(
     failed: Array, results: Tree, error: Callable[..., Exception], evidence: object, *context: Hashable
 ) -> Tree:
-    """Raise `error(evidence, *context)` if `failed` is true, in any member of any `vmap`.
+    """Raise `error(evidence, *context)` if `failed` is true. Under `vmap`, raise if it is true anywhere in the batch.
 
     `evidence` is a pytree of the arrays that the error message needs. The function `error` gets them as NumPy arrays,
-    with a leading axis for each `vmap`. `context` holds static values. The return value is `results`, made to depend
-    on the check. The caller must use it, or XLA would remove the check as dead code. If the check fails where raising
-    is not safe (see the top of this file), the floating-point leaves of the return value are NaN instead.
+    with a leading axis for each `vmap`. `context` holds static values. `results` is a pytree of the arrays that the
+    caller has computed, and is returned in a form that depends on the check. The caller must use that return value, or
+    XLA would remove the check as dead code. If the check fails where raising is not safe (see the top of this file),
+    the floating-point leaves of the return value are NaN instead.
     """
     return _checked(True, failed, results, error, evidence, context)
 
@@ -101,7 +102,7 @@ class Collector:
     """A mailbox for the failures of one compiled function whose mesh has the axis `DEFERRING`.
 
     Make every call of that function inside `collecting`. The first call then lowers the function while this collector
-    is current, which binds its callbacks to this collector and to no other.
+    is current, so the host callbacks of the function's checks report to this collector and to no other.
 
     Args:
         keep: Which failure to keep if one check fails several times in a call. The first is often the cause of the
@@ -261,7 +262,11 @@ def _raise_together(mesh: AbstractMesh, check: _Check, failed: Array, leaves: Se
 
 
 def _raise(check: _Check, mesh: AbstractMesh, manual: tuple, first: np.ndarray, *leaves: np.ndarray) -> None:
-    """Raise the check's error on the host. `first` is the number of the first device that failed."""
+    """Raise the check's error on the host.
+
+    `first` is the number of the first device that failed. `manual` names the mesh axes of size over 1 that an enclosing
+    `shard_map` maps over.
+    """
     error = check.explain(leaves)
     if manual:
         position = dict(zip(mesh.axis_names, np.unravel_index(first, mesh.axis_sizes), strict=True))

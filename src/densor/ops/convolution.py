@@ -18,22 +18,22 @@ from numpy.typing import ArrayLike
 from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_real_array, float_dtype
 
-# Both kernels convolve along the middle axis of `a` (see `as_lines`). This one sums over every position `p` of that
-# axis, so its filter must have exactly 2 X - 1 taps, one for each value of `x - p`.
+# Both kernels convolve along the middle axis of `a` (see `as_lines`). `_over_axis` sums over every position `p` of that
+# axis, whose length is X. So its filter `k` must have exactly 2 X - 1 taps, one for each value of `x - p`.
 _over_axis = define("""
 def over_axis(float(U, X, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) + k(X - 1 + x - p)
 }""")
 
-# This kernel sums over the taps `t` only. The caller must pad the axis at both ends by the filter's radius.
+# `_over_taps` sums over the taps `t` only. The caller must pad the axis at both ends by the filter's radius.
 _over_taps = define("""
 def over_taps(float(U, P, W) a, float(T) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, x + t, w) + k(T - 1 - t)
 }""")
 
-# The compiler turns `_over_axis` into a matrix product, whose terms are roughly this many times cheaper than those of
-# `_over_taps`. The factor is an estimate. It decides only which kernel runs, and both give the same result up to
-# rounding.
+# The compiler turns `_over_axis` into a matrix product of the exponentials of `a` and `k`. One term of that product is
+# roughly this many times cheaper than one term of the sum in `_over_taps`. The factor is an estimate. It decides only
+# which kernel runs, and both give the same result up to rounding.
 _MATRIX_PRODUCT_SPEEDUP = 4
 
 

@@ -1,8 +1,8 @@
 """Compiling LLVM functions for the CPU, and registering them with XLA as a custom call.
 
 A custom call runs a list of *stages*, one after another. A stage is a parallel loop: a function that is called once for
-each *task* number, on any of XLA's threads and in any order. XLA calls a module's *handler* (see `ffi.py`), which runs
-the stages.
+each *task* number, on any of XLA's threads and in any order. One LLVM module holds the functions of a call's stages and
+its *handler* (see `ffi.py`), the function that XLA calls to run them.
 
 Compiled code is never freed, because a compiled JAX function may call it at any later time. Equal modules are compiled
 only once.
@@ -65,8 +65,9 @@ def module_text(stages: Sequence[Stage], cpu: Target) -> str:
     """Return the LLVM module that runs `stages`, in which no stack frame is over `MAX_FRAME_BYTES`.
 
     Large arrays are in the workspace (see `PARAMETERS`) already, so only LLVM's register spills can exceed the limit.
-    If a stage has so many values that spilling them all would exceed it, the module is compiled and its frames are
-    measured. In the unusual case that a frame is too large, the stages spill to the workspace instead.
+    If a stage computes so many intermediate values that spilling them all to the stack would exceed the limit, the
+    module is compiled and its frames are measured. In the unusual case that a frame is too large, the stages spill to
+    the workspace instead.
     """
     declarations = {name: text for stage in stages for name, text in stage.builder.declarations.items()}
 
@@ -79,8 +80,8 @@ def module_text(stages: Sequence[Stage], cpu: Target) -> str:
     text = module(spills=False)
     if all(stage.builder.frame_bytes_bound <= MAX_FRAME_BYTES for stage in stages):
         return text
-    # A huge module spills without being measured, which saves compiling it twice. Spilling turns off optimisation, but
-    # such a module would not be optimised in any case.
+    # A huge module spills to the workspace without being measured, which saves compiling it twice. Spilling there turns
+    # off optimisation, but a huge module would not be optimised in any case.
     must_spill = target.is_unoptimised(text) or _frame_bytes(text, cpu) > MAX_FRAME_BYTES
     return module(spills=True) if must_spill else text
 

@@ -13,7 +13,8 @@ from densor.llvm.builder import ARRAY_ALIGNMENT
 from densor.llvm.target import Target
 
 API_VERSION = (0, 3)  # the major and minor version that a handler reports to XLA
-METADATA_EXTENSION = 1  # the type of extension by which XLA asks a handler for that version
+# An *extension* is an optional struct that XLA attaches to a call. One of this type asks the handler for that version.
+METADATA_EXTENSION = 1
 RESOURCE_EXHAUSTED = 8  # the error code that a handler returns if it cannot allocate memory
 # The offsets in bytes of fields on a 64-bit machine, by struct and field.
 OFFSETS = {

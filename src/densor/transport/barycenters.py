@@ -36,11 +36,12 @@ from densor.transport.iteration import Control, Limits, marginal_error, over_rel
 from densor.transport.measures import Grid, check_masses, is_valid, normalised, support_of
 from densor.transport.result import describe_solve
 
-# `over_relax` limits each overshoot so that a dual objective rises, but takes no account of the changes in `d`. With a
-# high over-relaxation factor omega, the error can oscillate for ever, as it does for sparse images. Omega therefore has
-# a ceiling. Whenever the error rises to over `_OSCILLATION_RATIO` times the best error so far, the ceiling's excess
-# over 1 is multiplied by `_CEILING_DECAY`. Both values were chosen by hand. A faster decay ends an oscillation sooner,
-# but gives up more of the speed of over-relaxation.
+# Over-relaxation multiplies each change of a potential by a factor omega between 1 and 2. `over_relax` limits the
+# overshoot so that the dual objective rises for a fixed `d`, but takes no account of the changes in `d`. With a high
+# omega, the error can oscillate for ever, as it does for sparse images. Omega therefore has a ceiling. Whenever the
+# error rises to over `_OSCILLATION_RATIO` times the best error so far, the ceiling's excess over 1 is multiplied by
+# `_CEILING_DECAY`. Both values were chosen by hand. A faster decay ends an oscillation sooner, but gives up more of the
+# speed of over-relaxation.
 _OSCILLATION_RATIO, _CEILING_DECAY = 1.2, 0.99
 
 
@@ -73,7 +74,7 @@ class _Problem(NamedTuple):
 class _State(NamedTuple):
     f: Array  # The potentials on the grids, stacked along a leading axis.
     g: Array  # The potentials on the barycentre, one for each grid.
-    best_f: Array  # The plain Sinkhorn update of `f`, for the next step.
+    best_f: Array  # The update of `f` before over-relaxation, which the next step uses.
     log_d: Array  # The log of the debiasing factor.
     log_density: Array  # The log of the barycentre.
     omega_ceiling: Array
@@ -137,7 +138,8 @@ def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) ->
     problem = _Problem(lattice, safe_log(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
     stacked_zeros, zeros = jnp.zeros_like(densities), jnp.zeros_like(pooled)
     ceiling = jnp.full_like(epsilon, iteration.MAX_OMEGA)
-    # The first epsilon of the annealing is the mean squared distance between two points drawn from `pooled`.
+    # The first epsilon of the annealing is the mean squared distance between two points drawn from `pooled`, the mean
+    # of the densities. That distance is twice the variance.
     control = iteration.initial_control(limits, 2 * variance, epsilon)
     return problem, _State(stacked_zeros, stacked_zeros, stacked_zeros, zeros, zeros, ceiling, control), failures
 
@@ -158,8 +160,9 @@ def _step(problem: _Problem, state: _State) -> _State:
     best_g = epsilon * (log_mean[None] - log_columns)
     g = over_relax(state.g, best_g, control.omega, epsilon)
     log_density = state.log_d + log_mean
-    # `d` must solve `d * K(d) = barycentre`, where K multiplies by the matrix `exp(-|x - y|^2 / epsilon)`. As in a
-    # symmetric Sinkhorn step, the new `d` is the geometric mean of the old `d` and `barycentre / K(d)`.
+    # The plan from the barycentre to itself has the marginal `d * K(d)`, where K multiplies by the matrix
+    # `exp(-|x - y|^2 / epsilon)`. So `d` must solve `d * K(d) = barycentre`. As in a symmetric Sinkhorn step, the new
+    # `d` is the geometric mean of the old `d` and `barycentre / K(d)`.
     log_blurred_d = apply_log_kernel(state.log_d)
     log_d = state.log_d + (log_mean - log_blurred_d) / 2
     best_f = -epsilon * apply_log_kernel(state.log_d[None] + g / epsilon)

@@ -57,8 +57,8 @@ def dual_value(problem: Problem, solution: Solution) -> Array:
 def row_means(problem: Problem, g: Array) -> LinearMap:
     """Return the linear map that averages values on `b` over each row of the plan.
 
-    The tangent of a logsumexp is a mean weighted by the softmax of its terms, and here that softmax is a row of the
-    plan, scaled to sum to 1.
+    The plan has a row for each point of the measure `a`, and a column for each point of `b`. The tangent of a logsumexp
+    is a mean weighted by the softmax of its terms, and here that softmax is a row of the plan, scaled to sum to 1.
     """
     return jax.linearize(problem.apply_log_kernel, problem.logits(g))[1]
 
@@ -67,8 +67,10 @@ def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials
     """Differentiate the fixed point of the two c-transforms.
 
     Let `p` and `q` be the tangents of the c-transforms with the potentials held fixed. Let `rows` and `columns` average
-    over each row and each column of the plan. The potentials' tangents satisfy `df = p - damping * rows(dg)` and
-    `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`.
+    over each row and each column of the plan. `damping` is 1 if the problem is balanced (`rho` is None), and otherwise
+    `rho / (rho + epsilon)`. The potentials' tangents satisfy `df = p - damping * rows(dg)` and
+    `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`. Its operator is self-adjoint in the
+    inner product that is weighted by `marginal`, the plan's column sums scaled to add up to 1.
     """
     problem, solution = primals
     problem_tangent, _ = tangents
@@ -79,7 +81,8 @@ def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials
 
     def schur_complement(dg: Array) -> Array:
         product = dg - damping**2 * columns(rows(dg))
-        # In a balanced problem the constant vector has eigenvalue 0. The extra term changes that eigenvalue to 1.
+        # Averaging leaves a constant vector unchanged, so in a balanced problem that vector has eigenvalue 0. Adding
+        # the weighted mean of `dg` changes that eigenvalue to 1, and leaves the others as they are.
         return product + jnp.sum(marginal * dg) if problem.rho is None else product
 
     dg = _solve_self_adjoint(schur_complement, q - damping * columns(p), marginal, solution.control.limits)
@@ -101,8 +104,11 @@ def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Arr
         return varied.marginal_terms(f, g) - epsilon * (mass - 1 if rho is None else mass)
 
     tangent = _tangent(dual_objective, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
-    # The derivative with respect to the weights is written by hand. This form needs no sum over the pairs of points. It
-    # is also right at a weight of 0, where automatic differentiation would go through the log of the weight.
+    # The derivative with respect to the weights is written by hand. For one point it is the `m(f)` of `dual.py`, minus
+    # epsilon times the ratio of the plan's marginal to the weight. In a balanced problem that ratio is 1 everywhere and
+    # the weights always sum to 1, so the second part adds up to 0 and is left out. This form needs no sum over the
+    # pairs of points. It is also right at a weight of 0, where automatic differentiation would go through the log of
+    # the weight.
     for oriented, potential, d_weights in ((problem, f, change.a.weights), (problem.transposed, g, change.b.weights)):
         if not isinstance(d_weights, SymbolicZero):
             entropic = 0 if problem.rho is None else problem.epsilon * oriented.marginal_ratio(potential)

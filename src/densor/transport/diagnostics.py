@@ -71,7 +71,8 @@ def any_failure(failures: Failures) -> Array:
 def report(name: str, results: Results, failures: Failures, solves: dict[str, Control]) -> Results:
     """Warn if any of the `failures` happened or any of the `solves` did not converge, and return `results` unchanged.
 
-    `name` is the public function that the user called. `solves` maps the name of each solve to its final control.
+    `name` is the public function that the user called. `solves` maps the name of each solve to its final
+    `iteration.Control`, which says how the solve ended.
     """
     evidence = lax.stop_gradient((failures, solves))
     return warn_if(_has_failed(*evidence), results, _make_warning, evidence, name)

@@ -1,10 +1,11 @@
 """The Sinkhorn divergence, computed so that it stays accurate as the two measures approach each other.
 
 The divergence is the cost from `a` to `b`, minus half the cost from each measure to itself (Feydy et al.,
-"Interpolating between optimal transport and MMD", 2019). An unbalanced divergence also has the term
-`epsilon / 2 * (mass(a) - mass(b))^2` of Séjourné et al., "Sinkhorn divergences for unbalanced optimal transport"
-(2019). Each unbalanced cost contains `epsilon` times the product of its two masses. The extra term cancels those three
-products exactly, so the divergence is computed without the term and without the products.
+"Interpolating between optimal transport and MMD", 2019). An unbalanced divergence, which is one with a `rho`, also has
+the term `epsilon / 2 * (mass(a) - mass(b))^2` of Séjourné et al., "Sinkhorn divergences for unbalanced optimal
+transport" (2019). Each unbalanced cost contains `epsilon` times the product of its two masses. In the divergence, those
+three products add up to exactly minus the extra term, so the divergence is computed without the term and without the
+products.
 
 For close measures, the divergence is far smaller than the error that `tol` allows in each cost. To detect that case,
 the two *symmetric* problems, from `a` to `a` and from `b` to `b`, are solved first. Each has a single potential (see
@@ -15,8 +16,8 @@ the divergence, since the true potentials maximise the dual objective. If the bo
 the measures count as *close*, and two things change.
 
 - The solve from `a` to `b` starts at `p` and `q`, and at the final epsilon, without the annealing of `iteration.py`.
-  Its error is then proportional to the difference between the measures, even in the components that the iteration
-  reduces slowly.
+  The error of its potentials is then proportional to the difference between the measures from the start. That holds
+  even for the components of the error that the iteration reduces only slowly.
 - All three solves aim at a marginal error (the L1 error of the plan's marginals) that shrinks with the square root of
   the bound. The error of a cost is of second order in the marginal error, so the divergence and its gradient keep their
   relative accuracy.
@@ -40,8 +41,8 @@ _NAMES = _NAME_AB, _NAME_AA, _NAME_BB = "divergence (a to b)", "divergence (a to
 
 # Let `r` be the lower bound on the divergence, divided by epsilon and by the mean mass of the two symmetric plans.
 # Measures count as close if `r` is under this value. The marginal error at `p` and `q` is about `sqrt(r)`, and the
-# target error is `tol * sqrt(r / _CLOSE_FRACTION)`. At the default `tol`, the solve from `a` to `b` must therefore
-# divide its initial error by about 100.
+# target error is `tol * sqrt(r / _CLOSE_FRACTION)`. The solve from `a` to `b` must therefore divide its initial error
+# by about `sqrt(_CLOSE_FRACTION) / tol` whatever `r` is, which is 100 at the default `tol`.
 _CLOSE_FRACTION = 1e-2
 
 
@@ -151,18 +152,20 @@ def _divergence_of(problem: Problem, solutions: tuple[Solution, Solution, Soluti
 def _lower_bound(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
     """Return a lower bound on the divergence, which equals the divergence if `f` and `g` are optimal.
 
-    `f` must be `problem.c_transform(g)`. `p` and `q` are the potentials of the two symmetric problems.
+    `f` must be `problem.c_transform(g)`, the best `f` for this `g`. `p` and `q` are the potentials of the two symmetric
+    problems.
     """
     # Only rounding, or a solve that has not converged, can make the difference negative.
     centred = jnp.maximum(_dual_difference(problem, f, g, p, q), 0)
-    # Balanced measures were centred separately, so the cost of the gap between their centres is added back.
+    # In a balanced problem, `dual.py` moved each measure's own centre of mass to the origin. That lowered the cost by
+    # the squared distance between the two centres, which is added back here. Unbalanced measures share one centre.
     return centred + jnp.sum((problem.a.centre - problem.b.centre) ** 2)
 
 
 def _dual_difference(problem: Problem, f: Array, g: Array, p: Array, q: Array) -> Array:
     """Return the dual objective at `f` and `g`, minus the mean of the symmetric dual objectives at `p` and at `q`.
 
-    `f` must be the c-transform of `g`. The potentials are subtracted point by point, which avoids the cancellation of
+    `f` must be `problem.c_transform(g)`. The potentials are subtracted point by point, which avoids the cancellation of
     large sums.
     """
     if problem.rho is None:

@@ -87,7 +87,7 @@ class Problem(NamedTuple):
 
     @property
     def damping(self) -> Array | float:
-        """The factor that multiplies the soft c-transform in each Sinkhorn update. It is 1 if balanced."""
+        """The factor by which `c_transform` shrinks its result in an unbalanced problem. It is 1 if balanced."""
         return 1.0 if self.rho is None else self.rho / (self.rho + self.epsilon)
 
     def apply_log_kernel(self, h: Array) -> Array:
@@ -102,7 +102,11 @@ class Problem(NamedTuple):
         return self.b.log_weights + g / self.epsilon
 
     def c_transform(self, g: Array) -> Array:
-        """Return the `f` that maximises the dual objective for this `g`. It is the damped soft c-transform of `g`."""
+        """Return the `f` that maximises the dual objective for this `g`.
+
+        At each point x, it is `damping` times a soft minimum of `|x - y|^2 - g(y)` over the points y of `b`. That soft
+        minimum is known as the soft c-transform of `g`, where c stands for the cost `|x - y|^2`.
+        """
         return -self.damping * self.epsilon * self.apply_log_kernel(self.logits(g))
 
     def log_row_sums(self, f: Array, g: Array) -> Array:
@@ -127,7 +131,8 @@ class Problem(NamedTuple):
 
     def _log_marginal_ratio(self, f: Array) -> Array:
         assert self.rho is not None
-        # The ratio is unbounded where the weight is 0. It is capped there, since an overflow would give 0 * inf.
+        # The ratio `exp(-f / rho)` is unbounded where the weight is 0. It is capped there, since an overflow would make
+        # its product with the weight `0 * inf`, which is NaN.
         ceiling = math.log(jnp.finfo(f.dtype).max) / 2
         return jnp.where(self.a.weights == 0, jnp.minimum(-f / self.rho, ceiling), -f / self.rho)
 
@@ -224,9 +229,11 @@ def _make_side(measure: Measure, centre: Array, weights: Array, epsilon: Array) 
 def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Points:
     """Clip the coordinates of each point of weight 0, so that its potential is finite and it adds 0 to sums, not NaN.
 
-    A coordinate that is NaN counts as infinite. In float32, coordinates are clipped at 5e7 times `sqrt(epsilon)`. That
-    far out, neighbouring floats are more than `sqrt(epsilon)` apart, so no useful position is clipped. Second
-    derivatives need the fourth power of a distance in units of `sqrt(epsilon)`, and that of 5e7 is still finite.
+    A coordinate that is NaN counts as infinite. Coordinates are clipped at `sqrt(epsilon)` times the fifth root of the
+    largest float, a root that is 5e7 in float32. That far out, neighbouring floats are more than `sqrt(epsilon)` apart,
+    so no useful position is clipped. Second derivatives need the fourth power of a distance in units of
+    `sqrt(epsilon)`, and the fourth power of a fifth root is still finite. For a huge epsilon, the limit is lowered so
+    that its square stays finite too.
     """
     largest = float(jnp.finfo(epsilon.dtype).max)
     limit = jnp.minimum(largest**0.2 * jnp.sqrt(lax.stop_gradient(epsilon)), largest**0.4)
@@ -237,8 +244,9 @@ def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Poin
 def _is_lost_in_rounding(problem: Problem) -> Array:
     """Return whether the cost's rounding error may be over 1% of the squared width of the measures.
 
-    A potential is epsilon times a logarithm, so its error is epsilon times that of the logarithm. The logarithm is
-    assumed to have an error of ten times the machine precision.
+    The width is the longest side of either measure's bounding box. A potential is epsilon times a logarithm, so its
+    error is epsilon times that of the logarithm. The logarithm is assumed to have an error of ten times the machine
+    precision.
     """
     width = jnp.maximum(*(side.support.width(side.weights) for side in (problem.a, problem.b)))
     rounding = 10 * float(jnp.finfo(width.dtype).eps) * problem.epsilon

@@ -19,13 +19,15 @@ from jax import Array, lax
 from densor.frontends.text.kernel import define
 from densor.ops.convolution import as_lines
 
+# This applies the Gibbs kernel to `exp(h)`, and returns the log. The points must be divided by `sqrt(epsilon)` first.
 _between_points = define("""
 def between_points(float(N, C) x, float(M, C) y, float(M) h) -> (out) {
     d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c))
     out(i) logsumexp=! h(j) - d(i, j)
 }""")
 
-# These three compute the same in two steps, through a stored matrix `d` or its transpose.
+# These three split `_between_points` into two steps. `distances` computes the matrix `d` once, and the other two read
+# it or its transpose. Their factor `s` rescales `d` for another epsilon than the one that it was computed with.
 _STORED = """
 def distances(float(N, C) x, float(M, C) y) -> (d) { d(i, j) +=! (x(i, c) - y(j, c)) * (x(i, c) - y(j, c)) }
 def along_rows(float(N, M) d, float(M) h, float s) -> (out) { out(i) logsumexp=! h(j) - s * d(i, j) }
@@ -38,23 +40,24 @@ _distances, _along_rows, _along_columns = (
 # recomputing a distance takes about as long as loading it.
 _MIN_STORED_DIMENSIONS, _MAX_CLOUD_COPIES = 16, 4
 
-# The next two functions apply the factor of one axis to `a`, in which `as_lines` has put that axis in the middle. This
-# one reads the exponents `-(x - y)^2 / epsilon` from a precomputed table `k`.
+# The next two functions apply the Gibbs kernel's factor for one axis of a lattice. `a` holds the logs of the values,
+# reshaped by `as_lines` so that this axis is in the middle. `_along_axis` reads the exponents `-(x - y)^2 / epsilon`
+# from a precomputed table `k`.
 _along_axis = define("""
 def along_axis(float(U, P, W) a, float(X, P) k) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) + k(x, p)
 }""")
 
-# This one computes the exponents from the coordinates and `s = 1 / epsilon`, for an axis whose table would be too
-# large.
+# `_along_long_axis` computes those exponents from the coordinates and `s = 1 / epsilon`, for an axis whose table would
+# be too large.
 _along_long_axis = define("""
 def along_long_axis(float(U, P, W) a, float(X) target, float(P) source, float s) -> (out) {
     out(u, x, w) logsumexp=! a(u, p, w) - s * (d * d) where d = target(x) - source(p)
 }""")
 
 # An axis gets a table if the table has at most `_SMALL_TABLE_SIZE` entries, or is no larger than `_MAX_GRID_COPIES`
-# copies of the array `h`. Both limits were chosen by hand. Their only purpose is to keep the memory linear in the size
-# of the grid.
+# copies of the array that the Gibbs kernel is applied to. Both limits were chosen by hand. Their only purpose is to
+# keep the memory linear in the size of the grid.
 _SMALL_TABLE_SIZE, _MAX_GRID_COPIES = 2**18, 4
 
 
@@ -92,7 +95,7 @@ class Points(NamedTuple):
 
 
 class StoredDistances(NamedTuple):
-    """The squared distances between two clouds, in units of `epsilon`.
+    """The squared distances between two clouds, divided by the field `epsilon`.
 
     The matrix is in `rows` if it has a row for each point of the first cloud, and otherwise in `columns`. So it can be
     transposed without being copied.

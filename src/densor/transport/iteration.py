@@ -5,8 +5,9 @@ An algorithm supplies a pure `step` function and a state that holds a `Control`.
 - Annealing, also called epsilon-scaling. Sinkhorn's algorithm is slow at a small epsilon, so epsilon starts large and
   is about halved in each iteration until it reaches the user's value. The potentials (the unknowns of the dual problem
   in `dual.py`) carry over from each epsilon to the next.
-- Over-relaxation. The change that a plain Sinkhorn update would make is multiplied by a factor `omega` between 1 and 2,
-  as in successive over-relaxation for linear systems. `omega` is tuned from the observed rate of convergence, and
+- Over-relaxation. A *plain* Sinkhorn update sets one potential to the value that maximises the dual objective, given
+  the other. The change that such an update would make is multiplied by a factor `omega` between 1 and 2, as in
+  successive over-relaxation for linear systems. `omega` is tuned from the observed rate of convergence, and
   `over_relax` limits each overshoot so that the dual objective still rises. Neither annealing nor over-relaxation
   changes the fixed point.
 - Stopping. The error is the L1 error of the plan's marginals. The *resolution* is an estimate of the smallest error
@@ -55,7 +56,8 @@ _BAR_DELAY_SECONDS = 2.0
 # Iterations are counted in int32, so `max_iterations` is capped at this.
 _ITERATION_CAP = 2**30
 
-# See `marginal_error`. The exponent is capped at 30 so that a point of weight 0 adds 0 to the error, and not 0 * inf.
+# This computes the two results of `marginal_error` below, with `s = 1 / scale`. The argument of `expm1` is capped at 30
+# so that it cannot overflow. A point of weight 0 then adds 0 to the error, and not `0 * inf`.
 _marginal_error = define("""
 def marginal_error(float(N) w, float(N) f, float(N) best, float s) -> (error, size) {
     error +=! w(i) * abs(expm1(min((f(i) - best(i)) * s, 30)))
@@ -175,14 +177,14 @@ def initial_control(limits: Limits, first_epsilon: Array, epsilon: Array) -> Con
 
 
 def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) -> tuple[Array, Array]:
-    """Return the L1 error of one marginal of the plan, and the weighted mean size of the exponents `best / scale`.
+    """Return the L1 error of one marginal of the plan, and the weighted mean of `abs(best / scale)`.
 
     `best` is the plain Sinkhorn update of `potential`, and `weights` is the marginal that is wanted. The plan's actual
     marginal is `weights * exp((potential - best) / scale)`, so the error needs no further sum over the pairs of points.
     `scale` is epsilon, times `Problem.damping` if the problem is unbalanced.
 
-    The rounding error of an exponent is proportional to its size, and becomes a relative error in the marginal.
-    `Control.updated` therefore estimates the resolution from the second result.
+    The rounding error of `best / scale` is proportional to its absolute value, and the `exp` above turns it into a
+    relative error in the marginal. `Control.updated` therefore estimates the resolution from the second result.
     """
     return _marginal_error(weights.ravel(), potential.ravel(), best.ravel(), 1 / scale)
 
@@ -277,7 +279,8 @@ def _run_in_chunks(step: Step[Problem, State], problem: Problem, state: State, n
             state, running = _advance_in_place(step, problem, state, min(done + chunk_size, _ITERATION_CAP))
             done_before, done = done, int(state.control.iteration)
             now = time.perf_counter()
-            # The growth is capped, because the time of a short chunk is a poor guide to that of a long one.
+            # A chunk is at most 32 times as long as the last, because the time of a short chunk is a poor guide to that
+            # of a long one.
             chunk_size = math.ceil(chunk_size * min(_CHUNK_SECONDS / max(now - chunk_start, 1e-6), 32))
             if bar is None and (show or now - solve_start > _BAR_DELAY_SECONDS):
                 total = int(state.control.limits.max_iterations)

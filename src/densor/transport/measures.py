@@ -172,12 +172,14 @@ def _in_normal_range(masses: Array) -> Array:
     mantissas = (bits & ((1 << info.nmant) - 1)).astype(masses.dtype)
     recovered = jnp.where(bits < 0, -mantissas, mantissas) * 2.0 ** (info.minexp - info.nmant + shift)
     is_subnormal = are_small & (jnp.abs(constant) < float(info.tiny))
-    # The second term is cut off from differentiation, so the derivative is `factor` for subnormal masses too.
+    # For a subnormal mass, the `where` replaces the product `masses * factor` by `recovered`. That correction is
+    # computed from `constant`, which has no derivative, so the derivative of the result is `factor` for subnormal
+    # masses too.
     return masses * factor + jnp.where(is_subnormal, recovered - constant * factor, 0)
 
 
 def is_valid(measure: Measure, fractions: Array) -> Array:
-    """Test a measure's values as `check` does, but in a way that works under `jit`, and return whether they pass.
+    """Return whether a measure's values pass the tests of its `check` method. Unlike `check`, this works under `jit`.
 
     `fractions` are the measure's `normalised` masses.
     """

@@ -59,9 +59,10 @@ def cost_without_mass_term(problem: Problem, solution: Solution) -> Array:
     """Return the differentiable cost, but leave out the term `epsilon * mass(a) * mass(b)` if it is unbalanced."""
     if problem.rho is not None:
         return dual_value(problem, solution)
-    # A balanced problem was solved with each measure about its own centre, so the cost of the gap between the centres
-    # is added back. `mean_gap` is 0 apart from rounding. It is there for its derivative, because the centres themselves
-    # are cut off from differentiation.
+    # A balanced problem was solved with each measure's own centre moved to the origin. That removed
+    # `|gap|^2 + 2 gap . (x - y)` from the cost of each pair of centred points x and y, so the mean of that amount is
+    # added back. `mean_gap`, the mean of `x - y`, is 0 apart from rounding. It is there for its derivative, because the
+    # centres themselves are cut off from differentiation.
     a, b = problem.a, problem.b
     gap = a.centre - b.centre
     mean_gap = a.support.mean(a.weights) - b.support.mean(b.weights)

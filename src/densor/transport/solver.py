@@ -75,7 +75,7 @@ class State(NamedTuple):
     f: Array
     g: Array | None  # None under `symmetric_step`, where `g` is `f`.
     best_f: Array  # The c-transform of `g`. It gives both this step's marginal error and the next step's update.
-    sides_are_equal: Array
+    sides_are_equal: Array  # Whether the two measures are equal after centring (see `are_equal`).
     control: Control
 
 
@@ -109,7 +109,8 @@ def step(problem: Problem, state: State) -> State:
     problem = problem._replace(epsilon=control.annealed(problem.epsilon))
     scale = problem.epsilon * problem.damping
     # Equal measures take the symmetric update, which converges much faster for them. It also means that the three
-    # solves of `divergence` take the same steps, so that the divergence between equal measures is exactly 0.
+    # solves of `divergence` (`a` to `b`, `a` to `a` and `b` to `b`) take the same steps, so that the divergence between
+    # equal measures is exactly 0.
     f = jnp.where(equal, _symmetric_update(problem, state), over_relax(f, best_f, control.omega, scale))
     if problem.rho is not None:
         shift = jnp.where(equal, 0, _optimal_translation(problem, f, g))
@@ -163,7 +164,7 @@ def _optimal_translation(problem: Problem, f: Array, g: Array) -> Array:
 
 
 def _error_on_a(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
-    """Return the L1 error of the plan's marginal on `a`, and the size of the exponents (see `marginal_error`).
+    """Return the L1 error of the plan's marginal on `a`, and the second result of `iteration.marginal_error`.
 
     At the solution, that marginal is `a` if the problem is balanced, and `a * exp(-f / rho)` otherwise. The error is
     measured against this wanted marginal, and is relative to its mass.
@@ -179,8 +180,9 @@ def solution_of(problem: Problem, state: State) -> Solution:
     f = state.best_f
     g = state.f if state.g is None else state.g
     if f.shape == g.shape:
-        # Equal measures must get equal potentials, so both are replaced by a weighted mean of `f` and `g`. With these
-        # weights, the replacement leaves `value` below unchanged to first order in `g - f`.
+        # Equal measures must get equal potentials, so both are replaced by a weighted mean of `f` and `g`. With the
+        # weights 1 for `f` and `damping` for `g`, the replacement leaves `value` below unchanged to first order in
+        # `g - f`.
         mean = f + problem.damping / (1 + problem.damping) * (g - f)
         f, g = jnp.where(state.sides_are_equal, mean, f), jnp.where(state.sides_are_equal, mean, g)
     value = problem.marginal_terms(f, g)

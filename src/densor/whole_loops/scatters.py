@@ -1,4 +1,4 @@
-"""Scatters as loops, since XLA's whole-function emitter has no scatter."""
+"""Rewriting scatters as loops, because XLA cannot compile a scatter as part of one native function."""
 
 from typing import Any
 
@@ -13,10 +13,17 @@ from densor.whole_loops.limits import equations
 
 
 def _scatter_by_loop(operand: Array, indices: Array, updates: Array, *, adds: bool, **layout: Any) -> Array:
+    """Scatter `updates` into `operand`, one element at a time. They are added if `adds` is true, and else overwrite.
+
+    `layout` holds the parameters `dimension_numbers` and `mode` of the original scatter.
+    """
+
     def scatter(values: Array) -> Array:
         return jax.lax.scatter_add(jnp.zeros(operand.shape, np.float32), indices, values, **layout)
 
-    # The transpose of a scatter tells each update its place. Place 0 is for those that are dropped.
+    # Number the elements of `operand` from 1. The transpose of a scatter is a gather, so applying it to those numbers
+    # gives the number of the element that each update goes to. An update that is dropped for being out of range gets 0.
+    # The loop puts a spare element in front of the flattened operand to receive such updates.
     places = jnp.arange(1, operand.size + 1, dtype=np.float32).reshape(operand.shape)
     (places,) = jax.linear_transpose(scatter, jax.ShapeDtypeStruct(updates.shape, np.float32))(places)
 
@@ -34,7 +41,7 @@ mlir.register_lowering(_looped_scatter_p, mlir.lower_fun(_scatter_by_loop, multi
 
 
 def with_looped_scatters(value: Any) -> Any:
-    """A jaxpr, or a parameter of an equation, with each scatter as a loop."""
+    """Return `value`, a jaxpr or a parameter of an equation, with a loop for each scatter that adds or sets."""
     if type(value) is tuple:
         return tuple(map(with_looped_scatters, value))
     if not isinstance(value, Jaxpr):
@@ -42,7 +49,8 @@ def with_looped_scatters(value: Any) -> Any:
 
     def rewritten(eqn: Any) -> Any:
         adds = eqn.primitive.name == "scatter-add"
-        sets = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is None  # `.at[].apply` has one
+        # `.at[].apply` is a "scatter" too, but has an `update_jaxpr`, which holds the function to apply.
+        sets = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is None
         if not (adds or sets):
             return eqn.replace(params={name: with_looped_scatters(x) for name, x in eqn.params.items()})
         layout = {name: eqn.params[name] for name in ("dimension_numbers", "mode")}

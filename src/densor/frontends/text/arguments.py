@@ -1,5 +1,7 @@
 """The arguments of a call, which are checked against the parameters and reduced to sizes and element types.
 
+A *size* is a named integer of the kernel: a `size` parameter, or a dimension such as the `N` of `float(N) x`.
+
 A kernel's call runs `in_order` if it must match keywords, and then `prepared` on each argument, both outside `jit`. It
 runs `signature` inside `jit`, so `signature` costs time only when JAX traces the kernel, and not at every call.
 """
@@ -24,7 +26,7 @@ from densor.frontends.text.syntax import Declaration, Definition, did_you_mean
 from densor.frontends.text.types import FIXED, Types
 from densor.kernels.ir import expr
 
-# `prepared` turns an argument into one of these. A `ShapeDtypeStruct` is of use only to `explain`.
+# `prepared` turns an argument into one of these. A `ShapeDtypeStruct` is of use only to `Kernel.explain`.
 Argument: TypeAlias = jax.Array | np.ndarray | np.generic | int | float | jax.ShapeDtypeStruct
 
 # Each kind of parameter (floating, integer or bool) accepts arrays of these kinds.
@@ -90,7 +92,8 @@ def prepared(parameter: Declaration, value: object) -> Argument:
         infinity = math.inf if value > 0 else -math.inf
         return float(value) if abs(value) <= sys.float_info.max else infinity
     if type(value) is int and _kind(parameter) == "i" and not expr.fits((value, value), FIXED[parameter.type or ""]):
-        # The int does not fit the declared type. Make it an array, because an array is never narrowed to that type.
+        # The int does not fit the declared type. Make it an array, because `_element_type` would narrow a Python int to
+        # that type, but lets an array keep its own wider type.
         value = np.array(value)
     if isinstance(value, np.ndarray | np.generic) and not _is_real(value.dtype):
         raise _wrong_type(parameter, f"an array of {value.dtype}")

@@ -1,8 +1,8 @@
 """Bounds checking. Every subscript of a tensor is proved to be in range, refused, or checked at run time.
 
-An *access* is a read of a tensor, or the write to a statement's target. A *branch* is an arm of `?:`, or the right side
-of `&&` or `||`, and a read's *guard* is the condition under which the branches around it are taken. A subscript is
-*affine* if it is a constant plus constant multiples of indices.
+An *access* is a read of a tensor, or a statement's write to its *target*, the tensor on its left side. A *branch* is an
+arm of `?:`, or the right side of `&&` or `||`, and a read's *guard* is the condition under which the branches around it
+are taken. A subscript is *affine* if it is a constant plus constant multiples of indices.
 
 An affine subscript outside any branch is either proved or refused, since the ranges of its indices give its exact
 bounds. Any other subscript that cannot be proved in range is called a *gather* here, even if it belongs to the target.
@@ -10,7 +10,7 @@ bounds. Any other subscript that cannot be proved in range is called a *gather* 
 A kernel is lowered to a `Program`, which is a sequence of *steps* that each compute one array. The *check* of a gather
 is a pair of extra steps, which compute the least and the greatest value of the subscript. A call on concrete arrays
 fetches those two values, and raises if either is out of range. Under a JAX trace nothing is raised: a read out of range
-gives NaN, the lowest integer or false, and a write out of range is dropped.
+gives NaN, the lowest integer or false, according to its type, and a write out of range is dropped.
 """
 
 from collections import defaultdict
@@ -60,8 +60,9 @@ class Gather(NamedTuple):
 class Check(NamedTuple):
     """A gather, and the buffers that hold the least and the greatest value of its subscript.
 
-    If `_first_failure` checks the gather, both buffers hold a bad subscript if this is the first gather to fail, and
-    otherwise the least is above the greatest, as for a gather that is never evaluated.
+    For a gather that is never evaluated, `least` is above `greatest`. The buffers mean something else if
+    `_first_failure` checks the gather as one of a group. For the first gather of the group that fails, both hold one
+    value that is out of range. For every other gather of the group, `least` is above `greatest`.
     """
 
     gather: Gather
@@ -107,8 +108,9 @@ def check_accesses(
 ) -> tuple[list[Gather], set[Expr]]:
     """Check the reads of a statement, and its write to `target`, whose shape is `shape`.
 
-    Return the gathers, and the reads inside branches that are proved to be in range. In `x(ix(k(i)))`, the gather of
-    `ix` comes before that of `x`, so that an error names the access that went wrong first.
+    Return the gathers, and the reads inside branches that are proved to be in range. In `x(ix(k(i)))`, the subscript of
+    `ix` comes before the subscript of `x` in the list of gathers, so that an error names the access that went wrong
+    first.
     """
     guards = elaboration.guards(elaboration.names.roots)
     gathers: list[Gather] = []

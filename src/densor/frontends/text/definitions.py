@@ -1,5 +1,7 @@
 """The lowering of a whole definition: its declarations are checked, and its statements are lowered in order.
 
+A *size* is a named integer of the definition: a `size` parameter, or a dimension such as the `N` of `float(N) x`.
+
 To report mistakes before any call, `define` lowers the definition once with placeholder sizes, and skips the checks
 that depend on the real sizes. So there is no separate type checker that must be kept consistent with the lowering.
 """
@@ -95,8 +97,9 @@ def _check_targets(definition: Definition, sizes: Mapping[str, int]) -> None:
 
 def check(definition: Definition) -> None:
     """Raise a `ProgramError` for a mistake in `definition` that does not depend on the arguments of a call."""
-    # The placeholder sizes are distinct and unevenly spaced, so that the coefficient in `(N - M) * i` is not 0 by
-    # accident, which would leave `i` without a range.
+    # The placeholder sizes are distinct and unevenly spaced, so that the coefficient in a subscript such as
+    # `(N - M) * i` is not 0 by accident. `i` would then vanish from the subscript, from which its range must be
+    # inferred.
     sizes = {name: 1009 + 37 * n * n + n for n, name in enumerate(_size_names(definition))}
     _check_declarations(definition, sizes)
     _check_targets(definition, sizes)

@@ -26,7 +26,7 @@ from densor.kernels.ir.program import Buffer
 # A guard keeps at most this many facts, so that a long chain of conditions takes linear time. The limit was picked by
 # hand. Dropping a fact is safe, since a read that is left unproved is checked at run time.
 _MAX_FACTS = 64
-# The advice for an expression of the wrong kind, keyed by the kind that is required.
+# The advice for a value that is not a bool, or not an integer, where one is required. The keys are from `types.kind`.
 _FIXES = {
     "bool": "Compare it with something, as in `x != 0`.",
     "integer": "Cast it, as in `int(x)`, or declare the parameter with an integer type.",
@@ -92,14 +92,15 @@ class Guard(NamedTuple):
 def _facts(condition: Node) -> tuple[Affine, ...]:
     """Return some affine combinations that are at least 0 wherever `condition` holds."""
     facts: list[Affine] = []
-    # Each entry is a condition and its known truth value. Both parts of a true `and`, or of a false `or`, are known.
+    # Each entry is a condition and its known truth value. If an `and` is true, both its operands are true, and if an
+    # `or` is false, both are false.
     pending = [(condition, True)]
     # The number of visits is limited, so that a huge condition takes bounded time.
     for _ in range(4 * _MAX_FACTS):
         if not pending:
             break
         node, holds = pending.pop()
-        if node.op == "nonneg":
+        if node.op == "nonneg":  # This is the IR's condition `node.form >= 0`, where `node.form` is an `Affine`.
             facts.append(node.form if holds else -node.form - 1)
         elif node.op in ("not", "and" if holds else "or"):
             pending += [(arg, holds != (node.op == "not")) for arg in node.args]
@@ -107,7 +108,9 @@ def _facts(condition: Node) -> tuple[Affine, ...]:
 
 
 class Elaboration:
-    """The translation of every expression under `roots`. `indices` gives the value of each index, by name.
+    """The translation of the expressions `roots` and of all their subexpressions.
+
+    `indices` maps the name of each index in the source to its value in terms of the IR's indices.
 
     `values` holds the value of each expression, and `reads` holds the buffer that each read of a tensor refers to. A
     read is wrapped in a range test, and gives `_fill_value` where that fails. The test is left out for the reads in
@@ -125,7 +128,7 @@ class Elaboration:
         self._tested_reads: dict[Node, Node] = {}
         self._subscripts: dict[Value, Node] = {}
         for node in postorder(roots, names.children):
-            # Each kind of expression has its own method: `_binary` for "binary", and so on.
+            # Each `Expr.kind` has its own method: `_binary` for "binary", and so on.
             self.values[node] = getattr(self, f"_{node.kind}")(node)
 
     def condition(self, node: Expr) -> Node:
@@ -159,7 +162,7 @@ class Elaboration:
         return [guard] * len(self.names.children(node))
 
     def _require(self, node: Expr, wanted: str, role: str) -> Node:
-        """Return the value of `node`, or raise if its kind is not `wanted`. The error calls the expression `role`."""
+        """Return the value of `node`, or raise if its `types.kind` is not `wanted`. `role` names `node` in errors."""
         value = self.values[node]
         if kind(value) != wanted:
             raise node.span.error(f"{role} must be of {wanted} type, not {kind(value)}.", _FIXES[wanted])

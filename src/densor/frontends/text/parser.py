@@ -72,7 +72,10 @@ def _grammar() -> lark.Lark:
 
 
 def normalized(name: str) -> str:
-    """Return `name` in the Unicode form that Python gives identifiers, so that keyword arguments and fields match."""
+    """Return `name` in the Unicode form that Python gives identifiers.
+
+    A name in a kernel then matches the same name in Python code, as a keyword argument or as a field of the results.
+    """
     return unicodedata.normalize("NFKC", str(name))
 
 

@@ -10,6 +10,9 @@ solved, and its range is never narrowed afterwards.
 
 Some inequalities are never used. In `a(i) * b(j) * c(i + j)`, the first round solves both `i` and `j`, so `i + j` never
 has a single unsolved index. Inference therefore does not prove the reads in bounds, and `bounds.py` checks them later.
+
+A statement's *target* is the tensor that it writes. A read's *guard* is the condition under which the `?:`, `&&` and
+`||` around the read let it be evaluated (see `elaborate.py`).
 """
 
 from collections import defaultdict
@@ -24,8 +27,9 @@ from densor.kernels.ir.affine import UNKNOWN, Affine, Index
 from densor.kernels.ir.expr import I32, I64, Node
 from densor.kernels.ir.graph import postorder
 
-# An unsolved index of the target gets this huge extent, so that its bounds show that it is at least 0, but set no real
-# upper limit.
+# An `Index` runs from 0 to its extent minus 1. An unsolved index of the target gets this huge extent, so that
+# `Affine.bounds` knows that the index is at least 0, but finds no real upper limit. With the extent `UNKNOWN`, it would
+# know neither bound.
 _UNBOUNDED = 1 << 80
 # Inference ignores a subscript with a division if it is nested deeper than this. The value, chosen by hand, limits the
 # recursion of `_quotient`.
@@ -52,7 +56,7 @@ def _range(start: int, stop: int) -> Range:
 
 
 class SpannedAxis(NamedTuple):
-    """An axis of a tensor that `read` subscripts with a bare index.
+    """An axis of a tensor whose subscript is a bare index, such as `i`, in the expression `self.read`.
 
     `size` is the axis's size as its declaration spells it, such as "N" or "3", and `extent` is its length in this call.
     """

@@ -1,7 +1,8 @@
 """Name resolution. Tensors and sizes belong to a whole definition, and lets and indices to one statement.
 
 A *let* is an item `name = expression` of a `where` list. A bare name that is not a tensor, a size, a let, `inf` or
-`nan` is an index.
+`nan` is an index. A *size* is a `size` parameter, or a dimension such as the `N` of `float(N) x`. A statement's
+*target* is the tensor that it writes.
 """
 
 import math
@@ -30,8 +31,8 @@ class Scope:
     # The present value of each tensor. Each statement puts its result in a new buffer, and updates this mapping.
     tensors: dict[str, Buffer] = field(default_factory=dict)
     # For each axis of each tensor, its size as a declaration spells it, such as "N" or "3". An undeclared axis inherits
-    # the entry of the axis that gave it its range, or else has None. Only the warning about an index that subscripts
-    # axes of different sizes uses this.
+    # the entry of the axis that gave its index a range, or else has None. For example, `t(i) = x(i)` gives `t` the "N"
+    # of `float(N) x`. Only the warning about an index that subscripts axes of different sizes uses this.
     declared_sizes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
 

@@ -34,7 +34,9 @@ from densor.kernels.ir.program import MAX_RANK, Buffer, Program
 from densor.kernels.rewrites.composite import Folded, decompose
 from densor.kernels.rewrites.densify import densify
 
-_MAX_POINTS = 1 << 62  # Offsets and loop counters are 64-bit integers.
+# This limits the number of terms of a statement, and the ends of its ranges, because offsets and loop counters are
+# 64-bit integers.
+_MAX_POINTS = 1 << 62
 _MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in bytes overflows.
 # A max or a min of bools is computed in this type. A sum or a product of bools is computed in int32 (see `_term`).
 _BYTE = np.dtype("uint8")
@@ -124,7 +126,7 @@ class Lowering:
         return LoweredStatement(self.statement, ranges, result, range(first_slot, result.slot + 1), checks)
 
     def _index(self, name: str, extent: int) -> Index:
-        """Return the IR's index for `name`. `Program` requires an index of the target to have its axis as its id."""
+        """Return the IR's index for `name`. If it subscripts axis n of the target, `Program` requires the id n."""
         return Index(self.left.index(name), extent, name) if name in self.left else self.program.new_index(extent, name)
 
     def _check_operator(self, inference: Inference) -> None:
@@ -193,7 +195,9 @@ class Lowering:
             return ranges, shape
         outgrows = any(new > old for new, old in zip(shape, self.old.shape, strict=True))
         if outgrows and not self.declared and not any(interval.start for interval in box):
-            self.old = None  # The name gets a value with a new shape, as in `a(i, j) = a(j, i)`.
+            # The new values do not fit in the old shape, so they replace the whole tensor. An example is
+            # `a(i, j) = a(j, i)` for a matrix that is not square.
+            self.old = None
             return ranges, shape
         return inference.solve(known, clip=True), self.old.shape
 
@@ -251,9 +255,9 @@ class Lowering:
     def _term(self, value: Value) -> Node:
         """Convert the right side to the type in which the statement reduces it.
 
-        Raise if a declared type would need a cast, from float to integer or from a number to bool, or if the right side
-        is an integer made only of literals, sizes and indices, and the target's type cannot hold all its values. Other
-        narrowing, such as from float64 to a declared float32, is silent.
+        Raise if the target's declared type would need a cast from float to integer, or from a number to bool. Also
+        raise if the right side is an integer made only of literals, sizes and indices, and the target's type cannot
+        hold all its values. Other narrowing, such as from float64 to a declared float32, is silent.
         """
         op, types = self.statement.op, self.scope.types
         if op in ARG_OPS:
@@ -327,7 +331,8 @@ class _Write:
         """Lower a write whose subscripts are not distinct indices, such as `h(ix(i))`, `y(i + k)` or `d(i, i)`."""
         comp, axes = self.comp, axes_of(self.comp.shape)
 
-        # A scatter step can only be a sum, prod, max or min. `decompose` builds the other reductions out of those.
+        # A scatter step can only be a sum, prod, max or min. `decompose` builds the other reductions out of those, by
+        # calling `fold` for each such step that it needs.
         def fold(op: str, term: Node) -> Folded:
             part = self._add(self._densified(replace(comp, op=op, term=term)))
             return Folded(part.read(comp.subscripts), part.at(axes))
@@ -352,7 +357,7 @@ class _Write:
         if not reduced:
             return self._add(Comprehension.over(axes, comp.term))
         part = self._add(Comprehension.over(axes, self._numeric_term(), comp.op, reduced))
-        # A back end counts positions from 0, but the range of the reduced index may start elsewhere.
+        # A back end counts the result of an argmin or an argmax from 0, so add the start of the reduced index's range.
         if comp.op in ARG_OPS and self.position and self.position.bounds.low and volume(reduced):
             part = self._add(Comprehension.over(axes, part.at(axes) + self.position.bounds.low))
         return _converted(self.program, part, comp.dtype)
@@ -381,7 +386,8 @@ class _Write:
         affine_axes = [n for n, sub in enumerate(comp.subscripts) if sub.affine is not None]
         subscripts = tuple(comp.subscripts[n] for n in affine_axes)
         indices = tuple(sorted({index for subscript in subscripts for index in subscript.free}))
-        # Scatter a 1 to each position that the affine subscripts reach. If that is dense, they reach every position.
+        # Scatter a 1 to each position that the affine subscripts reach. If `marks` is dense, which means that each
+        # subscript is a different index that spans its whole axis, they reach every position.
         marks = Comprehension(
             "max", tuple(comp.shape[n] for n in affine_axes), subscripts, indices, expr.const(1, _BYTE)
         )

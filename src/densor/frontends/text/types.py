@@ -32,8 +32,9 @@ TYPE_NAMES = ("float", *FIXED)
 class Types(NamedTuple):
     """The rules for naming and promoting types in one call of a kernel.
 
-    They depend on `float`, the type that the name `float` stands for, and on `x64`, whether JAX is in 64-bit mode. The
-    defaults serve `define`, which checks a program before any call, and so must not refuse a 64-bit type.
+    The field `float` is the type that the name `float` stands for in the kernel's text, and `x64` says whether JAX is
+    in 64-bit mode. The defaults serve `define`, which checks a program before any call, and so must not refuse a 64-bit
+    type.
     """
 
     float: np.dtype = F32
