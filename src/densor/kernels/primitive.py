@@ -67,7 +67,11 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
 
 
 def _average(comp: Comprehension, form: Average, slots: Mapping[int, Array], backend: str, name: str) -> Array:
-    """Compute `comp`, with the derivatives of the quotient `form`."""
+    """Compute `comp`, which is an average under softmax weights.
+
+    Its derivatives are taken from `form`, an equal quotient that is cheaper to differentiate (see
+    `rewrites/averages.py`).
+    """
 
     def quotient(operands: dict[int, Array]) -> Array:
         (values,) = bind(form.values, operands, backend, name)

@@ -143,7 +143,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
 def computation(comp: Comprehension, backend: str, platform: str, auxiliary: bool) -> Callable[..., list[Array]]:
     """Return a function of the operands that gives the results of `primitive.bind`.
 
-    A max or a min with its winner is computed as an argmax or an argmin with its extreme.
+    With `auxiliary`, a max or a min also gives its *winner*, the position of its extreme term. It is then computed as
+    an argmax or an argmin, whose route gives the same two arrays in the opposite order.
     """
     if not auxiliary or comp.op not in ("max", "min"):
         return functools.partial(choose(comp, backend, platform).run, auxiliary)

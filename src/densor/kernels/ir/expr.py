@@ -13,7 +13,8 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
   expression runs over it.
 - `cast` converts its argument to the node's type, and `select` is `condition ? then : otherwise`.
 - `fallback` is a select between a quick formula and a slow one that is seldom needed. Only back ends see it.
-- `stored` has two equal arguments: a read, which gives its value, and a formula, which gives its derivative.
+- `stored` has two arguments with the same value: a read, which gives its value, and a formula, which gives its
+  derivative.
 - `call` applies a function of `jax_functions.py`.
 - Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
   ends add a few of their own, such as `fma`.
@@ -64,8 +65,11 @@ class Payload(NamedTuple):
     size: int = 0  # load: the number of elements of the operand
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
-    in_order: bool = False  # reduce: whether a wide sum must be added up as written (see `rewrites/products.py`)
-    normwise: bool = False  # reduce: whether a dot product's vectors are finite, and it may err relative to their norms
+    # reduce: whether a sum must be added up as written, and never as a matrix product (see `rewrites/products.py`)
+    in_order: bool = False
+    # reduce: whether this is a dot product of finite vectors whose error need only be small compared with the product
+    # of their norms (see `rewrites/distances.py`)
+    normwise: bool = False
     function: str = ""  # call: the function's name in `jax_functions.py`
     partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
 

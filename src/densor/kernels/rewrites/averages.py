@@ -1,14 +1,15 @@
-"""Recognising an average under softmax weights, so that its derivative need not go through the normaliser.
+"""Recognising an average under softmax weights, so that its derivative need not go through the logsumexp.
 
 Attention is such an average:
 
     z[i] = logsumexp(s[i, j] for j)
     out[i, e] += exp(s[i, j] - z[i]) * v[j, e]
 
-Differentiated step by step, its gradient for `s` takes three passes over the pairs: one through `out`, and two through
-`z`. But `out` also equals `sum(w * v) / sum(w)`, with `w = exp(s - z)`, and that quotient is the same for any `z`. So
-`z` can be held constant. If `v` gets one more feature that is always 1, a single sum gives both the numerator and the
-denominator, and the gradient takes one pass. It is the backward pass of FlashAttention (Dao et al., 2022).
+Differentiated step by step, the gradient with respect to `s` takes three passes over the pairs (i, j): one through
+`out`, and two through `z`. But `out` also equals `sum(w * v) / sum(w)`, with `w = exp(s - z)`, and that quotient is the
+same for any `z`. So `z` can be held constant. The values of e are called *features*. If `v` gets one more feature that
+is always 1, a single sum gives both the numerator and the denominator, and the gradient takes one pass. It is the
+backward pass of FlashAttention (Dao et al., 2022).
 """
 
 import math
@@ -23,16 +24,19 @@ from densor.kernels.ir.traversal import replaced, substitute, walk
 from densor.kernels.rewrites.distributive import Monomial, monomials, product
 from densor.kernels.rewrites.products import MIN_SIDE, is_plain, is_small
 
-MIN_TERMS = 1 << 16  # For a smaller average, the passes saved would not repay the extra steps. It was chosen by hand.
+# For an average with fewer terms than this, the passes saved would not repay the extra steps. The limit was chosen by
+# hand.
+MIN_TERMS = 1 << 16
 
 
 class Average(NamedTuple):
     """An average as a quotient.
 
     Attributes:
-        values: What is averaged, with the features along the last axis.
-        sums: The numerators and then the denominator, along `axis`. It reads `slot`, which must hold the result of
-            `values` with a feature of ones appended.
+        values: The array that is averaged, `v` above, with the features along the last axis.
+        sums: The weighted sums. Along its axis number `axis`, it holds the numerator of each feature and then the
+            denominator. It reads the operand `slot`, which must hold the result of `values` with a feature of ones
+            appended.
     """
 
     values: Comprehension
@@ -46,7 +50,8 @@ def _normaliser(
 ) -> Node | None:
     """Return the read of `z` if the weight in `part` is `exp(s - z)`, with `z` the logsumexp of `s` over `column`.
 
-    Weights of that form add up to 1. For any other weight, return None.
+    The weight is the one coefficient of `part`. By now it also subtracts the rounding error of `z` (see
+    `residuals.py`). Weights of that form add up to 1. For any other weight, return None.
     """
     (weight,) = part.coefficients
     for z in walk(weight):

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from densor.kernels.ir import expr
 from densor.kernels.ir.expr import Node
 
-NO_POSITION = -1  # This is the result of an argmin or an argmax of no terms, and the winner if there is a tie.
+# This is the result of an argmin or an argmax of no terms. It also marks a tie, where a max or a min reports the
+# position of its extreme term (the *winner* of `primitive.bind`).
+NO_POSITION = -1
 
 
 class Folded(NamedTuple):

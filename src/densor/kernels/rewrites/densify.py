@@ -37,7 +37,9 @@ def densify(comp: Comprehension, first_id: int) -> Comprehension:
         plain = comp.plain_axes[axis]
         axes.append(Index(first_id + axis, extent, plain.name if plain else f"o{axis}"))
         dense = _span_axis(dense, axis, axes)
-    # The reads of an inner product must stay plain, or else it would round differently from the forward kernel's.
+    # A nested sum can be computed as a matrix product only if each subscript of its reads is a bare index. If the
+    # change of variables spoils that, this kernel would round the sum differently from the kernel that it is the
+    # derivative of.
     if _plain_sums(dense) < _plain_sums(comp):
         return comp
     if dense.num_terms > MAX_GROWTH * (comp.num_terms + comp.size):

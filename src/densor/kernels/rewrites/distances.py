@@ -7,12 +7,14 @@ them accurate.
 
 First, both sets of points are moved by a common *centre*, which makes the norms about as small as they can be. Each
 coordinate of the centre is the median of a sample of the points. A median ignores outliers, and is itself one of the
-values, so points with integer coordinates keep them and their distances stay exact.
+values, so integer coordinates are still integers after the move, and their distances stay exact.
 
 Second, every pair is tested. It is *far* if its squared distance is over `1 / _MAX_CANCELLATION` of the sum of the two
-squared norms, which bounds the factor by which the errors grow. Any other pair is computed from differences, as it was
-written. That covers a point against itself, near-duplicates, tight clusters and values that are not finite. The choice
-is a `fallback` node. It depends only on the operands and the pair, so every kernel makes the same choice.
+squared norms. Relative to the squared distance, the rounding errors then grow by at most a factor of
+`_MAX_CANCELLATION`. Any other pair is computed from differences, as it was written. That covers a point against itself,
+near-duplicates, tight clusters and values that are not finite. The choice is a `fallback` node, whose *quick* formula
+is the expanded one and whose *slow* formula takes differences. The choice depends only on the operands and the pair, so
+every kernel makes the same choice.
 
 A derivative needs the distances again. If their matrix is not much larger than the points, `with_stored_distances` has
 it computed once and read after that.
@@ -42,7 +44,8 @@ from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs, is_pl
 # With 4, a pair is far if the angle between the centred points is over 41 degrees. A smaller number is more accurate,
 # but sends more pairs to the slow path: with 4, that is 1 in 5000 for uniform points in 16 dimensions.
 _MAX_CANCELLATION = 4
-# The centre is the median of this many points. Its error then adds about 5% to the squared norms of uniform points.
+# The centre is the median of this many points. For uniform points, the sampling error of that median adds about 5% to
+# the squared norms.
 _SAMPLES = 63
 # Both sets need at least this many points, or else centring them costs more than the expansion saves. With 256 points
 # of 256 coordinates, the expanded form took twice as long on Zen 5.
@@ -50,8 +53,8 @@ MIN_POINTS = 512
 # Tensor cores are used for at least this many pairs. For fewer, the launches that pack the operands would take longer
 # than the product. The number is an estimate.
 MIN_TENSOR_PAIRS = 1 << 16
-# A derivative stores a matrix of distances that has at most this many times as many elements as either set of points.
-# At this limit, storing and recomputing took about the same time on Zen 3.
+# A derivative stores a matrix of distances that has at most this many times as many elements as the smaller of the two
+# arrays of points. At this limit, storing and recomputing took about the same time on Zen 3.
 _MAX_STORED = 16
 
 
@@ -102,8 +105,8 @@ def with_stored_distances(comp: Comprehension, slot: int) -> tuple[Comprehension
     """Return `comp` with its small matrices of distances read from new slots, and the comprehensions of those slots.
 
     The slots are numbered from `slot`. Each distance becomes a `stored` node, which keeps the formula beside the read,
-    so that a derivative can still be taken and expanded. A term with an affine condition is left alone, since its loops
-    may skip most pairs.
+    so that a derivative can still be taken and expanded. A term with a condition on its indices, such as `i >= j`, is
+    left alone, since its loops may skip most pairs.
     """
     if any(node.op == "nonneg" for node in comp.nodes):
         return comp, []
@@ -144,7 +147,11 @@ class _Expansion(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """The factors of a monomial of an outer sum, as `row + column`. That is valid for a pair if `is_safe` holds."""
+    """The product of a monomial's factors (see `distributive.py`) in an outer sum, written as `row + column`.
+
+    `row` does not depend on the column, and `column` does not depend on the row. For `x[i, c] - y[j, c]` they are the
+    centred x and minus the centred y. The split is valid for a pair if `is_safe` holds.
+    """
 
     row: Node | None
     column: Node
@@ -161,7 +168,7 @@ class _Expander:
         self.first_id = comp.next_id
         self.stored: dict[Comprehension, Buffer] = {}
         self.main: Buffer | None = None  # the step that goes through the pairs, if it is not the last
-        self.tested: set[Node] = set()  # the expanded distances that the term has in any case
+        self.tested: set[Node] = set()  # the term's own expanded distances, whose test for a far pair is free to reuse
         self.known: dict[Node, Node] = {}  # for an expanded distance that is stored, the read that gives it
 
     def accepts(self, dtype: np.dtype) -> bool:
@@ -268,7 +275,7 @@ class _Expander:
         return _Split(finite, zero, count.eq(0)) if is_row else _Split(None, finite, count.eq(0))
 
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
-        """Rewrite an outer sum that has a difference or a guard as products of weights and the columns' features.
+        """Rewrite an outer sum with a difference or a condition in it, as weights times the columns' features.
 
         For example, `out[i, c] += w * (x[i, c] - y[j, c])` over C features becomes, with centred points:
 
@@ -276,9 +283,10 @@ class _Expander:
             sums[i, e] += is_safe ? w * features[j, e] : (e < C ? w * (x[i, e] - y[j, e]) : 0)
             out[i, c] = sums[i, c] + x[i, c] * sums[i, C]
 
-        The row's part, x, has left the sum. It is multiplied by the sum of the safe pairs' weights, which the feature
-        of ones gets from the same matrix product. The choice in `sums` is a `fallback`, whose quick formula is 0 for
-        the pairs that are not safe. The last of these steps is returned.
+        A pair is *safe* if it is far and its weight is small enough to rule out overflow. For those pairs, the row's
+        part, x, has left the sum, and is multiplied by the sum of their weights. The extra feature C is always 1, so
+        the same matrix product gives that sum, as `sums[i, C]`. The choice in `sums` is a `fallback`, whose quick
+        formula is 0 for the pairs that are not safe. The last of these steps is returned.
         """
         parts = monomials(comp.term, pairs.features)
         is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)
@@ -299,7 +307,8 @@ class _Expander:
 
         weights = [part.times(expr.const(1, comp.dtype)) for part in parts]
         conditions = [split.is_safe for split in splits]
-        # A weight counts only where the conditions hold, so it needs no slow formula for the pairs that fail one.
+        # A weight is used only where all of `conditions` hold. So a `fallback` inside it that tests one of them can be
+        # replaced by its quick formula.
         weights = rewrite(weights, lambda n: n.args[0] if n.op == "fallback" and n.args[1] in conditions else n)
         is_safe = expr.all_of([*conditions, *map(_is_moderate, weights)])
         products = []
@@ -323,7 +332,7 @@ class _Expander:
 class OuterSum(NamedTuple):
     """The term `is_safe ? sum of weights[n] * values[n] : slow`. The weights are finite, and 0 unless `is_safe` holds.
 
-    The values are finite too. Only they and `slow` depend on `feature`.
+    `values` are the columns' features, and are finite too. Only `values` and `slow` depend on the index `feature`.
     """
 
     feature: Index
@@ -360,8 +369,8 @@ def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: 
     unless `every_difference` is true, a difference is expanded only if the term has its squared distance anyway.
 
     Tensor cores multiply only finite float32 numbers, and along one axis of features. So with `tensor_cores`, other
-    types are left as they are, a plain product gets a `fallback` too, and all features but the longest become batch
-    indices.
+    types are left as they are. An outer sum with no difference in it also gets a `fallback`, for its values that are
+    huge or not finite. If there are several feature indices, all but the longest become batch indices.
     """
     expander = _Expander(comp, every_difference, tensor_cores)
     comp = replace(comp, term=rewrite([comp.term], expander.inner_product)[0])

@@ -29,7 +29,8 @@ from densor.kernels.ir.traversal import walk
 # An expression is split into at most this many monomials, each of at most this many factors and coefficients, so that
 # the rewrite takes linear time. The limit was chosen by hand, and is enough for third derivatives of a Gaussian.
 _MAX_PARTS = 16
-# Each of these operations takes about one instruction. An expression with any other is worth computing only once.
+# Each of these operations takes about one instruction. Any other operation is *costly*, so it pays to avoid repeating
+# it.
 _CHEAP = {
     "const",
     "affine",
@@ -91,7 +92,8 @@ def _split(node: Node, parts: Sequence[list[Monomial] | None]) -> list[Monomial]
     minus_one = expr.const(-1, node.dtype)
 
     def unguarded(part: list[Monomial], arg: Node) -> list[Monomial]:
-        # A guard cannot move out of a product, because `(guard ? a : 0) * b` is NaN if `b` is, whatever the guard.
+        # A guard cannot move out of a product. Where the guard is false and `b` is NaN, `(guard ? a : 0) * b` is NaN,
+        # but `guard ? a * b : 0` is 0.
         return part if all(each.guard is expr.TRUE for each in part) else [Monomial((arg,))]
 
     match node.op, parts:
@@ -110,8 +112,9 @@ def _split(node: Node, parts: Sequence[list[Monomial] | None]) -> list[Monomial]
         case "select", [None, list(part), None] if last.equals(0):
             return [each._replace(guard=first & each.guard) for each in part]
         case "add" | "sub", [list(left), list(right)]:
-            # A difference such as `x[i, c] - y[j, c]` is exact where it cancels, and so must stay one factor. Addends
-            # that are products have been rounded anyway, so nothing is lost by summing them separately.
+            # A difference such as `x[i, c] - y[j, c]` is exact if its two sides are close, and summing the sides
+            # separately would lose that accuracy. So it must stay one factor. Addends that are products have been
+            # rounded anyway, so nothing is lost by summing them separately.
             if all(len(each.factors) > 1 or any(c.free for c in each.coefficients) for each in left + right):
                 return left + [each.scaled(minus_one) if node.op == "sub" else each for each in right]
     return None
@@ -141,9 +144,11 @@ def sum_over(indices: Sequence[Index], term: Node) -> Node:
 def _inner_work(comp: Comprehension, indices: Sequence[Index]) -> int | None:
     """Return the number of terms in the sums over `indices`, or None if taking those sums first would save nothing.
 
-    It saves work if each sum combines different reads, as a matrix product does, and either is the same for all the
-    values of some other index, or has a costly coefficient. A sum whose terms each need a nested
-    reduction is left alone, since back ends look for matrix products only at the top level (see `products.py`).
+    There is one sum for each monomial of the term. Taking a sum first saves work under two conditions. First, no single
+    read depends on all the indices of the sum's factors, just as none does in a matrix product. Second, either the sum
+    is the same for all the values of some other index, or it has a costly coefficient, which is then computed once and
+    not for each term. A sum whose terms each need a nested reduction is left alone, since back ends look for matrix
+    products only among the outermost nested reductions (see `products.py`).
     """
     work = 0
     for each in monomials(comp.term, indices):

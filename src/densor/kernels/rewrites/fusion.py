@@ -35,9 +35,10 @@ from densor.kernels.rewrites.residuals import compensated
 # A buffer is large if its number of elements exceeds this multiple of a baseline, which is the total size of the inputs
 # plus the size of the smallest other output that depends on the buffer.
 LARGE = 4
-# A wide sum with one reader counts as large once it exceeds the baseline itself, if it has this many elements. That is
-# 32 MiB of float32, beyond which the C library maps fresh pages for every call. Touching those took as long as a matrix
-# product of depth 400.
+# A sum of at least `MIN_WIDTH` terms for each element, with one reader, has a lower bar: if it has at least this many
+# elements, it is large once it exceeds the baseline itself. That size is 32 MiB of float32, beyond which the C library
+# maps fresh pages for the buffer in every call. Touching those pages took as long as computing the buffer by a matrix
+# product with 400 terms for each element.
 _HUGE = 1 << 23
 # Even a large buffer is stored if inlining it would exceed one of these limits.
 MAX_DEPTH = 6  # The depth of the nested reductions in its formula.
@@ -129,8 +130,9 @@ def _node_limits(program: Program) -> dict[int, int]:
         is_wide_sum = comp.op == "sum" and volume(comp.reduced) >= MIN_WIDTH
         is_streamed = is_wide_sum and len(readers[slot]) == 1 and num_reads[slot] <= LARGE * comp.size
         is_large = comp.size > (1 if is_streamed and comp.size >= _HUGE else LARGE) * (input_size + smallest[slot])
-        # The gradient of a stored matrix of distances must take differences, which is slower than recomputing the
-        # matrix and using the expanded form.
+        # A matrix of squared distances with one reader is inlined too. If it were stored, its gradient would have to
+        # subtract the points of each pair. That is slower than recomputing the matrix, which lets the gradient use
+        # matrix products (see `distances.py`).
         is_large = is_large or (is_streamed and is_distance_matrix(comp))
         # A long reduction that is read many times is stored. For example, if a matrix product were inlined into
         # another, it would be recomputed for each term of the second product. A reduction counts as long if its number

@@ -5,8 +5,9 @@ row and each column. They can hold matrix products of two kinds. Attention has b
 
     out[i, e] += exp(sum(q[i, c] * k[j, c] for c) - z[i]) * v[j, e]
 
-- An *inner product* is a wide sum inside the term, each of whose reads depends on the row or on the column but not on
-  both. Here it is the sum over c. A squared distance is one too.
+- An *inner product* is a *wide* sum inside the term, meaning one of at least `MIN_WIDTH` terms. It depends on the row
+  and on the column, but none of the reads that it sums depends on both. Here it is the sum over c. A squared distance
+  is an inner product too.
 - An *outer sum* is a sum over the columns whose output has axes, here e, that the costly part of the term does not
   depend on. That part is the pair's *weight*.
 
@@ -15,8 +16,9 @@ tile of weights by the columns' features, as FlashAttention does (Dao et al., 20
 same form, once `distributive.nest_sums` has nested their sums.
 
 A back end may compute an inner product with other rounding than an ordinary nested sum has. But the derivative of a max
-or a logsumexp must see exactly the terms that the reduction saw. So a sum may be given such treatment only if it gets
-it in every kernel that is derived from its program. `pin_irregular_sums` marks the sums for which that is not certain.
+or a logsumexp must see exactly the terms that the reduction saw. So a sum may be computed as a matrix product only if
+that also happens in every kernel that is derived from its program, such as the gradient. `pin_irregular_sums` marks the
+sums for which that is not certain.
 """
 
 import itertools
@@ -36,12 +38,15 @@ from densor.kernels.rewrites.distributive import is_costly, monomials, product, 
 MIN_WIDTH = 16
 # A product needs at least this many rows and columns, or else too little is reused to repay packing its operands.
 MIN_SIDE = 16
-# Without an inner product, an outer sum needs at least this many features. Fewer fit in one register block, for which
-# the ordinary loops compute each weight only once too.
+# Without an inner product, an outer sum needs at least this many features. With fewer, the ordinary loops (those that a
+# back end uses for any other comprehension) keep the sums of all the features in registers at once, and so also compute
+# each weight only once.
 MIN_FEATURES = 8
-# Beyond this many terms or features, the packed rows would not fit in a core's cache, so the ordinary loops are used.
+# A back end copies the features of a block of rows into a buffer. If an inner product had more terms than this, or an
+# outer sum more features, that buffer would not fit in a core's cache, so the ordinary loops are used.
 MAX_WIDTH = 1 << 14
-# A plain matrix product with fewer output elements than this is left to the ordinary loops, which can split its sum.
+# A comprehension that is just a matrix product is left to the ordinary loops if it has fewer output elements than this,
+# because those loops can split its sum among threads.
 _MIN_PRODUCT_SIZE = 1 << 14
 
 
@@ -67,16 +72,21 @@ def is_plain(read: Node) -> bool:
 
 
 def is_small(value: Node) -> bool:
-    """Return whether storing `value` for all its indices would take no more elements than one of its reads covers."""
+    """Return whether `value` has a read that depends on all of its indices.
+
+    An array of `value` over those indices then has no more elements than that read covers, so it is cheap to store.
+    """
     return any(node.op == "read" and node.free == value.free for node in walk(value))
 
 
 def pin_irregular_sums(steps: Mapping[int, Comprehension]) -> dict[int, Comprehension]:
     """Return the steps of a program, in which every wide sum is marked `in_order` if any of them is irregular.
 
-    A wide sum is irregular if it is inside another nested reduction, or has a read that is not plain. Differentiation
-    could move it out of that reduction, or make the read plain. All the sums are marked together, because two steps may
-    spell out the same sum and rely on getting the same value.
+    A back end adds up an `in_order` sum as it is written, and never as a matrix product. A wide sum is irregular if it
+    is inside another nested reduction, or has a read that `is_plain` rejects. Differentiation could move the sum out of
+    that reduction, or make the read plain. The sum might then be a matrix product in the derivative but not in the
+    original kernel, and the two would round differently. All the sums are marked together, because two steps may spell
+    out the same sum and rely on getting the same value.
     """
     reductions = [node for comp in steps.values() for node in outermost(comp.term) if node.op == "reduce"]
     is_nested = any(map(is_wide_sum, walk(*(node.args[0] for node in reductions))))
@@ -109,7 +119,7 @@ def find_pairs(comp: Comprehension) -> Pairs | None:
     """Return the roles of the indices of `comp`, or None if it has neither an inner product nor an outer sum."""
     if not comp.is_dense:
         return None
-    # A `fallback` counts only as its quick formula.
+    # Of a `fallback` node (see `expr.fallback`), only the quick formula is searched, since the slow one seldom runs.
     nodes = postorder([comp.term], lambda node: {"reduce": (), "fallback": node.args[:1]}.get(node.op, node.args))
     nodes = [node for node in nodes if node.op != "fallback"]
     sums = {node: summed_reads(node) for node in nodes if is_wide_sum(node) and volume(node.indices) <= MAX_WIDTH}
@@ -140,8 +150,8 @@ def find_pairs(comp: Comprehension) -> Pairs | None:
 def _is_inner_product(comp: Comprehension) -> bool:
     """Return whether a sum is best computed as an inner product for each output element.
 
-    That is so for a squared distance, for a dot product with a costly coefficient, and for a plain matrix product with
-    enough output elements to divide among threads.
+    That is so for a squared distance, for a dot product times a costly factor that does not depend on the summed
+    indices, and for a comprehension that is just a matrix product, with enough output elements to divide among threads.
     """
     is_sum = comp.op == "sum" and comp.is_dense and comp.dtype.kind == "f"
     if not is_sum or volume(comp.reduced) < MIN_WIDTH or not comp.term.free >= set(comp.reduced):
@@ -156,7 +166,7 @@ def _is_inner_product(comp: Comprehension) -> bool:
 
 
 def may_hold_products(comp: Comprehension) -> bool:
-    """Return whether `expose_products` or `distances.py` could change `comp`, or a back end could use its pairs."""
+    """Return whether `expose_products` or `distances.py` could change `comp`, or `find_pairs` finds products in it."""
     return any(map(is_wide_sum, comp.nodes)) or _is_inner_product(comp) or find_pairs(comp) is not None
 
 
@@ -166,9 +176,10 @@ def _regrouped(term: Node, features: Sequence[Index]) -> Node:
 
 
 def expose_products(comp: Comprehension) -> Comprehension:
-    """Return `comp` with its sums and products regrouped, so that its matrix products stand alone.
+    """Return `comp` with its sums and products regrouped, so that back ends can find its matrix products.
 
-    Whether a nested sum is regrouped depends only on that sum, so it rounds in the same way in every kernel.
+    For example, a factor that does not depend on the index of a wide sum is moved out of the sum. Whether a nested sum
+    is regrouped depends only on that sum, so it rounds in the same way in every kernel.
     """
 
     def without_coefficients(node: Node) -> Node:

@@ -33,8 +33,9 @@ from densor.kernels.rewrites.products import is_wide_sum
 # derivatives of every order exact even where some factors are 0, but takes quadratic time. The limit was chosen by
 # hand.
 SHORT_PRODUCT = 16
-# The derivative of a max or a min goes by the winner's position if each output has at least `MIN_CONTENDERS` terms, and
-# all outputs together have `MIN_WINNER_TERMS`. Below that, the time saved would not repay compiling the extra kernels.
+# The *winner* of a max or a min is the position of its extreme term. The derivative is computed from that term alone if
+# each output has at least `MIN_CONTENDERS` terms, and all outputs together have `MIN_WINNER_TERMS`. Below that, the
+# time saved would not repay compiling the extra kernels.
 MIN_CONTENDERS, MIN_WINNER_TERMS = 64, 1 << 16
 
 
@@ -225,8 +226,10 @@ def tangent(comp: Comprehension, t: Node, out_slot: int, store: Callable[[Compre
 def _tolerates_rounding(term: Node) -> bool:
     """Return whether the tangent of `term` changes only slightly if its wide sums are rounded differently.
 
-    That is so if each such sum, or its square root, is only added and multiplied. In `sqrt(d - least)`, by contrast, a
-    `d` that no longer cancels the stored `least` could give NaN.
+    A wide sum is a nested sum that a back end may compute as a matrix product (see `rewrites/products.py`). The tangent
+    tolerates other rounding if each such sum, or its square root, is only added and multiplied. By contrast, take
+    `sqrt(d - least)`, where `least` is the stored minimum of a wide sum `d`. If `d` were recomputed slightly lower, the
+    result would be NaN.
     """
 
     def linear_args(node: Node) -> Sequence[Node]:
@@ -245,9 +248,10 @@ def _tolerates_rounding(term: Node) -> bool:
 def has_winner(comp: Comprehension) -> bool:
     """Return whether `comp` is a max or a min whose derivative should go by the position of its extreme term.
 
-    Finding that position takes a pass over all the terms. So it is not worthwhile for a term with an affine guard, such
-    as a band, whose loops would otherwise skip most of them. At the winner, a wide sum is recomputed on its own, and so
-    may round differently from the matrix product that gave it before.
+    Finding that position takes a pass over all the terms. So it is not worthwhile for a term under a condition on its
+    indices, such as a band `i - j >= 0`, whose loops would otherwise skip most of the terms. The term must also pass
+    `_tolerates_rounding`, because at the winner a nested sum is recomputed on its own, and so may round differently
+    from the matrix product that gave it before.
     """
     if comp.op not in ("max", "min") or not comp.is_dense or len(comp.reduced) != 1:
         return False

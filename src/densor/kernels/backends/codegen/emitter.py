@@ -34,8 +34,9 @@ from densor.runtime.cpu_jit import buffer_address
 # function. The term then compiles much faster. The limit is heuristic, and trades the cost of the calls for compile
 # time.
 _MAX_INLINED = 24
-# A nested sum adds up to this many chunks' sums in its own type, and more in float64. Those additions then contribute
-# less error than the chunks do.
+# A long nested sum is added up in chunks (see `chunks_of`). If there are at most this many, their sums are added in the
+# term's own type, which contributes less error than the additions inside the chunks do. If there are more, their sums
+# are added in float64.
 MAX_NARROW_CHUNKS = 16
 
 
@@ -111,7 +112,8 @@ def _margin(condition: Node) -> Node | None:
     if condition.op not in ("lt", "le") or condition.args[0].dtype.kind != "f":
         return None
     low, high = condition.args
-    if is_product(low) and low.args[1].op == "const" and math.frexp(low.args[1].value)[0] == 0.5:  # an exact product
+    # A product with a power of two is exact, so fusing it with the subtraction changes nothing.
+    if is_product(low) and low.args[1].op == "const" and math.frexp(low.args[1].value)[0] == 0.5:
         return expr.apply("fma", low.args[0], expr.const(-low.args[1].value, low.dtype), high)
     return high - low
 
@@ -190,7 +192,8 @@ class Emitter:
     def is_anywhere_false(self, condition: Node, points: Sequence[Point]) -> Value:
         """Return whether `condition` may be false in some lane of some point, which LLVM is told is unlikely.
 
-        A GPU's thread has only 7 registers for conditions, so there a comparison is tested by its least margin.
+        A GPU's thread has only 7 registers for conditions, so it does not keep one for each point. For a comparison
+        `low < high`, it takes the minimum of `high - low` over the points, and compares that with 0.
         """
         if self.builder.target.is_gpu and (margin := _margin(condition)):
             least = functools.reduce(OPS["min"].emit, (self.value(margin, point) for point in points))

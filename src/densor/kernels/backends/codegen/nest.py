@@ -78,7 +78,10 @@ class LoopNest:
         the list is empty.
         """
         forms, term, allowed = [], self.term, self.term.free
-        if term.op == "fallback":  # The quick formula of an outer sum has more features than the slow one.
+        # An outer sum from `rewrites/distances.py` keeps the original term, with its guards, in the slow formula. That
+        # formula also tests the index of the features, but the quick formula has extra features that fail the test. So
+        # a condition counts only if its indices all occur in the fallback's own condition.
+        if term.op == "fallback":
             term, allowed = term.args[2], term.args[1].free
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):
             forms += [part.form for part in conjuncts(term.args[0]) if part.op == "nonneg" and part.free <= allowed]
@@ -244,9 +247,10 @@ def _merge_pair(nest: LoopNest) -> LoopNest | None:
 
 
 def with_quick_exp(nest: LoopNest) -> LoopNest:
-    """Return a GPU's nest with `quick_exp` for each `exp` of a computed float32 that is a factor of a sum's term.
+    """Return a GPU's nest with `quick_exp` in place of each float32 `exp` that is a factor of a sum's term.
 
-    Such an argument has been rounded already, so the error at most doubles. An `exp` anywhere else in the term is left
+    An `exp` is replaced only if its argument is the result of arithmetic. The argument has then been rounded once
+    already, so the extra rounding in `quick_exp` at most doubles the error. An `exp` anywhere else in the term is left
     alone, because a derivative may compare it with the value that another kernel computed.
     """
 
@@ -270,7 +274,7 @@ def _is_rounded(node: Node) -> bool:
 
 
 def lowered(roots: list[Node], unrolled_terms: int = _UNROLLED_TERMS) -> list[Node]:
-    """Return expressions of a comprehension as its nest would have them."""
+    """Lower expressions of a comprehension: fuse multiply-adds, unroll short reductions, and turn reads into loads."""
     for rule in (_contract, lambda node: _unroll(node, unrolled_terms), _flatten):
         roots = rewrite(roots, rule)
     return roots

@@ -35,7 +35,9 @@ from densor.runtime.cpu_jit import Stage
 # A comprehension with fewer terms than this, over all outputs, takes no shortcut (see `__init__.py`), because the time
 # saved would not repay compiling the extra code. The limit is heuristic.
 MIN_SHORTCUT_TERMS = 1 << 18
-# An outer sum between points of up to this many coordinates tries the shortcuts first. The limit was chosen by hand.
+# An outer sum (see `rewrites/products.py`) tries the shortcuts before `NativePairs` if none of its nested reductions
+# has more terms than this. For a distance between points, that is the number of coordinates. The limit was chosen by
+# hand.
 _MAX_CULLED_WIDTH = 4
 
 
@@ -191,7 +193,8 @@ class NativeCulled(NativeDense):
 class NativePairs(Native):
     """The route of a dense comprehension that holds matrix products.
 
-    If its reduction is divided into parts, the call returns their accumulators, and JAX operations merge those.
+    `rewrites/products.py` finds the products. If the reduction is divided into parts, the call returns their
+    accumulators, and JAX operations merge those.
     """
 
     plan: PairSchedule
@@ -221,7 +224,8 @@ class NativePairs(Native):
 def native(comp: Comprehension) -> NativeDense | NativeScatter | NativePairs:
     """Return the CPU's route for `comp`, with a shortcut if one applies and `DENSOR_SHORTCUTS` is not 0."""
     pairs = find_pairs(comp)
-    # Tiles can seldom be skipped between points of more than a few dimensions, so an outer sum is then the better gain.
+    # If the term has a distance between points of more than a few dimensions, culling can seldom skip a tile. Computing
+    # the comprehension as a matrix product then gains more.
     is_spread = any(node.op == "reduce" and volume(node.indices) > _MAX_CULLED_WIDTH for node in comp.nodes)
     if pairs and (pairs.width or is_spread):
         return NativePairs(comp, pairs)

@@ -1,7 +1,8 @@
 """Emitting the outer loops of a dense nest on the CPU: over tiles, chunks and register blocks.
 
 `schedule.py` outlines the loops and defines those words, and `inner_loops.py` emits the loops inside a chunk. A *point*
-maps indices to their values, and a register block is a list of points.
+maps indices to their values. It stands for one vector of terms, whose lanes take consecutive values of the vectorised
+index from the point's value on. A register block is a list of points.
 
 If a reduction has several chunks, the accumulators of a tile wait in an array between one chunk and the next. If the
 reduction is split among threads, each part leaves its accumulators in a scratch buffer, and a second *stage* (a
@@ -162,7 +163,9 @@ class DenseCodegen:
     def _start_chunk(self, tile: Value, number: Value) -> tuple[list[Point], Value]:
         """Emit the work that all blocks of a tile have in common for chunk `number`, which includes the panel.
 
-        Return the tile's points with the outer reduced indices set, and the chunk's number along the first inner loop.
+        `number` counts the chunks of the whole reduction. It is taken apart into a step of each loop in `plan.outer`,
+        and the number of a chunk along `plan.inner[0]`. Return the tile's points with the indices of `plan.outer` set,
+        and that number along `plan.inner[0]`.
         """
         points, _ = self._tile_points(tile)
         *steps, chunk = unravel(number, [*(loop.steps for loop in self.plan.outer), self.plan.inner_chunks])
@@ -188,8 +191,9 @@ class DenseCodegen:
         """Fold the chunks of part `split` of the reduction into a tile's accumulators, which are kept at `states`."""
         with self.builder.loop(0, self.plan.tile_blocks) as block:
             self._store(states, block, self._initial_states())
-        # With a single block, what depends only on the outputs can be computed once, before the loop over chunks. This
-        # loop over blocks emits no real loop, so the hoisted values stay available after it.
+        # If the tile is a single block, the subexpressions that depend only on the output's indices can be computed
+        # once, before the loop over chunks. `_blocks_of_tile` emits no real loop for a single block, so the values
+        # hoisted inside the `with` stay available after it.
         if self.plan.tile_blocks == 1:
             with self._blocks_of_tile(tile) as (points, _):
                 self.emitter.hoist(self.nest.term, points)
@@ -232,8 +236,10 @@ class DenseCodegen:
         lanes, active = (plan.lanes, self.emitter.active) if stride else (1, 1)
         interleaved = interleaved_loop(self.nest, plan)
         for n, base in enumerate(self.outputs):
-            # Interleaved stores are collected first. For each offset in the block along the vectorised index, these
-            # hold the first address, and the vectors to interleave there.
+            # If the output has a short last axis, the block's vectors for that axis may be shuffled together and stored
+            # as whole vectors (see `interleaved_loop`). They must all be collected first. Both dicts are keyed by a
+            # point's offset in the block along the vectorised index: `rows` holds the vectors to shuffle together, and
+            # `addresses` the address of the first one.
             addresses: dict[int, Value] = {}
             rows: dict[int, list[Value]] = {}
             for point, result in zip(points, results, strict=True):

@@ -1,7 +1,9 @@
 """Emitting a nest that holds matrix products, one tile of pairs at a time.
 
 `rewrites/products.py` defines row, column, features, inner product, outer sum and weight. The rows are vectorised. A
-*row block* is a few vectors of rows, and a *tile* is a row block together with `_TILE_COLUMNS` columns.
+*row block* is a few vectors of rows, and a *tile* is a row block together with `_TILE_COLUMNS` columns. A column's
+*place* is its position in its tile. A *panel* is a buffer that holds the features of a row block, with one vector after
+another in the order in which they are used. A *point* maps indices to their values, and stands for one vector of rows.
 
     for each row block                        in parallel, and so may be parts of the columns
       pack the rows' features into panels
@@ -42,11 +44,11 @@ from densor.llvm.target import Target
 from densor.llvm.values import Value, split_range, unravel
 from densor.runtime.cpu_jit import Stage, task_loop
 
-# A tile of this many columns and 64 rows takes 12 KiB in float32, so its buffers fit in the L1 cache beside a chunk of
-# the panel. The number is a multiple of every vector's length. 96 columns were no faster on Zen 5.
+# A tile of this many columns and 64 rows takes 12 KiB in float32, so its buffers fit in the L1 cache beside the part of
+# a panel that is in use. The number is a multiple of every vector's length. 96 columns were no faster on Zen 5.
 _TILE_COLUMNS = 48
 _MAX_HEIGHT = 6  # the most columns or features in a register block, each of which needs an address register
-_AHEAD = 24  # An outer sum prefetches the columns' features this far ahead.
+_AHEAD = 24  # An outer sum prefetches each column's data this many features ahead of those in use.
 _MIN_PART = 8  # the fewest tiles in one part of the columns, since each part packs the rows again
 # The position of a column in its tile. The last register block may reach past the tile's end.
 _PLACE = Index(-3, _TILE_COLUMNS + _MAX_HEIGHT, "place")
@@ -86,7 +88,8 @@ def schedule_pairs(nest: LoopNest, pairs: Pairs, cpu: Target) -> PairSchedule:
     batch, outer = (
         tuple(index for index in kind if index not in (row, column, *features)) for kind in (nest.free, nest.reduced)
     )
-    # Each vector of pairs takes an instruction for each feature, and about 20 for its weight.
+    # Each vector of pairs takes an instruction for each term of its inner products and for each feature of an outer
+    # sum, and about 20 for its weight.
     wanted = tasks_for(volume((*batch, *outer, row, column)) / lanes * (width + volume(features) + 20))
     blocks = volume(batch) * rows.steps
     splits = max(min(wanted // (4 * blocks), column.extent // (_MIN_PART * _TILE_COLUMNS)), 1)
@@ -94,7 +97,7 @@ def schedule_pairs(nest: LoopNest, pairs: Pairs, cpu: Target) -> PairSchedule:
 
 
 def _largest(root: Node, qualifies: Callable[[Node], bool]) -> list[Node]:
-    """Return the largest subexpressions of `root` that qualify, apart from those that only count indices."""
+    """Return the outermost subexpressions of `root` that qualify, apart from `affine` and `nonneg` nodes."""
     nodes = postorder([root], lambda node: () if qualifies(node) else value_args(node))
     return [node for node in nodes if qualifies(node) and node.op not in ("affine", "nonneg")]
 
@@ -113,7 +116,7 @@ class _BufferedEmitter(Emitter):
         for index in indices:
             offset = offset * index.extent + Affine.of(index) * self.span
         slot, size = -2 - len(self.local), volume(indices) * self.span
-        # The spare room lets a last square of `lanes` row blocks be stored whole.
+        # `PairCodegen._transpose` writes `lanes` row blocks at a time, so its last write may need room past the end.
         self.local[slot] = self.builder.array((size + self.lanes * self.span) * dtype.itemsize)
         return load_at(slot, size, dtype, offset + self.vector)
 
@@ -162,7 +165,10 @@ class PairCodegen:
 
     @property
     def parts(self) -> int:
-        """The number of accumulators of each output element: one for each part of the columns, and each reduced row."""
+        """The number of accumulators of each output element.
+
+        There is one for each part of the columns. If the row index is reduced too, each row has its own for each part.
+        """
         if not self.nest.reduced:
             return 1
         return self.plan.splits * (self.row.extent if self.row in self.nest.reduced else 1)
@@ -176,7 +182,8 @@ class PairCodegen:
     def _with_panels(self, term: Node) -> Node:
         """Return `term` with the rows' features replaced by loads from *panels*, filled once for each row block.
 
-        A panel holds a subexpression that depends on the row and on a summed index or a feature, but not on the column.
+        A panel holds a subexpression that depends on the row but not on the column, and also on an index that an inner
+        product sums over or on a feature of an outer sum.
         """
         slow = [node.args[2] for node in outermost(term) if node.op == "fallback"]
         scopes = [(node.args[0], node.indices) for node in outermost(term) if self._is_product(node)]
@@ -194,7 +201,8 @@ class PairCodegen:
     def _with_products(self, term: Node) -> Node:
         """Return `term` with each inner product replaced by a load from a buffer, which is filled once for each tile.
 
-        A sum that occurs only in the slow formula of a `fallback` is seldom needed, and so is left in place.
+        A sum that occurs only in the slow formula of a `fallback` (see `expr.fallback`) is seldom needed, and so is
+        left in place.
         """
         nodes = postorder([term], lambda node: () if node.op == "reduce" else value_args(node))
         loads = {
@@ -204,7 +212,7 @@ class PairCodegen:
         return replaced(term, {node: expr.cast(load, node.dtype) for node, load in loads.items()})
 
     def _with_transposes(self, term: Node) -> Node:
-        """Return `term` with each load of a row-major matrix over the pairs replaced by a load from a transposed tile.
+        """Return `term` with each load like `m[row, column]` replaced by a load from a transposed tile of `m`.
 
         Vectors run across the rows, so loading from the matrix itself would need a gather.
         """
@@ -253,7 +261,11 @@ class PairCodegen:
                     yield tile
 
     def _multiply(self, node: Node, buffer: Node, tile: "_Tile") -> None:
-        """Compute an inner product for a tile. Each chunk of the panels serves all columns while it is in the cache."""
+        """Compute the inner product `node` for a tile, into `buffer`.
+
+        A long sum is cut into chunks (see `chunks_of`). The loop over chunks is the outer one, so the part of the
+        panels that a chunk reads serves all the columns while it is in the cache.
+        """
         builder, emitter = self.builder, self.emitter
         height, (count, _, wide) = self._height(node.args[0], node.indices), chunks_of(node)
         with builder.loop(0, count) as chunk, builder.loop(0, (tile.width + (height - 1)) / height) as block:
@@ -264,9 +276,10 @@ class PairCodegen:
                 builder.store(cell, before + part.to(wide) if before else part)
 
     def _prefetch(self, term: Node, point: Point) -> None:
-        """Prefetch what `term` loads from the columns' features at `point`, which may be past their end.
+        """Prefetch what `term` loads from the columns' features at `point`, which may be past the last feature.
 
-        A register block reads a short piece of each of many rows of memory, which the hardware does not foresee.
+        A register block reads a few features of each of many columns. Those short reads are far apart in memory, so the
+        hardware's prefetcher does not foresee them.
         """
         for node in walk(term):
             is_column = node.op == "load" and self.column in node.free and self.row not in node.free
@@ -291,7 +304,8 @@ class PairCodegen:
     ) -> None:
         """Copy `count` elements of each row of the block into a buffer, in squares that are transposed in registers.
 
-        `at` gives the points of an element, and `extent` is the length of the matrix's rows.
+        `at(n)` gives the row block's points at the nth of those elements. `extent` is the full length of a row of the
+        matrix that `load` reads.
         """
         builder, emitter, rows = self.builder, self.emitter, self.plan.rows
         lanes = rows.lanes
@@ -307,7 +321,10 @@ class PairCodegen:
                 builder.store(builder.element(cell, n * rows.span, load.dtype), column)
 
     def _unless_masked(self, tile: "_Tile") -> AbstractContextManager[None]:
-        """Return a context whose code is skipped if a guard of the nest is false for every pair of the tile."""
+        """Return a context whose code is skipped if a guard of the nest is false for every pair of the tile.
+
+        A guard is an affine condition, such as `i - j >= 0`, outside which a term does not count.
+        """
         corner, spans = tile.at(self.builder.const(0))[0], {self.row: self.plan.rows.span, self.column: _TILE_COLUMNS}
         needed = self.builder.const(True, expr.BOOL)
         for guard in self.nest.guards if self.nest.reduced else ():
@@ -321,8 +338,9 @@ class PairCodegen:
     def _height(self, term: Node, inner: Sequence[Index]) -> int:
         """Return how many columns or features fit in a register block whose loop over `inner` evaluates `term`.
 
-        Each step of the loop also holds the row block's vectors from each buffer that it reads, and two temporaries. A
-        term with a long operation, such as `exp`, needs many more registers, and gains little from reusing its loads.
+        Each column or feature needs an accumulator for each vector of the row block. Besides those, a step of the loop
+        needs registers for the row block's vectors from each buffer that it reads, and for two temporaries. A term with
+        a long operation, such as `exp`, needs many more registers, and gains little from reusing its loads.
         """
         nodes = [node for node in walk(term) if not node.free.isdisjoint(inner)]
         if any(node.op == "reduce" or (node.op in OPS and OPS[node.op].cost > 10) for node in nodes):
@@ -364,8 +382,9 @@ class PairCodegen:
     def _outer_sum(self, points: Sequence[Point]) -> None:
         """Emit an outer sum.
 
-        If the term is a `fallback`, its quick formula is 0 for the pairs that need the slow one. The columns with such
-        pairs are listed, and a second product adds the slow formula for those alone.
+        The term may be a `fallback` between a quick formula and a slow one, as `rewrites/distances.py` builds it. The
+        quick formula is then 0 for the pairs that need the slow one. The columns with such pairs are listed, and a
+        second product adds the slow formula for those alone.
         """
         builder, emitter, lanes, wide = self.builder, self.emitter, self.plan.rows.lanes, self.reducer.wide
         totals = emitter.allocate(wide, self.features)
@@ -416,7 +435,7 @@ class PairCodegen:
     def _add_product(
         self, term: Node, totals: Node, tile: "_Tile", count: Value, place_of: Callable[[Value], Value]
     ) -> None:
-        """Add to `totals` the sum of `term` over `count` columns of a tile, whose places `place_of` gives."""
+        """Add to `totals` the sum of `term` over `count` columns of a tile. The nth is at place `place_of(n)`."""
         builder, emitter, wide, lanes = self.builder, self.emitter, self.reducer.wide, self.plan.rows.lanes
 
         def register_block(first: Value, height: int) -> None:
@@ -480,7 +499,11 @@ class _Tile:
         return (self.column.extent - self.first).intrinsic("smin", _TILE_COLUMNS)
 
     def at(self, place: Value, height: int = 1) -> list[Point]:
-        """Return the points of one column, in a register block of `height` columns that may reach past the last one."""
+        """Return the row block's points at the column in `place`.
+
+        A register block of `height` columns may reach past the end of the column index. The last column is then
+        repeated.
+        """
         column = self.first + place
         if self.column.extent % height or _TILE_COLUMNS % height:
             column = column.intrinsic("smin", self.column.extent - 1)

@@ -1,7 +1,7 @@
 """Scheduling and emitting a scatter on the CPU.
 
-In a scatter, such as `h(bins(i)) += x(i)`, the subscripts of the output are not just distinct indices that each span an
-axis. So which terms go to which element may not be known until run time. The terms are computed a vector at a time, and
+In a scatter, such as `h(bins(i)) += x(i)`, a subscript of the output may be any expression, and not only a loop index.
+So the element that a term goes to may not be known until run time. The terms are computed a vector at a time, and
 folded into memory in a fixed order.
 
 No two threads ever update the same element, so there are no atomics and the result is deterministic. There are two ways
@@ -117,8 +117,9 @@ class ScatterCodegen:
         """Fold one vector of terms into the output at `base`.
 
         The loop's last vector may overlap the one before it, or reach past the end of the index. The mask `unvisited`
-        is false in those lanes, and they are left out. Unless the elements are adjacent, the update is done lane by
-        lane, because two lanes may go to the same element.
+        is false in the lanes that do so, and their terms are left out. If the lanes go to consecutive elements of the
+        output, one vector update serves them all. Otherwise the update is done lane by lane, because two lanes may go
+        to the same element.
         """
         builder, nest, combine = emitter.builder, self.nest, OPS[expr.COMBINE[self.nest.op]].emit
         # This is `nest.output` with the type that the buffer has.

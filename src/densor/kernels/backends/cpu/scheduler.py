@@ -5,7 +5,8 @@ the register block. It estimates the cost of every combination and takes the che
 always gets the same schedule on the same kind of processor. `schedule.py` defines tile, panel, register block, chunk
 and step.
 
-The constants here, like those of `cost_model.py`, are tuned estimates. No measurements that support them are on record.
+Costs are in units of one simple vector instruction. The constants here, like those of `cost_model.py`, are tuned
+estimates. No measurements that support them are on record.
 """
 
 import itertools
@@ -26,12 +27,13 @@ from densor.llvm.target import Target
 
 _BUFFER_BYTES = 12 << 10  # the limit for a panel, and for a logsumexp's saved terms, so that both fit the L1 cache
 _STATE_BYTES = 48 << 10  # the limit for the accumulators of a tile
-# A register block is penalised if one step of it costs more than this. A larger one gains nothing and compiles slowly.
+# A register block is penalised if one step costs more than this, as a larger block gains nothing and compiles slowly.
 _BLOCK_COST = 250
 _STREAMS = 16  # the number of separate rows of memory that the hardware can prefetch at once
 _STEP_LATENCY = 9  # the least cost of a step, because each update of an accumulator waits for the one before
 _SEARCHED_NODES = 1500  # A term with more nodes than this gets no panel, so that scheduling takes linear time.
-_MAX_EXPONENTIALS = 4  # More exponentials than this in a block would push their constants out of the registers.
+# More exponentials than this in a register block would push the constants of exp's polynomial out of the registers.
+_MAX_EXPONENTIALS = 4
 
 
 def promising_indices(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
@@ -60,9 +62,10 @@ class _Layout:
         # A load *streams* if each step of the chunk jumps to another row of memory, and successive blocks of the tile
         # continue along those rows. The hardware can then prefetch each row, if a chunk has few enough of them.
         self.streams = any({tiled, vector} <= load.free and cost_model.is_far(load, self.loops[0]) for load in loads)
-        # Trimming skips the steps at the ends of a chunk whose terms underflow to 0 (see `inner_loops.py`). Its test
-        # needs the exponent and the other factors. So it is off if one of them is used only inside a subexpression that
-        # the panel holds, because the test would have to compute it again.
+        # Trimming applies to a sum of terms `exp(exponent) * other factors`, for which `nest.factors` lists the
+        # exponential and then the others. It skips the steps at the ends of a chunk whose terms underflow to 0 (see
+        # `inner_loops.py`), by a test of the exponent and the other factors. If one of those is used only inside a
+        # subexpression that the panel holds, the test would have to compute it again, so trimming is off.
         self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in EXPONENTIALS and node not in self.panel]
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
@@ -80,8 +83,8 @@ class _Layout:
     def _panel(self, tiled: Index) -> list[Node]:
         """Return the subexpressions to keep in the panel, up to 16.
 
-        They are the largest subexpressions that do not depend on the tiled index, change at each step, and cost more to
-        compute than to load.
+        The candidates are the outermost subexpressions that do not depend on the tiled index. A candidate is kept if it
+        changes at each step, and costs more to compute than to load.
         """
 
         def is_root(node: Node) -> bool:
@@ -94,8 +97,9 @@ class _Layout:
     def _fissioned(self) -> tuple[Node, ...]:
         """Return the subexpressions to compute in loops of their own.
 
-        With only 16 vector registers, a costly exponent, its exponential and the rest of the term run faster as three
-        loops with short bodies.
+        This applies to a sum whose term has one exponential, `exp(x)`, with a costly `x`. With only 16 vector
+        registers, such a term runs faster as three loops with short bodies: one for `x`, one for `exp(x)`, and one for
+        the rest.
         """
         plain_sum = self.nest.op == "sum" and not self.nest.guards and not self.nested
         if self.target.registers > 16 or len(self.exponentials) != 1 or not plain_sum:
@@ -124,8 +128,8 @@ class _Layout:
             for kind in (self.free, self.reduced)
         )
         points = math.prod(blocks.values())
-        # The reduced loops from `cut` on go inside a chunk. The next loop out is added as long as these loops have at
-        # most half of `limit` steps.
+        # The reduced loops from `cut` on go inside a chunk. The next loop out is added to the chunk as long as the
+        # loops already in it have at most half of `limit` steps in all.
         limit, cut = self._chunk_limit(blocks), len(reduced) - 1
         while cut > 0 and 2 * count_steps(reduced[cut:]) <= limit:
             cut -= 1
@@ -212,7 +216,8 @@ def _parallelise(plan: Schedule, may_split: bool) -> Schedule:
     """Return `plan` with enough independent work for the threads, by shorter tiles or by splitting the reduction."""
     wanted = tasks_for(plan.cost)
     shortfall = -(-wanted // plan.num_tiles)
-    # Shorten the tiles, unless they should stay long and the reduction has enough chunks to be split instead.
+    # `plan.streams` says that tiles should stay long, because a load streams (see `_Layout`) or because a tile's blocks
+    # share a panel. Shorten the tiles, unless it is set and the reduction has enough chunks to be split instead.
     if shortfall > 1 and not (may_split and plan.streams and plan.num_chunks >= 8 * shortfall):
         floor = min(plan.tile_blocks, 8) if plan.streams else 1
         plan = replace(plan, tile_blocks=_balanced_size(plan.free[-1].steps, max(plan.tile_blocks // shortfall, floor)))

@@ -66,7 +66,8 @@ class Factorisation:
     # of an output, so they multiply the finished sum.
     invariant: Part | None
     reduced: Index
-    # Whether the exponential is a `weight`, which gives 0 for NaN. A zero factor then makes a term 0 for any exponent.
+    # Whether the exponential is the operation `weight` of `codegen/nest.py`, a quick `exp` that gives 0 for a NaN
+    # argument. A zero factor then makes a term 0 for any exponent.
     nan_is_zero: bool
 
     @property
@@ -74,8 +75,9 @@ class Factorisation:
         """The number of terms in a tile.
 
         A *tile* is a run of consecutive elements in one row or column of a side. They are all divided by the same power
-        of two, 2^shift, to keep them in range. A short reduced axis is usually a coarse grid, on which neighbouring
-        exponents differ more. One shift then suits fewer terms, so the tiles are shorter.
+        of two, 2^shift, to keep them in range. The reduced index usually runs over the points of a grid, as in a
+        convolution. If there are few points, the grid is usually coarse, so the exponents of neighbouring elements
+        differ more. One shift can then keep fewer elements in range, so the tiles are shorter.
         """
         return 8 if self.reduced.extent <= 128 else 16
 

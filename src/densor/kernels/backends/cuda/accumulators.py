@@ -24,8 +24,9 @@ from densor.llvm.builder import Variable
 from densor.llvm.gpu import GpuBuilder, GpuKernel
 from densor.llvm.values import F32, I64, Value
 
-# A logsumexp's shift is stale if the weights of one group add up to more than this. The number is above what a group of
-# 32 terms can reach under a fresh shift. A larger one would move the shift less often, but lose accuracy.
+# A logsumexp adds up the weights exp(term - shift), as `OnlineLogSumExp` explains. The shift is stale if the weights of
+# one group add up to more than this. Under an up-to-date shift, a weight is at most exp(RESCALE_MARGIN), so a group of
+# 32 terms stays under this limit. A larger limit would move the shift less often, but lose accuracy.
 _STALE_SUM = 64.0
 _MAX_QUICK_SHIFT = 2.0**20  # Up to this size, `shift * log2(e)` has a rounding error of at most 1/16.
 
@@ -41,7 +42,11 @@ def assign(states: Sequence[Sequence[Variable]], values: Sequence[State]) -> Non
 
 
 class GroupLoops:
-    """Emits one thread's loops over a chunk of its terms, as a `reducers.ChunkLoops` that also shows the groups."""
+    """Emits one thread's loops over a chunk of its terms.
+
+    Calling it emits the body one step at a time, so it is a `reducers.ChunkLoops`. `groups` gives a reducer all the
+    steps of a group at once.
+    """
 
     def groups(self, body: Callable[[Sequence[Step]], None]) -> None:
         """Emit the loops over a chunk's terms. `body` is given the steps of one unrolled iteration, and emits them."""
@@ -58,8 +63,9 @@ class GroupLoops:
 def _in_base_two(shift: Value) -> State:
     """Return `offset` and `factor`, such that exp(term - shift) = 2^(term * log2(e) + offset) * factor.
 
-    The exponent then takes one multiply-add. The factor makes up for the rounding of the offset. For a huge shift it
-    could not, and the offset is NaN.
+    The power of 2 then takes one multiply-add to compute. The factor makes up for the rounding error of the offset. For
+    a shift of `_MAX_QUICK_SHIFT` or more in magnitude, that error is too large to make up for. The offset is then NaN,
+    which makes `OnlineLogSumExp` treat the shift as stale.
     """
     offset = shift * -vector_math.LOG2E
     factor = vector_math.gpu_exp2(-shift.fma(vector_math.LOG2E, offset))
@@ -74,7 +80,8 @@ class OnlineLogSumExp(LogSumExpReducer):
     special case: -inf gets a weight of 0, and +inf a weight of inf.
 
     In float32, the weights of a group are first added up under the old shift, with no maximum taken. The shift is
-    *stale* if that sum is large or NaN. The group's terms are still in registers then, and are added again with care.
+    *stale* if that sum is large or NaN. The group's terms are still in registers then, so `_add_carefully` raises the
+    shift and adds them again.
     """
 
     def start(self) -> State:
@@ -133,7 +140,10 @@ class ScatterBuffer(NamedTuple):
 
 
 class Launch(Protocol):
-    """What every schedule says. `parts` is the number of accumulators of each output that are left unmerged."""
+    """What `KernelCodegen` needs to know of a schedule.
+
+    `parts` is the number of accumulators of each output that the kernel writes out unmerged, for its caller to merge.
+    """
 
     @property
     def blocks(self) -> int: ...

@@ -114,7 +114,11 @@ class CudaDense(Cuda):
 
 
 class CudaOuterSum(Cuda):
-    """The route of an outer sum on tensor cores. JAX operations add up its parts, and put its axes in order."""
+    """The route of an outer sum (see `rewrites/products.py`) on tensor cores.
+
+    The kernel writes a partial sum for each part of the reduction. JAX operations add those up, and put the axes in the
+    output's order.
+    """
 
     plan: WarpSchedule
 

@@ -4,15 +4,18 @@
 of 11 significant bits. To get float32's accuracy, each number is split into a *high* part and a *low* part of 11 bits
 each, and three products are added: low times high, high times low, and high times high (Ootomo and Yokota, 2022).
 
-The parts of an inner product's operands are float16, whose range is narrow. So each point is first scaled by its own
-power of two. Even so, a coordinate that is far smaller than its point's largest loses bits. Such a point gets a
-*threshold*, and a product of it that comes out under the threshold is added up again in float32. The weights of an
-outer sum are not known in advance and cannot be scaled, so its parts are tf32, which has the range of float32.
+The parts of an inner product's operands are float16, whose range is narrow. So each *point*, which is the vector of
+features of one row or one column, is first scaled by its own power of two. Even so, a coordinate that is far smaller
+than its point's largest loses bits. Such a point gets a *threshold*, and an inner product with that point that comes
+out under the threshold is computed again, by an ordinary float32 loop. The weights of an outer sum are not known in
+advance and cannot be scaled. So the parts of an outer sum's operands are in the format tf32, which has 11 significant
+bits and the range of float32.
 
 A packed operand is an array of 32-bit words, with the axes [..., step, point, 4, 4]. A *step* is the part of the sum
 that one instruction takes. Each of four threads loads four words of a point, two of high parts and two of low parts.
-The rows are stored differently, because an instruction wants the words of two rows in neighbouring registers. In each
-16 rows, place g holds the high parts of rows g and g + 8, and place g + 8 holds their low parts.
+A position along the axis of points is called a *place*, and normally holds one point. But the operand that gives the
+rows is stored differently, because an instruction wants the words of two rows in neighbouring registers. In each group
+of 16 rows, for g from 0 to 7, place g holds the high parts of rows g and g + 8, and place g + 8 holds their low parts.
 """
 
 import itertools
@@ -35,7 +38,8 @@ from densor.kernels.rewrites.distances import OuterSum, as_outer_sum
 from densor.kernels.rewrites.products import MAX_WIDTH, MIN_SIDE, is_small, is_wide_sum
 
 # The indices and slots that this file makes up are negative, and so differ from those of any comprehension.
-# These stand in for the row or the column if no index can take that role. A tile's rows or columns are then all alike.
+# These stand in for the row or the column if no index can take that role. The rows or the columns of a *tile*, which is
+# the group of pairs that a warp computes at once, are then all alike.
 NO_ROW, NO_COLUMN = Index(-1, 1, "nothing"), Index(-2, 1, "nothing")
 # These are for the axes of a packed operand that run over its steps, its points, and the four threads that load one.
 _STEP_ID, _PLACE_ID, QUARTER = -3, -4, Index(-5, 4, "quarter")
@@ -47,10 +51,15 @@ _MAX_CHUNK_STEPS = 4
 # A warp accumulates at most this many features of an outer sum, which take 88 registers in each thread.
 _MAX_FEATURES = 176
 _TOP_EXPONENT = 15  # A point's largest coordinate is scaled to just under 2^15, and float16 reaches 2^16.
-# A scaled coordinate under this size may lose bits, since float16 has no multiple of less than 2^-24. It errs by at
-# most 2^-25, and is multiplied by at most 2^15. That is 2^-22 of `_THRESHOLD_PER_TERM`.
+# A scaled coordinate under `_LEAST_EXACT` may lose bits, because float16 numbers are at least 2^-24 apart. Its error is
+# at most 2^-25, and the other operand's coordinate is at most 2^15, so each term errs by at most 2^-10. A point's
+# threshold is `_THRESHOLD_PER_TERM` times the number of terms. So in a product that reaches the threshold, the lost
+# bits cause a relative error of at most 2^-22.
 _LEAST_EXACT, _THRESHOLD_PER_TERM = 2.0**-3, 2.0**12
-_MAX_EXPONENT = 60  # Within this range of exponents, undoing two scales can neither overflow nor underflow early.
+# Tensor cores take a point only if the binary exponent of its largest coordinate is at most this in magnitude. A result
+# is multiplied by the row's scale and then by the column's, and the first of those multiplications can then neither
+# overflow nor underflow.
+_MAX_EXPONENT = 60
 _TF32_MAX = (2 - 2.0**-10) * 2.0**127
 
 
@@ -124,7 +133,8 @@ class Packed:
         is_lossy = ((sizes > 0) & (jnp.abs(scaled) < _LEAST_EXACT)).any(-1)
         is_usable = jnp.isfinite(values).all(-1) & ((jnp.abs(exponent) <= _MAX_EXPONENT) | (largest == 0))
         threshold = jnp.where(is_usable, jnp.where(is_lossy, _THRESHOLD_PER_TERM * volume(self.summed), 0), jnp.nan)
-        # The float16 is widened again, so that the low part also makes up for a high part that is subnormal.
+        # The low part is what remains after subtracting the high part as float16 really stores it. So it also makes up
+        # for the bits that a subnormal high part loses.
         high = lax.optimization_barrier(scaled.astype(jnp.float16))
         return [self._in_words(high, (scaled - high.astype(F32)).astype(jnp.float16)), scale, threshold.astype(F32)]
 
@@ -135,16 +145,19 @@ class Packed:
         parts = jnp.pad(parts, [(0, 0), (0, 0), (0, 0), (0, steps * TERMS_PER_STEP[self.kind] - terms)])
         parts = jnp.pad(parts, [(0, 0), (0, 0), (0, places - points), (0, 0)], mode="edge")
         words = lax.bitcast_convert_type(parts.reshape(-1, 2) if self.kind == "float16" else parts.ravel(), I32)
-        # The letters stand for part, batch, sixteen, half, point, step, thread and word.
+        # The letters are: p for the high or low part, b for the batch, x for a group of 16 rows, h for a half of that
+        # group, g for the point, s for the step, t for the thread, and w for the word.
         if self.is_rows:
             return jnp.einsum("pbxhgstw->bsxpgtwh", words.reshape(2, batch, -1, 2, 8, steps, 4, 2)).ravel()
         return jnp.einsum("pbgstw->bsgtpw", words.reshape(2, batch, places, steps, 4, 2)).ravel()
 
 
 class InnerProduct(NamedTuple):
-    """An inner product of two scaled operands, of which `rows` lacks the column and `columns` lacks the row.
+    """An inner product of two scaled operands, which give a tile's rows and its columns.
 
-    The rewritten comprehension gets it by reading `result`, whose slot is never passed to the kernel.
+    `rows` does not depend on the column index, and `columns` does not depend on the row index. In the rewritten
+    comprehension, the read `result` stands for the product. No array is passed in that read's slot, because the kernel
+    computes the value itself.
     """
 
     result: Node
@@ -155,7 +168,7 @@ class InnerProduct(NamedTuple):
 
 
 class Features(NamedTuple):
-    """The features of an outer sum, of which a warp takes one of `groups` groups of `size`."""
+    """The features of an outer sum. They are cut into `groups` groups of `size`, and each warp takes one group."""
 
     axis: Index
     groups: int
@@ -248,7 +261,8 @@ class Packing:
 
     def _replaced(self, node: Node) -> Node:
         if node.op == "mul" and node.args[0] in self._normwise and node.args[1].equals(-2):
-            # This is the factor in an expanded distance. Multiplying the row's scale by it is exact, and is hoisted.
+            # This is the `-2 x . y` of a squared distance that `distances.py` has expanded. Multiplying the row's scale
+            # by -2 instead is exact, and can be hoisted out of the loop over the columns.
             result, rows, columns, *_ = self._normwise[node.args[0]]
             return result * (rows.scale * -2) * columns.scale
         if not runs_on_tensor_cores(node) or not node.free <= self._indices:

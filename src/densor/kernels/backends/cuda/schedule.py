@@ -287,7 +287,7 @@ class _Scheduler:
             return []
         last = max(reversed(self.reduced), key=lambda i: (i == self.lane, min(i.extent, _MIN_STEPS * threads)))
         cost = self.work({axis.index: axis.registers for axis in free})
-        # Outputs that share most of their work count as one.
+        # Outputs along an index that most of the term's work does not depend on (see `_is_wasteful`) count as one.
         outputs = count_registers([axis for axis in free if not self._is_wasteful(axis.index)])
         # This many steps may be unrolled into one group.
         group = max(int(min(_GROUP_TERMS // outputs, _GROUP_COST // cost, 8 if outputs > 1 else 16)), 1)

@@ -9,9 +9,11 @@ of pairs at a time. It loads through the cache, so there is no shared memory and
           multiply the rows by the columns
           compute the terms, and fold them into the accumulators
 
-The four threads of a *quad* hold different columns of the same rows (see `GpuBuilder.mma`). Each writes out its own
-accumulators, as one more part of the reduction. In an outer sum, the tile of weights is instead the first operand of a
-second product, as in FlashAttention-2 (Dao, 2023), and the threads of a quad accumulate different features.
+A *quad* is four consecutive threads of a warp. In the result of the tensor cores' instruction `mma`, they hold
+different columns of the same rows (see `GpuBuilder.mma`). They do not merge their accumulators: each writes out its
+own, as one more part of the reduction, and `backend.py` merges the parts. In an outer sum, the tile of weights is
+instead the first operand of a second product, as in FlashAttention-2 (Dao, 2023), and the threads of a quad accumulate
+different features.
 
 A row or column past the end of its index is computed as a copy of the last one, and then left out. The sizes here are
 estimates, and were not tuned by measurement.
@@ -39,37 +41,42 @@ from densor.llvm.values import F32, F64, I64, Value, split_range, unravel
 
 _QUAD = 4
 _KEPT_WORDS = 64  # A thread keeps up to this many words of its packed rows in registers, for all the columns.
-# An outer sum loads up to this many eights of features ahead. Unchecked, `ptxas` loads so many that it must spill.
+# One `mma` of an outer sum takes an *eight*, which is 8 consecutive features. The loads of at most this many eights are
+# in progress at once. With no limit, NVIDIA's assembler `ptxas` starts so many loads early that it must spill
+# registers.
 _EIGHTS_AT_ONCE = 4
 _TF32_MASK = -1 << 13  # the bits of a float32 that a tf32 has
-# The three products of high parts (0) and low parts (1). The small ones come first, while the sum is still small and
-# truncating it loses little.
+# `packing.py` splits each number into a high part (0) and a low part (1). These are the three products of parts that
+# are added. The small ones come first, while the sum is still small and truncating it loses little.
 _PRODUCTS = ((1, 0), (0, 1), (0, 0))
 
-# One thread's words of an operand of `mma`, by step and then by part.
+# One thread's 32-bit words of an operand of `mma`, indexed by the step of the sum and then by the high or low part.
 Fragments = list[list[list[Value]]]
 
 
 class WarpSchedule:
-    """The sizes of a kernel's tiles and launch. It is a `Launch`."""
+    """The sizes of a kernel's tiles and launch. It implements `accumulators.Launch`."""
 
     def __init__(self, nest: LoopNest, packing: Packing) -> None:
         self.packing, self.row, self.column, features = packing, packing.row, packing.column, packing.features
         in_tile = {self.row, self.column, features and features.axis}
         self.free, self.reduced = ([i for i in kind if i not in in_tile] for kind in (nest.free, nest.reduced))
         self.reduces_row, self.reduces_column = self.row in nest.reduced, self.column in nest.reduced
-        # If each pair of a tile has accumulators of its own, only the smallest tile fits in registers.
+        # If the nest is a reduction but not over the column, each pair of a tile has accumulators of its own. Only the
+        # smallest tile then fits in registers.
         is_crowded = bool(nest.reduced) and not self.reduces_column
         self.rows = 16 if features or is_crowded or self.row.extent <= 16 else 32
         self.columns = 8 if is_crowded else TILE_COLUMNS
         self.threads = min(THREADS, WARP * -(-self.row.extent // self.rows))
         terms = expr.chunk_terms(nest.op, volume(nest.reduced))
-        # A tile adds one number to each accumulator of an outer sum, and otherwise one for each column of a thread.
+        # A run may add `terms` numbers to a float32 accumulator. In an outer sum each tile adds one number, and
+        # otherwise it adds one for each of the tile's columns that the thread holds.
         self.run_tiles = terms if features else terms * _QUAD // self.columns
         tiles = -(-self.column.extent // self.columns)
         self.column_runs = -(-tiles // self.run_tiles) if self.reduces_column else 1
         self.runs = volume(self.reduced) * self.column_runs
-        # The grid has four axes besides the parts of the reduction.
+        # Besides its part of the reduction, a block has four coordinates: the other free indices, the group of
+        # features, the tile of columns if the column is not reduced, and the block of rows.
         row_blocks = -(-self.row.extent // (self.rows * self.threads // WARP))
         self.grid = [volume(self.free), features.groups if features else 1, 1 if self.reduces_column else tiles]
         self.grid.append(row_blocks)
@@ -174,12 +181,15 @@ class WarpCodegen(KernelCodegen):
         return self.builder.load_words(self.emitter.address(load, point, self.emitter.buffer(operand.slot)))
 
     def _column_words(self, operand: Packed, fixed: Point, at: Position, steps: Sequence[Position]) -> Fragments:
-        """Load the second operand of `_multiply`, for the eight points of which this thread loads the one `at`."""
+        """Load the second operand of `_multiply`, which covers 8 columns or 8 features.
+
+        Each thread loads words of only one of the 8, and `at` is the position of this thread's one.
+        """
         at = at if operand.point.extent > 1 else Position(self.builder.const(0))
         return [[words[:2], words[2:]] for words in (self._load(operand, fixed, at, step) for step in steps)]
 
     def _row_words(self, operand: Packed, fixed: Point, steps: Sequence[Position]) -> list[Fragments]:
-        """Load the first operand of `_multiply`, for each 16 rows."""
+        """Load the first operand of `_multiply`, for each group of 16 rows."""
         first = self.first_row + self.quad if operand.point.extent > 1 else self.quad
         return [
             [[self._load(operand, fixed, Position(first, start + part), step) for part in (0, 8)] for step in steps]
@@ -264,7 +274,7 @@ class WarpCodegen(KernelCodegen):
 
 @dataclass
 class Run(GroupLoops):
-    """Emits the loop over the tiles of run `number`. If the column is not reduced, `start` is its tile."""
+    """Emits the loop over the tiles of run `number`. If the column is not reduced, `start` is the only tile."""
 
     codegen: WarpCodegen
     start: Tile
@@ -333,7 +343,11 @@ class OuterSumCodegen(WarpCodegen):
         self.builder.store(address, self.builder.load(address, F64) + value.to(F64))
 
     def _each_sum(self, visit: Callable[[Value, int, int], None]) -> None:
-        """Call `visit` for each of this thread's sums, with its address, its `mma`, and its place in that result."""
+        """Call `visit` for each of this thread's sums.
+
+        The arguments are the sum's address, the number of its eight of features, and its position among the four values
+        that the thread gets from the `mma` for that eight.
+        """
         for half, point in enumerate(self.points):
             with self.builder.when_all(self._is_writer(point)):
                 for eight, n in itertools.product(range(self.features.size // 8), (0, 1)):
@@ -342,8 +356,9 @@ class OuterSumCodegen(WarpCodegen):
     def _split_weights(self, weight: expr.Node, points: Sequence[Point]) -> list[list[list[Value]]]:
         """Return the tile's weights as the first operand of `_multiply`.
 
-        A thread has columns 2t and 2t + 1 of each eight, where `mma` wants words t and t + 4. The order of a sum's
-        terms is free, so it is enough that the features are packed in the same order.
+        Of each 8 columns, thread t of a quad has the weights of columns 2t and 2t + 1, but `mma` expects it to have
+        terms t and t + 4 of the sum. The terms of a sum may come in any order, so the weights need not move:
+        `packing.py` packs the other operand's columns in the matching order.
         """
         values = [self.emitter.value(weight, point) for point in points]
         high = [value.bitcast("i") & _TF32_MASK for value in values]
@@ -383,7 +398,8 @@ class OuterSumCodegen(WarpCodegen):
                 emitter.emit_nested_reductions(self.is_safe, points)
                 needs_slow = builder.any_in_warp(emitter.is_anywhere_false(self.is_safe, points))
                 all_weights = [self._split_weights(weight, points) for weight in self.weights]
-                # This branch comes first, or else LLVM would put off the additions below until after it, and spill.
+                # This branch comes before the additions below. If it came after them, LLVM would delay them until after
+                # the branch, and spill registers.
                 with builder.when(needs_slow.intrinsic("expect", False)):
                     self._add_slowly(tile.fixed, first)
                 for weights, operand in zip(all_weights, self.features.operands, strict=True):

@@ -155,7 +155,9 @@ class TiledEmitter(Emitter):
 
     def _load(self, node: Node, point: Point) -> Value:
         if node in self.filled:
-            # A gradient reads `y[j, c]` for each c, and `y[j, 0]` and so on for the distance. One load serves both.
+            # The gradient of a distance reads `y[j, c]` for each of its outputs c, and the unrolled distance reads
+            # `y[j, 0]`, `y[j, 1]` and so on. If c is a constant at this point, the first read becomes one of the
+            # others, so that one load serves both.
             known = {index: expr.affine(point[index].offset) for index in node.free & self.unrolled}
             if known and (same := substitute(node, known)) in self.filled:
                 return self.value(same, point)

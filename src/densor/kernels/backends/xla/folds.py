@@ -143,7 +143,8 @@ class Winner(ArgExtreme):
         return best, jnp.where(first == last, first, NO_POSITION)
 
     def outputs(self, state: State) -> list[Array]:
-        # NaNs count as tied. So do terms that equal the identity, which also fills the overlaps of tiles.
+        # NaNs count as tied. So do terms that equal the identity, because `tiles.py` puts the identity in place of the
+        # terms that two overlapping tiles share.
         best, position = state
         is_tied = jnp.isnan(best) | (best == filled(self.op, (), self.dtype))
         return [jnp.where(is_tied, NO_POSITION, position), best]

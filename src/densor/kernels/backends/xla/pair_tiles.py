@@ -8,8 +8,9 @@ in three ways:
 - The features of an outer sum are not cut into tiles, so each weight is computed once. The tile of weights is then
   multiplied by the columns' features.
 
-The rounding of `dot_general` may depend on the shapes of its operands. So those shapes are derived from the inner
-product alone, which makes them the same in a kernel and in its derivatives.
+The rounding of `dot_general` may depend on the shapes of its operands. But a kernel and its derivatives must round an
+inner product in the same way. So the tile's sizes along the product's indices are chosen from those indices alone,
+whatever other indices the kernel has.
 """
 
 import math
@@ -41,7 +42,7 @@ class _Sides(NamedTuple):
 
 
 def _sides(node: Node) -> _Sides | None:
-    """Return the indices of `node` in the order of their first use, or None if it is not a matrix product."""
+    """Return the free indices of `node`, each list in order of first use, or None if it is not a matrix product."""
     if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul" or volume(node.indices) > MAX_DEPTH:
         return None
     a, b = node.args[0].args
@@ -67,7 +68,8 @@ def _contracted_in_chunks(
 ) -> Array:
     """Multiply two arrays as `_contracted` does, but in chunks of their shared last axis, and add up the results.
 
-    XLA may add up all the terms in one running sum. An expanded distance magnifies the error of that sum too much.
+    XLA may add up all the terms in one running sum. In a squared distance that is computed as `|x|^2 + |y|^2 - 2 x . y`
+    (see `rewrites/distances.py`), cancellation would magnify the error of that sum too much.
     """
     count = -(-a.shape[-1] // expr.SHORT_SUM)
     if count == 1:
@@ -129,7 +131,9 @@ class TiledPairs(Tiled):
         self.features: tuple[Index, ...] = pairs.features if pairs else ()
         self.row = pairs.row if pairs else None
         self.products = [sides for node in outermost(comp.term) if (sides := _sides(node))]
-        # A derivative's own products may have more indices than those of the forward kernel, but never fewer.
+        # The tile is sized for the product with the fewest indices, so that a derivative gets the same sizes as the
+        # original kernel. The products that differentiation adds may have more indices than the original ones, but
+        # never fewer.
         batch, *own = min(self.products, key=lambda sides: sum(map(len, sides)), default=_Sides([], [], []))
         smaller, larger = sorted(own, key=volume)
         points = TILE_POINTS[platform]
@@ -161,7 +165,8 @@ class TiledPairs(Tiled):
             tile = self._tile(operands, outer | coords)
             if not is_split:
                 return total + self._sum(tile, coords, term)
-            # The quick formula is 0 for the pairs that need the slow one.
+            # `rewrites/distances.py` makes the quick formula 0 for the pairs that need the slow one, so the sums of the
+            # two formulas can be added.
             quick, is_safe, slow = term.args
             total += self._sum(tile, coords, quick)
             slow = expr.select(~is_safe, slow, 0)

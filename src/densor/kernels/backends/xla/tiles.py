@@ -325,7 +325,10 @@ class Tiled:
         return Tile(operands, windows, len(self.order), self.exact)
 
     def _terms(self, tile: Tile, coords: dict[Index, Integer]) -> Array:
-        """Evaluate the terms of a tile, except those that the previous tile along an index in `coords` has."""
+        """Evaluate the terms of a tile.
+
+        Where the tile overlaps the previous one along an index in `coords`, they become the identity of the reduction.
+        """
         return jnp.broadcast_to(self._without_overlap(tile, coords, tile.value(self.comp.term)), tile.shape(self.order))
 
     def _without_overlap(self, tile: Tile, coords: dict[Index, Integer], terms: Array) -> Array:
