@@ -1,27 +1,23 @@
-"""Elementary functions of float32 and float64 vectors, emitted inline.
+"""Exponentials, logarithms, hyperbolic functions and powers of float32 and float64 vectors, emitted inline.
 
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. For
 example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant, here log 2, is
 split into parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled
-by selects, so all lanes run the same instructions. The only branch is for sin and cos of huge angles.
+by selects, so all lanes run the same instructions.
 
 The tests hold the functions to 4 ulp (units in the last place), and `power` to 16.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable
 
 import numpy as np
 
-from densor.llvm.builder import Builder
-from densor.llvm.polynomials import ERF_CENTRE, HALF_PI, LN2, coefficients, split
-from densor.llvm.values import F32, F64, I32, I64, POINTER, Value
+from densor.llvm.polynomials import LN2, coefficients, split
+from densor.llvm.values import F32, F64, I32, Value
 
 LOG2E = 1 / math.log(2)
-# Beyond this angle, Cody-Waite reduction by pi / 2 is not accurate enough, so sin and cos take a slower path.
-_MAX_ANGLE = 1e6
 
 
 def _fraction_bits(x: Value) -> int:
@@ -32,8 +28,8 @@ def _exponent_bias(x: Value) -> int:
     return 127 if x.dtype == F32 else 1023
 
 
-def _polynomial(name: str, x: Value) -> Value:
-    """Evaluate a fitted polynomial by Horner's rule."""
+def polynomial(name: str, x: Value) -> Value:
+    """Evaluate the polynomial that `polynomials.py` fits under this name, by Horner's rule."""
     first, *rest = coefficients(name, x.dtype.itemsize)
     total = x.like(first)
     for coefficient in rest:
@@ -51,7 +47,7 @@ def gpu_exp2(x: Value) -> Value:
     return x.builder.intrinsic("nvvm.ex2.approx.ftz", [x], x.dtype, 1)
 
 
-def _round_to_integer(x: Value, scale: float, offset: int, limit: int | None = None) -> tuple[Value, Value]:
+def round_to_integer(x: Value, scale: float, offset: int, limit: int | None = None) -> tuple[Value, Value]:
     """Return the integer n nearest to `x * scale` as a float, and an unsigned integer whose low bits are n + offset.
 
     If `limit` is given, n is at most `limit`.
@@ -97,9 +93,9 @@ def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     # n is capped at the type's greatest exponent, so that 2^n is finite. Then r can reach log 2 before exp(x)
     # overflows, and the polynomial is fitted that far. For a larger x, the product of the two factors overflows by
     # itself.
-    n, biased = _round_to_integer(x, LOG2E, bias, limit=bias)
+    n, biased = round_to_integer(x, LOG2E, bias, limit=bias)
     r = _reduce_by_ln2(x, n) + tail if tail else _reduce_by_ln2(x, n)
-    return gpu_exp2(r * LOG2E) if _has_exp2(x) else _polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
+    return gpu_exp2(r * LOG2E) if _has_exp2(x) else polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
@@ -117,9 +113,9 @@ def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) ->
         return gpu_exp2((x if keep_nan else x.intrinsic("maxnum", underflow(x) - 1)) * LOG2E), x.like(1)
     bits = bits or _exponent_bias(x)
     x = x.at_least(-bits / LOG2E) if keep_nan else x.like(-bits / LOG2E).at_least(x)
-    n, biased = _round_to_integer(x, LOG2E, bits)
+    n, biased = round_to_integer(x, LOG2E, bits)
     f = x.fma(LOG2E, -n)
-    return _polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
+    return polynomial("exp2", f).fma(f, 1), _power_of_two(biased, x)
 
 
 def weight_scale(x: Value, bits: int) -> float:
@@ -139,9 +135,9 @@ def weight(x: Value, keep_nan: bool = False) -> Value:
 
 def exp_as_mantissa_and_power(x: Value) -> tuple[Value, Value]:
     """Return m near 1 and an integer-valued float n with exp(x) = m 2^n, even if exp(x) overflows the type."""
-    n, _ = _round_to_integer(x, LOG2E, 0)
+    n, _ = round_to_integer(x, LOG2E, 0)
     r = _reduce_by_ln2(x, n)
-    return _polynomial("exp", r).fma(r, 1), n
+    return polynomial("exp", r).fma(r, 1), n
 
 
 def exp2_relative_to(origin: Value) -> Callable[[Value], Value]:
@@ -166,9 +162,9 @@ def expm1(x: Value) -> Value:
     """
     bias = _exponent_bias(x)
     clamped = x.at_least(-40).at_most((bias + 2) / LOG2E)  # Below -40, the result rounds to -1.
-    n, biased = _round_to_integer(clamped, LOG2E, bias - 1)
+    n, biased = round_to_integer(clamped, LOG2E, bias - 1)
     r, half = _reduce_by_ln2(clamped, n), _power_of_two(biased, x)
-    small = (r * r).fma(_polynomial("expm1", r), r)
+    small = (r * r).fma(polynomial("expm1", r), r)
     large = (n > bias + 1).select(x.like(math.inf), small.fma(half, half - 0.5) * 2)
     return n.eq(0).select(small, large)
 
@@ -198,7 +194,7 @@ def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
     e, s = e + power if power else e, f / (f + 2)
     z = s * s
     high, low = _ln2_parts(x)
-    small = s.fma(z.fma(_polynomial("log", z), -f), e * low) + f
+    small = s.fma(z.fma(polynomial("log", z), -f), e * low) + f
     result = e.fma(high, small)
     return result, e.fma(-high, result) - small
 
@@ -229,48 +225,6 @@ def logaddexp(a: Value, b: Value) -> Value:
     return a.at_least(b) + log1p(exp(-gap))
 
 
-def erf(x: Value) -> Value:
-    """Return erf(x), from a polynomial for |x| < 1, and elsewhere as 1 - erfc(|x|) with the sign of x."""
-    a = abs(x).at_most(6)
-    far = 1 - exp(-(a * a)) * _polynomial("erfcx", (a - ERF_CENTRE) / (a + ERF_CENTRE))
-    return (a < 1).select(x * _polynomial("erf", x * x), far.intrinsic("copysign", x))
-
-
-def _sine(name: str, x: Value, quarter_turns: int) -> Value:
-    """Return sin(x + quarter_turns pi / 2), with x reduced in float64. `name` is "sin" or "cos", to match."""
-    wide = x.to(F64)
-    n, quadrant = _round_to_integer(wide, 2 / math.pi, quarter_turns)
-    r = wide
-    for part in split(HALF_PI, 33) if x.dtype == F32 else split(HALF_PI, 33, 33):
-        r = n.fma(-part, r)
-    value = _in_quadrant(r.to(x.dtype), quadrant)
-
-    def huge_angle() -> Value:
-        if not x.builder.target.is_gpu:
-            return x.intrinsic(name)  # This calls the C library, which a GPU lacks.
-        remainder, turns = _payne_hanek(wide)
-        return _in_quadrant(remainder.to(x.dtype), turns + quarter_turns)
-
-    assert isinstance(x.builder, Builder)
-    return x.builder.with_slow_path(abs(x) > _MAX_ANGLE, value, huge_angle)
-
-
-def _in_quadrant(r: Value, quadrant: Value) -> Value:
-    """Return sin(r + quadrant pi / 2), for r within pi / 4 of 0."""
-    quadrant = quadrant.to(np.dtype(f"u{r.dtype.itemsize}"))
-    z = r * r
-    value = (quadrant & 1).eq(0).select((r * z).fma(_polynomial("sin", z), r), z.fma(_polynomial("cos", z), 1))
-    return (quadrant & 2).eq(0).select(value, -value)
-
-
-def sin(x: Value) -> Value:
-    return _sine("sin", x, 0)
-
-
-def cos(x: Value) -> Value:
-    return _sine("cos", x, 1)
-
-
 def _high_bits(x: Value) -> Value:
     """Return the leading 26 bits of a float64. The product of two such numbers is exact."""
     return (x.bitcast("i") & -(1 << 27)).bitcast("f")
@@ -285,7 +239,7 @@ def _extended_log(x: Value) -> tuple[Value, Value]:
     s_tail = ((f - s_head * d_head) - s_head * (f - (d_head - 2))) / denominator
     high, low = _ln2_parts(x)
     z = s * s
-    small = (s * z).fma(_polynomial("log", z), s_tail.fma(2, e * low))
+    small = (s * z).fma(polynomial("log", z), s_tail.fma(2, e * low))
     head = _high_bits(e.fma(high, s_head * 2) + small)
     return head, ((e * high - head) + s_head * 2) + small
 
@@ -314,68 +268,3 @@ def power(base: Value, exponent: Value) -> Value:
     signed = is_odd.select(magnitude.intrinsic("copysign", base), magnitude)
     signed = ((base < 0) & (base > -math.inf) & ~is_integer).select(base.like(math.nan), signed)
     return (exponent.eq(0) | base.eq(1)).select(base.like(1), signed)
-
-
-# The rest of this file is argument reduction for sin and cos of huge angles, by the method of Payne and Hanek (1983).
-# Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: more
-# significant bits add only whole turns to the angle, and less significant bits add less than 2^-137 of a turn. The
-# window is multiplied by m exactly, in 32-bit pieces called limbs.
-_U64 = np.dtype("uint64")
-_BITS = 1200  # the bits of 2 / pi that are kept after the binary point
-_WORDS = 20  # the 64-bit words of the table that holds them
-_LIMB = (1 << 32) - 1
-
-
-def _arccot(n: int, one: int) -> int:
-    """Return arccot(n) by its Taylor series, in fixed point with `one` standing for 1."""
-    return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(one.bit_length() // 4))
-
-
-@functools.cache
-def _two_over_pi_table() -> str:
-    """Return the definition of an LLVM constant that holds the bits of 2 / pi, least significant word first."""
-    one = 1 << _BITS + 64
-    pi = 16 * _arccot(5, one) - 4 * _arccot(239, one)  # This is Machin's formula.
-    bits = (one << _BITS + 1) // pi
-    words = ", ".join(f"i64 {(bits >> 64 * n) % (1 << 64)}" for n in range(_WORDS))
-    return f"@two_over_pi = private constant [{_WORDS} x i64] [{words}], align 8"
-
-
-def _table_limbs(start: Value) -> list[Value]:
-    """Return six limbs of 2 / pi from bit `start` of the table on, least significant first."""
-    builder = start.builder
-    assert isinstance(builder, Builder)
-    builder.declarations["two_over_pi"] = _two_over_pi_table()
-    first = builder.element(Value(builder, "@two_over_pi", POINTER), start >> 6, _U64)
-    words = [builder.load(builder.element(first, n, _U64), _U64) for n in range(4)]
-    shifted = [words[n + 1].intrinsic("fshr", words[n], start) for n in range(3)]
-    return [limb for word in shifted for limb in (word & _LIMB, word >> 32)]
-
-
-def _product(m: Value, limbs: list[Value]) -> list[Value]:
-    """Return the low six limbs of the product of the 64-bit integer m and the number made of `limbs`."""
-    total = [m.like(0)] * len(limbs)
-    for place, half in enumerate((m & _LIMB, m >> 32)):
-        carry = m.like(0)
-        for n in range(place, len(limbs)):
-            wide = half * limbs[n - place] + total[n] + carry
-            total[n], carry = wide & _LIMB, wide >> 32
-    return total
-
-
-def _payne_hanek(x: Value) -> tuple[Value, Value]:
-    """Return r within pi / 4 of 0 and an integer q such that x = r + q pi / 2, up to whole turns.
-
-    `x` is a float64 scalar whose magnitude is over 2^19.
-    """
-    bits = abs(x).bitcast("u")
-    # Here x = m 2^(exponent field - 1075), and the window is placed so that the product has 190 fractional bits.
-    start = (_BITS - 190 + 1075 - (bits >> 52)).at_most(64 * (_WORDS - 3) - 1)
-    *_, a, b, c, d, e = _product(bits & (1 << 52) - 1 | 1 << 52, _table_limbs(start))
-    # The top two bits of the top limb, the variable `e`, count quarter turns, which are rounded to the nearest. The
-    # next 128 bits, read as a signed number, are the fraction of a quarter turn that remains.
-    quadrant = (e + (1 << 29)) >> 30
-    head, tail = e << 34 | d << 2 | c >> 30, c << 34 | b << 2 | a >> 30
-    r = tail.to(F64).fma(2.0**-64, head.to(I64).to(F64)) * (math.pi / 2**65)
-    # Adding x - x makes r NaN if x is infinite.
-    return (x < 0).select(-r, r) + (x - x), (x < 0).select(-quadrant, quadrant)

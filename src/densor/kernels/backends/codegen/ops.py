@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from densor.llvm import vector_math
+from densor.llvm import special_functions, trigonometry, vector_math
 from densor.llvm.values import Value
 
 
@@ -93,8 +93,8 @@ OPS: dict[str, Op] = {
     "tanh": Op(vector_math.tanh, 34),
     "sigmoid": Op(vector_math.sigmoid, 28),
     "logaddexp": Op(vector_math.logaddexp, 68),
-    "erf": Op(vector_math.erf, 48),
-    "sin": Op(vector_math.sin, 32),
-    "cos": Op(vector_math.cos, 32),
+    "erf": Op(special_functions.erf, 48),
+    "sin": Op(trigonometry.sin, 32),
+    "cos": Op(trigonometry.cos, 32),
     "pow": Op(vector_math.power, 130),
 }
