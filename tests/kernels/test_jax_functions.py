@@ -27,17 +27,14 @@ def inverse_norm(*parts):
 
 
 REFERENCES = {
-    "acos": (np.arccos, UNIT), "acosh": (np.arccosh, 1 + POSITIVE), "asin": (np.arcsin, UNIT),
-    "asinh": (np.arcsinh, REAL), "atan": (np.arctan, REAL), "atanh": (np.arctanh, UNIT), "cbrt": (np.cbrt, REAL),
-    "cosh": (np.cosh, REAL), "cospi": (lambda x: np.cos(np.pi * x), REAL), "cyl_bessel_i0": (special.i0, REAL),
-    "cyl_bessel_i1": (special.i1, REAL), "erfc": (special.erfc, REAL / 2), "erfcinv": (special.erfcinv, 1 + UNIT),
+    "acosh": (np.arccosh, 1 + POSITIVE), "asinh": (np.arcsinh, REAL), "atanh": (np.arctanh, UNIT),
+    "cbrt": (np.cbrt, REAL), "cospi": (lambda x: np.cos(np.pi * x), REAL), "cyl_bessel_i0": (special.i0, REAL),
+    "cyl_bessel_i1": (special.i1, REAL), "erfcinv": (special.erfcinv, 1 + UNIT),
     "erfcx": (special.erfcx, REAL), "erfinv": (special.erfinv, UNIT), "exp10": (special.exp10, REAL),
-    "exp2": (np.exp2, REAL), "j0": (special.j0, WIDE), "j1": (special.j1, WIDE), "lgamma": (special.gammaln, REAL),
-    "log10": (np.log10, POSITIVE), "log2": (np.log2, POSITIVE), "logb": (lambda x: np.floor(np.log2(abs(x))), REAL),
+    "j0": (special.j0, WIDE), "j1": (special.j1, WIDE), "logb": (lambda x: np.floor(np.log2(abs(x))), REAL),
     "normcdf": (special.ndtr, REAL), "normcdfinv": (special.ndtri, POSITIVE / 12),
-    "rcbrt": (lambda x: 1 / np.cbrt(x), REAL), "sinh": (np.sinh, REAL), "sinpi": (lambda x: np.sin(np.pi * x), REAL),
-    "tan": (np.tan, REAL), "tgamma": (special.gamma, REAL),
-    "atan2": (np.arctan2, *SEVERAL[:2]), "copysign": (np.copysign, *SEVERAL[:2]), "fmod": (np.fmod, *SEVERAL[:2]),
+    "rcbrt": (lambda x: 1 / np.cbrt(x), REAL), "sinpi": (lambda x: np.sin(np.pi * x), REAL),
+    "tgamma": (special.gamma, REAL), "copysign": (np.copysign, *SEVERAL[:2]), "fmod": (np.fmod, *SEVERAL[:2]),
     "nextafter": (np.nextafter, *SEVERAL[:2]), "remainder": (np.vectorize(math.remainder), *SEVERAL[:2]),
     "hypot": (norm, *SEVERAL[:2]), "rhypot": (inverse_norm, *SEVERAL[:2]),
     "norm3d": (norm, *SEVERAL[:3]), "rnorm3d": (inverse_norm, *SEVERAL[:3]),
@@ -83,9 +80,6 @@ def test_values_and_first_derivatives(name, x64):
         ("j1", [[0, -inf]], [0, 0]),
         ("erfcinv", [[0, 1, 2, 3]], [inf, 0, -inf, nan]),
         ("tgamma", [[0, -1, inf]], [inf, nan, inf]),
-        ("exp2", [[-20, 0, 13, 15, 100]], [2**-20, 1, 2**13, 2**15, 2.0**100]),
-        ("log2", [[2**-20, 2**13, 2**15, 2.0**100, 0, -1, inf]], [-20, 13, 15, 100, -inf, nan, inf]),
-        ("log10", [[1, 1000, 1e7, 0]], [0, 3, 7, -inf]),
         ("remainder", [[1, 3, 5, -3, 1, 1], [2, 2, 2, 2, inf, 0]], [1, -1, 1, 1, 1, nan]),
         ("nextafter", [[1, 1, inf], [2, 0, 0]], [1 + 2**-23, 1 - 2**-24, np.finfo(np.float32).max]),
         ("hypot", [[0, 3 * 2.0**100, inf], [0, 4 * 2.0**100, nan]], [0, 5 * 2.0**100, inf]),
@@ -104,8 +98,8 @@ def test_derivatives_where_a_formula_changes(name, x, slope):
 
 
 def test_explain_says_that_a_jax_function_leaves_native_code():
-    kernel = elementwise("lgamma", 1, "cpu")
+    kernel = elementwise("tgamma", 1, "cpu")
     with jax.default_device(jax.devices("cpu")[0]):
         x = jax.numpy.array([1.0, 3.0])
-        assert "there is no native code for lgamma" in kernel.explain(x)
-        assert_allclose(kernel(x), [0, math.log(2)], atol=1e-6)
+        assert "there is no native code for tgamma" in kernel.explain(x)
+        assert_allclose(kernel(x), [1, 2], rtol=1e-6)

@@ -47,6 +47,7 @@ def test_the_default_seeds_cover_the_language():
         *("padding", "?", "&&", "||", "integer /", "integer %", "min", "max"),
         *("gather", "scatter", "read out of range", "write out of range", "partial update"),
         *("exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "tanh", "sin", "cos", "erf", "pow"),
+        *("exp2", "log2", "log10", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erfc", "lgamma", "digamma"),
         *("abs", "sigmoid", "softplus", "logaddexp", "floor"),
     }
     assert wanted - set().union(*(features(random_program(n)) for n in range(DEFAULT_PROGRAMS))) == set()

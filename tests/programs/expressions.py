@@ -11,10 +11,11 @@ import numpy as np
 from programs.syntax import COMPARISONS, Affine, Box, Expr, Let, Padded, Read, Size, apply, index, indices_of
 
 STRIDES = (2, 3, 5, -1, -1, -2, -3)
-_OF_POSITIVE = ("log", "log1p", "sqrt", "rsqrt")
+_OF_POSITIVE = ("log", "log1p", "sqrt", "rsqrt", "log2", "log10", "lgamma", "digamma")
+_OF_SMALL = ("asin", "acos", "tan", "sinh", "cosh", "exp2")
 SMOOTH = (
     *("exp", "tanh", "/", "sin", "abs", "erf", "pow", "sigmoid", "softplus", "neg", "cos", "fabs", "expm1"),
-    *(*_OF_POSITIVE, "logaddexp", "/", "exp"),
+    *(*_OF_POSITIVE, "logaddexp", "/", "exp", *_OF_SMALL, "atan", "atan2", "erfc"),
 )
 STEPS = ("floor", "ceil", "trunc", "round")
 _PREFIXES = {"f": "x", "i": "n", "b": "m"}
@@ -220,8 +221,10 @@ class Expressions:
                 return apply(name, self.positive(value), self.one_of(self.read("f"), -0.75))
             case "logaddexp":
                 return apply(name, value, self.real(depth))
-            case "/":
+            case "/" | "atan2":
                 return apply(name, self.real(depth), self.positive(value))
+            case _ if name in _OF_SMALL:
+                return apply(name, apply("*", apply("sin", value), 0.875))
         return apply(name, self.positive(value) if name in _OF_POSITIVE else value)
 
     def real(self, depth: int, exact: bool = False) -> Expr:

@@ -64,6 +64,7 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "min": lambda a, b: jets.least(jets.side_by_side(a, b)),
     "max": lambda a, b: jets.greatest(jets.side_by_side(a, b)),
     "logaddexp": lambda a, b: jets.logsumexp(jets.side_by_side(a, b)),
+    "atan2": lambda y, x: jets.unary("atan", y * jets.reciprocal(x)),  # The generator keeps x positive.
     "softplus": lambda a: jets.logsumexp(jets.side_by_side(a, a.constant(a.value.exact(0.0)))),
     "isnan": lambda a: np.isnan(a.value.mid),
     "isinf": lambda a: np.isinf(a.value.mid),

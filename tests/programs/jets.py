@@ -165,6 +165,50 @@ def _erf(x: Ball) -> Sequence[Ball]:
     return x.through(special.erf), slope, x * slope * -2
 
 
+def _scaled(balls: Sequence[Ball], factor: float) -> Sequence[Ball]:
+    return [ball * factor for ball in balls]
+
+
+def _log(x: Ball) -> Sequence[Ball]:
+    return x.through(np.log), *_power(x, -1)[:2]
+
+
+def _exp2(x: Ball) -> Sequence[Ball]:
+    value = x.through(np.exp2)
+    return value, value * math.log(2), value * math.log(2) ** 2
+
+
+def _tan(x: Ball) -> Sequence[Ball]:
+    value = x.through(np.tan)
+    slope = value * value + 1
+    return value, slope, value * slope * 2
+
+
+def _asin(x: Ball) -> Sequence[Ball]:
+    slope, change, _ = _power(-(x * x) + 1, -0.5)
+    return x.through(np.arcsin), slope, change * x * -2
+
+
+def _atan(x: Ball) -> Sequence[Ball]:
+    slope, change, _ = _power(x * x + 1, -1)
+    return x.through(np.arctan), slope, change * x * 2
+
+
+def _cosh(x: Ball) -> Ball:
+    return (x.through(np.exp) + (-x).through(np.exp)) * 0.5
+
+
+def _polygamma(order: int, x: Ball) -> Ball:
+    """Return a derivative of lgamma at a positive x. XLA's digamma has a small error only in absolute terms."""
+    return x.through(lambda a: special.polygamma(order, a)).widened(4 * x.unit)
+
+
+def _lgamma(x: Ball) -> Sequence[Ball]:
+    slope, mid = _polygamma(0, x), special.gammaln(x.mid)
+    value = Ball(mid, (abs(slope.mid) + slope.radius) * x.radius, x.unit).widened(8 * x.unit * (abs(mid) + 1))
+    return value, slope, _polygamma(1, x)
+
+
 def _abs(x: Ball) -> Sequence[Ball]:
     at_kink = abs(x.mid) <= x.radius  # There, any slope from -1 to 1 is right.
     slope = Ball(np.where(at_kink, 0.0, np.sign(x.mid)), at_kink * 1.0, x.unit)
@@ -175,7 +219,10 @@ def _abs(x: Ball) -> Sequence[Ball]:
 UNARY: dict[str, Callable[[Ball], Sequence[Ball]]] = {
     "exp": _exp,
     "expm1": _expm1,
-    "log": lambda x: (x.through(np.log), *_power(x, -1)[:2]),
+    "exp2": _exp2,
+    "log": _log,
+    "log2": lambda x: _scaled(_log(x), 1 / math.log(2)),
+    "log10": lambda x: _scaled(_log(x), 1 / math.log(10)),
     "log1p": lambda x: (x.through(np.log1p), *_power(x + 1, -1)[:2]),
     "sqrt": lambda x: _power(x, 0.5),
     "rsqrt": lambda x: _power(x, -0.5),
@@ -184,6 +231,15 @@ UNARY: dict[str, Callable[[Ball], Sequence[Ball]]] = {
     "erf": _erf,
     "sin": lambda x: (x.wave(np.sin), x.wave(np.cos), -x.wave(np.sin)),
     "cos": lambda x: (x.wave(np.cos), -x.wave(np.sin), -x.wave(np.cos)),
+    "tan": _tan,
+    "asin": _asin,
+    "acos": lambda x: (x.through(np.arccos), *_scaled(_asin(x)[1:], -1)),
+    "atan": _atan,
+    "sinh": lambda x: (x.through(np.sinh), _cosh(x), x.through(np.sinh)),
+    "cosh": lambda x: (_cosh(x), x.through(np.sinh), _cosh(x)),
+    "erfc": lambda x: (x.through(special.erfc), *_scaled(_erf(x)[1:], -1)),
+    "lgamma": _lgamma,
+    "digamma": lambda x: [_polygamma(order, x) for order in range(3)],
     "abs": _abs,
     "fabs": _abs,
 }

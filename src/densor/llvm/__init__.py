@@ -8,7 +8,11 @@ AVX-512, AVX2, SSE2 and NEON.
   builder       a whole function: variables, memory, loops and branches
   gpu           the builder of a CUDA kernel: thread numbers, shared memory, barriers and atomics
   memory        vector loads and stores with a stride
-  vector_math   exp, log, sin and the like, with the polynomials that `polynomials` fits
+  vector_math   exponentials, logarithms, hyperbolic functions and powers
+  trigonometry  sin, cos, tan and their inverses
+  special_functions
+                erf, erfc, lgamma and digamma
+  polynomials   the fitting of the polynomials inside those functions
   spilling      a pass that moves a huge function's values from its stack frame to the heap
   target        the processors, and compiling a module for one of them
 """

@@ -1,7 +1,8 @@
-"""The trigonometric functions of float32 and float64 vectors, emitted inline.
+"""The trigonometric functions and their inverses, for float32 and float64 vectors, emitted inline.
 
 An angle is written as r + n pi / 2 with r within pi / 4 of 0, and a polynomial is evaluated at r. The reduction is that
 of Cody and Waite, as in `vector_math.py`, and is done in float64 for both types. The only branch is for huge angles.
+The inverse functions use identities to bring their argument into the interval of one polynomial.
 
 The tests hold the functions to 4 ulp (units in the last place).
 """
@@ -14,25 +15,29 @@ import numpy as np
 from densor.llvm.builder import Builder
 from densor.llvm.polynomials import HALF_PI, split
 from densor.llvm.values import F32, F64, I64, POINTER, Value
-from densor.llvm.vector_math import polynomial, round_to_integer
+from densor.llvm.vector_math import odd_polynomial, polynomial, round_to_integer
 
-# Beyond this angle, Cody-Waite reduction by pi / 2 is not accurate enough, so sin and cos take a slower path.
+# Beyond this angle, Cody-Waite reduction by pi / 2 is not accurate enough, so a slower path is taken.
 _MAX_ANGLE = 1e6
 
 
-def _sine(name: str, x: Value, quarter_turns: int) -> Value:
-    """Return sin(x + quarter_turns pi / 2), with x reduced in float64. `name` is "sin" or "cos", to match."""
-    wide = x.to(F64)
-    n, quadrant = round_to_integer(wide, 2 / math.pi, quarter_turns)
-    r = wide
+def _cody_waite(x: Value, quarter_turns: int = 0) -> tuple[Value, Value]:
+    """Return r within pi / 4 of 0 and an integer q with x + quarter_turns pi / 2 = r + q pi / 2, up to whole turns."""
+    r = x.to(F64)
+    n, quadrant = round_to_integer(r, 2 / math.pi, quarter_turns)
     for part in split(HALF_PI, 33) if x.dtype == F32 else split(HALF_PI, 33, 33):
         r = n.fma(-part, r)
-    value = _in_quadrant(r.to(x.dtype), quadrant)
+    return r.to(x.dtype), quadrant
+
+
+def _sine(name: str, x: Value, quarter_turns: int) -> Value:
+    """Return sin(x + quarter_turns pi / 2). `name` is "sin" or "cos", to match."""
+    value = _in_quadrant(*_cody_waite(x, quarter_turns))
 
     def huge_angle() -> Value:
         if not x.builder.target.is_gpu:
             return x.intrinsic(name)  # This calls the C library, which a GPU lacks.
-        remainder, turns = _payne_hanek(wide)
+        remainder, turns = _payne_hanek(x.to(F64))
         return _in_quadrant(remainder.to(x.dtype), turns + quarter_turns)
 
     assert isinstance(x.builder, Builder)
@@ -43,7 +48,7 @@ def _in_quadrant(r: Value, quadrant: Value) -> Value:
     """Return sin(r + quadrant pi / 2), for r within pi / 4 of 0."""
     quadrant = quadrant.to(np.dtype(f"u{r.dtype.itemsize}"))
     z = r * r
-    value = (quadrant & 1).eq(0).select((r * z).fma(polynomial("sin", z), r), z.fma(polynomial("cos", z), 1))
+    value = (quadrant & 1).eq(0).select(odd_polynomial("sin", r), z.fma(polynomial("cos", z), 1))
     return (quadrant & 2).eq(0).select(value, -value)
 
 
@@ -55,7 +60,68 @@ def cos(x: Value) -> Value:
     return _sine("cos", x, 1)
 
 
-# The rest of this file is argument reduction for sin and cos of huge angles, by the method of Payne and Hanek (1983).
+def _tan_in_quadrant(r: Value, quadrant: Value) -> Value:
+    """Return tan(r + quadrant pi / 2), for r within pi / 4 of 0."""
+    value = odd_polynomial("tan", r)
+    return (quadrant.to(np.dtype(f"u{r.dtype.itemsize}")) & 1).eq(0).select(value, r.like(-1) / value)
+
+
+def tan(x: Value) -> Value:
+    value = x.eq(0).select(x, _tan_in_quadrant(*_cody_waite(x)))  # The reduction would lose the sign of -0.
+
+    def huge_angle() -> Value:
+        wide = x.to(F64)
+        if not x.builder.target.is_gpu:
+            return (wide.intrinsic("sin") / wide.intrinsic("cos")).to(x.dtype)
+        remainder, turns = _payne_hanek(wide)
+        return _tan_in_quadrant(remainder.to(x.dtype), turns)
+
+    assert isinstance(x.builder, Builder)
+    return x.builder.with_slow_path(abs(x) > _MAX_ANGLE, value, huge_angle)
+
+
+def asin(x: Value) -> Value:
+    """Return asin(x), from a polynomial for |x| < 1/2. Beyond that, asin(a) = pi / 2 - 2 asin(sqrt((1 - a) / 2))."""
+    a = abs(x)
+    is_small, z = a < 0.5, (a * a).at_most(a.fma(-0.5, 0.5))
+    s = is_small.select(a, z.intrinsic("sqrt"))
+    angle = (s * z).fma(polynomial("asin", z), s)
+    return is_small.select(angle, angle.fma(-2, math.pi / 2)).intrinsic("copysign", x)
+
+
+def acos(x: Value) -> Value:
+    """Return acos(x). For a positive x that is sqrt(1 - x) times a smooth function, and acos(-x) = pi - acos(x).
+
+    This is the form of Abramowitz and Stegun's formula 4.4.46.
+    """
+    a = abs(x)
+    angle = (1 - a).intrinsic("sqrt") * polynomial("acos", a).fma(a, math.pi / 2)
+    return (x < 0).select(math.pi - angle, angle)
+
+
+def _first_quadrant_angle(ratio: Value, is_steep: Value) -> Value:
+    """Return atan(ratio), or atan(1 / ratio) where `is_steep` is true, for a ratio between 0 and 1."""
+    angle = odd_polynomial("atan", ratio)
+    return is_steep.select(math.pi / 2 - angle, angle)
+
+
+def atan(x: Value) -> Value:
+    a = abs(x)
+    return _first_quadrant_angle(a.at_most(x.like(1) / a), a > 1).intrinsic("copysign", x)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """Return the angle of the point (x, y), with the special cases of C's `atan2`."""
+    rise, run = abs(y), abs(x)
+    # If either argument is NaN, then so is the numerator or the denominator. The quotient is also NaN for two zeros and
+    # for two infinities, where it must count as 0 and as 1.
+    ratio = rise.at_most(run) / run.at_least(rise)
+    ratio = rise.eq(run).select((rise > 0).select(y.like(1), 0), ratio)
+    angle = _first_quadrant_angle(ratio, rise > run)
+    return (x.bitcast("i") < 0).select(math.pi - angle, angle).intrinsic("copysign", y)
+
+
+# The rest of this file is argument reduction for huge angles, by the method of Payne and Hanek (1983).
 # Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: more
 # significant bits add only whole turns to the angle, and less significant bits add less than 2^-137 of a turn. The
 # window is multiplied by m exactly, in 32-bit pieces called limbs.

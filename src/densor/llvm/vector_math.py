@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from densor.llvm.polynomials import LN2, coefficients, split
+from densor.llvm.polynomials import LN2, LOG10_2, coefficients, split
 from densor.llvm.values import F32, F64, I32, Value
 
 LOG2E = 1 / math.log(2)
@@ -35,6 +35,12 @@ def polynomial(name: str, x: Value) -> Value:
     for coefficient in rest:
         total = total.fma(x, coefficient)
     return total
+
+
+def odd_polynomial(name: str, x: Value) -> Value:
+    """Return x + x^3 p(x^2) for the fitted polynomial p. Adding x last keeps the rounding errors of p small."""
+    z = x * x
+    return (x * z).fma(polynomial(name, z), x)
 
 
 def _has_exp2(x: Value) -> bool:
@@ -86,7 +92,7 @@ def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     """Return two factors whose product is exp(x + tail), so that adding it to a sum takes one multiply-add.
 
     The factors are exp(r) and 2^n. `tail` holds further low bits of the argument, which would be rounded away if they
-    were added to `x`.
+    were added to `x`. With a tail, a GPU evaluates the polynomial too, which is more accurate than its instruction.
     """
     bias = _exponent_bias(x)
     x = x.at_least(underflow(x))
@@ -95,11 +101,21 @@ def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     # itself.
     n, biased = round_to_integer(x, LOG2E, bias, limit=bias)
     r = _reduce_by_ln2(x, n) + tail if tail else _reduce_by_ln2(x, n)
-    return gpu_exp2(r * LOG2E) if _has_exp2(x) else polynomial("exp", r).fma(r, 1), _power_of_two(biased, x)
+    fraction = gpu_exp2(r * LOG2E) if _has_exp2(x) and not tail else polynomial("exp", r).fma(r, 1)
+    return fraction, _power_of_two(biased, x)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
     return operator.mul(*exp_factors(x, tail))
+
+
+def exp2(x: Value) -> Value:
+    """Return 2^x, which is exact if x is an integer. A GPU's own instruction does not promise that."""
+    bias = _exponent_bias(x)
+    x = x.at_least(-bias)
+    n, biased = round_to_integer(x, 1, bias, limit=bias)  # `exp_factors` explains the limit.
+    r = (x - n) * math.log(2)
+    return polynomial("exp", r).fma(r, 1) * _power_of_two(biased, x)
 
 
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
@@ -203,11 +219,55 @@ def log(x: Value) -> Value:
     return _log_special_cases(x, scaled_log(x)[0])
 
 
+def _log_in_base(x: Value, log_of_e: float, log_of_two: list[float]) -> Value:
+    """Return the logarithm of x in another base, given the logarithms of e and of 2 in that base.
+
+    With x = (1 + f) 2^e, that is e log_of_two + log(1 + f) log_of_e. `log_of_two` is split into parts as for Cody-Waite
+    reduction, and the terms are added from the least to the greatest. So only the last rounding is significant when the
+    result is 1 or more, which makes it exact at the powers of the base.
+    """
+    f, e = split_exponent(x)
+    s = f / (f + 2)
+    z = s * s
+    total = (s * z.fma(polynomial("log", z), -f)) * log_of_e  # This stands for log(1 + f) - f.
+    high, *low = log_of_two
+    for part in low:
+        total = e.fma(part, total)
+    return _log_special_cases(x, e.fma(high, f.fma(log_of_e, total)))
+
+
+def log2(x: Value) -> Value:
+    return _log_in_base(x, LOG2E, [1])
+
+
+def log10(x: Value) -> Value:
+    return _log_in_base(x, math.log10(math.e), split(LOG10_2, 12 if x.dtype == F32 else 32))
+
+
 def log1p(x: Value) -> Value:
     u = x + 1
     # This corrects, to first order, for the rounding of 1 + x. It is NaN if u is 0 or infinite, and is then left out.
     lost = (x - (u - 1)) / u
     return log(u) + lost.is_nan().select(x.like(0), lost)
+
+
+def _half_exp(x: Value) -> Value:
+    """Return exp(x) / 2 for an x that is not negative. It overflows only if that half does."""
+    bias = _exponent_bias(x)
+    n, biased = round_to_integer(x, LOG2E, bias - 1, limit=bias + 1)  # `exp_factors` explains the limit.
+    r = _reduce_by_ln2(x, n)
+    return polynomial("exp", r).fma(r, 1) * _power_of_two(biased, x)
+
+
+def sinh(x: Value) -> Value:
+    """Return sinh(x), from a polynomial for |x| < 2, where the difference of the two exponentials would cancel."""
+    half = _half_exp(abs(x))
+    return (abs(x) < 2).select(odd_polynomial("sinh", x), (half - x.like(0.25) / half).intrinsic("copysign", x))
+
+
+def cosh(x: Value) -> Value:
+    half = _half_exp(abs(x))
+    return half + x.like(0.25) / half
 
 
 def tanh(x: Value) -> Value:

@@ -39,10 +39,10 @@ def test_a_parameter_may_be_called_ir():
 
 
 def test_stored_temporaries_and_builtins_without_native_code_are_named():
-    kernel = dn.define("def f(float(N, M) x) -> y { m(i) max=! x(i, j) y(i, j) = lgamma(x(i, j) - m(i)) }")
+    kernel = dn.define("def f(float(N, M) x) -> y { m(i) max=! x(i, j) y(i, j) = tgamma(x(i, j) - m(i)) }")
     text = kernel.explain(*shapes((256, 9)))
     assert "1 KiB of stored temporaries" in text
-    assert "xla, since there is no native code for lgamma" in text
+    assert "xla, since there is no native code for tgamma" in text
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ SMALL = 10**6  # A mutant is run only if it has at most this many terms, and ele
 
 TOKEN = re.compile(r"\s+|\d+\.?\d*|\w+|(?:[+*]=!?|=!|[<>=!]=|&&|\|\||->)|.", re.DOTALL)
 WORDS = (
-    *("def", "where", "in", "exists", "size", "min", "max", "inf", "nan", "exp", "pow", "abs", "lgamma", "y0"),
+    *("def", "where", "in", "exists", "size", "min", "max", "inf", "nan", "exp", "pow", "abs", "tgamma", "y0"),
     *("float", "double", "float32", "float16", "int", "int64", "uint8", "bool", "i", "j", "N3", "t0", "x0", "f"),
 )
 OPERATORS = ("+", "-", "*", "/", "%", "<", ">=", "==", "!=", "&&", "||")

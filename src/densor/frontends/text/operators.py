@@ -183,7 +183,10 @@ def _unary_op(op: str) -> Callable[[Node], Node]:
 
 
 # Each of these builtins is the IR's operation of the same name, which every back end implements itself.
-_NATIVE = ("exp", "log", "log1p", "expm1", "sqrt", "tanh", "sin", "cos", "erf", "sigmoid", "floor", "ceil", "trunc")
+_NATIVE = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sigmoid", "floor", "ceil", "trunc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf", "erfc", "lgamma", "digamma"),
+)
 # These builtins convert their arguments to a floating type.
 _FLOATING: dict[str, Callable[..., Node]] = {
     **{op: _unary_op(op) for op in _NATIVE},
@@ -191,6 +194,7 @@ _FLOATING: dict[str, Callable[..., Node]] = {
     "pow": _power,
     "round": _round,
     "logaddexp": lambda a, b: apply("logaddexp", a, b),
+    "atan2": lambda y, x: apply("atan2", y, x),
     "softplus": lambda a: apply("logaddexp", a, expr.const(0, a.dtype)),
     "rsqrt": lambda a: 1 / apply("sqrt", a),
     "isnan": _isnan,

@@ -50,16 +50,6 @@ def _nextafter(x: Array, y: Array) -> Array:
     return jnp.nextafter(constant, jax.lax.stop_gradient(y)) + slope
 
 
-def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
-    """Correct `log`, the logarithm of `x`, so that it is exact where `x` is a power of `base`.
-
-    JAX's log2(8192) is just under 13, which a `floor` or a cast would turn into 12.
-    """
-    nearest = jnp.round(log)
-    is_power = jnp.isfinite(log) & (jnp.power(base, nearest) == x)
-    return log + jax.lax.stop_gradient(jnp.where(is_power, nearest - log, 0))
-
-
 def _bessel_i(order: int, x: Array) -> Array:
     """Return the modified Bessel function I0 or I1.
 
@@ -105,11 +95,8 @@ def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x)
 
 
-_SAME_NAME = ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cosh", "sinh", "tan")
-_SCIPY_NAMES = {
-    "erfc": "erfc", "erfcx": "erfcx", "erfinv": "erfinv",
-    "lgamma": "gammaln", "tgamma": "gamma", "normcdf": "ndtr", "normcdfinv": "ndtri",
-}  # fmt: skip
+_SAME_NAME = ("acosh", "asinh", "atanh", "cbrt")
+_SCIPY_NAMES = {"erfcx": "erfcx", "erfinv": "erfinv", "tgamma": "gamma", "normcdf": "ndtr", "normcdfinv": "ndtri"}
 
 JAX_FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: _unary(getattr(jnp, name)) for name in _SAME_NAME},
@@ -118,16 +105,12 @@ JAX_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sinpi": _sinpi,
     "logb": _logb,
     "erfcinv": lambda x: special.ndtri(x / 2) / -math.sqrt(2),
-    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is off by tens of ulp, even at integers.
-    "log2": lambda x: _exact_at_powers(2, x, jnp.log2(x)),
-    "log10": lambda x: _exact_at_powers(10, x, jnp.log10(x)),
     "cyl_bessel_i0": lambda x: _bessel_i(0, x),
     "cyl_bessel_i1": lambda x: _bessel_i(1, x),
     "exp10": lambda x: jnp.power(10, x),
     "j0": lambda x: _bessel_j(0, x),
     "j1": lambda x: _bessel_j(1, x),
     "rcbrt": lambda x: 1 / jnp.cbrt(x),
-    "atan2": lambda y, x: jnp.atan2(y, x),
     "copysign": lambda x, y: jnp.copysign(x, y),
     "fmod": lambda x, y: jnp.fmod(x, y),
     "nextafter": _nextafter,

@@ -96,12 +96,20 @@ def _increasing_or_nan(node: Node, a: Interval) -> Interval:
     return Interval(low, apply("max", low, high))
 
 
+def _monotonic(node: Node, a: Interval) -> Interval:
+    """Return the interval of a function that only rises or only falls. Both ends are NaN if it is NaN at either."""
+    ends = _increasing(node, a)
+    return Interval(apply("min", *ends), apply("max", *ends))
+
+
 # A rule takes a node and the interval of each of its arguments. It returns the node's interval, or None if unknown.
 RULES: dict[str, Callable[..., Interval | None]] = {
-    **dict.fromkeys(("add", "min", "max", "exp"), _increasing),
-    **dict.fromkeys(("sqrt", "log", "log1p"), _increasing_or_nan),
+    **dict.fromkeys(("add", "min", "max", "exp", "exp2", "sinh", "atan"), _increasing),
+    **dict.fromkeys(("sqrt", "log", "log2", "log10", "log1p"), _increasing_or_nan),
+    **dict.fromkeys(("asin", "acos", "erfc"), _monotonic),
     **dict.fromkeys(("mul", "div", "fma"), _product),
     "sub": lambda node, a, b: Interval(a.low - b.high, a.high - b.low),
     "neg": lambda node, a: Interval(-a.high, -a.low),
     "abs": lambda node, a: _magnitude(a),
+    "cosh": lambda node, a: _increasing(node, _magnitude(a)),
 }

@@ -28,6 +28,7 @@ from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.traversal import conjuncts, next_id, renamed, substitute, walk
 from densor.kernels.rewrites.composite import is_extreme
 from densor.kernels.rewrites.products import is_wide_sum
+from densor.kernels.rules.slopes import asin_slope, atan2_slope, trigamma
 
 # In a product of up to this many factors, each weight is multiplied out from all the other factors. That makes
 # derivatives of every order exact even where some factors are 0, but takes quadratic time. The limit was chosen by
@@ -86,11 +87,24 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "exp": (lambda t, y, a: t * y,),
     "expm1": (lambda t, y, a: t * apply("exp", a),),
     "log": (lambda t, y, a: t / a,),
+    "exp2": (lambda t, y, a: t * (y * math.log(2)),),
+    "log2": (lambda t, y, a: t * (math.log2(math.e) / a),),
+    "log10": (lambda t, y, a: t * (math.log10(math.e) / a),),
     "log1p": (lambda t, y, a: t / (a + 1),),
     "tanh": (_tanh,),
     "sin": (lambda t, y, a: t * apply("cos", a),),
     "cos": (lambda t, y, a: -t * apply("sin", a),),
     "erf": (lambda t, y, a: t * (apply("exp", -(a * a)) * (2 / math.sqrt(math.pi))),),
+    "erfc": (lambda t, y, a: t * (apply("exp", -(a * a)) * (-2 / math.sqrt(math.pi))),),
+    "tan": (lambda t, y, a: t * (y * y + 1),),
+    "asin": (lambda t, y, a: t * asin_slope(a),),
+    "acos": (lambda t, y, a: -t * asin_slope(a),),
+    "atan": (lambda t, y, a: t / (a * a + 1),),
+    "atan2": (lambda t, y, a, b: t * atan2_slope(b, a, b), lambda t, y, a, b: -t * atan2_slope(a, a, b)),
+    "sinh": (lambda t, y, a: t * apply("cosh", a),),
+    "cosh": (lambda t, y, a: t * apply("sinh", a),),
+    "lgamma": (lambda t, y, a: t * apply("digamma", a),),
+    "digamma": (lambda t, y, a: t * trigamma(a),),
     "sigmoid": (lambda t, y, a: t * (y * apply("sigmoid", -a)),),
     "logaddexp": (_logaddexp, lambda t, y, a, b: _logaddexp(t, y, b, a)),
     "pow": (_pow_base, _pow_exponent),

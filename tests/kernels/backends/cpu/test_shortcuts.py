@@ -128,6 +128,26 @@ def test_a_nan_between_the_ends_of_a_tile_is_not_skipped(operator, value, small)
     assert np.isnan(kernel(x, s)).all()
 
 
+@pytest.mark.parametrize(
+    ("name", "reach"),
+    [
+        *((name, 3) for name in ("exp2", "sinh", "cosh", "atan", "erfc")),
+        *((name, reach) for name in ("asin", "acos") for reach in (0.99, 1.01)),
+        *((name, reach) for name in ("log2", "log10") for reach in (0.99, 1.01)),
+    ],
+)
+def test_tiles_are_skipped_by_the_bounds_of_a_function(name, reach, small):
+    """A reach over 1 takes a few arguments out of the domain, and the NaN that they give must not be skipped."""
+    shift = 1 if name.startswith("log") else 0
+    source = f"""def f(float(N) x, float(N) w) -> o {{
+        o(i) logsumexp=! w(i) * {name}(x(i) + x(j) + {shift})
+    }}"""
+    x, w = np.linspace(-reach / 2, reach / 2, 256, dtype=np.float32), np.tile(np.repeat(np.float32([300, -300]), 64), 2)
+    kernel = dn.define(source, backend="cpu")
+    assert "skips" in kernel.explain(x, w)
+    np.testing.assert_allclose(kernel(x, w), dn.define(source, backend="xla")(x, w), rtol=1e-5, atol=1e-3)
+
+
 @on_cpu()
 def test_shortcuts_can_be_turned_off(monkeypatch):
     shapes = jax.ShapeDtypeStruct((512, 64), np.float32), jax.ShapeDtypeStruct((127,), np.float32)

@@ -299,7 +299,7 @@ def test_auto_takes_cuda_unless_it_is_turned_off(setting, generates, monkeypatch
     [
         ("o(i, j) +=! x(i, k) * x(k, j)", "dot_general"),
         ("o(i, j) +=! x(i + k, j + l) * w(k, l)", "convolution"),
-        ("o(i) +=! lgamma(x(i, j))", "reduce"),
+        ("o(i) +=! tgamma(x(i, j))", "reduce"),
     ],
 )
 def test_auto_leaves_to_xla_what_it_does_better(body, operation):

@@ -26,6 +26,15 @@ def _exp(x: Array) -> Array:
     return jnp.exp(jnp.where(x > 80, x - 16, x)) * jnp.where(x > 80, math.exp(16), 1).astype(x.dtype)
 
 
+def _exact_at_powers(base: int, x: Array, log: Array) -> Array:
+    """Correct `log`, the logarithm of `x`, so that it is exact where `x` is a power of `base`.
+
+    JAX's log2(8192) is just under 13, which a `floor` or a cast would turn into 12.
+    """
+    nearest = jnp.round(log)
+    return jnp.where(jnp.power(base, nearest) == x, nearest, log)
+
+
 def rounded(x: Array) -> Array:
     """Return `x` behind a select, so that XLA must round it and cannot fuse it into a multiply-add.
 
@@ -44,6 +53,10 @@ OPS: dict[str, Callable[..., Array]] = {
     "and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not, "select": jnp.where,
     "abs": jnp.abs, "sqrt": jnp.sqrt, "exp": _exp, "log": jnp.log, "log1p": jnp.log1p, "expm1": jnp.expm1,
     "tanh": jnp.tanh, "sin": jnp.sin, "cos": jnp.cos, "erf": jax.lax.erf, "pow": jnp.power,
+    "tan": jnp.tan, "asin": jnp.asin, "acos": jnp.acos, "atan": jnp.atan, "atan2": jnp.atan2,
+    "sinh": jnp.sinh, "cosh": jnp.cosh, "erfc": jax.lax.erfc, "lgamma": jax.lax.lgamma, "digamma": jax.lax.digamma,
+    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is off by tens of ulp, even at integers.
+    "log2": lambda x: _exact_at_powers(2, x, jnp.log2(x)), "log10": lambda x: _exact_at_powers(10, x, jnp.log10(x)),
     "sigmoid": jax.nn.sigmoid, "logaddexp": jnp.logaddexp,
     "floor": jnp.floor, "ceil": jnp.ceil, "trunc": jnp.trunc, "stop": lambda x: x, "softmax_weight": _softmax_weight,
 }  # fmt: skip
