@@ -15,7 +15,7 @@ _OF_POSITIVE = ("log", "log1p", "sqrt", "rsqrt", "log2", "log10", "lgamma", "dig
 _OF_SMALL = ("asin", "acos", "tan", "sinh", "cosh", "exp2")
 SMOOTH = (
     *("exp", "tanh", "/", "sin", "abs", "erf", "pow", "sigmoid", "softplus", "neg", "cos", "fabs", "expm1"),
-    *(*_OF_POSITIVE, "logaddexp", "/", "exp", *_OF_SMALL, "atan", "atan2", "erfc"),
+    *(*_OF_POSITIVE, "logaddexp", "/", "erfc", *_OF_SMALL, "atan", "atan2", "exp"),
 )
 STEPS = ("floor", "ceil", "trunc", "round")
 _PREFIXES = {"f": "x", "i": "n", "b": "m"}

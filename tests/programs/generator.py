@@ -61,7 +61,7 @@ class _Generator:
         self.program = Program(np.dtype(self.rng.choice(["float32", "float64"])))
         self.state = interpreter.initial(self.program, {})
         self.sizes = _rotated(random.Random(seed // 24).sample(SIZES, len(SIZES)), 5 * seed)
-        self.builtins = _rotated(SMOOTH, 3 * seed)
+        self.builtins = _rotated(SMOOTH, 14 * seed)
         self.out_of_range = seed % 8 == 2
         self.volume = self.input_limit = _VOLUME
         self.unread: list[str] = []
