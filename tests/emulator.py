@@ -76,7 +76,8 @@ entry:
   %statuses = alloca [$threads x i32]
   %memory = alloca [$total x i8], align 16
   %fresh = alloca [$margin x i8]
-  %warps = alloca [$warp_bytes x i8], align 32
+  %votes = alloca {[32 x i8], [$warp_bytes x i8]}, align 32
+  %warps = getelementptr i8, ptr %votes, i64 32
   call void @llvm.memset.p0.i64(ptr %warps, i8 0, i64 $warp_bytes, i1 false)
   call void @llvm.memset.p0.i64(ptr %memory, i8 -1, i64 $total, i1 false)
   call void @llvm.memset.p0.i64(ptr %fresh, i8 -1, i64 $margin, i1 false)
@@ -295,6 +296,14 @@ def _as_coroutine(text):
         put = f"call void @put.{kind}(BOARD, i32 %tid, {words})"
         return together(result, "false", put, f"call {_FLOATS} @get.{kind}(BOARD, i32 %tid, {floats})")
 
+    def vote_in_block(match):
+        """Each thread clears a flag, then adds its vote, and then reads the flag, with a barrier before each step."""
+        result, vote = match.groups()
+        flag = f"{result}.flag = getelementptr i8, ptr %warps, i64 -1\n"
+        add = f"{result}.old = load i1, ptr {result}.flag\n{result}.new = or i1 {result}.old, {vote}\n"
+        steps = f"store i1 false, ptr {result}.flag\n", f"{add}store i1 {result}.new, ptr {result}.flag\n"
+        return flag + "".join(pause() + step for step in (*steps, f"{result} = load i1, ptr {result}.flag"))
+
     def head(match):
         parameters = re.sub("noalias|readonly", "", match[1])
         extra = "ptr %shared, i32 %tid, i32 %ctaid, ptr %status, ptr %warps"
@@ -305,6 +314,7 @@ def _as_coroutine(text):
         r" void @densor\((.*?)\) nounwind .*\{(\nentry:(?:\n.* = alloca .*)*)": head,
         r"call range\(.*?\) i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)": r"add i32 %\1, 0",
         r"addrspacecast \(ptr addrspace\(3\) @shared to ptr\)": "%shared",
+        r"(%\w+) = call i1 @llvm\.nvvm\.barrier.*, i1 (.*)\)": vote_in_block,
         r"call void @llvm\.nvvm\.barrier.*": lambda _: pause(),
         r"(%\w+) = call .*@llvm\.nvvm\.mma\.(\w+)[\w.]*\((.*?), (float .*)\)": mma,
         r"(%\w+) = call .*vote\.any.*, i1 (.*)\)": lambda m: together(m[1], m[2], "", "call i1 @collect(BOARD)"),

@@ -15,6 +15,8 @@ from densor.errors import (
 
 if TYPE_CHECKING:
     from densor import flows, mcmc, ode, ops, plot, train, transport
+    from densor.frontends.python.api import map_reduce
+    from densor.frontends.python.reductions import smallest
     from densor.frontends.text.kernel import Kernel, define
 
 __version__ = "0.1.0"
@@ -29,16 +31,23 @@ __all__ = [
     "TrainingError",
     "define",
     "flows",
+    "map_reduce",
     "mcmc",
     "ode",
     "ops",
     "plot",
+    "smallest",
     "train",
     "transport",
 ]
 
 # Loaded on first use, so that `import densor` is cheap.
-_LAZY = {"Kernel": "densor.frontends.text.kernel", "define": "densor.frontends.text.kernel"}
+_LAZY = {
+    "Kernel": "densor.frontends.text.kernel",
+    "define": "densor.frontends.text.kernel",
+    "map_reduce": "densor.frontends.python.api",
+    "smallest": "densor.frontends.python.reductions",
+}
 _PACKAGES = ("flows", "mcmc", "ode", "ops", "plot", "train", "transport")
 
 

@@ -102,3 +102,28 @@ def test_passes_of_a_separable_convolution_carry_no_residual():
         o(x, y) logsumexp=! t(x, y + p) + k(p)
     }""")
     assert "residual" not in kernel.explain(np.ones((9, 9)), np.ones(3), ir=True)
+
+
+MEAN = "def f(float(N, M) s, float(M, E) v) -> o { o(i, e) softmax=! (s(i, j), v(j, e)) }"
+
+
+@pytest.mark.parametrize(("rows", "columns", "features"), [(1, 5000, 1), (21, 333, 3), (40, 1700, 20)])
+def test_the_one_pass_mean_at_any_scale_of_the_logits(rows, columns, features, backend):
+    rng = np.random.default_rng(0)
+    kernel, values = dn.define(MEAN, backend=backend), rng.random((columns, features), np.float32)
+    noise, ramp = rng.standard_normal((rows, columns)), np.arange(columns) * np.ones((rows, 1))
+    masked = np.where(noise > 1, noise, -np.inf)
+    for logits in (noise, 1e4 * noise, noise + 1e8, noise - 3e38, 1e37 * noise, ramp / 9, -ramp, masked):
+        logits = logits.astype(np.float32)
+        weights = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
+        weights /= weights.sum(1, keepdims=True)
+        mean, pullback = jax.vjp(kernel, logits, values)
+        np.testing.assert_allclose(mean, weights @ values, rtol=3e-6)
+        np.testing.assert_allclose(pullback(np.ones_like(mean))[1][:, 0], weights.sum(0), rtol=1e-5, atol=1e-7)
+
+
+def test_the_mean_of_no_terms_is_nan_and_spoils_no_gradient():
+    logits, values = np.array([[0, 0], [-np.inf, -np.inf]], np.float32), np.array([[1], [3]], np.float32)
+    np.testing.assert_array_equal(dn.define(MEAN)(logits, values), [[2], [np.nan]])
+    gradients = jax.grad(lambda *args: jax.numpy.nansum(dn.define(MEAN)(*args)), (0, 1))(logits, values)
+    assert [each.tolist() for each in gradients] == [[[-0.5, 0.5], [0, 0]], [[0.5], [0.5]]]

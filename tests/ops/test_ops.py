@@ -11,7 +11,7 @@ from helpers import room_for_tiles
 from scipy import ndimage, special, stats
 
 import densor as dn
-from densor.ops import convolution, point_clouds
+from densor.ops import convolution, point_clouds, space_filling
 
 ops = dn.ops
 
@@ -133,7 +133,7 @@ def test_mixture_gradients_take_linear_memory(rank):
 
 def test_tiles_of_sorted_points_are_compact(rng):
     points = rng.random((32 * 64 - 5, 3))
-    order = np.asarray(point_clouds.spatial_order(jnp.asarray(points)))
+    order = np.asarray(space_filling.spatial_order(jnp.asarray(points)))
     np.testing.assert_array_equal(np.sort(order), np.arange(len(points)))
     assert np.ptp(points[order][: 32 * 63].reshape(-1, 32, 3), axis=1).mean() < 1 / 4  # There are 4 x 4 x 4 tiles.
 

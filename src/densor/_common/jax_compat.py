@@ -138,10 +138,27 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]
         elif eqn.primitive.name == "jit":
             results = evaluate(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, *operands)
         else:
-            results = eqn.primitive.bind(*vary_like(operands), **eqn.primitive.get_bind_params(eqn.params))
-            results = results if eqn.primitive.multiple_results else [results]
+            results = bind(eqn, vary_like(operands))
         values.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
+
+
+def opened(closed_jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """Return the equations and the constants of a jaxpr, whether or not JAX keeps them in one object."""
+    jaxpr = closed_jaxpr if isinstance(closed_jaxpr, Jaxpr) else closed_jaxpr.jaxpr
+    return jaxpr, getattr(closed_jaxpr, "consts", ())
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
+    """Apply the operation of `eqn` to `operands`, and return a list of its results."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def point_type(array: Array, leading: int) -> ShapedArray:
+    """Return the type of an array from `unify_sharding`, without its first `leading` axes."""
+    aval = jax.typeof(array)
+    return result_type([aval], aval.shape[leading:], aval.dtype).update(weak_type=aval.weak_type)
 
 
 def batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:

@@ -30,8 +30,8 @@ from jax.typing import ArrayLike
 from densor._common import jax_compat
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.xla.tiles import own_settings
-from densor.kernels.ir.comprehension import Comprehension
-from densor.kernels.rewrites.averages import Average
+from densor.kernels.ir.comprehension import RANKED_OPS, Comprehension
+from densor.kernels.rewrites.averages import Average, with_known_shift
 from densor.kernels.rewrites.composite import NO_POSITION
 from densor.kernels.rewrites.distances import with_stored_distances
 from densor.kernels.rewrites.fusion import FusedProgram
@@ -52,6 +52,7 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
     """
     pairs = zip(fused.program.inputs, inputs, strict=True)
     slots = {buffer.slot: jnp.asarray(array).astype(buffer.dtype) for buffer, array in pairs}
+    lists: dict[int, list[Array]] = {}  # the values and the labels that each pass for the k smallest terms found
     for slot, comp in fused.steps.items():
         name = fused.program.step_name(slot)
         if slot in fused.residuals:
@@ -61,8 +62,12 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
             slots[fused.residuals[slot]] = -jnp.log(jnp.where(correction > 0, correction, 1))
         elif slot in fused.averages:
             slots[slot] = _average(comp, fused.averages[slot], slots, backend, name)
+        elif comp.op in RANKED_OPS:
+            if slot not in fused.twins:
+                lists[slot] = bind(replace(comp, op="smallest"), slots, backend, name)
+            slots[slot] = lists[fused.twins.get(slot, slot)][comp.op == "argsmallest"]
         else:
-            (slots[slot],) = bind(comp, slots, backend, name)
+            slots[slot] = bind(comp, slots, backend, name)[0]
     return slots
 
 
@@ -103,14 +108,17 @@ def bind(
       correction is 1/3. Where a term is NaN or +inf, the correction and the derivatives are NaN.
     - For a max or a min over one index it is the *winner*: the position of the extreme term, or `NO_POSITION` if there
       is a tie.
+
+    Two reductions always have a second array. For "smallest" it holds the labels, and for "softmax" the shifts.
     """
+    auxiliary = auxiliary or comp.has_two_results
     comp, used = comp.compact()
     operands = jax_compat.unify_sharding([slots[slot] for slot in used])
     return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, auxiliary=auxiliary)
 
 
 def _abstract_eval(*operands: ShapedArray, comp: Comprehension, backend: str, auxiliary: bool) -> list[ShapedArray]:
-    return [jax_compat.result_type(operands, comp.shape, dtype) for dtype in comp.result_types(auxiliary)]
+    return [jax_compat.result_type(operands, comp.result_shape, dtype) for dtype in comp.result_types(auxiliary)]
 
 
 @functools.partial(jax.jit, static_argnames=("comp", "backend", "auxiliary"))
@@ -118,10 +126,10 @@ def _compiled(*operands: Array, comp: Comprehension, backend: str, auxiliary: bo
     return comprehension_p.bind(*operands, comp=comp, backend=backend, auxiliary=auxiliary)
 
 
-def _impl(*operands: Array, **params: object) -> list[Array]:
+def _impl(*operands: Array, comp: Comprehension, **params: object) -> list[Array]:
     """Evaluate the primitive eagerly. It can run only as compiled code, so compile it even under `disable_jit`."""
     with jax.disable_jit(False):
-        return _compiled(*operands, **params)
+        return _compiled(*operands, comp=comp.without_rules(), **params)
 
 
 def _zero(array: Array) -> ad.Zero:
@@ -136,10 +144,15 @@ def _jvp(
     The auxiliary result's tangent is always an `ad.Zero`. The output's tangent is an `ad.Zero` if the output is not
     floating, or if the term's tangent is zero.
     """
-    if comp.dtype.kind == "f" and not has_winner(comp):
+    if comp.dtype.kind == "f" and not has_winner(comp) and comp.op != "smallest":
         comp, matrices = with_stored_distances(comp, len(primals))
         name = f"{comp.name}_distances"
         primals = [*primals, *(bind(each, lax.stop_gradient(primals), backend, name)[0] for each in matrices)]
+    if comp.op == "softmax":
+        sums, shifts = bind(comp, primals, backend, comp.name)
+        plain = replace(with_known_shift(comp, len(primals)), name=comp.name)
+        _, (derivative,) = _jvp([*primals, shifts], tangents, comp=plain, backend=backend, auxiliary=False)
+        return [sums, shifts], [derivative, _zero(shifts)]
     nonzero = {n: t for n, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     tangent_slots = {n: len(primals) + k for k, n in enumerate(nonzero)}
     t = term_tangent(comp, tangent_slots) if comp.dtype.kind == "f" else None
@@ -168,6 +181,8 @@ def _jvp(
         # The correction is the same for all the terms of an output element, so it multiplies their sum, outside the
         # kernel's loops.
         derivative = over_all_terms() * extras[0]
+    elif comp.op == "smallest":
+        derivative = at_winner()
     elif extras:
         derivative = lax.cond(jnp.any(extras[0] == NO_POSITION), over_all_terms, at_winner)
     else:
@@ -204,9 +219,10 @@ def _lower(
 ) -> Sequence[ir.Value]:
     """Choose a back end for `platform`, and lower the JAX code with which it computes `comp`."""
     backend = dispatch.for_export(backend) if jax_compat.is_export(ctx) else backend
-    compute = dispatch.computation(comp, backend, platform, auxiliary)
+    plain, used = comp.without_rules().compact()
+    compute = dispatch.computation(replace(plain, name=comp.name), backend, platform, auxiliary)
     with own_settings(platform):
-        return jax_compat.lower_locally(compute, ctx, operands)
+        return jax_compat.lower_locally(lambda *arrays: compute(*(arrays[slot] for slot in used)), ctx, operands)
 
 
 comprehension_p.def_impl(_impl)

@@ -221,6 +221,16 @@ class Builder(Instructions):
         hint = "" if may_unroll else ", !llvm.loop !0"
         self._lines += [f"br {again}, label %{name}, label %{name}.end{hint}", f"{name}.end:"]
 
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Run the code emitted in the `with` block for as long as the boolean that `condition` emits is true."""
+        name = f"while{next(self._names)}"
+        self._lines.append(f"br label %{name}")
+        with self._block(name, name):
+            self._lines += [f"br {condition()}, label %{name}.body, label %{name}.end", f"{name}.body:"]
+            yield
+        self._lines.append(f"{name}.end:")
+
     def repeat_until(self, attempt: Callable[[], Value]) -> None:
         """Run the code that `attempt` emits again and again, until the boolean that it returns is true."""
         name = f"again{next(self._names)}"

@@ -70,6 +70,12 @@ class GpuBuilder(Builder):
         self.declarations[name] = f"declare void @{name}(i32)"
         self.emit_void(f"call void @{name}(i32 0)")
 
+    def any_in_block(self, condition: Value) -> Value:
+        """Return whether `condition` is true in some thread of the block. This is a barrier too."""
+        name = "llvm.nvvm.barrier.cta.red.or.aligned.all"
+        self.declarations[name] = f"declare i1 @{name}(i32, i1)"
+        return self.emit(f"call i1 @{name}(i32 0, {condition})", BOOL)
+
     def load_words(self, address: Value) -> list[Value]:
         """Load four 32-bit words of a read-only buffer with one instruction. `address` must be a multiple of 16."""
         words = self.pure(f"load <4 x i32>, {address}, align {_ALIGNMENT}", I32, 4)

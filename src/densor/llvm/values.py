@@ -169,6 +169,18 @@ class Value:
         """Return a scalar that is true if any lane of this boolean is true."""
         return self.builder.intrinsic("vector.reduce.or", [self], BOOL, 1) if self.lanes > 1 else self
 
+    def as_bits(self) -> Value:
+        """Return an int64 whose bit n is lane n of this boolean."""
+        if self.lanes == 1:
+            return self.to(I64)
+        # NumPy has no dtype for an integer of a few bits, so the dtype of the bitcast is a placeholder.
+        narrow = self.builder.pure(f"bitcast {self} to i{self.lanes}", I64)
+        return self.builder.pure(f"zext i{self.lanes} {narrow.ref} to i64", I64)
+
+    def trailing_zeros(self) -> Value:
+        """Return the position of the lowest bit that is set in an integer, which must not be 0."""
+        return self.builder.intrinsic("cttz", [self, self.builder.const(True, BOOL)], self.dtype, self.lanes)
+
     def __add__(self, other: Value | float) -> Value:
         # Adding a Python 0 to an integer needs no instruction. For a float the addition must stay, because it turns
         # -0.0 into 0.0.

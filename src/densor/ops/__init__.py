@@ -1,12 +1,13 @@
-"""Log-domain operators, which are differentiable to any order and take memory linear in their inputs.
+"""Log-domain operators and nearest neighbours, which are differentiable to any order and take linear memory.
 
-For contributors: each operator checks its arguments in Python, and then calls a jitted function that runs kernels
-written in densor's index notation (`docs/language.md`). The compiler differentiates the kernels, so no operator has a
-derivative rule of its own. `convolution.py` holds the operator on grids, and `point_clouds.py` holds those on scattered
-points. `inputs.py` holds the argument checks, which `densor.transport` uses too.
+For contributors: each operator checks its arguments in Python, and then calls a jitted function that runs kernels.
+`convolution.py` holds the operator on grids, `point_clouds.py` the sums over scattered points, and `neighbours.py` the
+search among them. `space_filling.py` sorts points so that kernels can skip most pairs, and `inputs.py` checks
+arguments. `densor.transport` uses those two as well.
 """
 
 from densor.ops.convolution import log_conv
+from densor.ops.neighbours import nearest
 from densor.ops.point_clouds import mixture_log_prob, softmin
 
-__all__ = ["log_conv", "mixture_log_prob", "softmin"]
+__all__ = ["log_conv", "mixture_log_prob", "nearest", "softmin"]

@@ -37,6 +37,14 @@ def as_points(name: str, value: object) -> Array | np.ndarray:
     return points.reshape(len(points), 1) if points.ndim == 1 else points
 
 
+def as_point_pair(x: object, y: object) -> tuple[Array | np.ndarray, Array | np.ndarray]:
+    """Convert the arguments `x` and `y` as `as_points` does, and check that they have the same dimensions."""
+    first, second = as_points("x", x), as_points("y", y)
+    if first.shape[1] != second.shape[1]:
+        raise ValueError(f"`x` is in {first.shape[1]} dimensions, but `y` in {second.shape[1]}. Give each point a row.")
+    return first, second
+
+
 def check_length(name: str, value: ArrayLike, count: int, item: str) -> None:
     """Raise unless `value` is a vector with one entry for each of `count` items. The message calls each an `item`."""
     if np.shape(value) != (count,):

@@ -5,9 +5,9 @@ Both operators compute `log sum_j exp(h(j) - d(i, j))`, where `d` is a scaled sq
 subtracts the coordinates before it scales them. Subtracting two nearby floats is exact, whereas scaling rounds them, so
 nearby points lose no accuracy however far they are from the origin.
 
-On a CPU a kernel takes the points in tiles, which are runs of consecutive points. It skips a tile if the tile's
+A kernel takes the points in tiles, which are runs of consecutive points. It skips a tile if the tile's
 bounding box is so far away that the tile adds nothing to the sum. That works only if points that are close in memory
-are close in space, which `spatial_order` arranges.
+are close in space, which `space_filling.py` arranges.
 """
 
 import math
@@ -15,14 +15,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpy.typing import ArrayLike
 
 from densor._common.arguments import as_positive
 from densor._common.jax_compat import is_traced
 from densor.frontends.text.kernel import define
-from densor.ops.inputs import as_operand, as_points, as_real_array, check_length, float_dtype
+from densor.ops.inputs import as_operand, as_point_pair, as_points, as_real_array, check_length, float_dtype
+from densor.ops.space_filling import spatial_order, undo_order
 
 # The kernels differ in the factor `s` that scales the distances. For a standard deviation sigma, `s` is
 # `1 / (2 sigma^2)` in `scalar` (one for all the Gaussians) and in `isotropic` (one for each Gaussian). In `diagonal` it
@@ -48,8 +49,6 @@ def full(float(N, C) x, float(K, C) m, float(K) h, float(K, C, C) s) -> (out) {
 }"""
 _scalar, _isotropic, _diagonal, _full = (define(_SOURCE, name) for name in ("scalar", "isotropic", "diagonal", "full"))
 
-# The CPU back end puts this many points in each tile of a logsumexp.
-_TILE_SIZE = 32
 # Sorting the points takes time, and pays only if the kernel can then skip enough tiles. The next two limits, which
 # were chosen by hand, decide when to sort. In more dimensions than this, the tiles' bounding boxes overlap whatever
 # the order of the points.
@@ -72,9 +71,7 @@ def softmin(x: ArrayLike, y: ArrayLike, log_w: ArrayLike, epsilon: float | Array
     >>> softmin([0, 5], [1, 3, 9], [0, 0, 0], 1 / 64).tolist()
     [1.0, 4.0]
     """
-    x, y, log_w = as_points("x", x), as_points("y", y), as_real_array("log_w", log_w)
-    if x.shape[1] != y.shape[1]:
-        raise ValueError(f"`x` is in {x.shape[1]} dimensions, but `y` in {y.shape[1]}. Give each point a row.")
+    (x, y), log_w = as_point_pair(x, y), as_real_array("log_w", log_w)
     check_length("log_w", log_w, len(y), "point of `y`")
     with jax.transfer_guard("allow"):  # The number `epsilon` must be copied to the device.
         return _softmin(x, y, log_w, as_positive("epsilon", epsilon))
@@ -169,26 +166,3 @@ def _log_gauss_sum(x: Array, y: Array, log_w: Array, precision: Array) -> Array:
         return _scalar(x, y, log_w, precision)
     x_order, y_order = spatial_order(x), spatial_order(y)
     return undo_order(_scalar(x[x_order], y[y_order], log_w[y_order], precision), x_order)
-
-
-def spatial_order(points: Array) -> Array:
-    """Return a permutation of the points in which each tile of consecutive points has a small bounding box.
-
-    The method is sort-tile-recursive packing (Leutenegger, Lopez and Edgington, 1997). It sorts the points along the
-    first axis and cuts them into slabs of equal count. It then sorts and cuts each slab along the next axis, and so
-    on. Every cut falls between two tiles.
-    """
-    count, dimensions = points.shape
-    num_tiles = math.ceil(count / _TILE_SIZE)
-    slabs_per_axis = round(num_tiles ** (1 / dimensions))
-    order = jnp.arange(count, dtype=np.int32)
-    for axis, coordinates in enumerate(lax.stop_gradient(points).T):
-        slab_of_tile = (np.arange(num_tiles) * slabs_per_axis**axis // num_tiles).astype(np.int32)
-        slab_of_point = jnp.repeat(slab_of_tile, _TILE_SIZE)[:count]
-        *_, order = lax.sort((slab_of_point, coordinates[order], order), num_keys=2, is_stable=False)
-    return order
-
-
-def undo_order(values: Array, order: Array) -> Array:
-    """Return the array `original` for which `values` is `original[order]`."""
-    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)

@@ -169,7 +169,7 @@ class _Shuffled(Source):
         blocks = math.ceil((needed - len(self.order)) / (self.epochs_per_block * self.num_rows))
         if blocks > 0:
             self.order = np.concatenate([self.order, *(self._next_block() for _ in range(blocks))])
-        rows = np.zeros((self.capacity, self.stride), np.intp)  # The batches after `count` are padding, all of row 0.
+        rows = np.zeros((self.capacity, self.stride), np.intp)  # Batches after `count` repeat row 0, as padding.
         rows.ravel()[:needed] = self.order[:needed]
         self.order = self.order[needed:]
         return Chunk(self._place(jax.tree.map(lambda x: _gather(x, rows), self.arrays)), count)

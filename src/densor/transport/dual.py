@@ -29,7 +29,8 @@ from jax import Array, lax
 
 from densor._common.arguments import as_positive
 from densor.ops.inputs import as_operand, float_dtype
-from densor.ops.point_clouds import MAX_SORTED_DIMENSIONS, spatial_order, undo_order
+from densor.ops.point_clouds import MAX_SORTED_DIMENSIONS
+from densor.ops.space_filling import spatial_order, undo_order
 from densor.transport.diagnostics import Failure, Failures, any_failure, is_positive
 from densor.transport.geometry import Lattice, Points, StoredDistances
 from densor.transport.iteration import Control

@@ -17,6 +17,7 @@ from jax import Array
 
 from densor._common import jax_compat, printing
 from densor._common.arguments import check_choice
+from densor.frontends import report
 from densor.frontends.text import arguments, definitions, explain
 from densor.frontends.text.arguments import Argument
 from densor.frontends.text.parser import parse
@@ -153,8 +154,8 @@ class Kernel:
         values = self._prepared(args, kwargs)
         signature = arguments.signature(self._definition, values)
         statements, fused = _lower(self._definition, signature)
-        platform = explain.platform_of(values, self.backend)
-        return explain.Report(statements, fused, self.backend, platform, **extras).text(signature)
+        steps = report.StepReport(fused, self.backend, report.platform_of(values, self.backend), **extras)
+        return explain.explain(statements, steps, signature)
 
     def __reduce__(self) -> tuple[Callable[..., "Kernel"], tuple[str, str]]:
         return functools.partial(Kernel, backend=self.backend), (self.source, self.name)

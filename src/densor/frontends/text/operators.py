@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from densor.frontends.text.types import Types, Value, constant, convert, kind
-from densor.kernels.ir import expr
+from densor.kernels.ir import expr, formulas
 from densor.kernels.ir.affine import Affine
 from densor.kernels.ir.expr import Node, apply, select
 from densor.kernels.ir.jax_functions import JAX_FUNCTIONS
@@ -144,38 +144,9 @@ def ternary(types: Types, condition: Node, a: Value, b: Value) -> Value:
     return select(condition, *types.unify([a, b]))
 
 
-# A power with an integer exponent up to this magnitude is multiplied out. The limit was chosen by hand: products are
-# faster than `pow`, but their rounding errors grow with the exponent.
-_MAX_POWER = 8
-
-
-def _isnan(a: Node) -> Node:
-    return apply("ne", a, a)
-
-
-def _power(base: Node, exponent: Node) -> Node:
-    """Return `pow(base, exponent)`. A small constant integer power is computed by repeated squaring."""
-    if exponent.op != "const" or exponent.value not in range(-_MAX_POWER, _MAX_POWER + 1):
-        return apply("pow", base, exponent)
-    n = int(exponent.value)
-    if n <= 0:
-        return _power(1 / base, expr.const(-n, base.dtype)) if n else expr.const(1, base.dtype)
-    if n == 1:
-        return base
-    half = _power(base, expr.const(n // 2, base.dtype))
-    return half * half * base if n % 2 else half * half
-
-
-def _round(a: Node) -> Node:
-    """Round to the nearest integer, with halves going away from zero, as in C."""
-    truncated = apply("trunc", a)
-    carry = apply("trunc", (a - truncated) * 2)  # This is 1 or -1 if the fraction is at least a half in magnitude.
-    return select(apply("abs", carry).eq(1), truncated + carry, truncated)
-
-
 def _ignoring_nan(op: str) -> Callable[[Node, Node], Node]:
     """Return C's `fmin` or `fmax`, which gives the other argument where one is NaN."""
-    return lambda a, b: select(_isnan(a), b, select(_isnan(b), a, apply(op, a, b)))
+    return lambda a, b: select(formulas.is_nan(a), b, select(formulas.is_nan(b), a, apply(op, a, b)))
 
 
 def _unary_op(op: str) -> Callable[[Node], Node]:
@@ -191,13 +162,13 @@ _NATIVE = (
 _FLOATING: dict[str, Callable[..., Node]] = {
     **{op: _unary_op(op) for op in _NATIVE},
     "fabs": _unary_op("abs"),
-    "pow": _power,
-    "round": _round,
+    "pow": formulas.power,
+    "round": formulas.rounded,
     "logaddexp": lambda a, b: apply("logaddexp", a, b),
     "atan2": lambda y, x: apply("atan2", y, x),
     "softplus": lambda a: apply("logaddexp", a, expr.const(0, a.dtype)),
     "rsqrt": lambda a: 1 / apply("sqrt", a),
-    "isnan": _isnan,
+    "isnan": formulas.is_nan,
     "isinf": lambda a: apply("abs", a).eq(math.inf),
     "isfinite": lambda a: apply("abs", a) < math.inf,
     "fma": lambda a, b, c: a * b + c,

@@ -181,11 +181,20 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         return tuple(map(self._leaf, dims))
 
     def _statement(
-        self, target: Expr, operator: Token, value: Expr, _hint: object, clauses: tuple[Clause, ...]
+        self, target: Expr, operator: Token, value: Expr | tuple[Expr, Expr], _hint: object, clauses: tuple[Clause, ...]
     ) -> Statement:
         op = operator.rstrip("=!")
         resets = not op or operator.endswith("!")
-        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses)
+        logit, value = (None, value) if isinstance(value, Expr) else value
+        if (op == "softmax") != (logit is not None):
+            raise _span(self.source, operator).error(
+                "`softmax=!` takes a pair `(logit, value)`, and no other operator does.",
+                "Write a weighted mean like `out(i, e) softmax=! (s(i, j), v(j, e))`.",
+            )
+        return Statement(target, _REDUCTIONS.get(op, op) or None, resets, self._leaf(operator), value, clauses, logit)
+
+    def _pair(self, logit: Expr, value: Expr) -> tuple[Expr, Expr]:
+        return logit, value
 
     def _range(self, name: Token, start: Expr, stop: Expr) -> Clause:
         return Clause("range", self._leaf(name), (start, stop))

@@ -71,7 +71,7 @@ class Names:
                 self._check_unused(name, {})
                 self.ranges[name.text] = args
                 self.indices.setdefault(name.text, name)
-        self.roots = [*statement.target.args, statement.value]
+        self.roots = [*statement.target.args, *filter(None, [statement.logit, statement.value])]
         self._link(self.roots)
         if len(self.indices) > MAX_RANK:
             raise statement.target.span.error(

@@ -28,9 +28,10 @@ from densor.frontends.text.syntax import Statement
 from densor.frontends.text.types import Value, convert, kind, promote
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, axes_of, volume
-from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
+from densor.kernels.ir.comprehension import ARG_OPS, RANKED_OPS, Comprehension
 from densor.kernels.ir.expr import BOOL, Node
 from densor.kernels.ir.program import MAX_RANK, Buffer, Program
+from densor.kernels.rewrites.averages import add_softmax_mean
 from densor.kernels.rewrites.composite import Folded, decompose
 from densor.kernels.rewrites.densify import densify
 
@@ -42,6 +43,7 @@ _MAX_ELEMENTS = 1 << 56  # XLA aborts the process on an array whose size in byte
 _BYTE = np.dtype("uint8")
 # For each reduction, the binary operation that merges its result into the target's old value when there is no `!`.
 _COMBINE = expr.COMBINE | {"logsumexp": "logaddexp"}
+_POSITION_OPS = (*ARG_OPS, "argsmallest")  # These reductions give values of the reduced index.
 
 
 class Declared(NamedTuple):
@@ -109,10 +111,13 @@ class Lowering:
             # without their tests.
             elaboration = Elaboration(self.names, self.names.roots, values, safe) if safe else elaboration
         subscripts = tuple(elaboration.subscript(arg) for arg in self.target.args)
-        term = self._term(elaboration.values[self.statement.value])
+        logits = [elaboration.values[self.statement.logit]] if self.statement.logit else []
+        term = self._term(elaboration.values[self.statement.value], logits)
+        if self.statement.op in RANKED_OPS and self.scope.has_real_sizes:
+            self._check_count(ranges)
         # A plain `=` is a sum with one term for each element.
         comp = Comprehension(self.statement.op or "sum", shape, subscripts, box, term)
-        position = expr.affine(values[self.reduced[0]]) if comp.op in ARG_OPS else None
+        position = expr.affine(values[self.reduced[0]]) if comp.op in _POSITION_OPS else None
         write = _Write(self.program, self.name, comp, position, self.old, self.statement.resets)
         result = write.scatter() if self.is_scatter else write.block()
         if self.declared:
@@ -155,10 +160,43 @@ class Lowering:
                 f"`{statement.op}` needs a `!` and exactly one reduced index; {problem}.",
                 f"Write it like `n(i) {statement.op}=! d(i, j)`.",
             )
+        if statement.op in (*RANKED_OPS, "softmax"):
+            self._check_dense_reduction()
         if not statement.resets and self.old is None:
             raise operator.span.error(
                 f"`{operator.text}` folds into `{self.name}`, which has no value yet.",
                 f"Write `{operator.text}!` to start from the identity, or fill `{self.name}` first.",
+            )
+
+    def _check_dense_reduction(self) -> None:
+        """Raise unless the subscripts and the reduced indices suit a softmax or the k smallest terms."""
+        statement, operator = self.statement, self.statement.operator
+        if statement.op == "softmax":
+            if self.is_scatter or not self.reduced:
+                raise operator.span.error(
+                    "`softmax` needs distinct indices on the left, and an index to reduce.",
+                    "Write it like `out(i, e) softmax=! (s(i, j), v(j, e))`.",
+                )
+        elif (
+            self.is_scatter
+            or len(self.reduced) != 1
+            or not self.left
+            or self.left[-1] in self.names.indices_in([statement.value])
+        ):
+            raise operator.span.error(
+                f"`{statement.op}` needs distinct indices on the left, the last of which is the rank and is not used "
+                "on the right, and exactly one reduced index.",
+                f"Write it like `n(i, r) {statement.op}=! d(i, j) where r in 0:K`.",
+            )
+
+    def _check_count(self, ranges: dict[str, Range]) -> None:
+        """Raise if the k smallest are asked for among fewer than k terms."""
+        rank, index = self.target.args[-1], self.reduced[0]
+        if ranges[rank.text].extent > ranges[index].extent:
+            raise rank.span.error(
+                f"`{rank.text}` asks for {ranges[rank.text].extent} terms, but index `{index}` has only "
+                f"{ranges[index].extent} values to choose from.",
+                f"Narrow the range of `{rank.text}`.",
             )
 
     def _check_target(self) -> None:
@@ -252,19 +290,19 @@ class Lowering:
                 "Narrow them with `where`.",
             )
 
-    def _term(self, value: Value) -> Node:
-        """Convert the right side to the type in which the statement reduces it.
+    def _term(self, value: Value, logits: Sequence[Value]) -> Node:
+        """Convert the right side to the type in which the statement reduces it. Only a softmax has one of `logits`.
 
         Raise if the target's declared type would need a cast from float to integer, or from a number to bool. Also
         raise if the right side is an integer made only of literals, sizes and indices, and the target's type cannot
         hold all its values. Other narrowing, such as from float64 to a declared float32, is silent.
         """
         op, types = self.statement.op, self.scope.types
-        if op in ARG_OPS:
+        if op in _POSITION_OPS:
             return types.numbers([value])[0]
         # This read is never evaluated. It only brings the target's old type into the promotion.
         present: list[Value] = [self.old.read(())] if self.old else []
-        dtype = types.storable(types.common([value, *present], floating=op == "logsumexp"))
+        dtype = types.storable(types.common([value, *logits, *present], floating=op in ("logsumexp", "softmax")))
         if self.declared:
             wanted = self.declared.dtype
             if (dtype.kind == "f" and wanted.kind != "f") or (wanted == BOOL and kind(value) != "bool"):
@@ -279,6 +317,8 @@ class Lowering:
                 f"`{self.name}` has type {dtype}, which cannot hold {max(value.bounds(), key=abs)}.",
                 f"Use a floating or a wider type (64-bit ones need JAX's 64-bit mode), or wrap with `{dtype}(...)`.",
             )
+        if logits:
+            return expr.apply("weighted", convert(logits[0], dtype), convert(value, dtype))
         return convert(value, expr.I32 if dtype == BOOL and op in ("sum", "prod") else dtype)
 
 
@@ -356,9 +396,15 @@ class _Write:
         comp = self.comp
         if not reduced:
             return self._add(Comprehension.over(axes, comp.term))
-        part = self._add(Comprehension.over(axes, self._numeric_term(), comp.op, reduced))
+        if comp.op == "softmax":
+            return add_softmax_mean(self.program, self.name, axes, reduced, *comp.term.args)
+        if comp.op in RANKED_OPS:
+            term = expr.ranked(self._numeric_term(), expr.affine(reduced[0]), axes[-1].extent)
+            part = self._add(Comprehension.over(axes[:-1], term, comp.op, reduced))
+        else:
+            part = self._add(Comprehension.over(axes, self._numeric_term(), comp.op, reduced))
         # A back end counts the result of an argmin or an argmax from 0, so add the start of the reduced index's range.
-        if comp.op in ARG_OPS and self.position and self.position.bounds.low and volume(reduced):
+        if self.position and self.position.bounds.low and volume(reduced):
             part = self._add(Comprehension.over(axes, part.at(axes) + self.position.bounds.low))
         return _converted(self.program, part, comp.dtype)
 

@@ -126,8 +126,8 @@ class Statement(NamedTuple):
 
     `resets` is true for `=` and for a reduction with `!`, which discard the old values in the part of the target that
     the statement covers. For a scatter such as `h(ix(i)) +=! 1`, that part is every element that the subscripts could
-    reach, even if no term goes there. `resets` is false for a reduction without `!`, which accumulates into the old
-    values.
+    reach whatever `ix` holds, which here is all of `h`. `resets` is false for a reduction without `!`, which
+    accumulates into the old values.
     """
 
     target: Expr
@@ -136,6 +136,7 @@ class Statement(NamedTuple):
     operator: Expr
     value: Expr
     clauses: tuple[Clause, ...]
+    logit: Expr | None = None  # for `softmax=! (logit, value)`, the first of the pair
 
 
 @dataclass(frozen=True, eq=False)

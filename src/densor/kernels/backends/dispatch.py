@@ -17,13 +17,14 @@ from jax import Array
 from densor._common.errors import DensorError, warn
 from densor.kernels.backends.cpu.backend import native
 from densor.kernels.backends.cuda import trial
-from densor.kernels.backends.cuda.backend import cuda
+from densor.kernels.backends.cuda.backend import cuda, has_tensor_cores_for
 from densor.kernels.backends.xla import library
 from densor.kernels.backends.xla.pair_tiles import TiledPairs
 from densor.kernels.backends.xla.tiles import Tiled
 from densor.kernels.ir import expr
 from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
 from densor.kernels.ir.program import Program, live_steps
+from densor.kernels.rewrites.averages import with_known_shift
 from densor.kernels.rewrites.composite import NO_POSITION
 from densor.kernels.rewrites.distances import expand_distances
 from densor.kernels.rewrites.distributive import nest_sums
@@ -71,7 +72,7 @@ class Empty:
         comp = self.comp
         value = NO_POSITION if comp.op in ARG_OPS else expr.identity(comp.op, comp.dtype).value
         types = comp.result_types(auxiliary)
-        return [jnp.full(comp.shape, fill, dtype) for fill, dtype in zip((value, 0), types, strict=False)]
+        return [jnp.full(comp.result_shape, fill, dtype) for fill, dtype in zip((value, 0), types, strict=False)]
 
     def describe(self) -> list[str]:
         return ["none, since there are no terms"]
@@ -111,6 +112,30 @@ class Steps:
         return [*self.main.describe(), *([f"with the small steps {', '.join(names)}"] if names else [])]
 
 
+class TwoPassSoftmax:
+    """The route of a "softmax" whose shifts are found in a pass of their own, as the greatest logits."""
+
+    def __init__(self, comp: Comprehension, route_for: Callable[[Comprehension], Route]) -> None:
+        self.comp, logit = comp, comp.term.args[0]
+        self.shape = tuple(axis.extent if axis in logit.free else 1 for axis in comp.axes)
+        maxima = Comprehension.over([axis for axis in comp.axes if axis in logit.free], logit, "max", comp.reduced)
+        steps = [step.compact() for step in (maxima, with_known_shift(comp, len({r.slot for r in comp.reads})))]
+        self.passes = [(route_for(replace(step, name=comp.name)), slots) for step, slots in steps]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(route.scratch_bytes for route, _ in self.passes)
+
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        (first, first_slots), (second, second_slots) = self.passes
+        (maxima,) = first.run(False, *(operands[slot] for slot in first_slots))
+        arrays = [*operands, jnp.broadcast_to(maxima.reshape(self.shape), self.comp.shape)]
+        return [*second.run(False, *(arrays[slot] for slot in second_slots)), arrays[-1]]
+
+    def describe(self) -> list[str]:
+        return [*self.passes[1][0].describe(), "after a first pass that finds the greatest logits"]
+
+
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     """Return the route for `comp`.
 
@@ -121,7 +146,8 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         raise ValueError(
             f'backend="{backend}" cannot be compiled for a {platform}. Use backend="auto", or {_REMEDIES[backend]}.'
         )
-    if comp.num_terms == 0 or comp.size == 0:
+    comp = replace(comp, op="smallest") if comp.op == "argsmallest" else comp
+    if comp.num_terms == 0 or 0 in comp.result_shape:
         return Empty(comp)
     can_generate = backend != "xla" and platform in ("cpu", "cuda")
     # Unless the user has asked for "cpu" or "cuda", look for an XLA routine, such as a matrix product. On an NVIDIA GPU
@@ -146,10 +172,23 @@ def computation(comp: Comprehension, backend: str, platform: str, auxiliary: boo
     With `auxiliary`, a max or a min also gives its *winner*, the position of its extreme term. It is then computed as
     an argmax or an argmin, whose route gives the same two arrays in the opposite order.
     """
+    if comp.op == "softmax":
+        softmax = choose(comp, backend, platform)
+        return lambda *operands: _with_common_shifts(comp, *softmax.run(True, *operands))
     if not auxiliary or comp.op not in ("max", "min"):
         return functools.partial(choose(comp, backend, platform).run, auxiliary)
     route = choose(replace(comp, op=f"arg{comp.op}"), backend, platform)
     return lambda *operands: route.run(True, *operands)[::-1]
+
+
+def _with_common_shifts(comp: Comprehension, sums: Array, shifts: Array) -> list[Array]:
+    """Rescale the sums of a "softmax" so that those with the same logits have the same shift.
+
+    A route's shift depends on the order in which it meets the terms, which may differ from one output to another.
+    """
+    features = [n for n, axis in enumerate(comp.axes) if axis not in comp.term.args[0].free]
+    common = jnp.broadcast_to(jnp.max(shifts, features, keepdims=True, initial=-jnp.inf), shifts.shape)
+    return [jnp.where(shifts == common, sums, sums * jnp.exp(shifts - common)), common]
 
 
 def for_export(backend: str) -> str:
@@ -204,11 +243,14 @@ def _on_cuda(comp: Comprehension, backend: str) -> Route:
 
     def launch(step: Comprehension) -> Route:
         route = cuda(step)
-        reason = "it has too many operands or blocks for one launch"
+        reason = "it has too many operands, blocks or terms to keep for one launch"
         return route if route.can_launch else TiledPairs(step, "cuda", reason)
 
     if not may_hold_products(comp):
         return launch(comp)
+    # Tensor cores multiply a whole tile of weights by the values at once, and cannot rescale their sums in between.
+    if comp.op == "softmax" and has_tensor_cores_for(comp):
+        return TwoPassSoftmax(comp, lambda step: choose(step, backend, "cuda"))
     return Steps(*expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), launch)
 
 

@@ -22,6 +22,7 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.traversal import next_id, rewrite, substitute, walk
 
 ARG_OPS = ("argmin", "argmax")
+RANKED_OPS = ("smallest", "argsmallest")
 
 
 def spanning_index(subscript: Node, extent: int) -> Index | None:
@@ -42,10 +43,19 @@ class Comprehension:
     otherwise it is a *scatter*. A dense comprehension that reduces over no index is *pointwise*: each output element is
     one term.
 
+    Three reductions of dense comprehensions take a pair of expressions as their term:
+
+    - "smallest" takes `ranked(value, label, k)`, and gives each output element a list of its `k` least values in
+      ascending order. "argsmallest" gives their labels. The label is usually the one reduced index. Of equal values,
+      the one with the lesser label comes first, and NaN comes before every number.
+    - "softmax" takes `weighted(logit, value)`, and gives the sum of `exp(logit - shift) * value`. The back end chooses
+      the *shift*, near the greatest logit, and derivatives treat it as a constant. So only a quotient of two such sums
+      with the same logits has a meaning (see `rewrites/averages.py`).
+
     Attributes:
-        op: The reduction, which is sum, prod, max or min. In a dense comprehension it may also be logsumexp, argmin or
-            argmax. In a pointwise comprehension it is always sum.
-        shape: The shape of the output.
+        op: The reduction, which is sum, prod, max or min. In a dense comprehension it may also be logsumexp, argmin,
+            argmax or one of the three above. In a pointwise comprehension it is always sum.
+        shape: The shape of the output, without the axis of the lists of a "smallest" or an "argsmallest".
         subscripts: For each axis of the output, the position that a term goes to.
         indices: All the indices of the box.
         term: The value that each point of the box contributes.
@@ -72,15 +82,27 @@ class Comprehension:
     @property
     def dtype(self) -> np.dtype:
         """The type of the output. An argmin or an argmax gives positions, whatever the type of its term."""
-        return expr.I32 if self.op in ARG_OPS else self.term.dtype
+        return expr.I32 if self.op in (*ARG_OPS, "argsmallest") else self.term.dtype
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """The shape of each array that computing this comprehension gives."""
+        return (*self.shape, self.term.size) if self.op in RANKED_OPS else self.shape
+
+    @property
+    def has_two_results(self) -> bool:
+        """Whether the auxiliary result (see `result_types`) is always computed."""
+        return self.op in ("smallest", "softmax")
 
     def result_types(self, auxiliary: bool) -> list[np.dtype]:
         """Return the dtype of each array that computing this comprehension gives.
 
         The first is the output. With `auxiliary` there is a second, which a derivative needs: the position of the
-        extreme term for a max or a min, and otherwise an array of the term's type (see `primitive.bind`).
+        extreme term for a max or a min, the labels for a "smallest", and otherwise an array of the term's type (see
+        `primitive.bind`).
         """
-        return [self.dtype, expr.I32 if self.op in ("max", "min") else self.term.dtype] if auxiliary else [self.dtype]
+        second = expr.I32 if self.op in ("max", "min", "smallest") else self.term.dtype
+        return [self.dtype, second] if auxiliary or self.has_two_results else [self.dtype]
 
     @property
     def size(self) -> int:
@@ -153,6 +175,13 @@ class Comprehension:
         # A substitution can turn an int32 term into an int64 one or the reverse, but the output must keep its type.
         term = expr.cast(substitute(self.term, values), self.term.dtype)
         return Comprehension(self.op, self.shape, subscripts, tuple(indices), term)
+
+    def without_rules(self) -> Comprehension:
+        """Return a copy in which each `custom` node is replaced by its value. It may then read fewer slots."""
+        if all(node.op != "custom" for node in self.nodes):
+            return self
+        *subscripts, term = rewrite([*self.subscripts, self.term], lambda n: n.args[0] if n.op == "custom" else n)
+        return Comprehension(self.op, self.shape, tuple(subscripts), self.indices, term, self.name)
 
     def compact(self) -> tuple[Comprehension, list[int]]:
         """Return a copy whose slots are renumbered 0, 1, ..., and the old slot for each new number."""

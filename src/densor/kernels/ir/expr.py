@@ -16,6 +16,9 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
 - `stored` has two arguments with the same value: a read, which gives its value, and a formula, which gives its
   derivative.
 - `call` applies a function of `jax_functions.py`.
+- `custom` has the value of its first argument, and a derivative that its own rule computes from the other arguments.
+  Such an argument may be a whole array, written as a `reduce` node whose reduction is "array". Back ends see neither.
+- `ranked` and `weighted` each pair two expressions as the term of a reduction that needs both. See `comprehension.py`.
 - Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
   ends add a few of their own, such as `fma`.
 
@@ -51,8 +54,14 @@ SHORT_SUM = 64  # A float32 sum of more terms than this is accumulated in float6
 # Native code adds up a chunk of terms in float32 before it adds that sum to the float64 total. A sum of at least this
 # many terms uses shorter chunks.
 LONG_SUM = 1 << 16
+SUMS = ("sum", "softmax")  # These reductions add up their terms, with or without weights.
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # The binary operation of each reduction.
+
+
+# The rule of a `custom` node takes the node's arguments after the first and their tangents, of which some may be None
+# for zero, and returns the node's tangent.
+TangentRule = Callable[[Sequence["Node"], Sequence["Node | None"]], "Node"]
 
 
 class Payload(NamedTuple):
@@ -62,7 +71,7 @@ class Payload(NamedTuple):
     form: Affine = Affine.of(0)  # affine: the combination of indices; nonneg: the combination that is compared with 0
     slot: int = -1  # read and load: the slot of the operand
     shape: tuple[int, ...] = ()  # read: the shape of the operand
-    size: int = 0  # load: the number of elements of the operand
+    size: int = 0  # load: the number of elements of the operand; ranked: the number of terms to keep
     reduction: str = ""  # reduce: sum, prod, max or min
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
     # reduce: whether a sum must be added up as written, and never as a matrix product (see `rewrites/products.py`)
@@ -72,6 +81,7 @@ class Payload(NamedTuple):
     normwise: bool = False
     function: str = ""  # call: the function's name in `jax_functions.py`
     partials: tuple[int, ...] = ()  # call: the positions of the arguments to differentiate with respect to
+    rule: TangentRule | None = None  # custom: the derivative
 
 
 NO_PAYLOAD = Payload()
@@ -91,7 +101,8 @@ class Node:
     def __init__(self, op: str, args: tuple[Node, ...], dtype: np.dtype, payload: Payload) -> None:
         self.op, self.args, self.dtype, self.payload = op, args, dtype, payload
         self.value, self.form, self.slot, self.shape, self.size = payload[:5]
-        self.reduction, self.indices, self.in_order, self.normwise, self.function, self.partials = payload[5:]
+        self.reduction, self.indices, self.in_order, self.normwise, self.function, self.partials = payload[5:-1]
+        self.rule = payload.rule
         self.free: frozenset[Index] = _free_indices(op, args, payload)
         self.bounds: Bounds = _integer_bounds(self) if dtype.kind in "iu" else _NO_BOUNDS
 
@@ -320,21 +331,31 @@ def call(name: str, args: Sequence[Node], partials: tuple[int, ...] = ()) -> Nod
     return intern("call", tuple(args), args[0].dtype, Payload(function=name, partials=partials))
 
 
+def custom(value: Node, args: Sequence[Node], rule: TangentRule) -> Node:
+    """Return `value`, with the derivative that `rule` computes from `args` in place of its own."""
+    return intern("custom", (value, *args), value.dtype, Payload(rule=rule))
+
+
+def ranked(value: Node, label: Node, k: int) -> Node:
+    """Return the term of a reduction that keeps the `k` smallest values, each with its integer label."""
+    return intern("ranked", (value, cast(label, I32)), value.dtype, Payload(size=k))
+
+
 def identity(op: str, dtype: np.dtype) -> Node:
     """Return the identity of the reduction `op`: a term that leaves the result unchanged, such as 0 for a sum."""
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else limits(dtype)
     values = {"sum": 0, "prod": 1, "max": low, "argmax": low, "logsumexp": low, "min": high, "argmin": high}
-    return const(values[op], dtype)
+    return const({**values, "softmax": 0, "smallest": high}[op], dtype)
 
 
 def chunk_terms(op: str, num_terms: int) -> int:
     """Return how many terms may be combined in float32 before they join the total of a reduction of `num_terms`."""
-    return SHORT_SUM // 2 if op == "sum" and num_terms >= LONG_SUM else SHORT_SUM
+    return SHORT_SUM // 2 if op in SUMS and num_terms >= LONG_SUM else SHORT_SUM
 
 
 def wide_type(op: str, dtype: np.dtype, num_terms: int) -> np.dtype:
     """Return the type of the accumulator for a reduction of `num_terms` terms of type `dtype`."""
-    return F64 if op in ("sum", "logsumexp") and dtype == F32 and num_terms > SHORT_SUM else dtype
+    return F64 if op in (*SUMS, "logsumexp") and dtype == F32 and num_terms > SHORT_SUM else dtype
 
 
 def reduce(op: str, indices: Sequence[Index], term: Node) -> Node:

@@ -63,7 +63,7 @@ class Program:
         self.steps: dict[int, Comprehension] = {}
         self.outputs: list[Buffer] = []
         self.diagnostics: list[Buffer] = []
-        self._index_ids = itertools.count(MAX_RANK)
+        self.index_ids = itertools.count(MAX_RANK)  # the ids that no index of this program has yet
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -78,11 +78,11 @@ class Program:
     def add_step(self, name: str, comp: Comprehension) -> Buffer:
         """Append a step, and return the buffer that holds its result."""
         self.steps[len(self.buffers)] = comp
-        return self.add_input(name, comp.shape, comp.dtype)
+        return self.add_input(name, comp.result_shape, comp.dtype)
 
     def new_index(self, extent: int, name: str) -> Index:
         """Return an index that differs from every other index of this program."""
-        return Index(next(self._index_ids), extent, name)
+        return Index(next(self.index_ids), extent, name)
 
     def step_name(self, slot: int) -> str:
         """Return the name under which a profiler shows the step that computes `slot`."""

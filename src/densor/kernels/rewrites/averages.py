@@ -10,16 +10,21 @@ Differentiated step by step, the gradient with respect to `s` takes three passes
 same for any `z`. So `z` can be held constant. The values of e are called *features*. If `v` gets one more feature that
 is always 1, a single sum gives both the numerator and the denominator, and the gradient takes one pass. It is the
 backward pass of FlashAttention (Dao et al., 2022).
+
+`add_softmax_mean` builds that quotient directly, for a front end whose user has asked for such an average by name. Its
+sum is the "softmax" reduction, which finds its own shift as it goes. So `z` is not needed, and the forward pass takes
+one pass too (Milakov and Gimelshein, 2018).
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from densor.kernels.ir import expr
-from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.affine import Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
+from densor.kernels.ir.program import Buffer, Program
 from densor.kernels.ir.traversal import replaced, substitute, walk
 from densor.kernels.rewrites.distributive import Monomial, monomials, product
 from densor.kernels.rewrites.products import MIN_SIDE, is_plain, is_small
@@ -27,6 +32,43 @@ from densor.kernels.rewrites.products import MIN_SIDE, is_plain, is_small
 # For an average with fewer terms than this, the passes saved would not repay the extra steps. The limit was chosen by
 # hand.
 MIN_TERMS = 1 << 16
+
+
+def add_softmax_mean(
+    program: Program, name: str, axes: Sequence[Index], reduced: Sequence[Index], logit: Node, value: Node
+) -> Buffer:
+    """Add the steps that compute the mean of `value` over `reduced`, weighted by the softmax of `logit`.
+
+    The mean is NaN where every logit is -inf, and it then adds nothing to any gradient.
+    """
+    # The feature of ones goes on an axis that the weights do not depend on, or else on a new axis.
+    features = [axis for axis in axes if axis in value.free and axis not in logit.free]
+    feature = max(features, key=lambda axis: axis.extent, default=Index(len(axes), 1, "feature"))
+    wider = feature._replace(extent=feature.extent + 1)
+    wide_axes = [wider if axis == feature else axis for axis in axes] if features else [*axes, wider]
+    position = expr.affine(wider)
+    with_ones = expr.select(expr.within(position, feature.extent), substitute(value, {feature: position}), 1)
+    if is_small(value) and MIN_SIDE * volume(value.free) <= volume([*axes, *reduced]):
+        points = [*(index for index in (*axes, *reduced) if index in value.free and index != feature), wider]
+        own = axes_of([index.extent for index in points], [index.name for index in points])
+        step = Comprehension.over(own, substitute(with_ones, dict(zip(points, map(expr.affine, own), strict=True))))
+        with_ones = program.add_step(f"{name}_values", step).at(points)
+    step = Comprehension.over(wide_axes, expr.apply("weighted", logit, with_ones), "softmax", reduced)
+    sums = program.add_step(f"{name}_sums", step).at(wide_axes)
+    numerator = substitute(sums, {wider: expr.affine(feature if features else 0)})
+    denominator = substitute(sums, {wider: expr.affine(feature.extent)})
+    mean = expr.select(~denominator.eq(0), numerator / denominator, math.nan)
+    return program.add_step(name, Comprehension.over(axes, mean))
+
+
+def with_known_shift(comp: Comprehension, slot: int) -> Comprehension:
+    """Return a "softmax" comprehension as an ordinary sum. `slot` holds the shifts, in the shape of the output.
+
+    Outputs with the same logits must have the same shift, so that their weights are computed only once.
+    """
+    logit, value = comp.term.args
+    shift = expr.read(slot, comp.shape, comp.dtype, [expr.affine(a if a in logit.free else 0) for a in comp.axes])
+    return comp.with_term("sum", expr.apply("softmax_weight", logit, shift) * value)
 
 
 class Average(NamedTuple):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from densor.kernels.ir import expr
 from densor.kernels.ir.expr import Node
 
-# This is the result of an argmin or an argmax of no terms. It also marks a tie, where a max or a min reports the
-# position of its extreme term (the *winner* of `primitive.bind`).
+# This is the result of an argmin or an argmax of no terms. It is also what a max or a min reports as its
+# *winner*, the position of its extreme term, if several terms tie (see `primitive.bind`).
 NO_POSITION = -1
 
 

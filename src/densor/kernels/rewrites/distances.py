@@ -1,9 +1,9 @@
 """Turning differences of points into matrix products, without losing accuracy.
 
-A squared distance is a matrix product once it is expanded: `|x - y|^2 = |x|^2 + |y|^2 - 2 x . y`. So is the sum that
-its gradient takes over the columns: `sum(w (x - y)) = x sum(w) - sum(w y)`. The expanded forms need half as many
-operations, but their rounding errors are relative to the norms of x and y, and not to the distance. Two measures keep
-them accurate.
+A squared distance is a matrix product once it is expanded: `|x - y|^2 = |x|^2 + |y|^2 - 2 x . y`. So is its gradient
+with respect to x, which is a sum over the points y with a weight w for each pair: `sum(w (x - y)) = x sum(w) - sum(w
+y)`. The expanded forms need half as many operations, but their rounding errors are relative to the norms of x and y,
+and not to the distance. Two measures keep them accurate.
 
 First, both sets of points are moved by a common *centre*, which makes the norms about as small as they can be. Each
 coordinate of the centre is the median of a sample of the points. A median ignores outliers, and is itself one of the
@@ -168,7 +168,8 @@ class _Expander:
         self.first_id = comp.next_id
         self.stored: dict[Comprehension, Buffer] = {}
         self.main: Buffer | None = None  # the step that goes through the pairs, if it is not the last
-        self.tested: set[Node] = set()  # the term's own expanded distances, whose test for a far pair is free to reuse
+        # The term computes these expanded distances anyway, so testing whether their pairs are far costs no product.
+        self.tested: set[Node] = set()
         self.known: dict[Node, Node] = {}  # for an expanded distance that is stored, the read that gives it
 
     def accepts(self, dtype: np.dtype) -> bool:
@@ -190,7 +191,7 @@ class _Expander:
         """Return the median of evenly spaced points of the larger side, for each coordinate and batch."""
         side = max(difference.left, difference.right, key=lambda side: volume(side.axes))
         own = difference.own_axes(side)
-        # `store` renumbers the other indices from 0, so these ids cannot collide with theirs.
+        # Any negative ids will do here. They cannot collide with those that `store` assigns, which start at 0.
         candidate, other = (Index(-n, _SAMPLES, "sample") for n in (10, 11))
 
         def sample(number: Index) -> Node:
@@ -215,7 +216,8 @@ class _Expander:
             )
             norms.append(self.store("norms", points, centred * centred, "sum", features))
         left, right = coordinates
-        # The sum gets indices of its own, so that it is the same node wherever the same points are subtracted.
+        # The sum's indices have fixed ids, so that every expansion of the same two sets of points gives the same node,
+        # which `tested` and `known` look up.
         summed = [Index(self.first_id + 1 + n, index.extent, "c") for n, index in enumerate(features)]
         term = substitute(left * right, dict(zip(features, map(expr.affine, summed), strict=True)))
         distance = expr.marked(expr.reduce("sum", summed, term), normwise=True) * -2 + total(norms)
@@ -275,7 +277,7 @@ class _Expander:
         return _Split(finite, zero, count.eq(0)) if is_row else _Split(None, finite, count.eq(0))
 
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
-        """Rewrite an outer sum with a difference or a condition in it, as weights times the columns' features.
+        """Rewrite an outer sum whose term has a difference of points or a mask, as weights times the columns' features.
 
         For example, `out[i, c] += w * (x[i, c] - y[j, c])` over C features becomes, with centred points:
 
@@ -285,8 +287,9 @@ class _Expander:
 
         A pair is *safe* if it is far and its weight is small enough to rule out overflow. For those pairs, the row's
         part, x, has left the sum, and is multiplied by the sum of their weights. The extra feature C is always 1, so
-        the same matrix product gives that sum, as `sums[i, C]`. The choice in `sums` is a `fallback`, whose quick
-        formula is 0 for the pairs that are not safe. The last of these steps is returned.
+        the same matrix product gives that sum, as `sums[i, C]`. The `?:` in `sums` is a `fallback`. Its quick
+        formula gives an unsafe pair a weight of 0, so that a back end can multiply all the pairs, and add the slow
+        terms separately. The last of these steps is returned.
         """
         parts = monomials(comp.term, pairs.features)
         is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)
@@ -374,7 +377,7 @@ def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: 
     """
     expander = _Expander(comp, every_difference, tensor_cores)
     comp = replace(comp, term=rewrite([comp.term], expander.inner_product)[0])
-    pairs = find_pairs(comp)
+    pairs = find_pairs(comp) if comp.op == "sum" else None
     if pairs and pairs.features and tensor_cores:
         feature = max(pairs.features, key=lambda index: index.extent)
         is_wide = pairs.width or feature.extent >= MIN_WIDTH

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Index, axes_of, volume
-from densor.kernels.ir.comprehension import Comprehension
+from densor.kernels.ir.comprehension import RANKED_OPS, Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.program import Program, live_steps
 from densor.kernels.ir.traversal import substitute, walk
@@ -57,6 +57,8 @@ class FusedProgram(NamedTuple):
         inlined: The slots whose readers recompute them. An output may be both inlined and stored.
         residuals: For each stored logsumexp whose rounding error later steps read, the extra slot that holds the error.
         averages: For each step that is an average under softmax weights, the form in which it is differentiated.
+        twins: For each "smallest" or "argsmallest" step that has the same terms as an earlier one, that earlier step.
+            One pass computes both.
     """
 
     program: Program
@@ -64,6 +66,7 @@ class FusedProgram(NamedTuple):
     inlined: set[int]
     residuals: dict[int, int]
     averages: dict[int, Average]
+    twins: dict[int, int]
 
 
 class _Formula(NamedTuple):
@@ -139,7 +142,13 @@ def _node_limits(program: Program) -> dict[int, int]:
         # of terms for each element is at least 1 / LARGE of the length of its longest output axis.
         is_long_reduction = LARGE * volume(comp.reduced) >= max(comp.shape, default=0)
         is_costly = is_long_reduction and num_reads[slot] > MAX_REREADS * comp.size
-        if is_large and not is_costly and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS):
+        has_formula = comp.op not in (*RANKED_OPS, "softmax")
+        if (
+            is_large
+            and not is_costly
+            and has_formula
+            and (comp.is_dense or volume(comp.reduced) <= MAX_SCATTERED_TERMS)
+        ):
             limits[slot] = MAX_NODES
         elif comp.is_pointwise and slot not in outputs and num_reads[slot] <= comp.size:
             limits[slot] = _CHEAP_NODES
@@ -150,6 +159,18 @@ def _node_limits(program: Program) -> dict[int, int]:
             num_reads[read.slot] += evaluations
             readers[read.slot].add((slot, read))
     return limits
+
+
+def _twins(steps: dict[int, Comprehension]) -> dict[int, int]:
+    """Return the field `twins` of `FusedProgram`. Steps with the same terms match, whatever their indices' names."""
+    first: dict[Comprehension, int] = {}
+    twins = {}
+    for slot, comp in steps.items():
+        if comp.op in RANKED_OPS:
+            indices = [Index(-1 - n, index.extent, "") for n, index in enumerate(comp.indices)]
+            unnamed = comp.substitute(dict(zip(comp.indices, map(expr.affine, indices), strict=True)), indices)
+            twins[slot] = first.setdefault(unnamed.with_term("smallest", unnamed.term), slot)
+    return {slot: earlier for slot, earlier in twins.items() if earlier != slot}
 
 
 def fuse(program: Program) -> FusedProgram:
@@ -194,4 +215,4 @@ def fuse(program: Program) -> FusedProgram:
     residuals = {slot: residual_slot(slot) for slot in steps if residual_slot(slot) in read_slots}
     spare = residual_slot(len(program.buffers))
     averages = {slot: form for slot, comp in steps.items() if (form := as_average(comp, steps, residuals, spare))}
-    return FusedProgram(program, steps, set(formulas), residuals, averages)
+    return FusedProgram(program, steps, set(formulas), residuals, averages, _twins(steps))

@@ -7,8 +7,7 @@ is known. An infinite end can hide a NaN, as in 0 * [1, inf], so the caller must
 of a product.
 
 The operations `at_least` and `at_most` are a max and a min that return their first argument if either is NaN. Only the
-`cpu` and `cuda` back ends have them. The `cpu` back end uses these bounds to skip tiles whose terms are negligible (see
-`backends/cpu/culling.py`).
+`cpu` and `cuda` back ends have them. `tile_bounds.py` applies these rules to a whole term.
 """
 
 import functools
@@ -60,13 +59,8 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
     return (list(itertools.product(a.ends, b.ends)),) * 2
 
 
-def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval | None:
-    """Return the interval of a product, a quotient or a fused multiply-add, or None if it is unknown.
-
-    It is unknown for a quotient whose divisor is not known exactly. `addend` is the third argument of a multiply-add.
-    """
-    if node.op == "div" and b.low is not b.high:
-        return None
+def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval:
+    """Return the interval of a product, a quotient or a multiply-add, whose third argument is `addend`."""
     lows, highs = _corners(node, a, b)
     low = _least(apply(node.op, *pair, *(c.low for c in addend)) for pair in lows)
     high = _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs)
@@ -78,6 +72,8 @@ def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interva
     operands = [b] if node.op == "div" else [a, b]
     risky = [x.low for x in operands if x.low is x.high and not _is_finite_nonzero_constant(x.low)]
     nan_or_zero = [zero / x if node.op == "div" else zero * x for x in risky]
+    if node.op == "div" and b.low is not b.high:
+        nan_or_zero.append(expr.select((b.low > 0) | (b.high < 0), zero, math.nan))
     return Interval(sum(nan_or_zero, low), sum(nan_or_zero, high))
 
 
@@ -102,8 +98,8 @@ def _monotonic(node: Node, a: Interval) -> Interval:
     return Interval(apply("min", *ends), apply("max", *ends))
 
 
-# A rule takes a node and the interval of each of its arguments. It returns the node's interval, or None if unknown.
-RULES: dict[str, Callable[..., Interval | None]] = {
+# A rule takes a node and the interval of each of its arguments. It returns the node's interval.
+RULES: dict[str, Callable[..., Interval]] = {
     **dict.fromkeys(("add", "min", "max", "exp", "exp2", "sinh", "atan"), _increasing),
     **dict.fromkeys(("sqrt", "log", "log2", "log10", "log1p"), _increasing_or_nan),
     **dict.fromkeys(("asin", "acos", "erfc"), _monotonic),

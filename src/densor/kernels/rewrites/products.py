@@ -133,8 +133,10 @@ def find_pairs(comp: Comprehension) -> Pairs | None:
             node for node, reads in sums.items() if pair <= node.free and not any(pair <= r.free for r in reads)
         ]
         weights = products or [node for node in nodes if is_costly(node) and pair <= node.free]
+        if comp.op == "softmax":
+            weights = [*products, comp.term.args[0]] if products or pair <= comp.term.args[0].free else []
         features = tuple(axis for axis in comp.axes if not any(axis in node.free for node in weights))
-        is_outer_sum = comp.op == "sum" and comp.dtype.kind == "f" and not comp.term.free.isdisjoint(features)
+        is_outer_sum = comp.op in expr.SUMS and comp.dtype.kind == "f" and not comp.term.free.isdisjoint(features)
         features = features if is_outer_sum and comp.reduced else ()
         if products or (weights and row in comp.axes and MIN_FEATURES <= volume(features) <= MAX_WIDTH):
             found.append(Pairs(row, column, features, sum(volume(node.indices) for node in products)))
@@ -193,4 +195,8 @@ def expose_products(comp: Comprehension) -> Comprehension:
         if find_pairs(pointwise):
             return pointwise
     pairs = find_pairs(comp)
-    return replace(comp, term=_regrouped(comp.term, pairs.features)) if pairs and pairs.features else comp
+    return (
+        replace(comp, term=_regrouped(comp.term, pairs.features))
+        if pairs and pairs.features and comp.op == "sum"
+        else comp
+    )

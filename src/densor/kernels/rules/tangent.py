@@ -117,6 +117,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "trunc": (None,),
     "stop": (None,),
     "stored": (None, lambda t, *_: t),
+    "ranked": (lambda t, *_: t, None),
 }
 
 
@@ -174,6 +175,8 @@ _WEIGHTED: dict[str, Callable[[_Reduction, Node], Node]] = {
 def _reduce_tangent(node: Node, t: Node) -> Node:
     """Return the tangent of a `reduce` node, a reduction inside an expression, given the tangent `t` of its term."""
     indices = node.indices
+    if node.reduction == "array":
+        return expr.reduce("array", indices, t)
 
     def fold(op: str, term: Node, then: Callable[[Node], Node] = lambda x: x) -> Node:
         return then(expr.reduce(op, indices, term))
@@ -187,6 +190,8 @@ def _node_tangent(node: Node, tangents: list[Node | None]) -> Node | None:
     if node.op == "select":
         _, then, otherwise = tangents
         return select(node.args[0], then or zero, otherwise or zero)
+    if node.rule:
+        return node.rule(node.args[1:], tangents[1:]) if any(tangents[1:]) else None
     if node.op == "reduce":
         return _reduce_tangent(node, tangents[0] or zero)
     if node.op == "mul" and node.args[0] is node.args[1]:
@@ -275,9 +280,16 @@ def has_winner(comp: Comprehension) -> bool:
 
 
 def winner_tangent(comp: Comprehension, t: Node, winner_slot: int) -> Comprehension:
-    """Return the tangent of a max or a min that has no ties: the tangent `t` of the term at the winner's position."""
+    """Return the tangent of a max or a min that has no ties: the tangent `t` of the term at the winner's position.
+
+    A "smallest" has a list of winners for each output element, and their labels must be their positions.
+    """
     (index,) = comp.reduced
+    axes = list(comp.axes)
+    if comp.op == "smallest":
+        assert comp.term.args[1] is expr.affine(index), "terms with labels of their own have no derivative"
+        axes.append(Index(next_id([t], comp.indices), comp.term.size, "rank"))
     # Clamping the position shows the back ends that every read is in range.
     low, high = (expr.const(bound, expr.I32) for bound in (0, index.extent - 1))
-    position = apply("min", apply("max", comp.read_back(winner_slot, expr.I32), low), high)
-    return Comprehension.over(comp.axes, substitute(t, {index: position}))
+    position = apply("min", apply("max", expr.read_along(winner_slot, axes, expr.I32), low), high)
+    return Comprehension.over(axes, substitute(t, {index: position}))

@@ -84,6 +84,8 @@ def _pull_back(node: Node, cotangent: _Cotangent, is_dependent: list[bool]) -> l
     match node.op, is_dependent:
         case "select", [False, _, _]:
             return [cotangent, _Cotangent(guard & first, factors), _Cotangent(guard & ~first, factors)]
+        case "custom", _:  # As in JAX, a function with its own rule is transposed by its definition.
+            return [cotangent]
         case "add", _:
             return [cotangent, cotangent]
         case "sub" | "neg", _:
@@ -110,8 +112,12 @@ def _backpropagate(
         if (node.op == "read" and node.slot in slots) or not dependent.isdisjoint(node.args):
             dependent.add(node)
     cotangents = {term: cotangent}
-    order = postorder(dependent & {term}, lambda n: () if n.op == "reduce" else [a for a in n.args if a in dependent])
-    for node in reversed(order):
+
+    def children(node: Node) -> list[Node]:
+        args = {"reduce": (), "custom": node.args[:1]}.get(node.op, node.args)
+        return [arg for arg in args if arg in dependent]
+
+    for node in reversed(postorder(dependent & {term}, children)):
         cotangent = cotangents[node]
         if node.op == "read" and dependent.isdisjoint(node.args):
             yield node, cotangent, box
@@ -121,7 +127,7 @@ def _backpropagate(
             yield from _backpropagate(substitute(node.args[0], values), cotangent, (*box, *inner), slots)
         else:
             parts = _pull_back(node, cotangent, [arg in dependent for arg in node.args])
-            for arg, part in zip(node.args, parts, strict=True):
+            for arg, part in zip(node.args, parts, strict=False):
                 if arg in dependent:
                     cotangents[arg] = cotangents[arg].plus(part) if arg in cotangents else part
 

@@ -14,7 +14,8 @@ from helpers import CLOUD, on_cpu
 from programs.exponentials import VALUES, cloud_case, expected, product_case
 
 import densor as dn
-from densor.kernels.backends.cpu import backend, culling
+from densor.kernels.backends.codegen import culling
+from densor.kernels.backends.cpu import backend
 from densor.kernels.backends.cpu.backend import Native
 from densor.llvm import target
 from kernels.backends.cpu.test_schedules import runnable

@@ -20,7 +20,7 @@ from programs.statements import PROGRAMS, check_statement
 
 import densor as dn
 from benchmarks.kernels import instructions
-from densor.frontends.text import explain
+from densor.frontends import report
 from densor.frontends.text import kernel as kernel_module
 from densor.kernels.backends import dispatch
 from densor.kernels.backends.cuda import schedule, trial
@@ -325,8 +325,8 @@ def test_an_old_card_gets_xla_and_a_warning_only_if_kernels_were_asked_for(monke
 def test_explain_describes_the_device_that_a_call_would_run_on(monkeypatch):
     """The second CPU device stands in for the card."""
     cpu, card = jax.devices("cpu")[:2]
-    monkeypatch.setattr(explain, "cards", lambda: [card])
-    monkeypatch.setattr(explain, "default_devices", lambda: [jax.config.jax_default_device])
+    monkeypatch.setattr(report, "cards", lambda: [card])
+    monkeypatch.setattr(report, "default_devices", lambda: [jax.config.jax_default_device])
     monkeypatch.delenv("DENSOR_CUDA", raising=False)
     kernel, x = dn.define("def f(float(N) x) -> s { s +=! x(i) }"), np.ones(9, np.float32)
     with jax.default_device(card):

@@ -66,9 +66,10 @@ def identity(builder: Builder, op: str, dtype: np.dtype, lanes: int = 1) -> Valu
 def value_args(node: Node) -> Sequence[Node]:
     """Return the arguments to compute before `node`.
 
-    A load's affine offset is omitted, because it goes into the address. So is the slow formula of a `fallback`.
+    A load's affine offset is omitted, because it goes into the address. So are the slow formula of a `fallback` and
+    the label of a `ranked`, which are seldom needed.
     """
-    return {"load": node.args[1:], "fallback": node.args[:2]}.get(node.op, node.args)
+    return {"load": node.args[1:], "fallback": node.args[:2], "ranked": node.args[:1]}.get(node.op, node.args)
 
 
 class Chunks(NamedTuple):
@@ -306,7 +307,7 @@ class Emitter:
                 return self._nonneg(node.form, point)
             case "load":
                 return self._load(node, point)
-        args = [self.builder.available[self.key(arg, point)] for arg in node.args]
+        args = [self.builder.available[self.key(arg, point)] for arg in value_args(node)]
         if self.outlines and _is_long(node, self.builder.target):
             return self.builder.call_outlined(node.op, OPS[node.op].emit, args)
         return args[0].to(node.dtype) if node.op == "cast" else OPS[node.op].emit(*args)

@@ -75,6 +75,8 @@ OPS: dict[str, Op] = {
     "not": Op(operator.invert),
     "select": Op(Value.select),
     "stop": Op(lambda x: x, 0),  # This stops derivatives, and leaves the value as it is.
+    # The accumulators that take these two pairs compute their arguments separately.
+    **dict.fromkeys(("ranked", "weighted"), Op(lambda first, *_: first, 0)),
     "fma": Op(Value.fma),
     "at_least": Op(Value.at_least),
     "at_most": Op(Value.at_most),

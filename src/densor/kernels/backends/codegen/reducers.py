@@ -101,6 +101,19 @@ class Reducer:
         """Return the state before any term."""
         return [self._identity(self.op, self.wide)]
 
+    def begin(self, count: int) -> None:
+        """Prepare for a register block of `count` points. Only a reducer that keeps arrays has anything to do."""
+
+    def may_change(self, n: int, state: State, bound: Value, label: Value | None) -> Value:
+        """Return whether a tile may change the `state` of point `n`, given the values of its `tile_bounds.TileTest`."""
+        if self.op in ("sum", "prod"):
+            return ~bound
+        return ~(bound >= state[0] if self.op == "min" else bound <= state[0])
+
+    def fold_out_of_order(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
+        """Do as `fold` does, for a chunk whose terms may come before some that the states have already."""
+        return self.fold(states, count, chunk)
+
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
         """Emit the loops over a chunk, and return the new state of each of the `count` points of the register block.
 
@@ -135,6 +148,10 @@ class LogSumExpReducer(Reducer):
     def start(self) -> State:
         return [self._identity("max", self.dtype), self._identity("sum", self.wide)]
 
+    def may_change(self, n: int, state: State, bound: Value, label: Value | None) -> Value:
+        # A shift of -inf is raised, so that a tile whose terms are all -inf is skipped from the start.
+        return ~(bound < state[0].at_least(float(np.finfo(self.dtype).min)))
+
     def _rescaled(self, state: State, shift: Value) -> Value:
         """Return the sum in `state`, expressed relative to the new shift `shift`."""
         old_shift, total = state
@@ -158,6 +175,59 @@ class LogSumExpReducer(Reducer):
         return [out, out.eq(-math.inf).select(out.like(0), vector_math.weight((out - shift) - log_sum, keep_nan=True))]
 
 
+class SoftmaxReducer(LogSumExpReducer):
+    """The accumulator of a "softmax". Its state is a finite shift, and the sum of exp(logit - shift) * value.
+
+    The shift is raised whenever a logit exceeds it by more than `RESCALE_MARGIN`, which soon becomes rare.
+    """
+
+    def start(self) -> State:
+        lowest = self.builder.const(float(np.finfo(self.dtype).min), self.dtype)
+        return [lowest.broadcast(self.lanes), self._identity("sum", self.wide)]
+
+    def raised(self, shift: Value, logit: Value) -> tuple[Value, Value]:
+        """Return the shift that suits `logit`, and the factor that converts a sum from the old shift to that one."""
+        moved = (logit > shift + RESCALE_MARGIN).select(logit, shift)
+        return moved, vector_math.weight(shift - moved, keep_nan=True)
+
+    def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
+        builder, old = self.builder, states()
+        shifts = [builder.variable(shift) for shift, _ in old]
+        totals = [builder.variable(self._identity("sum", self.dtype)) for _ in old]
+        # Points that differ only in their features have the same logits. All of them use the shift of the first, which
+        # is their *leader*, so that each weight is computed once.
+        leaders = list(range(count))
+
+        def body(step: Step) -> None:
+            (logit, value), first = step.nest.term.args, {}  # type: ignore[var-annotated]
+            indices = sorted(logit.free.union(step.nest.reduced))
+            leaders[:] = [first.setdefault(tuple(p[i] for i in indices), n) for n, p in enumerate(step.points)]
+            logits = {n: step.emitter.value(logit, step.points[n]).broadcast(self.lanes) for n in first.values()}
+            logits = {n: mask.select(x, -math.inf) if (mask := step.masks[n]) else x for n, x in logits.items()}
+            is_stale = combine("or", [x > shifts[n].get() + RESCALE_MARGIN for n, x in logits.items()])
+            with builder.when(is_stale.any().intrinsic("expect", False)):
+                moves = {n: self.raised(shifts[n].get(), x) for n, x in logits.items()}
+                for leader, total in zip(leaders, totals, strict=True):
+                    shifts[leader].set(moves[leader][0])
+                    total.set(total.get() * moves[leader][1])
+            weights = {n: vector_math.weight(x - shifts[n].get(), keep_nan=True) for n, x in logits.items()}
+            for leader, total, point, mask in zip(leaders, totals, step.points, step.masks, strict=True):
+                added = weights[leader].fma(step.emitter.value(value, point), total.get())
+                total.set(mask.select(added, total.get()) if mask else added)
+
+        chunk(body)
+        new = {leader: shifts[leader].get() for leader in leaders}
+        updates = zip(leaders, old, totals, strict=True)
+        return [
+            [new[n], self._rescaled([old[n][0], was], new[n]) + total.get().to(self.wide)]
+            for n, (_, was), total in updates
+        ]
+
+    def outputs(self, state: State) -> list[Value]:
+        shift, total = state
+        return [total.to(self.dtype), shift]
+
+
 class ArgReducer(Reducer):
     """The accumulator of an argmin or argmax. Its state is the best term so far, and where it first occurs."""
 
@@ -169,6 +239,20 @@ class ArgReducer(Reducer):
         low, high = (term, best) if self.op == "argmin" else (best, term)
         # For floats, LLVM's "ult" means that `low < high` or that either is NaN.
         return low.compare("ult", high) & ~best.is_nan() if self.dtype.kind == "f" else low < high
+
+    def may_change(self, n: int, state: State, bound: Value, label: Value | None) -> Value:
+        assert label
+        best = state[0]
+        is_worse = bound > best if self.op == "argmin" else bound < best
+        return ~(is_worse | (bound.eq(best) & self._ignores_ties(state, label)))
+
+    def _ignores_ties(self, state: State, position: Value) -> Value:
+        """Return whether terms that equal the best, at `position` or later, would leave the outputs as they are."""
+        return position > state[1]
+
+    def fold_out_of_order(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
+        own = self.fold(lambda: [self.start()] * count, count, chunk)
+        return [self.merge(pair, combine) for pair in zip(states(), own, strict=True)]
 
     def _kept(self, term: Value, best: Value, where: Value) -> Value:
         """Return the position to keep in place of `where`, after a `term` that does not beat `best`."""
@@ -209,6 +293,10 @@ class WinnerReducer(ArgReducer):
     def _kept(self, term: Value, best: Value, where: Value) -> Value:
         return term.eq(best).select(where.like(NO_POSITION), where)
 
+    def _ignores_ties(self, state: State, position: Value) -> Value:
+        best, where = state
+        return where.eq(NO_POSITION) | best.eq(self._identity(self.op, self.dtype))
+
     def merge(self, states: Sequence[State], fold: Combine) -> State:
         best, first = super().merge(states, fold)
         last = fold("max", [value.eq(best).select(at, NO_POSITION) for value, at in states])
@@ -222,7 +310,10 @@ class WinnerReducer(ArgReducer):
 
 
 def reducer_type(op: str, auxiliary: bool) -> type[Reducer]:
-    """Return the accumulator's class for any reduction but a logsumexp. `auxiliary` is as in `dispatch.Route.run`."""
+    """Return the accumulator's class for any reduction but a logsumexp or a "smallest", which take more arguments.
+
+    `auxiliary` is as in `dispatch.Route.run`.
+    """
     if op in ARG_OPS:
         return WinnerReducer if auxiliary else ArgReducer
-    return Reducer
+    return SoftmaxReducer if op == "softmax" else Reducer

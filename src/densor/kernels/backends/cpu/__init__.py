@@ -10,11 +10,11 @@
 A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript is a different index that spans its
 whole axis, and otherwise a *scatter*. `codegen/nest.py` lowers either kind to a loop *nest*.
 
-A *shortcut* computes a sum of exponentials with fewer exponentials than the sum has terms. There are two shortcuts.
-Both look at the structure of a nest and never at a particular formula, so they apply to derivatives too.
+A *shortcut* computes a reduction with less work than its terms would take one by one. There are two shortcuts. Both
+look at the structure of a nest and never at a particular formula, so they apply to derivatives too.
 
-  separable_terms, factorised_product   turn the sum into a matrix product
-  culling                               skips tiles of terms that are too small to affect the result
+  separable_terms, factorised_product   turn a sum of exponentials into a matrix product
+  ../codegen/culling                    skips tiles of terms that cannot affect the result
 
 The work is split into parallel tasks by its estimated cost and never by the number of threads, and partial results are
 merged in a fixed order. So the number of threads does not change any bit of the result.

@@ -5,7 +5,6 @@ more *stages*, each of which is a parallel loop.
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,24 +12,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import LoopNest, literal_nest, nest_of
-from densor.kernels.backends.cpu.culling import TILES, Culling, find_culling
+from densor.kernels.backends.codegen.culling import Culling, find_culling, shortcuts_are_on
+from densor.kernels.backends.codegen.emitter import Emitter
+from densor.kernels.backends.codegen.nest import NO_INDEX, LoopNest, literal_nest, nest_of
 from densor.kernels.backends.cpu.dense import DenseCodegen
 from densor.kernels.backends.cpu.factorised_product import FactorisedCodegen, marks_bytes
-from densor.kernels.backends.cpu.pair_tiles import PairCodegen, PairSchedule, schedule_pairs
+from densor.kernels.backends.cpu.pair_tiles import TILE_COLUMNS, PairCodegen, PairSchedule, schedule_pairs
 from densor.kernels.backends.cpu.scatter import ScatterCodegen
-from densor.kernels.backends.cpu.schedule import Schedule
+from densor.kernels.backends.cpu.schedule import Schedule, tasks_for
 from densor.kernels.backends.cpu.scheduler import choose_schedule
 from densor.kernels.backends.cpu.separable_terms import Factorisation, find_factorisation
 from densor.kernels.backends.xla.folds import filled, fold_for
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
-from densor.kernels.ir.affine import volume
+from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.rewrites.products import MIN_WIDTH, Pairs, find_pairs
 from densor.llvm import target
+from densor.llvm.builder import Builder
 from densor.runtime import cpu_jit
-from densor.runtime.cpu_jit import Stage
+from densor.runtime.cpu_jit import Stage, task_loop
 
 # A comprehension with fewer terms than this, over all outputs, takes no shortcut (see `__init__.py`), because the time
 # saved would not repay compiling the extra code. The limit is heuristic.
@@ -39,26 +40,60 @@ MIN_SHORTCUT_TERMS = 1 << 18
 # has more terms than this. For a distance between points, that is the number of coordinates. The limit was chosen by
 # hand.
 _MAX_CULLED_WIDTH = 4
+# The number of columns in a tile of the culling. A shorter tile has tighter bounds, but more tests to pay for. These
+# are tuned estimates.
+_CULLED_TILES = {"logsumexp": 32, "smallest": 32}
+_USUAL_CULLED_TILE = 64
 
 
 class Native:
     """The base class of the CPU's routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
-    In the methods, `auxiliary` asks for the second output, as in `Route.run`.
+    In the methods, `auxiliary` asks for the second output, as in `Route.run`. With `culling`, the buffer of its ranges
+    comes between the operands and the outputs.
     """
 
-    def __init__(self, comp: Comprehension, nest: LoopNest, plan: Schedule | PairSchedule | ScatterCodegen) -> None:
-        self.comp, self.nest, self.plan = comp, nest, plan
+    def __init__(
+        self,
+        comp: Comprehension,
+        nest: LoopNest,
+        plan: Schedule | PairSchedule | ScatterCodegen,
+        culling: Culling | None = None,
+    ) -> None:
+        self.comp, self.nest, self.plan, self.culling = comp, nest, plan, culling
         self.target = target.host()
-        self.num_operands = len({read.slot for read in comp.reads})
+        self.num_operands = _count_operands(comp)
+
+    def output_slots(self, count: int) -> range:
+        """Return the numbers of the buffers of `count` outputs."""
+        first = self.num_operands + bool(self.culling)
+        return range(first, first + count)
+
+    def outputs(self, auxiliary: bool) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.comp.result_shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+
+    def _range_stages(self) -> list[Stage]:
+        """Emit the stages that store the culling's ranges, if there is a culling."""
+        stages = []
+        for count, emit in self.culling.range_passes() if self.culling else ():
+            emitter, tasks = Emitter(Builder(self.target), self.nest, NO_INDEX, 1), min(tasks_for(200 * count), count)
+            buffers = [emitter.buffer(slot) for slot in range(self.num_operands + 1)]
+            with task_loop(emitter.builder, tasks, count) as number:
+                emit(emitter, number, buffers[-1])
+            stages.append(Stage(emitter.builder, tasks))
+        return stages
 
     def stages(self, auxiliary: bool) -> list[Stage]:
         """Emit the stages of the custom call, in the order in which they run."""
         raise NotImplementedError
 
     def describe(self) -> list[str]:
-        return [f"cpu ({self.target.name})", *self.plan.describe()]
+        return [
+            f"cpu ({self.target.name})",
+            *([self.culling.describe()] if self.culling else []),
+            *self.plan.describe(),
+        ]
 
     def llvm_ir(self, auxiliary: bool = False) -> str:
         return cpu_jit.module_text(self.stages(auxiliary), self.target)
@@ -70,7 +105,8 @@ class Native:
         self, auxiliary: bool, results: list[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: dict[int, int]
     ) -> list[Array]:
         name = cpu_jit.register(self.llvm_ir(auxiliary), self.target, self.comp.name)
-        return list(jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*buffers))
+        ranges = [jax.ShapeDtypeStruct((self.culling.nbytes,), jnp.uint8)] if self.culling else []
+        return list(jax.ffi.ffi_call(name, ranges + results, input_output_aliases=aliases)(*buffers))[len(ranges) :]
 
 
 class NativeDense(Native):
@@ -78,12 +114,9 @@ class NativeDense(Native):
 
     plan: Schedule
 
-    def output_slots(self, auxiliary: bool) -> range:
-        """Return the numbers of the output buffers. With `auxiliary`, there are two."""
-        return range(self.num_operands, self.num_operands + 1 + auxiliary)
-
     def _code(self, auxiliary: bool) -> DenseCodegen:
-        return DenseCodegen(self.nest, self.plan, self.target, self.output_slots(auxiliary))
+        outputs = self.output_slots(len(self.outputs(auxiliary)))
+        return DenseCodegen(self.nest, self.plan, self.target, outputs, culling=self.culling)
 
     def scratch(self) -> list[jax.ShapeDtypeStruct]:
         """Return the temporary buffers, which XLA allocates as further results of the call."""
@@ -91,14 +124,15 @@ class NativeDense(Native):
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(buffer.size * buffer.dtype.itemsize for buffer in self.scratch())
+        ranges = self.culling.nbytes if self.culling else 0
+        return ranges + sum(buffer.size * buffer.dtype.itemsize for buffer in self.scratch())
 
     def stages(self, auxiliary: bool) -> list[Stage]:
         merging = [self._code(auxiliary).merge_stage()] if self.plan.splits > 1 else []
-        return [self._code(auxiliary).main_stage(), *merging]
+        return [*self._range_stages(), self._code(auxiliary).main_stage(), *merging]
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        outputs = self.outputs(auxiliary)
         return self._call(auxiliary, outputs + self.scratch(), operands, {})[: len(outputs)]
 
 
@@ -151,43 +185,10 @@ class NativeFactorised(NativeDense):
         return [backend, shortcut, "outputs that cannot be certified take the exact path:", *exact]
 
     def stages(self, auxiliary: bool) -> list[Stage]:
-        outputs = self.output_slots(auxiliary)
+        outputs = self.output_slots(1 + auxiliary)
         pack, main = (FactorisedCodegen(self.nest, self.factorisation, self.target, outputs) for _ in range(2))
         exact = DenseCodegen(self.nest, self.plan, self.target, outputs, main.gate)
         return [pack.pack_stage(), main.main_stage(), exact.main_stage()]
-
-
-class NativeCulled(NativeDense):
-    """A dense reduction whose loops skip the tiles of terms that are too small to affect the result."""
-
-    def __init__(self, comp: Comprehension, nest: LoopNest, culling: Culling) -> None:
-        plan = choose_schedule(nest, target.host(), splits=False, vector=culling.vector)
-        # The loops skip whole chunks, so each chunk is made one of the culling's tiles. There is no panel, because it
-        # would be filled for the skipped chunks too.
-        super().__init__(comp, nest, replace(plan, chunk=TILES[nest.op], trims=False, tile_blocks=1, panel=()))
-        self.culling = culling
-
-    def scratch(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct((max(size, 1),), self.comp.dtype) for size in self.culling.sizes]
-
-    def describe(self) -> list[str]:
-        backend, *schedule = super().describe()
-        reduced = self.nest.reduced[0].name
-        shortcut = f"shortcut: skips each tile of {self.plan.chunk} of {reduced} whose upper bound cannot count"
-        return [backend, shortcut, *schedule]
-
-    def stages(self, auxiliary: bool) -> list[Stage]:
-        outputs = self.output_slots(auxiliary)
-        # The scratch buffers are numbered after the outputs, and `self.culling` was built for a single output. A
-        # correction is a second output, which changes those numbers, so the analysis is repeated.
-        culling = find_culling(self.nest, outputs.stop)
-        assert culling is not None
-        stages = [culling.range_stage(self.target)]
-        if culling.samples:
-            plan = choose_schedule(culling.samples, self.target, splits=False)
-            samples_slot = range(outputs.stop + 1, outputs.stop + 2)
-            stages.append(DenseCodegen(culling.samples, plan, self.target, samples_slot).main_stage())
-        return [*stages, DenseCodegen(self.nest, self.plan, self.target, outputs, culling.gate).main_stage()]
 
 
 class NativePairs(Native):
@@ -201,24 +202,40 @@ class NativePairs(Native):
 
     def __init__(self, comp: Comprehension, pairs: Pairs) -> None:
         nest = literal_nest(comp, unrolled_terms=MIN_WIDTH - 1)
-        super().__init__(comp, nest, schedule_pairs(nest, pairs, target.host()))
+        known = [index for index in nest.free if index not in pairs.features]
+        culling = find_culling(nest, pairs.row, known, TILE_COLUMNS, _count_operands(comp))
+        super().__init__(comp, nest, schedule_pairs(nest, pairs, target.host()), culling)
         code = PairCodegen(nest, self.plan, self.target)
         states = code.reducer.start() if code.parts > 1 else []
         self.partial_states = [jax.ShapeDtypeStruct((code.parts, *comp.shape), state.dtype) for state in states]
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(part.size * part.dtype.itemsize for part in self.partial_states)
+        ranges = self.culling.nbytes if self.culling else 0
+        return ranges + sum(part.size * part.dtype.itemsize for part in self.partial_states)
 
     def stages(self, auxiliary: bool) -> list[Stage]:
-        outputs = range(self.num_operands, self.num_operands + (len(self.partial_states) or 1 + auxiliary))
-        return [PairCodegen(self.nest, self.plan, self.target, auxiliary).stage(outputs)]
+        outputs = self.output_slots(len(self.partial_states or self.outputs(auxiliary)))
+        return [
+            *self._range_stages(),
+            PairCodegen(self.nest, self.plan, self.target, auxiliary, self.culling).stage(outputs),
+        ]
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        outputs = self.outputs(auxiliary)
         results = self._call(auxiliary, self.partial_states or outputs, operands, {})
         fold = fold_for(self.comp, (0,), auxiliary)
         return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.partial_states else results
+
+
+def _count_operands(comp: Comprehension) -> int:
+    return len({read.slot for read in comp.reads})
+
+
+def _by_rows(nest: LoopNest, row: Index) -> Schedule:
+    """Return a schedule that has the rows in its lanes, and finishes one register block before it starts the next."""
+    plan = choose_schedule(nest, target.host(), splits=False, vector=row)
+    return replace(plan, tile_blocks=1, panel=())  # A panel would serve only one block.
 
 
 def native(comp: Comprehension) -> NativeDense | NativeScatter | NativePairs:
@@ -232,10 +249,13 @@ def native(comp: Comprehension) -> NativeDense | NativeScatter | NativePairs:
     nest, cpu = nest_of(comp), target.host()
     if not comp.is_dense:
         return NativeScatter(comp, nest, ScatterCodegen(nest, cpu))
-    sums_exponentials = len(nest.reduced) == 1 and (nest.op == "logsumexp" or nest.factors)
-    if sums_exponentials and comp.num_terms >= MIN_SHORTCUT_TERMS and os.environ.get("DENSOR_SHORTCUTS") != "0":
-        if factorisation := find_factorisation(nest, cpu):
+    row = max(nest.free, key=lambda index: index.extent, default=NO_INDEX)
+    if len(nest.reduced) == 1 and comp.num_terms >= MIN_SHORTCUT_TERMS and shortcuts_are_on():
+        if (nest.op == "logsumexp" or nest.factors) and (factorisation := find_factorisation(nest, cpu)):
             return NativeFactorised(comp, nest, factorisation)
-        if culling := find_culling(nest, first_slot=len({read.slot for read in comp.reads}) + 1):
-            return NativeCulled(comp, nest, culling)
-    return NativePairs(comp, pairs) if pairs else NativeDense(comp, nest, choose_schedule(nest, cpu))
+        length = _CULLED_TILES.get(nest.op, _USUAL_CULLED_TILE)
+        if culling := find_culling(nest, row, nest.free, length, _count_operands(comp)):
+            return NativeDense(comp, nest, replace(_by_rows(nest, row), chunk=length, trims=False), culling)
+    if pairs:
+        return NativePairs(comp, pairs)
+    return NativeDense(comp, nest, _by_rows(nest, row) if nest.op == "smallest" else choose_schedule(nest, cpu))

@@ -54,7 +54,10 @@ REDUCTIONS = {
     "logsumexp": Reduction(14, 40, 40, 3.5),
     "argmin": Reduction(5, 4, 1, 2),
     "argmax": Reduction(5, 4, 1, 2),
+    "smallest": Reduction(3, 0, 1, 1),
+    "softmax": Reduction(1, 12, 2, 1.5),
 }
+SOFTMAX_WEIGHT = 16  # the cost of testing one vector of a softmax's logits against the shift, and of their weights
 
 # Costs, grouped by the set of indices that the computed values depend on.
 Work = dict[frozenset[Index], float]

@@ -15,12 +15,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
+from densor.kernels.backends.codegen.culling import Culling
+from densor.kernels.backends.codegen.emitter import Emitter, Point
 from densor.kernels.backends.codegen.nest import LoopNest, offset_of, with_dtype
 from densor.kernels.backends.codegen.reducers import Reducer, State, combine, combine_lanes, reducer_type
+from densor.kernels.backends.codegen.smallest import SmallestReducer
 from densor.kernels.backends.cpu.inner_loops import InnerLoops, TwoPassLogSumExp
 from densor.kernels.backends.cpu.schedule import MIN_TRIMMED_STEPS, Schedule, block_points, interleaved_loop, tasks_for
-from densor.kernels.ir.affine import Index, volume
+from densor.kernels.ir.affine import volume
 from densor.kernels.ir.expr import SHORT_SUM, Node, wide_type
 from densor.llvm import memory
 from densor.llvm.builder import Builder
@@ -30,27 +32,33 @@ from densor.runtime.cpu_jit import Stage, task_loop
 
 
 class Gate(NamedTuple):
-    """A test for skipping work: a register block is computed only if `needed` holds for one of its outputs.
+    """The test by which `factorised_product.py` has the ordinary loops recompute only some outputs.
 
-    The two shortcuts, `culling.py` and `factorised_product.py`, pass one to `DenseCodegen`.
+    A register block is computed and stored only if `needed` holds for one of its outputs.
     """
 
     needed: Node
-    # If this index is given, `needed` depends on it and is tested for each chunk, with the index set to the chunk's
-    # number. If it is None, a block that is not needed is neither computed nor stored.
-    chunk: Index | None = None
-    switch: Node | None = None  # a condition that is tested once, and skips the whole stage if it is false
+    switch: Node  # a condition that is tested once, and skips the whole stage if it is false
 
 
 class DenseCodegen:
     """Emits one stage of a dense nest, so each stage needs a new instance.
 
     The custom call's buffers are, in order: the operands, the outputs, and the scratch buffer of a split reduction.
-    `outputs` is the range of the output buffers' numbers.
+    `outputs` is the range of the output buffers' numbers. With `culling`, a tile must be one register block, and a
+    chunk must be one of the culling's tiles of columns.
     """
 
-    def __init__(self, nest: LoopNest, plan: Schedule, cpu: Target, outputs: range, gate: Gate | None = None) -> None:
-        self.nest, self.plan, self.gate, self.builder = nest, plan, gate, Builder(cpu)
+    def __init__(
+        self,
+        nest: LoopNest,
+        plan: Schedule,
+        cpu: Target,
+        outputs: range,
+        gate: Gate | None = None,
+        culling: Culling | None = None,
+    ) -> None:
+        self.nest, self.plan, self.gate, self.culling, self.builder = nest, plan, gate, culling, Builder(cpu)
         self.emitter = Emitter(self.builder, nest, plan.vector, plan.lanes)
         num_buffers = outputs.stop + 1 if plan.splits > 1 else outputs.stop
         self.buffers = [self.emitter.buffer(slot) for slot in range(num_buffers)]
@@ -69,12 +77,13 @@ class DenseCodegen:
         # `wide_type` gives float64 for a float32 sum of more than `SHORT_SUM` terms. Counting each chunk as that many
         # terms makes it do so exactly when the sum has several chunks.
         wide = wide_type(op, dtype, SHORT_SUM * plan.num_chunks)
+        if op == "smallest":
+            return SmallestReducer(self.builder, op, dtype, wide, plan.lanes, self.nest.term.size)
         if op != "logsumexp":
             return reducer_type(op, len(self.outputs) > 1)(self.builder, op, dtype, wide, plan.lanes)
         steps, num_terms = plan.chunk_steps, volume(self.nest.reduced)
-        # Trimming skips negligible terms at the ends of a chunk. It is off if there is a gate on the chunks, which
-        # skips most such terms already.
-        trims = steps >= MIN_TRIMMED_STEPS and not (self.gate and self.gate.chunk)
+        # Trimming skips negligible terms at the ends of a chunk. Culling skips most such terms already.
+        trims = steps >= MIN_TRIMMED_STEPS and not self.culling
         return TwoPassLogSumExp(self.builder, op, dtype, wide, plan.lanes, steps, num_terms, trims)
 
     @property
@@ -148,17 +157,11 @@ class DenseCodegen:
         with self.builder.loop(0, count) as block:
             yield self._ordered(block_points(points or tile_points, tiled, first + block)), block
 
-    def _gated(self, points: Sequence[Point], chunk: Value | None = None) -> AbstractContextManager[None]:
-        """Return a context whose code runs only if the gate finds the block at `points` needed.
-
-        A gate on the chunks is tested only if the argument `chunk` gives the chunk's number. With no gate to test, the
-        code always runs.
-        """
-        gate = self.gate
-        if not gate or (gate.chunk and not chunk):
+    def _gated(self, points: Sequence[Point]) -> AbstractContextManager[None]:
+        """Return a context whose code runs unless there is a gate, and it finds the block at `points` not needed."""
+        if not self.gate:
             return nullcontext()
-        here = {gate.chunk: Position(chunk)} if gate.chunk and chunk else {}
-        return self.builder.when(combine("or", [self.emitter.value(gate.needed, {**p, **here}) for p in points]).any())
+        return self.builder.when(combine("or", [self.emitter.value(self.gate.needed, p) for p in points]).any())
 
     def _start_chunk(self, tile: Value, number: Value) -> tuple[list[Point], Value]:
         """Emit the work that all blocks of a tile have in common for chunk `number`, which includes the panel.
@@ -181,6 +184,7 @@ class DenseCodegen:
         common, chunk = self._start_chunk(tile, self.builder.const(0))
         with self._blocks_of_tile(tile, common) as (points, _), self._gated(points):
             if self.plan.inner:
+                self.reducer.begin(self.count)
                 terms = functools.partial(self.inner_loops.terms, points, chunk)
                 self._write_states(points, self.reducer.fold(self._initial_states, self.count, terms))
             else:
@@ -191,17 +195,32 @@ class DenseCodegen:
         """Fold the chunks of part `split` of the reduction into a tile's accumulators, which are kept at `states`."""
         with self.builder.loop(0, self.plan.tile_blocks) as block:
             self._store(states, block, self._initial_states())
+        self.reducer.begin(self.count)
         # If the tile is a single block, the subexpressions that depend only on the output's indices can be computed
         # once, before the loop over chunks. `_blocks_of_tile` emits no real loop for a single block, so the values
         # hoisted inside the `with` stay available after it.
         if self.plan.tile_blocks == 1:
             with self._blocks_of_tile(tile) as (points, _):
                 self.emitter.hoist(self.nest.term, points)
-        with self.builder.loop(*split_range(split, self.plan.splits, self.plan.num_chunks)) as number:
+        fold = self.reducer.fold_out_of_order if self.culling else self.reducer.fold
+        with self._chunks(tile, split, states) as number:
             common, chunk = self._start_chunk(tile, number)
-            with self._blocks_of_tile(tile, common) as (points, block), self._gated(points, chunk):
+            with self._blocks_of_tile(tile, common) as (points, block), self._gated(points):
                 terms = functools.partial(self.inner_loops.terms, points, chunk)
-                self._store(states, block, self.reducer.fold(lambda: self._load(states, block), self.count, terms))
+                self._store(states, block, fold(lambda: self._load(states, block), self.count, terms))
+
+    def _chunks(self, tile: Value, split: Value, states: Value) -> AbstractContextManager[Value]:
+        """Loop over the numbers of the chunks of part `split`, without those that culling skips."""
+        chunks, culling = split_range(split, self.plan.splits, self.plan.num_chunks), self.culling
+        if not culling:
+            return self.builder.loop(*chunks)
+        with self._blocks_of_tile(tile) as (points, block):
+            culling.hoist(self.emitter, points)
+
+        def may_count(leaf: Value, shift: Value) -> Value:
+            return culling.may_count(self.emitter, self.reducer, points, self._load(states, block), leaf, shift)
+
+        return culling.walk(self.emitter, chunks, points[(len(points) - 1) // 2], may_count)
 
     def _initial_states(self) -> list[State]:
         return [self.reducer.start()] * self.count
@@ -223,6 +242,12 @@ class DenseCodegen:
 
     def _write_states(self, points: Sequence[Point], states: list[State]) -> None:
         """Write the outputs of a block's accumulators. If a reduced index is vectorised, merge its lanes first."""
+        if isinstance(self.reducer, SmallestReducer):
+            offset, emitter = offset_of(self.nest.output), self.emitter
+            for n, point in enumerate(points):
+                first = emitter.first_lane(offset, point)
+                self.reducer.write(n, self.outputs, first, offset.coefficient(self.plan.vector), emitter.active)
+            return
         if self.plan.vector in self.nest.reduced:
             each = self.count // len(points)
             states = [self.reducer.merge(states[n : n + each], combine_lanes) for n in range(0, self.count, each)]

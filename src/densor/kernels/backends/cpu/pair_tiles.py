@@ -1,7 +1,7 @@
 """Emitting a nest that holds matrix products, one tile of pairs at a time.
 
 `rewrites/products.py` defines row, column, features, inner product, outer sum and weight. The rows are vectorised. A
-*row block* is a few vectors of rows, and a *tile* is a row block together with `_TILE_COLUMNS` columns. A column's
+*row block* is a few vectors of rows, and a *tile* is a row block together with `TILE_COLUMNS` columns. A column's
 *place* is its position in its tile. A *panel* is a buffer that holds the features of a row block, with one vector after
 another in the order in which they are used. A *point* maps indices to their values, and stands for one vector of rows.
 
@@ -26,10 +26,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from densor.kernels.backends.codegen.culling import Culling
 from densor.kernels.backends.codegen.emitter import Emitter, Point, Position, chunks_of, identity, point_at, value_args
 from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask, dynamic_offset, load_at, offset_of
 from densor.kernels.backends.codegen.ops import OPS
-from densor.kernels.backends.codegen.reducers import State, Step, reducer_type
+from densor.kernels.backends.codegen.reducers import SoftmaxReducer, State, Step, combine, reducer_type
+from densor.kernels.backends.codegen.smallest import SmallestReducer
 from densor.kernels.backends.cpu.inner_loops import TwoPassLogSumExp
 from densor.kernels.backends.cpu.schedule import Loop, block_points, describe_tasks, tasks_for
 from densor.kernels.ir import expr
@@ -38,20 +40,20 @@ from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
 from densor.kernels.ir.traversal import replaced, walk
 from densor.kernels.rewrites.products import Pairs, outermost
-from densor.llvm import memory
-from densor.llvm.builder import Builder
+from densor.llvm import memory, vector_math
+from densor.llvm.builder import Builder, Variable
 from densor.llvm.target import Target
 from densor.llvm.values import Value, split_range, unravel
 from densor.runtime.cpu_jit import Stage, task_loop
 
 # A tile of this many columns and 64 rows takes 12 KiB in float32, so its buffers fit in the L1 cache beside the part of
 # a panel that is in use. The number is a multiple of every vector's length. 96 columns were no faster on Zen 5.
-_TILE_COLUMNS = 48
+TILE_COLUMNS = 48
 _MAX_HEIGHT = 6  # the most columns or features in a register block, each of which needs an address register
 _AHEAD = 24  # An outer sum prefetches each column's data this many features ahead of those in use.
 _MIN_PART = 8  # the fewest tiles in one part of the columns, since each part packs the rows again
 # The position of a column in its tile. The last register block may reach past the tile's end.
-_PLACE = Index(-3, _TILE_COLUMNS + _MAX_HEIGHT, "place")
+_PLACE = Index(-3, TILE_COLUMNS + _MAX_HEIGHT, "place")
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,11 @@ class PairSchedule:
 
     @property
     def tiles(self) -> int:
-        return -(-self.pairs.column.extent // _TILE_COLUMNS)
+        return -(-self.pairs.column.extent // TILE_COLUMNS)
 
     def describe(self) -> list[str]:
         row, column, features, width = self.pairs
-        tile = f"{self.rows.span} of {row.name} x {_TILE_COLUMNS} of {column.name}"
+        tile = f"{self.rows.span} of {row.name} x {TILE_COLUMNS} of {column.name}"
         lines = [f"vectors of {self.rows.lanes} along {row.name}; tiles of {tile}"]
         if width:
             lines.append(f"a matrix product gives each tile's inner sums, of {width} terms a pair")
@@ -92,11 +94,12 @@ def schedule_pairs(nest: LoopNest, pairs: Pairs, cpu: Target) -> PairSchedule:
     # sum, and about 20 for its weight.
     wanted = tasks_for(volume((*batch, *outer, row, column)) / lanes * (width + volume(features) + 20))
     blocks = volume(batch) * rows.steps
-    splits = max(min(wanted // (4 * blocks), column.extent // (_MIN_PART * _TILE_COLUMNS)), 1)
+    splits = max(min(wanted // (4 * blocks), column.extent // (_MIN_PART * TILE_COLUMNS)), 1)
+    splits = 1 if nest.op == "smallest" else splits  # A row's heap must see all the columns.
     return PairSchedule(pairs, rows, batch, outer, splits, min(wanted, blocks * splits))
 
 
-def _largest(root: Node, qualifies: Callable[[Node], bool]) -> list[Node]:
+def _outermost_that(root: Node, qualifies: Callable[[Node], bool]) -> list[Node]:
     """Return the outermost subexpressions of `root` that qualify, apart from `affine` and `nonneg` nodes."""
     nodes = postorder([root], lambda node: () if qualifies(node) else value_args(node))
     return [node for node in nodes if qualifies(node) and node.op not in ("affine", "nonneg")]
@@ -146,8 +149,10 @@ class PairCodegen:
     with a leading axis that runs over those parts. `auxiliary` is as in `dispatch.Route.run`.
     """
 
-    def __init__(self, nest: LoopNest, plan: PairSchedule, cpu: Target, auxiliary: bool = False) -> None:
-        self.nest, self.plan, self.builder = nest, plan, Builder(cpu)
+    def __init__(
+        self, nest: LoopNest, plan: PairSchedule, cpu: Target, auxiliary: bool = False, culling: Culling | None = None
+    ) -> None:
+        self.nest, self.plan, self.culling, self.builder = nest, plan, culling, Builder(cpu)
         self.row, self.column, self.features, _ = plan.pairs
         self.emitter = _BufferedEmitter(self.builder, nest, plan.rows)
         # Each of these maps an expression to the load from the buffer that holds it.
@@ -158,9 +163,11 @@ class PairCodegen:
         op, dtype, lanes = nest.op, nest.term.dtype, plan.rows.lanes
         wide = expr.wide_type(op, dtype, 2 * plan.tiles * volume(plan.outer))
         self.reducer = reducer_type(op, auxiliary)(self.builder, op, dtype, wide, lanes)
+        if op == "smallest":
+            self.reducer = SmallestReducer(self.builder, op, dtype, wide, lanes, nest.term.size)
         if op == "logsumexp":
             self.reducer = TwoPassLogSumExp(
-                self.builder, op, dtype, wide, lanes, _TILE_COLUMNS, volume(nest.reduced), False
+                self.builder, op, dtype, wide, lanes, TILE_COLUMNS, volume(nest.reduced), False
             )
 
     @property
@@ -193,7 +200,7 @@ class PairCodegen:
             def qualifies(node: Node, inner: Sequence[Index] = inner, allowed: set[Index] = allowed) -> bool:
                 return self.row in node.free and node.free <= allowed and not node.free.isdisjoint(inner)
 
-            for node in _largest(root, qualifies):
+            for node in _outermost_that(root, qualifies):
                 if node not in self.panels:
                     self.panels |= self._buffered([node], [index for index in inner if index in node.free])
         return replaced(term, self.panels)
@@ -243,22 +250,38 @@ class PairCodegen:
         return Stage(builder, plan.tasks)
 
     @contextmanager
-    def _tiles(self, points: Sequence[Point]) -> Iterator["_Tile"]:
-        """Loop over the tiles of a row block, and yield each one once its inner products are in their buffers."""
+    def _tiles(self, points: Sequence[Point], states: Callable[[], list[State]]) -> Iterator["_Tile"]:
+        """Loop over the tiles of a row block, and yield each one once its inner products are in their buffers.
+
+        `states` gives the present states of the rows' accumulators, with which a culling compares its bounds.
+        """
         builder, plan = self.builder, self.plan
         with builder.loop(0, volume(plan.outer)) as number:
             points = [{**point, **point_at(number, plan.outer)} for point in points]
             for node, load in self.panels.items():
                 self._pack(node, load, points)
             self.emitter.hoist(self.term, points)
-            with builder.loop(*split_range(self.split, plan.splits, plan.tiles)) as number:
-                tile = _Tile(self.column, points, number * _TILE_COLUMNS)
+            with self._tile_numbers(points, states) as number:
+                tile = _Tile(self.column, points, number * TILE_COLUMNS)
                 with self._unless_masked(tile):
                     for node, load in self.products.items():
                         self._multiply(node, load, tile)
                     for node, load in self.transposes.items():
                         self._transpose(node, load, tile.at, tile.width, self.column.extent)
                     yield tile
+
+    def _tile_numbers(
+        self, points: Sequence[Point], states: Callable[[], list[State]]
+    ) -> AbstractContextManager[Value]:
+        tiles, culling = split_range(self.split, self.plan.splits, self.plan.tiles), self.culling
+        if not culling:
+            return self.builder.loop(*tiles)
+        culling.hoist(self.emitter, points)
+
+        def may_count(leaf: Value, shift: Value) -> Value:
+            return culling.may_count(self.emitter, self.reducer, points, states(), leaf, shift)
+
+        return culling.walk(self.emitter, tiles, points[(len(points) - 1) // 2], may_count)
 
     def _multiply(self, node: Node, buffer: Node, tile: "_Tile") -> None:
         """Compute the inner product `node` for a tile, into `buffer`.
@@ -325,7 +348,7 @@ class PairCodegen:
 
         A guard is an affine condition, such as `i - j >= 0`, outside which a term does not count.
         """
-        corner, spans = tile.at(self.builder.const(0))[0], {self.row: self.plan.rows.span, self.column: _TILE_COLUMNS}
+        corner, spans = tile.at(self.builder.const(0))[0], {self.row: self.plan.rows.span, self.column: TILE_COLUMNS}
         needed = self.builder.const(True, expr.BOOL)
         for guard in self.nest.guards if self.nest.reduced else ():
             known = Affine(tuple(term for term in guard.terms if term[0] in corner))
@@ -349,7 +372,7 @@ class PairCodegen:
         return max(min((self.builder.target.registers - 2) // self.plan.rows.block - held, _MAX_HEIGHT), 2)
 
     def _pointwise(self, points: Sequence[Point]) -> None:
-        with self._tiles(points) as tile, self.builder.loop(0, tile.width) as place:
+        with self._tiles(points, list) as tile, self.builder.loop(0, tile.width) as place:
             inside = tile.at(place)
             self.emitter.emit_nested_reductions(self.term, inside)
             for point in inside:
@@ -365,7 +388,9 @@ class PairCodegen:
         def states() -> list[State]:
             return [[part.get() for part in state] for state in variables]
 
-        with self._tiles(points) as tile:
+        self.reducer.begin(len(points))
+        fold = self.reducer.fold_out_of_order if self.culling else self.reducer.fold
+        with self._tiles(points, states) as tile:
 
             def chunk(consume: Callable[[Step], None]) -> None:
                 with builder.loop(0, tile.width) as place:
@@ -373,11 +398,16 @@ class PairCodegen:
                     self.emitter.emit_nested_reductions(self.term, inside)
                     consume(Step(self.emitter, nest, inside, [None] * len(inside)))
 
-            for state, new in zip(variables, self.reducer.fold(states, len(points), chunk), strict=True):
+            for state, new in zip(variables, fold(states, len(points), chunk), strict=True):
                 for part, value in zip(state, new, strict=True):
                     part.set(value)
-        for point, final in zip(points, states(), strict=True):
-            self._finish(point, final)
+        for n, (point, final) in enumerate(zip(points, states(), strict=True)):
+            if isinstance(self.reducer, SmallestReducer):
+                offset = offset_of(self.nest.output)
+                first = self.emitter.first_lane(offset, point)
+                self.reducer.write(n, self.outputs, first, offset.coefficient(self.row), self.plan.rows.lanes)
+            else:
+                self._finish(point, final)
 
     def _outer_sum(self, points: Sequence[Point]) -> None:
         """Emit an outer sum.
@@ -396,15 +426,28 @@ class PairCodegen:
             def is_weight(node: Node) -> bool:
                 return self.column in node.free or _PLACE in node.free if node.free <= known else False
 
-            return self._buffered((node for node in _largest(term, is_weight) if self.row in node.free), [_PLACE])
+            return self._buffered(
+                (node for node in _outermost_that(term, is_weight) if self.row in node.free and node is not buffer),
+                [_PLACE],
+            )
 
         known = {*self.nest.indices, _PLACE}.difference(self.features)
-        is_split = self.term.op == "fallback" and self.term.args[1].free <= known
-        quick, is_safe, slow = self.term.args if is_split else (self.term, expr.TRUE, self.term)
+        # A softmax has a shift for each vector of rows, and its weights are put in a buffer by `_softmax_weights`.
+        shifts = [builder.variable(self.reducer.start()[0]) for _ in points if self.nest.op == "softmax"]
+        buffer = emitter.allocate(self.term.dtype, [_PLACE]) if shifts else None
+        term = buffer * self.term.args[1] if buffer else self.term
+        is_split = term.op == "fallback" and term.args[1].free <= known
+        quick, is_safe, slow = term.args if is_split else (term, expr.TRUE, term)
         slow = expr.select(~is_safe, slow, 0)
         quick_weights, slow_weights = weights(quick), weights(slow)
-        listed = builder.array(_TILE_COLUMNS * expr.I64.itemsize)
-        with self._tiles(points) as tile:
+        listed = builder.array(TILE_COLUMNS * expr.I64.itemsize)
+
+        def shift_states() -> list[State]:
+            return [[shift.get()] for shift in shifts] or [[]] * len(points)
+
+        with self._tiles(points, shift_states) as tile:
+            if buffer:
+                self._softmax_weights(tile, buffer, shifts, totals)
             count = builder.variable(builder.const(0))
             with builder.loop(0, tile.width) as place:
                 emitter.save(quick_weights, inside := tile.at(place))
@@ -424,8 +467,30 @@ class PairCodegen:
                         lambda n: builder.load(builder.element(listed, n, expr.I64), expr.I64),
                     )
         with self._each_feature(points) as inside:
-            for point in inside:
-                self._finish(point, [builder.load(emitter.cell(totals, point), wide, lanes)])
+            for point, shift in zip(inside, shift_states(), strict=True):
+                self._finish(point, [*shift, builder.load(emitter.cell(totals, point), wide, lanes)])
+
+    def _softmax_weights(self, tile: "_Tile", buffer: Node, shifts: Sequence[Variable], totals: Node) -> None:
+        """Put a tile's weights in `buffer`. If its logits need higher shifts, first rescale the rows' `totals`."""
+        builder, emitter, reducer, lanes = self.builder, self.emitter, self.reducer, self.plan.rows.lanes
+        assert isinstance(reducer, SoftmaxReducer)
+        maxima = [builder.variable(shift.get()) for shift in shifts]
+        with builder.loop(0, tile.width) as place:
+            emitter.save({self.term.args[0]: buffer}, inside := tile.at(place))
+            for maximum, point in zip(maxima, inside, strict=True):
+                maximum.set(maximum.get().at_least(emitter.value(self.term.args[0], point)))
+        moves = [reducer.raised(shift.get(), maximum.get()) for shift, maximum in zip(shifts, maxima, strict=True)]
+        has_moved = combine("or", [moved > shift.get() for shift, (moved, _) in zip(shifts, moves, strict=True)])
+        with builder.when(has_moved.any()), self._each_feature(tile.points) as inside:
+            for point, (_, factor) in zip(inside, moves, strict=True):
+                cell = emitter.cell(totals, point)
+                builder.store(cell, builder.load(cell, reducer.wide, lanes) * factor.to(reducer.wide))
+        for shift, (moved, _) in zip(shifts, moves, strict=True):
+            shift.set(moved)
+        with builder.loop(0, tile.width) as place:
+            for point, (moved, _) in zip(tile.at(place), moves, strict=True):
+                cell = emitter.cell(buffer, point)
+                builder.store(cell, vector_math.weight(builder.load(cell, buffer.dtype, lanes) - moved, keep_nan=True))
 
     @contextmanager
     def _each_feature(self, points: Sequence[Point]) -> Iterator[list[Point]]:
@@ -496,7 +561,7 @@ class _Tile:
     @property
     def width(self) -> Value:
         """The number of columns, which may be smaller in the last tile."""
-        return (self.column.extent - self.first).intrinsic("smin", _TILE_COLUMNS)
+        return (self.column.extent - self.first).intrinsic("smin", TILE_COLUMNS)
 
     def at(self, place: Value, height: int = 1) -> list[Point]:
         """Return the row block's points at the column in `place`.
@@ -505,6 +570,6 @@ class _Tile:
         repeated.
         """
         column = self.first + place
-        if self.column.extent % height or _TILE_COLUMNS % height:
+        if self.column.extent % height or TILE_COLUMNS % height:
             column = column.intrinsic("smin", self.column.extent - 1)
         return [{**point, self.column: Position(column), _PLACE: Position(place)} for point in self.points]

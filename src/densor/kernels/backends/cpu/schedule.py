@@ -26,6 +26,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from densor._common.printing import counted
 from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
 from densor.kernels.backends.codegen.nest import LoopNest, offset_of
 from densor.kernels.ir.affine import Index
@@ -129,7 +130,7 @@ class Schedule:
         if self.inner:
             lines.append(f"reduces {names(self.outer + self.inner)} in chunks of {self.chunk_steps} steps")
         panel = f", reusing a panel of {len(self.panel)} precomputed values a step" if self.panel else ""
-        lines.append(f"cache tile of {self.tile_blocks} blocks along {self.free[-1].index.name}{panel}")
+        lines.append(f"cache tile of {counted(self.tile_blocks, 'block')} along {self.free[-1].index.name}{panel}")
         parallel = [names([loop for loop in self.free if loop.steps > 1])] if self.num_tiles > 1 else []
         if self.splits > 1:
             parallel.append(f"{self.splits} parts of the reduction")

@@ -34,6 +34,8 @@ _STEP_LATENCY = 9  # the least cost of a step, because each update of an accumul
 _SEARCHED_NODES = 1500  # A term with more nodes than this gets no panel, so that scheduling takes linear time.
 # More exponentials than this in a register block would push the constants of exp's polynomial out of the registers.
 _MAX_EXPONENTIALS = 4
+# A register block of a "smallest" has at most this many vectors, since a term that enters any heap interrupts them all.
+_MAX_HEAP_VECTORS = 2
 
 
 def promising_indices(nest: LoopNest, indices: Sequence[Index]) -> list[Index]:
@@ -56,6 +58,8 @@ class _Layout:
         self.panel = self._panel(tiled) if with_panel else []
         self.per_step = cost_model.work(nest, [nest.term], vector, self.lanes, self.loops, set(self.panel))
         self.per_panel = self._work(self.panel)
+        if nest.op == "softmax":
+            self.per_step[nest.term.args[0].free | {*nest.reduced}] += cost_model.SOFTMAX_WEIGHT
         # The nodes of the term, without those that are needed only to fill the panel.
         direct = postorder([nest.term], lambda node: () if node in self.panel else value_args(node))
         loads = [node for node in direct if node.op == "load" and node not in self.panel]
@@ -68,6 +72,7 @@ class _Layout:
         # subexpression that the panel holds, the test would have to compute it again, so trimming is off.
         self.trims = bool(nest.factors) and all(node in direct for node in (*nest.factors, *nest.factors[0].args))
         self.exponentials = [node for node in direct if node.op in EXPONENTIALS and node not in self.panel]
+        self.exponentials += nest.term.args[:1] if nest.op == "softmax" else ()
         self.nested = [node for node in direct if node.op == "reduce" and node not in self.panel]
         # `held` is the values that the innermost loop uses but does not change. They compete for the registers.
         moving = [node for node in direct if self.loops[0] in node.free and node not in self.panel]
@@ -118,7 +123,8 @@ class _Layout:
         across = [{index: n} for index in others for n in {2, 3, 4, 6, 8, min(index.extent, 8)} if n <= index.extent]
         for count, other in itertools.product(along, [{}, *across] if size < 50 * _BLOCK_COST else [{}]):
             blocks = {self.vector: count, **other}
-            if all(cost_model.copies(node.free, blocks) <= limit for node in self.exponentials):
+            has_room = self.nest.op != "smallest" or math.prod(blocks.values()) <= _MAX_HEAP_VECTORS
+            if has_room and all(cost_model.copies(node.free, blocks) <= limit for node in self.exponentials):
                 yield blocks
 
     def schedule(self, blocks: Mapping[Index, int]) -> Schedule:
@@ -146,7 +152,7 @@ class _Layout:
     def _chunk_limit(self, blocks: Mapping[Index, int]) -> int:
         """Return the most steps that a chunk may have, so that its sum is accurate and its buffers stay cached."""
         nest, size = self.nest, self.target.vector_bytes
-        is_long_sum = nest.op == "sum" and volume(nest.reduced) >= LONG_SUM
+        is_long_sum = nest.op in expr.SUMS and volume(nest.reduced) >= LONG_SUM
         accurate_steps = 32 if is_long_sum else 128
         limits = [_STREAMS if self.streams else accurate_steps]
         for buffered in filter(None, (self.panel, self.fissioned)):
@@ -235,7 +241,7 @@ def choose_schedule(nest: LoopNest, target: Target, splits: bool = True, vector:
     vectors = [*promising_indices(nest, nest.free), *promising_indices(nest, nest.reduced)[:3]] or [NO_INDEX]
     vectors = [vector] if vector else vectors
     tiled = (promising_indices(nest, nest.free) or [NO_INDEX])[: 3 if small else 1]
-    panels = (False, True) if nest.reduced and small else (False,)
+    panels = (False, True) if nest.reduced and small and nest.op not in ("smallest", "softmax") else (False,)
     layouts = {choice: _Layout(nest, target, *choice) for choice in itertools.product(vectors, tiled, panels)}
     useful = [layout for (_, _, with_panel), layout in layouts.items() if layout.panel or not with_panel]
     plans = (layout.schedule(blocks) for layout in useful for blocks in layout.block_choices())

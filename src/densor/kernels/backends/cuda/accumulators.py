@@ -13,9 +13,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from densor.kernels.backends.codegen import ops, reducers
+from densor.kernels.backends.codegen.culling import Culling
 from densor.kernels.backends.codegen.emitter import Point, identity
-from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask, with_dtype
+from densor.kernels.backends.codegen.nest import LoopNest, bounds_mask, offset_of, with_dtype
 from densor.kernels.backends.codegen.reducers import ChunkLoops, LogSumExpReducer, State, Step
+from densor.kernels.backends.codegen.smallest import SmallestReducer
 from densor.kernels.backends.cuda.tiles import TiledEmitter
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index, volume
@@ -165,6 +167,8 @@ def slots_of(nest: LoopNest) -> list[int]:
 class KernelCodegen:
     """Emits one kernel, whose parameters are the operands in `slots` and then its results.
 
+    With `culling`, the buffer of its ranges is one more operand.
+
     A subclass sets `points`, which are the outputs of this thread, and `part`, which says which part of their
     reductions the thread takes.
     """
@@ -172,13 +176,17 @@ class KernelCodegen:
     points: list[Point]
     part: Value
 
-    def __init__(self, nest: LoopNest, plan: Launch, slots: Sequence[int], auxiliary: bool) -> None:
-        self.nest, self.plan, self.builder = nest, plan, GpuBuilder()
-        self.emitter = TiledEmitter(self.builder, nest, slots)
+    def __init__(
+        self, nest: LoopNest, plan: Launch, slots: Sequence[int], auxiliary: bool, culling: Culling | None
+    ) -> None:
+        self.nest, self.plan, self.culling, self.builder = nest, plan, culling, GpuBuilder()
+        self.emitter = TiledEmitter(self.builder, nest, [*slots, culling.slot] if culling else slots)
         wide = expr.wide_type(nest.op, nest.term.dtype, volume(nest.reduced))
         self.num_outputs = 1 + auxiliary
         reducer = OnlineLogSumExp if nest.op == "logsumexp" else reducers.reducer_type(nest.op, auxiliary)
         self.reducer = reducer(self.builder, nest.op, nest.term.dtype, wide, 1)
+        if nest.op == "smallest":
+            self.reducer = SmallestReducer(self.builder, nest.op, nest.term.dtype, wide, 1, nest.term.size)
         self.thread = self.builder.grid_index("tid", plan.threads)
         self.block = self.builder.grid_index("ctaid", plan.blocks)
 
@@ -193,6 +201,8 @@ class KernelCodegen:
     @property
     def state_types(self) -> list[np.dtype]:
         """The type of each value in an accumulator's state."""
+        if self.nest.op == "smallest":
+            return [self.nest.term.dtype, expr.I32]
         return [part.dtype for part in self.reducer.start()]
 
     def dense(self) -> GpuKernel:
@@ -201,6 +211,8 @@ class KernelCodegen:
         If the reduction has several parts, the kernel instead writes the state of each part's accumulators, to one
         array for each of `state_types`.
         """
+        if isinstance(self.reducer, SmallestReducer):
+            return self._lists(self.reducer)
         # An accumulator is turned into outputs only if it has seen the whole reduction. With no reduced index there is
         # no accumulator: `_states` then returns the terms themselves, which are stored as they are.
         is_final = self.plan.parts == 1 and self.nest.reduced
@@ -210,6 +222,16 @@ class KernelCodegen:
                 for n, value in enumerate(row):
                     self.builder.store(self._address(n, self._part_at(point), point, value.dtype), value)
         return self.builder.kernel(len(self.emitter.slots), len(rows[0]), self.plan.blocks, self.plan.threads)
+
+    def _lists(self, reducer: SmallestReducer) -> GpuKernel:
+        """Emit a kernel that writes the sorted lists of a "smallest", one for each output element and part."""
+        self._states()
+        outputs, output = [self.builder.parameter(f"out{n}") for n in range(2)], self.nest.output
+        for n, point in enumerate(self.points):
+            with self.builder.when_all(self._is_writer(point)):
+                first = self._part_at(point) * output.size + self.emitter.first_lane(offset_of(output), point)
+                reducer.write(n, outputs, first, 0, 1)
+        return self.builder.kernel(len(self.emitter.slots), 2, self.plan.blocks, self.plan.threads)
 
     def scatter(self, result: ScatterBuffer) -> GpuKernel:
         """Emit a scatter. The initial contents of `result` are passed as one more operand, which the result aliases."""

@@ -5,6 +5,7 @@ whole axis, and otherwise a *scatter*. A route is a plan for computing one, with
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -12,17 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor.kernels.backends.codegen.nest import literal_nest, nest_of, with_quick_exp
+from densor.kernels.backends.codegen.culling import Culling, find_culling
+from densor.kernels.backends.codegen.nest import NO_INDEX, literal_nest, nest_of, with_quick_exp
 from densor.kernels.backends.cuda import schedule
 from densor.kernels.backends.cuda.accumulators import KernelCodegen, ScatterBuffer, slots_of
 from densor.kernels.backends.cuda.grid import GridCodegen
 from densor.kernels.backends.cuda.packing import Packing, pack
 from densor.kernels.backends.cuda.tensor_cores import OuterSumCodegen, WarpCodegen, WarpSchedule, buffer_slots
+from densor.kernels.backends.cuda.tiles import TiledEmitter
 from densor.kernels.backends.xla.folds import filled, fold_for, over_axes
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import volume
 from densor.kernels.ir.comprehension import Comprehension
-from densor.llvm.gpu import GpuKernel
+from densor.kernels.ir.traversal import walk
+from densor.kernels.rewrites import distances
+from densor.kernels.rewrites.products import MIN_WIDTH, find_pairs
+from densor.llvm.builder import STACK_ARRAY_BYTES
+from densor.llvm.gpu import GpuBuilder, GpuKernel
 from densor.llvm.target import CUDA
 from densor.runtime import ptx_launch
 
@@ -30,6 +37,10 @@ from densor.runtime import ptx_launch
 # heuristic, and trade collisions for the work of filling and merging the copies.
 _MAX_COPIES = 64
 _UPDATES_PER_COPY = 64  # There must be at least this many updates for each element of each copy.
+# A kernel with fewer terms than this is not culled, since it would take little longer than the two launches that find
+# the ranges. The number is an estimate.
+MIN_CULLED_TERMS = 1 << 26
+_RANGES = -1000  # the slot of the buffer of a culling's ranges, which is none of the operands' or the products'
 
 
 class Cuda:
@@ -48,27 +59,60 @@ class Cuda:
             nest = replace(nest, free=free, reduced=tuple(index for index in nest.indices if index not in free))
         self.nest, self.slots = nest, buffer_slots(nest, packing) if packing else slots_of(nest)
         self.plan = WarpSchedule(nest, packing) if packing else schedule.choose_schedule(nest)
+        self.culling = self._find_culling() if comp.is_dense and comp.num_terms >= MIN_CULLED_TERMS else None
+
+    def _find_culling(self) -> Culling | None:
+        nest, plan = self.nest, self.plan
+        if isinstance(plan, WarpSchedule):
+            is_suitable = nest.reduced == (plan.column,)
+            return find_culling(nest, plan.row, [*plan.free, plan.row], plan.columns, _RANGES) if is_suitable else None
+        row = max(nest.free, key=lambda index: index.extent, default=NO_INDEX)
+        return find_culling(nest, row, nest.free, plan.reduced[0].span, _RANGES) if plan.reduced else None
+
+    def _ranges(self, arrays: Sequence[Array], culling: Culling) -> Array:
+        """Launch the kernels that store the ranges of a culling, with one thread for each node of its tree."""
+        slots = sorted({node.slot for node in walk(*(each.part for each in culling.ranges)) if node.op == "load"})
+        result, buffers = jax.ShapeDtypeStruct((culling.nbytes,), jnp.uint8), [arrays[slot] for slot in slots]
+        for number, (count, emit) in enumerate(culling.range_passes()):
+            builder, threads = GpuBuilder(), schedule.THREADS
+            blocks = -(-count // threads)
+            node = builder.grid_index("ctaid", blocks).to(expr.I64) * threads + builder.grid_index("tid", threads).to(
+                expr.I64
+            )
+            with builder.when(node < count):
+                emit(TiledEmitter(builder, self.nest, slots), node, builder.parameter("out0"))
+            kernel = builder.kernel(len(buffers), 1, blocks, threads)._replace(name=f"{self.comp.name}_ranges")
+            # The second pass updates the result of the first in place.
+            buffers = ptx_launch.call(kernel, [result], buffers, {0: 0} if number else {})
+        return buffers[0]
 
     def _codegen(self, auxiliary: bool = False) -> KernelCodegen:
+        auxiliary = auxiliary or self.comp.has_two_results
         if isinstance(self.plan, WarpSchedule):
-            return WarpCodegen(self.nest, self.plan, auxiliary)
-        return GridCodegen(self.nest, self.plan, auxiliary)
+            return WarpCodegen(self.nest, self.plan, auxiliary, self.culling)
+        return GridCodegen(self.nest, self.plan, auxiliary, self.culling)
 
     @property
     def scratch_bytes(self) -> int:
-        return self.packing.nbytes if self.packing else 0
+        return sum(each.nbytes for each in (self.packing, self.culling) if each)
 
     @property
     def can_launch(self) -> bool:
-        """Whether the numbers of buffers and of blocks are within CUDA's limits."""
-        return len(self.slots) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
+        """Whether the numbers of buffers and of blocks, and the size of a thread's heaps, are within CUDA's limits."""
+        heaps = len(self._codegen().points) * self.comp.term.size if self.comp.op == "smallest" else 0
+        fits = heaps * (self.comp.dtype.itemsize + expr.I32.itemsize) <= STACK_ARRAY_BYTES // 2
+        return fits and len(self.slots) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
 
     def kernel(self, auxiliary: bool) -> GpuKernel:
         """Emit the kernel."""
         raise NotImplementedError
 
     def describe(self) -> list[str]:
-        return [f"cuda (PTX for {CUDA.name} and later)", *self.plan.describe()]
+        return [
+            f"cuda (PTX for {CUDA.name} and later)",
+            *([self.culling.describe()] if self.culling else []),
+            *self.plan.describe(),
+        ]
 
     def llvm_ir(self) -> str:
         return self.kernel(False).llvm_ir
@@ -79,7 +123,7 @@ class Cuda:
     def _buffers(self, operands: tuple[Array, ...]) -> list[Array]:
         """Return the operands that the kernel reads."""
         arrays = self.packing.extended(operands) if self.packing else operands
-        return [arrays[slot] for slot in self.slots]
+        return [arrays[slot] for slot in self.slots] + ([self._ranges(arrays, self.culling)] if self.culling else [])
 
 
 class CudaDense(Cuda):
@@ -97,7 +141,7 @@ class CudaDense(Cuda):
         and its leading axis runs over the parts of the reduction.
         """
         types = self._codegen().state_types if self.plan.parts > 1 else []
-        return [jax.ShapeDtypeStruct((self.plan.parts, *self.comp.shape), dtype) for dtype in types]
+        return [jax.ShapeDtypeStruct((self.plan.parts, *self.comp.result_shape), dtype) for dtype in types]
 
     @property
     def scratch_bytes(self) -> int:
@@ -107,7 +151,7 @@ class CudaDense(Cuda):
         return self._codegen(auxiliary).dense()._replace(name=self.comp.name)
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        outputs = [jax.ShapeDtypeStruct(self.comp.result_shape, dtype) for dtype in self.comp.result_types(auxiliary)]
         results = ptx_launch.call(self.kernel(auxiliary), self._partial_states or outputs, self._buffers(operands), {})
         fold = fold_for(self.comp, (0,), auxiliary)
         return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.plan.parts > 1 else results
@@ -123,7 +167,7 @@ class CudaOuterSum(Cuda):
     plan: WarpSchedule
 
     def _codegen(self, auxiliary: bool = False) -> OuterSumCodegen:
-        return OuterSumCodegen(self.nest, self.plan)
+        return OuterSumCodegen(self.nest, self.plan, self.culling)
 
     @property
     def scratch_bytes(self) -> int:
@@ -177,6 +221,14 @@ class CudaScatter(Cuda):
         result = jax.ShapeDtypeStruct(buffers[-1].shape, dtype)
         (parts,) = ptx_launch.call(self.kernel(False), [result], buffers, {len(buffers) - 1: 0})
         return [over_axes(comp.op, parts, (0,)).astype(comp.dtype)]
+
+
+def has_tensor_cores_for(comp: Comprehension) -> bool:
+    """Return whether tensor cores could compute the inner products of `comp`, or its sum over wide features."""
+    pairs = find_pairs(comp)
+    if not pairs or comp.dtype != expr.F32 or comp.num_terms < distances.MIN_TENSOR_PAIRS * volume(pairs.features):
+        return False
+    return pairs.width > 0 or volume(pairs.features) >= MIN_WIDTH
 
 
 def cuda(comp: Comprehension) -> CudaDense | CudaOuterSum | CudaScatter:

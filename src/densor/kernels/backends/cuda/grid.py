@@ -10,9 +10,10 @@ indices.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
+from densor.kernels.backends.codegen.culling import Culling
 from densor.kernels.backends.codegen.emitter import Emitter, Point, Position
 from densor.kernels.backends.codegen.nest import LoopNest
 from densor.kernels.backends.codegen.reducers import State, Step, combine
@@ -87,8 +88,8 @@ class GridCodegen(KernelCodegen):
 
     plan: Schedule
 
-    def __init__(self, nest: LoopNest, plan: Schedule, auxiliary: bool = False) -> None:
-        super().__init__(nest, plan, slots_of(nest), auxiliary)
+    def __init__(self, nest: LoopNest, plan: Schedule, auxiliary: bool = False, culling: Culling | None = None) -> None:
+        super().__init__(nest, plan, slots_of(nest), auxiliary, culling)
         positions = unravel(self.thread, [axis.threads for axis in plan.threaded])
         self.thread_index = {axis.index: at.to(I64) for axis, at in zip(plan.threaded, positions, strict=True)}
         split, box = unravel(self.block, [plan.splits, count_boxes(plan.free)])
@@ -138,17 +139,34 @@ class GridCodegen(KernelCodegen):
             return [[self.emitter.value(term, point)] for point in self.points]
         self.emitter.hoist(term, self.points)
         states = [[builder.variable(part) for part in self.reducer.start()] for _ in self.points]
-        with builder.loop(*split_range(self.part, plan.splits, plan.num_chunks)) as number:
+        self.reducer.begin(len(states))
+        fold = self.reducer.fold_out_of_order if self.culling else self.reducer.fold
+        with self._chunks(states) as number:
             corner = {**self.corner, **self._corner(plan.reduced, number)}
             with builder.when_all(self._may_pass_guards(corner, {axis.index: axis.span for axis in plan.threaded})):
                 self.emitter.fill(per_chunk, corner, self.thread, plan.threads)
                 thread = self.thread_index[plan.reduced[-1].index]
                 steps = ThreadLoops(self.emitter, self.nest, plan.reduced, self.points, corner, thread)
-                assign(states, self.reducer.fold(lambda: values_of(states), len(states), steps))
+                assign(states, fold(lambda: values_of(states), len(states), steps))
         self.emitter.filled.clear()
         if plan.reduced[-1].threads > 1:
             self._merge_threads(states)
         return values_of(states)
+
+    def _chunks(self, states: Sequence[Sequence[Variable]]) -> AbstractContextManager[Value]:
+        """Loop over the numbers of this block's chunks. Culling skips a chunk if no thread of the block needs it."""
+        chunks, culling = split_range(self.part, self.plan.splits, self.plan.num_chunks), self.culling
+        if not culling:
+            return self.builder.loop(*chunks)
+        culling.hoist(self.emitter, self.points)
+
+        def may_count(leaf: Value, shift: Value) -> Value:
+            needed = culling.may_count(self.emitter, self.reducer, self.points, values_of(states), leaf, shift)
+            return self.builder.any_in_block(needed)
+
+        # All threads must take the chunks in the same order, so all choose it for the middle of the block's box.
+        middle = {axis.index: Position(self.corner[axis.index].base, axis.span // 2) for axis in self.plan.free}
+        return culling.walk(self.emitter, chunks, middle, may_count)
 
     def _merge_threads(self, states: Sequence[Sequence[Variable]]) -> None:
         """Merge the accumulators of the threads that split the last reduced axis, into the first of those threads.

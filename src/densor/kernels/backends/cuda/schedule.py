@@ -9,7 +9,7 @@ one *step*, a thread computes one term for each of its outputs.
         fill the tiles                 the threads copy to shared memory what several of them will read
         for each group of steps        unrolled; a thread folds terms into all its accumulators, which are in registers
       merge the accumulators of threads that have split a reduced index
-      write the outputs                or the accumulators of a split reduction; a scatter folds them in atomically
+      write the outputs                a split reduction writes partial results, and a scatter updates atomically
 
 Neighbouring threads take neighbouring values of one index, which this package calls the *lane*. That index is chosen,
 among both the free and the reduced ones, to have a small stride in memory, so that accesses are coalesced.
@@ -42,6 +42,9 @@ _GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unrol
 _LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
 _MIN_REUSE = 4  # A tile counts as reused if a block reads each of its elements at least this often, on average.
 _MIN_STEPS = 8  # Splitting a reduction among threads pays only if each thread is left with at least this many steps.
+_TERMS_PER_KEPT = (
+    256  # With fewer terms for each one that a "smallest" keeps, inserting them would take most of the time.
+)
 _MAX_TILES, _SEARCHED_NODES = 24, 1500  # These limits on loads and nodes bound the time to schedule a huge term.
 
 
@@ -106,7 +109,7 @@ class Schedule:
 
     @property
     def parts(self) -> int:
-        """The number of accumulators of each output that the kernel leaves unmerged."""
+        """The number of partial results that the kernel writes for each output. JAX merges them after the launch."""
         return self.splits
 
     @property
@@ -167,6 +170,8 @@ class _Scheduler:
         output, and an index along which threads would duplicate their work is then avoided if possible.
         """
         nest = self.nest
+        if nest.op == "smallest":  # Each thread has heaps of its own, so the threads cannot split the reduction.
+            return max(self.free, key=lambda index: index.extent, default=NO_INDEX)
         read_once = [load for load in nest.loads if _MIN_REUSE * min(load.size, volume(load.free)) > self.terms]
         largest = sorted(read_once, key=lambda load: -load.size)[:1] if nest.reduced else []
         for access in [*largest, nest.output, *read_once]:
@@ -200,7 +205,9 @@ class _Scheduler:
         With the default `cost`, the body of a nested reduction is counted once, so the result measures code size. With
         `_work` as `cost`, every iteration is counted, so the result measures time.
         """
-        counts = (cost(node) * math.prod(registers.get(index, 1) for index in node.free) for node in self.repeated)
+        counts = [cost(node) * math.prod(registers.get(index, 1) for index in node.free) for node in self.repeated]
+        if self.nest.op == "softmax":  # The outputs that have the same logit share its weight.
+            counts.append(5 * math.prod(registers.get(index, 1) for index in self.nest.term.args[0].free))
         return sum(counts) + (4 if self.nest.op == "logsumexp" else 1) * math.prod(registers.values())
 
     def traffic(self, spans: Mapping[Index, int]) -> float:
@@ -287,7 +294,8 @@ class _Scheduler:
             return []
         last = max(reversed(self.reduced), key=lambda i: (i == self.lane, min(i.extent, _MIN_STEPS * threads)))
         cost = self.work({axis.index: axis.registers for axis in free})
-        # Outputs along an index that most of the term's work does not depend on (see `_is_wasteful`) count as one.
+        # Outputs along a wasteful index (see `_is_wasteful`) share most of their instructions, so they count as one
+        # output towards the limit on unrolling.
         outputs = count_registers([axis for axis in free if not self._is_wasteful(axis.index)])
         # This many steps may be unrolled into one group.
         group = max(int(min(_GROUP_TERMS // outputs, _GROUP_COST // cost, 8 if outputs > 1 else 16)), 1)
@@ -323,7 +331,7 @@ class _Scheduler:
             reads *= math.prod(count for index, count in threads.items() if index not in indices)
             # At a stride of 32 bytes or more, each thread of a warp reads a different 32-byte sector of memory. `WARP`
             # is used here only for its value.
-            is_uncoalesced = stride_bytes(tile.load, self.lane) >= WARP and threads[self.lane] > 1
+            is_uncoalesced = stride_bytes(tile.load, self.lane) >= WARP and threads.get(self.lane, 1) > 1
             is_reused = bool(self.reduced or self.binders) and reads >= _MIN_REUSE * tile.elements
             return is_reused or (is_uncoalesced and tile.dims[-1].stride == 1 and tile.dims[-1].length >= _SHORT)
 
@@ -337,15 +345,21 @@ class _Scheduler:
         """
         threads = min(threads, THREADS // self._reduction_threads(WARP)) if self.lane in self.reduced else threads
         free = self.free_axes(self.registers(outputs), threads)
-        reducers = self._reduction_threads(THREADS // math.prod(axis.threads for axis in free)) if self.reduced else 1
+        may_split = self.reduced and self.nest.op != "smallest"
+        reducers = self._reduction_threads(THREADS // math.prod(axis.threads for axis in free)) if may_split else 1
         chunks = [self.reduced_axes(free, reducers, steps, innermost) for innermost in (steps, _MIN_STEPS)]
         long_traffic, square_traffic = (self.traffic({a.index: a.span for a in free + chunk}) for chunk in chunks)
         # Of the two candidate shapes for a chunk, the first is long in its last axis, and the second is closer to a
         # square. The second has a shorter innermost loop, so it is chosen only if it more than halves the traffic.
         reduced = chunks[1] if 2 * square_traffic < long_traffic else chunks[0]
         plan = Schedule(self.lane, tuple(free), tuple(reduced), tuple(self.useful_tiles(free + reduced)))
-        splits = min(BUSY_THREADS // (count_boxes(free) * plan.threads), plan.num_chunks // 2)
+        splits = min(BUSY_THREADS // (count_boxes(free) * plan.threads), plan.num_chunks // 2, max_splits(self.nest))
         return replace(plan, splits=max(splits, 1))
+
+
+def max_splits(nest: LoopNest) -> int:
+    """Return the most blocks that may split a reduction. Each part of a "smallest" has far more terms than it keeps."""
+    return max(volume(nest.reduced) // (_TERMS_PER_KEPT * nest.term.size), 1) if nest.op == "smallest" else BUSY_THREADS
 
 
 def _fits(tiles: Sequence[Tile]) -> bool:
@@ -359,10 +373,10 @@ def choose_schedule(nest: LoopNest) -> Schedule:
     first.
     """
     scheduler = _Scheduler(nest)
-    outputs = 4 if nest.op == "logsumexp" or not nest.reduced else 16
-    # A chunk of a float32 sum is added up in float32, so its length is limited for accuracy.
+    outputs = {"logsumexp": 4, "smallest": 1}.get(nest.op, 16 if nest.reduced else 4)
+    # A float32 sum uses float32 within a chunk and float64 across chunks, so short chunks limit its rounding error.
     steps = chunk_terms(nest.op, volume(nest.reduced))
-    for max_outputs, threads in ((outputs, THREADS), (2, THREADS), (1, THREADS), (1, WARP)):
+    for max_outputs, threads in ((outputs, THREADS), (min(outputs, 2), THREADS), (1, THREADS), (1, WARP)):
         for divisor in (1, 2, 4) if threads > WARP else (4, 8, 16, 32):
             if _fits((plan := scheduler.schedule(max_outputs, threads, steps // divisor)).tiles):
                 return plan

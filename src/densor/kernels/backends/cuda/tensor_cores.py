@@ -26,6 +26,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from densor.kernels.backends.codegen.culling import Culling
 from densor.kernels.backends.codegen.emitter import MAX_NARROW_CHUNKS, Point, Position, point_at
 from densor.kernels.backends.codegen.nest import LoopNest, lowered
 from densor.kernels.backends.codegen.reducers import State, Step
@@ -82,6 +83,7 @@ class WarpSchedule:
         self.grid.append(row_blocks)
         unsplit = math.prod(self.grid)
         self.splits = max(min(schedule.BUSY_THREADS // (unsplit * self.threads), self.runs), 1)
+        self.splits = min(self.splits, schedule.max_splits(nest))
         self.blocks = unsplit * self.splits
         self.quad_parts = _QUAD if self.reduces_column and not features else 1
         self.parts = self.splits * self.quad_parts * (self.row.extent if self.reduces_row else 1)
@@ -130,8 +132,10 @@ class WarpCodegen(KernelCodegen):
 
     plan: WarpSchedule
 
-    def __init__(self, nest: LoopNest, plan: WarpSchedule, auxiliary: bool = False) -> None:
-        super().__init__(nest, plan, buffer_slots(nest, plan.packing), auxiliary)
+    def __init__(
+        self, nest: LoopNest, plan: WarpSchedule, auxiliary: bool = False, culling: Culling | None = None
+    ) -> None:
+        super().__init__(nest, plan, buffer_slots(nest, plan.packing), auxiliary, culling)
         # `group` is the warp's group of features. Its threads form 8 quads, and `quarter` is a thread's place in one.
         numbers = [*unravel(self.block, [plan.splits, *plan.grid]), *unravel(self.thread, [THREADS // WARP, 8, _QUAD])]
         self.split, free, self.group, column_tile, row_block, warp, self.quad, self.quarter = (
@@ -256,17 +260,36 @@ class WarpCodegen(KernelCodegen):
         """Emit the loop over this warp's runs of tiles."""
         plan = self.plan
         self._hoist(self.start)
+        if self.culling:
+            self.culling.hoist(self.emitter, self.points)
         with self.builder.loop(*split_range(self.split, plan.splits, plan.runs)) as number:
             others, run = unravel(number, [volume(plan.reduced), plan.column_runs])
             tile = self.start._replace(fixed={**self.start.fixed, **point_at(others, plan.reduced)})
             self._hoist(tile)
-            yield Run(self, tile, run)
+            shift = self.culling.shift_for(plan.run_tiles) if self.culling else 0
+            with self.builder.when_all(self._may_count(run * plan.run_tiles, shift) if shift else []):
+                yield Run(self, tile, run)
+
+    def _may_count(self, tile: Value, shift: int) -> list[Value]:
+        """Return the conditions for computing the `2 ** shift` tiles round the one numbered `tile`.
+
+        Inner products have no bounds, so only a mask can let a culling skip them, whatever the accumulators hold.
+        """
+        if not self.culling:
+            return []
+        states, level = [self.reducer.start()] * len(self.points), self.builder.const(shift)
+        return [
+            self.builder.any_in_warp(
+                self.culling.may_count(self.emitter, self.reducer, self.points, states, tile, level)
+            )
+        ]
 
     def _states(self) -> list[State]:
         if not self.nest.reduced:
             self._hoist(self.start)
             return [[self.emitter.value(self.nest.term, point)] for point in self.points]
         states = [[self.builder.variable(part) for part in self.reducer.start()] for _ in self.points]
+        self.reducer.begin(len(states))
         with self._runs() as run:
             assign(states, self.reducer.fold(lambda: values_of(states), len(states), run))
         return values_of(states)
@@ -286,7 +309,10 @@ class Run(GroupLoops):
 
         def visit(first: Value, may_overrun: bool) -> None:
             corner = {**self.start.fixed, plan.row: Position(codegen.first_row), plan.column: Position(first)}
-            with builder.when_all(codegen._may_pass_guards(corner, {plan.row: plan.rows, plan.column: plan.columns})):
+            guards = codegen._may_pass_guards(corner, {plan.row: plan.rows, plan.column: plan.columns})
+            with builder.when_all(
+                [*guards, *codegen._may_count(first.binary("udiv", plan.columns), 0)] if codegen.culling else guards
+            ):
                 tile = codegen._tile(self.start.fixed, first, may_overrun)
                 codegen._emit_products(tile)
                 body(tile, first)
@@ -323,8 +349,8 @@ class OuterSumCodegen(WarpCodegen):
     to it after each run of tiles, and for each pair that needs the slow formula.
     """
 
-    def __init__(self, nest: LoopNest, plan: WarpSchedule) -> None:
-        super().__init__(nest, plan)
+    def __init__(self, nest: LoopNest, plan: WarpSchedule, culling: Culling | None = None) -> None:
+        super().__init__(nest, plan, culling=culling)
         outer, features = as_outer_sum(plan.packing.comp), plan.packing.features
         assert outer and features
         self.features, self.first_feature = features, self.group * features.size

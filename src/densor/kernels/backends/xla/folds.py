@@ -7,7 +7,7 @@ Each class defines the *state* of a reduction, which is a tuple of accumulators.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from densor.kernels.backends.xla.ops import OPS
 from densor.kernels.ir import expr
@@ -111,6 +111,54 @@ class LogSumExp(Fold):
         return [out, jnp.where(out == -jnp.inf, 0, jnp.exp((out - top) - log_sum))]
 
 
+class Softmax(LogSumExp):
+    """The partial results of a "softmax". The state is a shift, and the sum of `exp(logit - shift) * value`.
+
+    Only `merge` and `outputs` apply, since `tiles.py` folds the terms itself.
+    """
+
+    def outputs(self, state: State) -> list[Array]:
+        shift, total = state
+        return [total.astype(self.dtype), shift]
+
+
+def least_terms(terms: Array, k: int) -> Array:
+    """Return the positions of the `k` least terms on the last axis, in order. NaN is least; ties go by position."""
+    if not jnp.issubdtype(terms.dtype, jnp.floating):
+        return lax.top_k(~terms, k)[1]
+    # `top_k` orders floats by their bits, so every NaN and every zero is given a positive sign.
+    return lax.top_k(jnp.where(jnp.isnan(terms), jnp.nan, jnp.where(terms == 0, 0, -terms)), k)[1]
+
+
+class Smallest(Fold):
+    """The k smallest terms. The state is the sorted list of their values so far, and the list of their labels."""
+
+    def __init__(self, comp: Comprehension, axes: tuple[int, ...]) -> None:
+        super().__init__(comp, axes)
+        self.k, self.labels_are_positions = comp.term.size, comp.term.args[1] is expr.affine(comp.reduced[0])
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return filled("min", (*shape, self.k), self.dtype), filled("min", (*shape, self.k), expr.I32)
+
+    def _least(self, values: Array, labels: Array) -> State:
+        _, values, labels = lax.sort((values == values, values, labels), num_keys=3)
+        return values[..., : self.k], labels[..., : self.k]
+
+    def fold(self, state: State, terms: Array, positions: Array) -> State:
+        """Add a tile of terms, whose labels are `positions`. The reduced axis must be the last."""
+        labels = jnp.broadcast_to(positions, terms.shape)
+        if self.labels_are_positions and terms.shape[-1] > self.k:  # `top_k` is far quicker than sorting the tile.
+            chosen = least_terms(terms, self.k)
+            terms, labels = (jnp.take_along_axis(each, chosen, -1) for each in (terms, labels))
+        return self._least(jnp.concatenate([state[0], terms], -1), jnp.concatenate([state[1], labels], -1))
+
+    def merge(self, parts: State) -> State:
+        return self._least(*(jnp.moveaxis(each, 0, -2).reshape(*each.shape[1:-1], -1) for each in parts))
+
+    def outputs(self, state: State) -> list[Array]:
+        return list(state)
+
+
 class ArgExtreme(Fold):
     """An argmin or an argmax. The state is the extreme so far, and the first position at which it occurs."""
 
@@ -154,4 +202,4 @@ def fold_for(comp: Comprehension, axes: tuple[int, ...], auxiliary: bool) -> Fol
     """Return the `Fold` for `comp`, for tiles whose reduced axes are `axes`. `auxiliary` is as in `Route.run`."""
     if comp.op in ARG_OPS:
         return (Winner if auxiliary else ArgExtreme)(comp, axes)
-    return (LogSumExp if comp.op == "logsumexp" else Fold)(comp, axes)
+    return {"logsumexp": LogSumExp, "softmax": Softmax, "smallest": Smallest}.get(comp.op, Fold)(comp, axes)

@@ -156,7 +156,7 @@ class TiledPairs(Tiled):
         return PairTile(operands, super()._tile(operands, coords).windows, len(self.order), self.exact)
 
     def _block(self, operands: Sequence[Array], outer: dict[Index, Integer], auxiliary: bool) -> list[Array]:
-        if not self.features:
+        if not self.features or self.comp.op != "sum":
             return super()._block(operands, outer, auxiliary)
         term, shape = self.comp.term, tuple(self.sizes[axis] for axis in self.comp.axes)
         is_split = term.op == "fallback" and term.args[1].free.isdisjoint(self.features)
@@ -176,8 +176,11 @@ class TiledPairs(Tiled):
 
         return [self._loop(self.comp.reduced, add, jnp.zeros(shape, self.wide)).astype(self.comp.dtype)]
 
-    def _sum(self, tile: PairTile, coords: dict[Index, Integer], term: Node) -> Array:
+    def _sum(self, tile: Tile, coords: dict[Index, Integer], term: Node) -> Array:
         """Return what one tile adds to an outer sum: for each row and feature, the sum of `term` over the columns."""
+        if not self.features:
+            return super()._sum(tile, coords, term)
+        assert isinstance(tile, PairTile)
         comp, pair_axes = self.comp, [index for index in self.order if index not in self.features]
         parts = monomials(term, self.features) if not term.free.isdisjoint(self.features) else []
         values = [product(part.factors) for part in parts]
@@ -213,9 +216,7 @@ class TiledPairs(Tiled):
         def one_feature(number: Array) -> Array:
             positions = unravel(number, [index.extent for index in features])
             each = tile.fork({index: Window(at) for index, at in zip(features, positions, strict=True)})
-            terms = jnp.broadcast_to(self._without_overlap(each, coords, each.value(term)), each.shape(self.order))
-            sums = jnp.sum(terms.astype(self.wide), tuple(range(len(comp.axes), len(self.order))))
-            return sums.reshape([self.sizes[axis] for axis in other_axes])
+            return Tiled._sum(self, each, coords, term).reshape([self.sizes[axis] for axis in other_axes])
 
         axes = [*features, *other_axes]
         sums = lax.map(one_feature, jnp.arange(volume(features))).reshape([self.sizes[axis] for axis in axes])

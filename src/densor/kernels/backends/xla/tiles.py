@@ -141,7 +141,7 @@ class Tile:
                 quick, is_valid, slow = map(self.value, node.args)
                 return jnp.where(is_valid, quick, slow)
         args = [self.values[arg] for arg in node.args]
-        if node.op == "cast":
+        if node.op in ("cast", "ranked"):
             return args[0].astype(node.dtype)
         if node.op == "call":
             return jax_functions.evaluate(node.function, node.partials, *jnp.broadcast_arrays(*args))
@@ -293,12 +293,13 @@ class Tiled:
 
         def write(outputs: list[Array], coords: dict[Index, Integer]) -> list[Array]:
             corner = [self._window(axis, coords[axis]).start for axis in self.comp.axes]
+            corner += [0] * (outputs[0].ndim - len(corner))  # This is for the axis of the lists of a "smallest".
             blocks = self._block(operands, coords, auxiliary)[: len(outputs)]
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
 
         # The zeros only give the outputs their shape, since the loop overwrites every element.
-        zeros = [jnp.zeros(self.comp.shape, dtype) for dtype in self.comp.result_types(auxiliary)]
+        zeros = [jnp.zeros(self.comp.result_shape, dtype) for dtype in self.comp.result_types(auxiliary)]
         return self._loop(self.comp.axes, write, zeros)
 
     def _loop(self, indices: Sequence[Index], body: Callable[[Carry, dict], Carry], carry: Carry) -> Carry:
@@ -344,13 +345,43 @@ class Tiled:
         comp = self.comp
         if comp.is_pointwise:
             return [self._terms(self._tile(operands, outer), {})]
+        if comp.op == "softmax":
+            return self._softmax_block(operands, outer)
         fold = fold_for(comp, tuple(range(len(comp.axes), len(self.order))), auxiliary)
 
         def add(state: State, coords: dict[Index, Integer]) -> State:
             tile = self._tile(operands, outer | coords)
-            return fold.fold(state, self._terms(tile, coords), tile.affine(Affine.of(comp.reduced[0])))
+            if comp.op == "smallest":
+                positions = self._without_overlap(tile, coords, tile.value(comp.term.args[1]))
+            else:
+                positions = tile.affine(Affine.of(comp.reduced[0]))
+            return fold.fold(state, self._terms(tile, coords), positions)
 
         return fold.outputs(self._loop(comp.reduced, add, fold.start(tuple(self.sizes[axis] for axis in comp.axes))))
+
+    def _sum(self, tile: Tile, coords: dict[Index, Integer], term: Node) -> Array:
+        """Return the sum of `term` over the reduced indices of one tile."""
+        terms = jnp.broadcast_to(self._without_overlap(tile, coords, tile.value(term)), tile.shape(self.order))
+        return jnp.sum(terms.astype(self.wide), tuple(range(len(self.comp.axes), len(self.order))))
+
+    def _softmax_block(self, operands: Sequence[Array], outer: dict[Index, Integer]) -> list[Array]:
+        """Compute a block of the sums of a "softmax" and of its shifts. The sums are rescaled as the shifts grow."""
+        comp, (logit, value) = self.comp, self.comp.term.args
+        weight, reduced = expr.apply("weight", logit), tuple(range(len(comp.axes), len(self.order)))
+
+        def add(state: State, coords: dict[Index, Integer]) -> State:
+            (old_shift, total), tile = state, self._tile(operands, outer | coords)
+            logits = jnp.broadcast_to(tile.value(logit), tile.shape(logit.free))
+            shift = jnp.maximum(old_shift, logits.max(reduced))
+            tile.values[weight] = jnp.exp(logits - jnp.expand_dims(shift, reduced))
+            scale = jnp.exp(old_shift.astype(self.wide) - shift.astype(self.wide))
+            return shift, total * scale + self._sum(tile, coords, weight * value)
+
+        lowest = jnp.full([self.sizes[a] if a in logit.free else 1 for a in comp.axes], np.finfo(comp.dtype).min)
+        zeros = jnp.zeros([self.sizes[axis] for axis in comp.axes], self.wide)
+        start: State = lowest, zeros
+        shift, total = self._loop(comp.reduced, add, start)
+        return [total.astype(comp.dtype), jnp.broadcast_to(shift, total.shape)]
 
     def _scatter(self, operands: Sequence[Array]) -> Array:
         comp = self.comp
