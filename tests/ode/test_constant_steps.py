@@ -1,4 +1,4 @@
-"""The gradient of a batch of constant-step solves, which comes from one scan."""
+"""What constant steps allow: a scan for the gradient of a batch, no reruns, and a loop over the stages."""
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +7,12 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
+from scipy.linalg import expm
 
 import densor as dn
 from densor import ode
-from densor.ode import constant_steps
+from densor.ode import checkpoints, constant_steps
+from densor.ode.solvers import explicit
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -87,3 +89,103 @@ def test_reverse_mode_over_its_gradient_suggests_the_hessian(scans):
     with pytest.raises(dn.SolveError, match=r"jax\.hessian"):
         jax.eval_shape(jax.grad(gradient), 1.0)
     assert scans
+
+
+def decay(t, y, rate):
+    return -rate * y
+
+
+@pytest.mark.parametrize("jumps", [[], [0.1, 0.6]], ids=["no jumps", "two jumps"])
+def test_gradients_on_both_sides_of_the_number_of_steps_that_the_checkpoints_hold(jumps):
+    """Of 12 checkpoints, the forward pass has 7. An Euler step of size h multiplies the state by 1 - rate * h."""
+    options = {"solver": ode.Euler(), "dt0": 0.25, "jump_ts": jumps, "adjoint": ode.CheckpointAdjoint(12)}
+    for t1 in np.arange(3, 10) / 4:
+        sizes = np.diff(np.union1d(np.arange(0, t1 + 0.1, 0.25), jumps))
+        found = jax.grad(lambda rate, t1=t1: solve(rate, 1.0, t1=t1, field=decay, **options).y1)(0.5)
+        assert_same(found, -np.prod(1 - sizes / 2) * np.sum(sizes / (1 - sizes / 2)))
+
+
+@pytest.mark.parametrize(
+    ("options", "reruns"),
+    [
+        ({}, False),
+        ({"solver": ode.Rodas5P()}, False),
+        ({"dt0": 1e-3}, True),
+        ({"controller": ode.PIDController(), "solver": ode.Tsit5(), "max_steps": 341}, False),
+        ({"controller": ode.PIDController(), "solver": ode.Tsit5(), "max_steps": 342}, True),
+    ],
+)
+def test_reruns_are_traced_only_if_the_steps_may_outnumber_the_checkpoints(options, reruns, monkeypatch):
+    traced = []
+    monkeypatch.setattr(checkpoints._Backward, "_refill", lambda _, stack: traced.append(stack) or stack)
+    # No other test has this field, so none can be given the trace that lacks its reruns.
+    jax.eval_shape(jax.grad(lambda rate: solve(rate, 1.0, field=lambda t, y, k: k * t - y, **options).y1), 0.5)
+    assert bool(traced) == reruns
+
+
+LAYERS, STARTS = RNG.normal(size=(4, 32, 32)) / 6, RNG.normal(size=(2, 32))
+
+
+def deep(t, y, layers):
+    return jnp.cos(t) * jnp.tanh(jnp.tanh(jnp.tanh(y @ layers[0]) @ layers[1]) @ layers[2]) @ layers[3]
+
+
+def by_hand(layers, y):
+    """Take two steps of the classical Runge-Kutta method from t = 0 to 1."""
+    for t in (0, 0.5):
+        k1 = deep(t, y, layers)
+        k2 = deep(t + 0.25, y + k1 / 4, layers)
+        k3 = deep(t + 0.25, y + k2 / 4, layers)
+        y = y + (k1 + 2 * k2 + 2 * k3 + deep(t + 0.5, y + k3 / 2, layers)) / 12
+    return y
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """A list that gets an entry whenever the general loop traces a step: whether its stages are a loop."""
+    seen, add_stages = [], explicit.add_stages
+    monkeypatch.setattr(explicit, "add_stages", lambda *args: seen.append(args[-1]) or add_stages(*args))
+    return seen
+
+
+def test_a_deep_network_has_its_stages_in_a_loop(loops):
+    def solved(layers, y):
+        return solve(layers, y, field=deep, solver=ode.RK4(), dt0=0.5)
+
+    def results(end):
+        gradient = jax.grad(lambda *x: jnp.sum(end(*x) ** 2), (0, 1))
+        return jax.jit(lambda *x: (jax.jvp(end, x, x), gradient(*x)))(LAYERS, STARTS[0])
+
+    sol = solved(LAYERS, STARTS[0])
+    assert loops == [True]
+    assert sol.stats["num_evaluations"] == 9
+    assert_same(sol.y1, by_hand(LAYERS, STARTS[0]))
+    assert_same(results(lambda *x: solved(*x).y1), results(by_hand))
+
+
+def test_a_deep_network_with_a_reverse_mode_only_on_several_devices(loops):
+    identity = jax.custom_vjp(lambda y: y)
+    identity.defvjp(lambda y: (y, None), lambda _, seed: (seed,))
+
+    def ends(layers, starts):
+        options = {"field": lambda t, y, layers: deep(t, identity(y), layers), "solver": ode.RK4(), "dt0": 0.5}
+        return jax.vmap(lambda y: solve(layers, y, **options).y1)(starts)
+
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    sharded = jax.shard_map(ends, mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))
+    found, wanted = (jax.jit(jax.grad(lambda x, f=f: f(x, STARTS).sum()))(LAYERS) for f in (sharded, by_hand))
+    assert_same(found, wanted)
+    assert any(loops)
+
+
+def test_a_deep_network_in_float32_with_saves_and_times_in_float64(loops):
+    """The field is linear, so the solution is a matrix exponential."""
+    layers, y0, ts = LAYERS.astype(np.float32), STARTS[0].astype(np.float32), np.array([0.15, 0.8])
+
+    def linear(t, y, layers):
+        return y @ layers[0] @ layers[1] @ layers[2] @ layers[3]
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        sol = solve(layers, y0, t1=np.float64(1), field=linear, solver=ode.Tsit5(), dt0=0.1, saveat=ts)
+    assert (loops, sol.ys.dtype, sol.t1.dtype) == ([True], np.float32, np.float64)
+    assert_allclose(sol.ys, [y0 @ expm(t * np.linalg.multi_dot(layers)) for t in ts], atol=1e-5)

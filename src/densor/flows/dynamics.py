@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from densor import ode
@@ -108,7 +109,8 @@ def integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time
 def _integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time, options: Mapping[str, Any]) -> Ends:
     state = {"x": x, **{name: jnp.zeros(len(x), x.dtype) for name in dynamics.integrals}}
     if num_steps := _count_constant_steps(options):
-        return _scan_batch(dynamics, state, given, t0, t1, num_steps, options)
+        grid = t0 + (t1 - t0) * np.append(np.arange(num_steps) * options["dt0"], 1).astype(x.dtype)
+        return _scan_batch(dynamics, state, given, jnp.asarray(grid), options)
 
     def solve_point(state: PyTree, given: PointArgs) -> Ends:
         solution = ode.solve(dynamics, state, t0, t1, given, **options)
@@ -122,34 +124,33 @@ def _compiled(arguments: Partitioned) -> Ends:
     return _integrate(*arguments.combine())
 
 
-def _count_constant_steps(options: Mapping[str, Any]) -> int | None:
-    """Return the number of constant steps from t = 0 to 1, or None if `options` need the general `ode.solve`."""
+def _count_constant_steps(options: Mapping[str, Any]) -> int:
+    """Return the number of constant steps over a span of 1, or 0 if `options` need the general `ode.solve`."""
     dt0, solver = options.get("dt0"), options.get("solver", ode.Tsit5())
     if not (isinstance(dt0, int | float) and 0 < dt0 < np.inf) or options.keys() & {"saveat", "jump_ts", "max_steps"}:
-        return None
-    adjoint = options.get("adjoint", ode.CheckpointAdjoint())
-    return constant_steps.count_steps(solver, options.get("controller"), adjoint, 1, dt0)
+        return 0
+    count = constant_steps.count_steps(1, dt0) if isinstance(options.get("controller"), ode.ConstantStep) else 0
+    return count if constant_steps.can_scan(solver, options.get("adjoint", ode.CheckpointAdjoint()), count) else 0
 
 
-def _scan_batch(
-    dynamics: Dynamics, state: PyTree, given: PointArgs, t0: Time, t1: Time, num_steps: int, options: Mapping[str, Any]
-) -> Ends:
-    """Take constant steps with the whole batch, where `abs(t1 - t0)` must be 1. The last step may be shorter."""
+def _scan_batch(dynamics: Dynamics, state: PyTree, given: PointArgs, grid: Array, options: Mapping[str, Any]) -> Ends:
+    """Take the whole batch from each time of `grid` to the next."""
     bad_start, solver = ~jnp.isfinite(state["x"]).all(1), options.get("solver", ode.Tsit5())
-    grid = t0 + (t1 - t0) * np.append(np.arange(num_steps) * options["dt0"], 1).astype(state["x"].dtype)
-    field = jax.vmap(dynamics, (None, 0, 0))
-    ends, _ = constant_steps.scan_steps(lambda t, y: field(t, y, given), state, grid, solver)
-    failed = ~jnp.isfinite(jnp.column_stack(list(ends.values()))).all(1)
-    ends = jax.tree.map(lambda x: jnp.where(failed.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x), ends)
+
+    def scan_point(state: PyTree, given: PointArgs) -> tuple[PyTree, Array]:
+        y, unravel = ravel_pytree(state)
+        y, _ = constant_steps.scan_steps(lambda t, y: ravel_pytree(dynamics(t, unravel(y), given))[0], y, grid, solver)
+        return unravel(jnp.where(jnp.isfinite(y).all(), y, jnp.nan)), ~jnp.isfinite(y).all()
+
+    ends, failed = jax.vmap(scan_point)(state, given)
     if throw := options.get("throw", True):
         ends = (warn_if if throw == "warn" else raise_if)(failed.any(), ends, _not_finite, (failed, bad_start))
-    return Ends(ends, jnp.full(len(failed), num_steps * constant_steps.count_stages(solver)))
+    return Ends(ends, jnp.full(len(failed), (len(grid) - 1) * constant_steps.count_stages(solver)))
 
 
 def _not_finite(evidence: tuple[np.ndarray, np.ndarray]) -> SolveError:
     failed, bad_start = evidence
-    cause = "The field or its divergence is not finite on its way."
-    if bad_start[failed][0]:
-        cause = "It is not finite to begin with."
+    on_the_way = "The field or its divergence is not finite on its way."
+    cause = "It is not finite to begin with." if bad_start[failed][0] else on_the_way
     advice = "Check the data, or leave out ConstantStep() to have the solver find out where and why."
     return SolveError(f"{batch_heading(failed)}\n{cause} {advice}")

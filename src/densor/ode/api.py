@@ -109,10 +109,10 @@ def solve(
     data = jax_compat.vary_like(data)
     if save.steps or save.dense:
         problem = dataclasses.replace(problem, capacity=problem.max_steps or _capacity(problem, data))
-    num_steps = None  # If the number of steps is known, a batch's gradient may be a scan (`constant_steps.py`).
+    num_steps = 0  # If the number of steps is known, the backward pass may need no reruns, or may be a scan.
     if isinstance(controller, ConstantStep) and inputs.is_concrete(t0, t1, dt0):
         start, end, size = (float(np.asarray(t, data.t0.dtype)) for t in (t0, t1, dt0))
-        num_steps = constant_steps.count_steps(solver, controller, adjoint, abs(end - start), abs(size))
+        num_steps = constant_steps.count_steps(abs(end - start), abs(size))
     with jax.debug_nans(False):  # NaN marks the values that were not reached.
         results = derivatives.run(problem, num_steps, data)
         solution = _solution(problem, bool(save.steps), data, times["saveat"], *results)
@@ -195,7 +195,7 @@ def _capacity(problem: Problem, data: Data) -> int:
 
     The size has a margin, and is a power of two so that similar solves share their compiled code.
     """
-    accepted = derivatives.run(problem, None, data)[1].report.accepted if inputs.is_concrete(data) else None
+    accepted = derivatives.run(problem, 0, data)[1].report.accepted if inputs.is_concrete(data) else None
     if accepted is None or jax_compat.is_traced(accepted):
         raise ValueError("Under jit, grad or vmap, SaveAt(steps=True) and SaveAt(dense=True) need max_steps.")
     return 1 << (int(accepted) * 9 // 8 + 32).bit_length()

@@ -22,7 +22,7 @@ from densor.ode.diagnosis import Finding, first_evidence
 from densor.ode.driver import integrate
 from densor.ode.lockstep import while_any
 from densor.ode.problem import Data, Inputs, Probing, Problem, System, resolution, system_of
-from densor.ode.status import Cause, Outputs, Report, Status, Termination
+from densor.ode.status import Cause, Outputs, Report, Status
 
 
 class _Carry(NamedTuple):
@@ -136,13 +136,13 @@ class _Backward:
         return select(carry.running, moved, carry)._replace(ts_bar=ts_bar)
 
 
-def backward(
-    problem: Problem, data: Data, perturbed: Data, outputs: Outputs, termination: Termination, seeds: Outputs
-) -> tuple[Data, Report]:
-    """Return the cotangents of `data` given `seeds` for `outputs`, and the report of the backward solve.
+def backward(problem: Problem, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> tuple[Data, Report]:
+    """Return the cotangents of `data` given `seeds` for the outputs, and the report of the backward solve.
 
-    `perturbed` says whether each leaf of `data` is differentiated. If the backward solve fails, the cotangents are NaN.
+    `perturbed` says whether each leaf of `data` is differentiated, and `solved` starts with the forward pass's outputs
+    and termination. If the backward solve fails, the cotangents are NaN.
     """
+    outputs, termination, _ = solved
     # The seeds are scaled to a largest entry of 1, so that `atol` means the same for the adjoint whatever their size. A
     # NaN seed makes the scale NaN, and with it the gradient.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]

@@ -5,7 +5,8 @@ This is the discrete adjoint: it gives the exact gradient of the steps that were
 treats the store as a stack. If the step on top is the latest that has not been reversed yet, it is reversed: the
 cotangents are pulled back through it. Otherwise the solve is *rerun* from that step, and pushes new checkpoints at the
 spacing of Griewank's binomial scheme. The latest step is recognised by its time and not by its number. So a rerun that
-rounds differently, and takes slightly different steps, still joins up with the part that has been reversed.
+rounds differently, and takes slightly different steps, still joins up with the part that has been reversed. If the
+number of steps has a bound that is known at compile time, and the store has room for that many, no rerun is compiled.
 
 A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output. A *member* is one of the solves
 of a `vmap`.
@@ -28,7 +29,7 @@ from densor.ode.options import CheckpointAdjoint
 from densor.ode.probes import complete_probes, with_perturbation
 from densor.ode.problem import Data, Inputs, Problem, System, system_of
 from densor.ode.solvers.base import interpolate
-from densor.ode.status import Outputs, Status, Termination
+from densor.ode.status import Outputs, Status
 from densor.ode.stepping import Attempt, Point, advance, attempt_step, take_step
 
 # By default the store has as many checkpoints as fit in the budget, within these bounds. The numbers were chosen by
@@ -53,14 +54,20 @@ class Store(NamedTuple):
     stride: Array
 
 
-def _sizes(problem: Problem, point: Point) -> tuple[int, int]:
-    """Return the number of slots that the forward pass uses, and the total with those for reruns and the spare one."""
-    if problem.capacity:  # Recorded outputs are indexed by step, so no step may be rerun.
-        return problem.capacity | 1, (problem.capacity | 1) + 2
-    assert isinstance(problem.adjoint, CheckpointAdjoint)
-    bytes_each = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
-    total = problem.adjoint.checkpoints or min(max(BUDGET_BYTES // bytes_each, _MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
-    return (2 * total // 3 - 1) | 1, total + 1
+def _forward_slots(problem: Problem, slots: Checkpoint) -> int:
+    """Return the number of slots that the forward pass uses. Of the others, one is spare and the rest serve reruns."""
+    return (problem.capacity or 2 * (len(slots.end) - 1) // 3 - 1) | 1
+
+
+def may_rerun(problem: Problem, data: Data, store: Store | None, num_steps: int) -> bool:
+    """Return whether the forward pass may take more steps than `store` has slots for.
+
+    `num_steps` is the number of constant steps, or 0 if that is unknown. Rounding may add a step, and so may each time
+    in `jump_ts`.
+    """
+    planned = num_steps and num_steps + 1 + (0 if data.jumps is None else len(data.jumps))
+    bounds = filter(None, (planned, problem.max_steps, problem.capacity))
+    return store is not None and all(bound > _forward_slots(problem, store.slots) for bound in bounds)
 
 
 def _put(slots: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint:
@@ -77,17 +84,20 @@ def observer(problem: Problem) -> Observer:
         return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
 
     def start(point: Point) -> Store:
+        assert isinstance(problem.adjoint, CheckpointAdjoint)
         point = stored(point)
-        _, slots = _sizes(problem, point)
+        bytes_each = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
+        total = problem.adjoint.checkpoints or min(max(BUDGET_BYTES // bytes_each, _MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
+        # Recorded outputs are indexed by step, so with those every step has a slot and none is rerun.
+        slots = (problem.capacity | 1) + 2 if problem.capacity else total + 1
         empty = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t))
         return Store(empty, jnp.int32(1))
 
     def observe(store: Store, point: Point, attempt: Attempt, committed: Array) -> Store:
-        point = stored(point)
-        forward_slots, slots = _sizes(problem, point)
+        point, forward_slots = stored(point), _forward_slots(problem, store.slots)
         stride = jnp.where(committed & (point.taken >= forward_slots * store.stride), 2 * store.stride, store.stride)
         keeps = committed & (point.taken & (stride - 1) == 0)
-        slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(forward_slots)), slots - 1)
+        slot = jnp.where(keeps, lax.rem(point.taken, jnp.int32(forward_slots)), len(store.slots.end) - 1)
         return Store(_put(store.slots, slot, Checkpoint(point, attempt.end)), stride)
 
     return Observer(start, observe)
@@ -132,15 +142,15 @@ class _Backward:
     """The backward pass of one solve.
 
     `system_for` makes the system from the differentiated `inputs`. `any_time` says whether `t0`, `t1` or `jump_ts` is
-    differentiated. The attribute `size` is the total number of slots.
+    differentiated, and `reruns` is the answer of `may_rerun`. The attribute `size` is the total number of slots.
     """
 
     def __init__(
-        self, system_for: Callable[[Data], System], inputs: Data, any_time: bool, store: Store, seeds: Outputs
+        self, system_for: Callable, inputs: Data, any_time: bool, store: Store, seeds: Outputs, reruns: bool
     ) -> None:
         self.system_for, self.inputs, self.any_time, self.seeds = system_for, inputs, any_time, seeds
-        self.system, points = with_perturbation(system_for(inputs)), store.slots.point
-        self.forward_slots, self.size = _sizes(self.system.problem, jax.tree.map(lambda x: row(x, 0), points))
+        self.system, self.reruns, points = with_perturbation(system_for(inputs)), reruns, store.slots.point
+        self.forward_slots, self.size = _forward_slots(self.system.problem, store.slots), len(store.slots.end)
         probing = self.system.problem.probing
         if points.probes and probing and probing.order > 1:  # Probes of higher order restart from 0.
             probes = lax.map(lambda point: complete_probes(self.system, point.t, point.y, point.probes), points)
@@ -149,8 +159,6 @@ class _Backward:
 
     def _slot(self, position: Array) -> Array:
         """Return the slot that holds a position of the stack."""
-        if self.system.problem.capacity:
-            return position
         modulus = jnp.int32(self.forward_slots)
         wrapped = lax.rem(position * lax.rem(self.store.stride, modulus), modulus)
         return jnp.where(position < modulus, wrapped, position)
@@ -220,7 +228,7 @@ class _Backward:
 
     def reverse(self, carry: tuple[_Stack, _Adjoint]) -> tuple[_Stack, _Adjoint]:
         """Bring the latest step not yet reversed to the top, reverse it, and pop it."""
-        stack, adjoint = self._refill(carry[0]), carry[1]
+        stack, adjoint = self._refill(carry[0]) if self.reruns else carry[0], carry[1]
         point, active = self._top(stack).point, member_is_active(stack.has_steps)
         is_due = functools.partial(self._is_due, active, point)
         interpolates = self.seeds.ys is not None or self.system.problem.dense
@@ -244,20 +252,13 @@ class _Backward:
         return stack, select(active, moved, adjoint)._replace(ts=ts_bar)
 
 
-def backward(
-    problem: Problem,
-    data: Data,
-    perturbed: Data,
-    outputs: Outputs,
-    termination: Termination,
-    store: Store,
-    seeds: Outputs,
-) -> Data:
-    """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for `outputs`.
+def backward(problem: Problem, reruns: bool, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> Data:
+    """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for the outputs.
 
-    They are NaN if a rerun gets stuck.
+    `solved` holds the forward pass's outputs, termination and store, and `reruns` is the answer of `may_rerun`. The
+    cotangents are NaN if a rerun gets stuck.
     """
-    any_time = Inputs.of(perturbed).any_time
+    (outputs, termination, store), any_time = solved, Inputs.of(perturbed).any_time
     # `y0` and `t0` reach a step only through its starting state and time, and `_reverse_saves` handles the save times.
     # So none of the three is among the inputs that each step is differentiated with respect to.
     flags = perturbed._replace(y0=False, t0=False, ts=None)  # type: ignore[arg-type]
@@ -271,7 +272,7 @@ def backward(
         t = t if any_time else data.t0
         return problem.solver.start(system_for(inputs).context(t, y), t, y)
 
-    backward_pass, report = _Backward(system_for, inputs, any_time, store, seeds), termination.report
+    backward_pass, report = _Backward(system_for, inputs, any_time, store, seeds, reruns), termination.report
     # The step that contains an event is taken outside the loop (`events.py`), so it is not reversed here.
     count = report.accepted - (report.status == Status.EVENT).astype(jnp.int32)
     top = jnp.where(report.ok, (count - 1) // store.stride, -1)

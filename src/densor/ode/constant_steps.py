@@ -3,7 +3,8 @@
 JAX cannot transpose the general loop of `driver.py`, so its adjoint is written by hand for one solve. Under `vmap`,
 that adjoint keeps a gradient of the parameters for each solve (each *member* of the batch), and sums them at the end.
 A scan, in contrast, is transposed by JAX after it has been batched. The gradient of a parameter that the members share
-is then a few matrix products, and it needs no memory of the size of the batch times the parameters.
+is then a few matrix products, and it needs no memory of the size of the batch times the parameters. The scan and the
+general loop both compute their stages with `solvers.explicit.add_stages`.
 
 There are two callers. `solve` uses the scan only for the backward pass of a batch (`batch_cotangents`), so its values,
 statistics, failures and warnings all come from the general loop. A flow calls `scan_steps` for both passes, because the
@@ -12,7 +13,6 @@ general loop's diagnosis of failures and its check of stability would slow its t
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -21,13 +21,13 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.jax_compat import vary_like
-from densor._common.pytrees import PyTree
 from densor.ode.checkpoints import BUDGET_BYTES
-from densor.ode.options import CheckpointAdjoint, ConstantStep
+from densor.ode.options import CheckpointAdjoint
 from densor.ode.primitive import vary_only
 from densor.ode.problem import Data, Problem, System, system_of
 from densor.ode.solution import Dense
-from densor.ode.solvers.explicit import RungeKutta
+from densor.ode.solvers.base import Field, combine
+from densor.ode.solvers.explicit import RungeKutta, add_stages
 from densor.ode.status import Outputs
 from densor.ode.stepping import SLIVER, grid_time
 
@@ -41,10 +41,14 @@ _MAX_STEPS = 256
 _MIN_SHARED, _MIN_SAVING = 512, 1 << 15
 
 
-def count_steps(solver: object, controller: object, adjoint: object, span: float, dt0: float) -> int | None:
-    """Return how many steps of `dt0` cover `span`, or None if a solve with these settings cannot be a scan."""
-    suits = isinstance(controller, ConstantStep) and isinstance(solver, RungeKutta) and adjoint == CheckpointAdjoint()
-    return max(1, math.ceil(span / dt0 - SLIVER)) if suits and span / dt0 <= _MAX_STEPS else None
+def count_steps(span: float, dt0: float) -> int:
+    """Return how many constant steps of `dt0` cover `span`. The count stops at 2^31, which no solve can exceed."""
+    return max(1, math.ceil(min(span / dt0, 2**31) - SLIVER))
+
+
+def can_scan(solver: object, adjoint: object, num_steps: int) -> bool:
+    """Return whether `num_steps` constant steps with these settings can be a scan. A count of 0 means "unknown"."""
+    return isinstance(solver, RungeKutta) and adjoint == CheckpointAdjoint() and 0 < num_steps <= _MAX_STEPS
 
 
 def count_stages(solver: RungeKutta) -> int:
@@ -52,36 +56,20 @@ def count_stages(solver: RungeKutta) -> int:
     return len(np.trim_zeros(np.array(solver.tableau.b), "b"))
 
 
-def scan_steps(
-    field: Callable[[Array, PyTree], PyTree], y0: PyTree, grid: Array | np.ndarray, solver: RungeKutta
-) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+def scan_steps(field: Field, y0: Array, grid: Array, solver: RungeKutta) -> tuple[Array, tuple[Array, list[Array]]]:
     """Step from each time of `grid` to the next. Return the last state, and the start and the stages of every step.
 
-    The stages are an inner scan, so XLA compiles the field once. `RungeKutta.step` unrolls them, which spares a small
-    solve the work on the tableau's zeros but compiles the field once for each stage.
+    A step evaluates its own first stage, so the field appears only in the loop over the stages and is compiled once.
     """
-    tableau, count, dtype = solver.tableau, count_stages(solver), jax.tree.leaves(y0)[0].dtype
-    a = tableau.a[: count - 1]
-    weights = np.array([np.pad(row, (0, count - len(row))) for row in (*a, tableau.b[:count])], dtype)
-    fractions = np.array([0, *map(math.fsum, a)], grid.dtype)
-    field = jax.checkpoint(field, prevent_cse=False)
+    rows, field = [(), *solver.tableau.a[: count_stages(solver) - 1]], jax.checkpoint(field, prevent_cse=False)
 
-    def step(y: PyTree, ends: tuple) -> tuple[PyTree, PyTree]:
-        t, h = ends[0], ends[1] - ends[0]
+    def step(y: Array, ends: tuple[Array, Array]) -> tuple[Array, tuple[Array, list[Array]]]:
+        h, stages = ends[1] - ends[0], list[Array]()
+        add_stages(field, ends[0], y, h, stages, rows, loop=True)
+        return y + h.astype(y.dtype) * combine(solver.tableau.b, stages), (y, stages)
 
-        # Row n of `sums` accumulates the increment for stage n + 1, and the last row accumulates that of the step.
-        def stage(carry: PyTree, coefficients: tuple) -> tuple[PyTree, PyTree]:
-            (sums, at), (n, fraction, column) = carry, coefficients
-            slope, dt = field(t + fraction * h, at), h.astype(dtype)
-            sums = jax.tree.map(lambda x, k: x + (dt * column).reshape(-1, *[1] * k.ndim) * k[None], sums, slope)
-            return (sums, jax.tree.map(lambda y, x: y + x[n], y, sums)), slope
-
-        zeros = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), dtype), y)
-        (_, y1), stages = lax.scan(stage, vary_like((zeros, y)), (np.arange(count), fractions, weights.T))
-        return y1, (y, stages)
-
-    y0 = vary_like(y0, field(grid[0], y0))  # Only the type of this evaluation is used, so it is compiled away.
-    return lax.scan(step, y0, (grid[:-1], grid[1:]))
+    # Only the type of this evaluation of the field is used, so it is compiled away.
+    return lax.scan(step, vary_like(y0, field(grid[0], y0)), (grid[:-1], grid[1:]))
 
 
 def suits_batch(problem: Problem, data: Data, num_steps: int, batch_size: int, num_shared: int) -> bool:
@@ -91,7 +79,8 @@ def suits_batch(problem: Problem, data: Data, num_steps: int, batch_size: int, n
     if the scan would exceed its memory budget, or if the members' gradients cost less than the scan's own bookkeeping.
     """
     solver = cast(RungeKutta, problem.solver)
-    if problem.event or data.jumps is not None or problem.capacity or problem.group.axes or problem.field.jaxpr.effects:
+    extras = problem.event, data.jumps is not None, problem.capacity, problem.group.axes, problem.field.jaxpr.effects
+    if any(extras) or not can_scan(solver, problem.adjoint, num_steps):
         return False
     if data.ts is not None and count_stages(solver) < len(solver.rows):  # The interpolant needs every stage.
         return False
@@ -110,12 +99,10 @@ def _solve(system: System, num_steps: int) -> tuple[Array, Array, Array | None]:
     if data.ts is None:
         return data.t1, y1, None
 
-    def interpolant(t: Array, y: Array, h: Array, stages: Array, last_stage: Array) -> Array:
-        return solver.interpolant(system.context(t, y), t, y, h, [*stages, last_stage])
-
     # The interpolant also needs the field at the end of its step, which is the first stage of the next step.
-    last_stages = jnp.concatenate([stages[1:, 0], system.field(data.t1, y1)[None]])
-    rows = jax.vmap(interpolant)(grid[:-1], starts, jnp.diff(grid), stages, last_stages)
+    stages.append(jnp.concatenate([stages[0][1:], system.field(data.t1, y1)[None]]))
+    context = system.context(data.t0, data.y0)  # Without `jump_ts`, every step has the same field.
+    rows = jax.vmap(lambda *step: solver.interpolant(context, *step))(grid[:-1], starts, jnp.diff(grid), stages)
     return data.t1, y1, jax.vmap(Dense(jnp.ones_like(data.t0), grid, starts, rows).at)(data.ts)
 
 

@@ -141,16 +141,16 @@ def _tangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved:
     return select(termination.report.ok, result, jax.tree.map(jnp.zeros_like, result))
 
 
-def _cotangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved: tuple, seeds: Outputs) -> tuple:
+def _cotangents(problem: Problem, perturbed: tuple, reruns: bool, data: Data, solved: tuple, seeds: Outputs) -> tuple:
     """Return the cotangents of the `perturbed` leaves of `data`, and `BacksolveAdjoint`'s report or else None."""
-    outputs, termination, store = solved
-    problem, flags = _without_stability_probe(problem), _like(data, perturbed)
+    (outputs, termination, _), flags = solved, _like(data, perturbed)
+    problem = dataclasses.replace(_without_stability_probe(problem), is_backward=True)
     # The seed of an output that was not reached is replaced by 0. The output is NaN, so its seed may be NaN too.
     seeds = jax.tree.map(lambda x, seed: jnp.where(jnp.isnan(x), 0, seed), outputs, seeds)
     if isinstance(problem.adjoint, BacksolveAdjoint):
-        result, report = backsolve.backward(problem, data, flags, outputs, termination, seeds)
+        result, report = backsolve.backward(problem, data, flags, solved, seeds)
     else:
-        result, report = checkpoints.backward(problem, data, flags, outputs, termination, store, seeds), None
+        result, report = checkpoints.backward(problem, reruns, data, flags, solved, seeds), None
     pairs = zip(jax.tree.leaves(data), subtrees(jax.tree.structure(data), result), strict=True)
     ok, pairs_wanted = termination.report.ok, itertools.compress(pairs, perturbed)
     return [jnp.zeros_like(x) if x_bar is None else jnp.where(ok, x_bar, 0) for x, x_bar in pairs_wanted], report
@@ -163,14 +163,16 @@ class _BackwardPass:
     problem: Problem
     perturbed: tuple[bool, ...]
     structure: PyTreeDef  # of the data and the forward pass
-    num_steps: int | None  # as in `run`
+    num_steps: int  # as in `run`
 
     def _unflatten(self, leaves: Sequence[Array]) -> tuple[Data, tuple, Outputs]:
         data, solved = jax.tree.unflatten(self.structure, leaves[: self.structure.num_leaves])
         return data, solved, _like(solved[0], leaves[self.structure.num_leaves :])
 
     def __call__(self, *leaves: Array) -> list[Array]:
-        result, report = _call(_cotangents, self.problem, (self.perturbed,), *self._unflatten(leaves))
+        data, solved, seeds = self._unflatten(leaves)
+        statics = self.perturbed, checkpoints.may_rerun(self.problem, data, solved[2], self.num_steps)
+        result, report = _call(_cotangents, self.problem, statics, data, solved, seeds)
         if report is None or not self.problem.throw:
             return result
         return raise_if_failed(result, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
@@ -185,7 +187,7 @@ class _BackwardPass:
         data_axes = tuple(None if axis is None else 0 for axis in axes[: len(self.perturbed)])
         inputs = list(zip(itertools.compress(range(len(fixed)), self.perturbed), tangent_axes, strict=True))
         # The scan needs some of the data to be batched, and every unbatched input to have an unbatched tangent.
-        if not self.num_steps or 0 not in data_axes or any(axes[n] is None and axis is not None for n, axis in inputs):
+        if 0 not in data_axes or any(axes[n] is None and axis is not None for n, axis in inputs):
             return None
         num_shared = sum(fixed[n].size for n, _ in inputs if axes[n] is None)
         data = jax.tree.unflatten(self.structure, fixed)[0]
@@ -206,15 +208,15 @@ class _BackwardPass:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def run(problem: Problem, num_steps: int | None, data: Data) -> tuple[Outputs, Termination]:
-    """Solve `problem`. `num_steps` is the count from `constant_steps.count_steps`, or None if it is not known.
+def run(problem: Problem, num_steps: int, data: Data) -> tuple[Outputs, Termination]:
+    """Solve `problem`. `num_steps` is the number of its constant steps, or 0 if that is not known.
 
     The count is not part of `problem`, so that a solve need not be compiled again when only its times change.
     """
     return _call(_primal, problem, (), data)
 
 
-def _run_jvp(problem: Problem, num_steps: int | None, primals: tuple[Data], tangents: tuple[Data]) -> tuple:
+def _run_jvp(problem: Problem, num_steps: int, primals: tuple[Data], tangents: tuple[Data]) -> tuple:
     (data,), given = primals, jax.tree.leaves(tangents)
     perturbed = tuple(not isinstance(t, SymbolicZero) and jax.typeof(t).dtype != jax.dtypes.float0 for t in given)
     given, inputs = list(itertools.compress(given, perturbed)), Inputs.of(_like(data, perturbed))

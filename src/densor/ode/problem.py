@@ -22,10 +22,15 @@ from densor._common.flattening import FlatLayout
 from densor._common.pytrees import PyTree, StaticPart, partition
 from densor.ode.lockstep import DeviceGroup, with_tangent
 from densor.ode.options import BacksolveAdjoint, CheckpointAdjoint, ConstantStep, PIDController
-from densor.ode.solvers.base import Context, Solver
+from densor.ode.solvers.base import Context, Field, Solver
 from densor.whole_loops.limits import equations
 
 Entry = TypeVar("Entry")
+
+# A field is a *deep network* if it has at least `_DEPTH` matrix products whose factors and result all have a last axis
+# of at least `_WIDTH`. With constant steps, its stages run as a loop. Measured on a CPU, that loop is no faster than
+# unrolled stages for a network of three layers, and is up to three times slower for elementwise arithmetic.
+_DEPTH, _WIDTH = 4, 32
 
 
 class TracedFunction(NamedTuple):
@@ -41,6 +46,11 @@ class TracedFunction(NamedTuple):
     @property
     def has_custom_vjp(self) -> bool:
         return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(self.jaxpr))
+
+    @property
+    def is_deep_network(self) -> bool:
+        products = [eqn for eqn in equations(self.jaxpr) if eqn.primitive.name == "dot_general"]
+        return sum(all(x.aval.shape[-1:] >= (_WIDTH,) for x in (*e.invars, *e.outvars)) for e in products) >= _DEPTH
 
     def __call__(self, constants: Sequence[Array], t: Array, leaves: Sequence[Array]) -> list[Array]:
         closed = len(self.jaxpr.constvars)
@@ -132,6 +142,7 @@ class Problem:
     throw: bool | str
     group: DeviceGroup  # the devices that hold the parts of the state
     probing: Probing | None = None  # None if the solve carries no probes, as when it is not differentiated
+    is_backward: bool = False  # whether the steps are those of an adjoint
 
     @property
     def has_constant_steps(self) -> bool:
@@ -218,7 +229,7 @@ class System:
         high = self._jump_after(t)
         return lambda s: with_tangent(jnp.clip(s, low + margin * resolution(low), high - margin * resolution(high)), s)
 
-    def field_from(self, t: Array) -> Callable[[Array, Array], Array]:
+    def field_from(self, t: Array) -> Field:
         """Return the field for a step from `t`, with its time clipped so that it never crosses one of `jump_ts`."""
         clamp = self.clamp_from(t)
         return lambda s, y: self.field(clamp(s), y)
@@ -226,7 +237,9 @@ class System:
     def context(self, t: Array, y: Array) -> Context:
         """Return what a solver needs for a step from `(t, y)`."""
         interpolates = self.data.ts is not None or self.problem.dense or self.problem.event is not None
-        return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.problem.group)
+        # An adjoint keeps its stages unrolled, because a loop would add to the parameters' gradient at every stage.
+        loops = self.problem.has_constant_steps and not self.problem.is_backward and self.problem.field.is_deep_network
+        return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.group, loops)
 
 
 # This is jitted so that all evaluations of the field, forward and backward, share one trace, one derivative and one

@@ -11,14 +11,17 @@ from jax import Array, lax
 from densor._common.pytrees import PyTree
 from densor.ode.lockstep import DeviceGroup
 
+Field = Callable[[Array, Array], Array]  # the slope, as a function of the time and the state
+
 
 class Context(NamedTuple):
     """What a solver is told about the system that it steps."""
 
-    field: Callable[[Array, Array], Array]
+    field: Field
     norm: Callable[[Array, Array], Array]  # `norm(error, y1)` is an error's size in units of the tolerance
     interpolates: bool  # whether the step's interpolant may be used
     group: DeviceGroup  # the devices that hold the other parts of the state
+    loops_stages: bool  # whether an explicit method runs its stages as a loop, so that the field is compiled once
 
 
 class Step(NamedTuple):

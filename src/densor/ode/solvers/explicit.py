@@ -13,26 +13,47 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.polynomial import polynomial
 
+from densor._common.control_flow import row
+from densor._common.jax_compat import vary_like
 from densor.ode.solvers import coefficients
-from densor.ode.solvers.base import Context, Solver, Step, combine, materialize
+from densor.ode.solvers.base import Context, Field, Solver, Step, combine, materialize
 from densor.ode.solvers.tableau import Rows, Tableau
 
 
-def _more_stages(
-    context: Context, t: Array, y: Array, h: Array, stages: list[Array], rows: Rows
-) -> tuple[Array, Array]:
+def add_stages(field: Field, t: Array, y: Array, h: Array, stages: list, rows: Rows, loop: bool) -> tuple[Array, Array]:
     """Append to `stages` a stage for each of the tableau's `rows`.
 
     Return the state at which the last stage was evaluated, and the increment from `y` to that state.
+
+    The stages are normally unrolled, which skips the tableau's zeros but compiles the field once for each stage. With
+    `loop` they are the iterations of a scan, and the field is compiled once.
     """
-    for weights in rows:
-        increment = h.astype(y.dtype) * combine(weights, stages)
+
+    def stage(mean_slope: Array, fraction: Array) -> tuple[Array, tuple[Array, Array]]:
+        increment = h.astype(y.dtype) * mean_slope
         at = materialize(y + increment)
-        stages.append(materialize(context.field(t + round(math.fsum(weights), 14) * h, at)))
-    return at, increment
+        return materialize(field(t + fraction * h, at)), (at, increment)
+
+    # Row n of `sums` is the combination for `rows[n]`. Each new stage is added to all rows, weighted by its `column`.
+    def iterate(carry: tuple, coefficients: tuple) -> tuple[tuple, Array]:
+        (sums, _), (n, fraction, column) = carry, coefficients
+        slope, last = stage(row(sums, n), fraction)
+        return (sums + column[:, None] * slope[None], last), slope
+
+    fractions, known = np.array([round(math.fsum(weights), 14) for weights in rows], h.dtype), len(stages)
+    if not loop:
+        for weights, fraction in zip(rows, fractions, strict=True):
+            slope, last = stage(combine(weights, stages), fraction)
+            stages.append(slope)
+        return last
+    columns = np.array([np.pad(weights, (0, known + len(rows) - len(weights))) for weights in rows], y.dtype).T
+    sums = sum((columns[n, :, None] * k[None] for n, k in enumerate(stages)), jnp.zeros((len(rows), len(y)), y.dtype))
+    (_, last), slopes = lax.scan(iterate, vary_like((sums, (y, y))), (np.arange(len(rows)), fractions, columns[known:]))
+    stages.extend(slopes)
+    return last
 
 
 def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
@@ -88,13 +109,12 @@ class RungeKutta(Solver):
         return -float(unstable[0]) if len(unstable) else None
 
     def _errors(self, h: Array, stages: list[Array]) -> tuple[Array, ...]:
-        if self.tableau.b_embedded is None:
-            return ()
-        return (h * combine(np.subtract(self.tableau.b, self.tableau.b_embedded).tolist(), stages),)
+        b, embedded = self.tableau.b, self.tableau.b_embedded
+        return () if embedded is None else (h * combine(np.subtract(b, embedded).tolist(), stages),)
 
     def step(self, context: Context, t: Array, y: Array, h: Array, memory: Array) -> Step:
         stages = [memory]
-        y, increment = _more_stages(context, t, y, h, stages, self.rows)
+        y, increment = add_stages(context.field, t, y, h, stages, self.rows, context.loops_stages)
         return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self.rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
@@ -180,5 +200,5 @@ class Dop853(RungeKutta):
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
         stages = list(stages)
-        _more_stages(context, t, y, h, stages, coefficients.DOP853_A[12:])
+        add_stages(context.field, t, y, h, stages, coefficients.DOP853_A[12:], loop=False)
         return super().interpolant(context, t, y, h, stages)
