@@ -1,5 +1,6 @@
 """Every solve ends, a failure names its cause, and a healthy solve is left alone."""
 
+import contextlib
 import re
 
 import jax
@@ -199,3 +200,23 @@ def test_a_pole_is_never_taken_for_stiffness():
     """The state at which the diagnosis runs is a matter of chance, so this tries many starts."""
     status = jax.jit(lambda y: ode.solve(lambda t, y, _: -1 / y, y, 0, 2, throw=False).status)
     assert {int(status(y)) for y in np.linspace(0.5, 1.5, 40)} == {Status.DISCONTINUOUS}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("throw", [True, "warn", False])
+def test_a_backward_pass_that_cannot_repeat_the_steps_says_so(throw):
+    forcing = [1.0]
+
+    def field(t, y, rate):
+        return jax.pure_callback(lambda _: np.float32(forcing[0]), jax.ShapeDtypeStruct((), np.float32), t) - rate * y
+
+    def end(rate):
+        options = {"solver": ode.Euler(), "controller": ode.ConstantStep(), "adjoint": ode.CheckpointAdjoint(4)}
+        return ode.solve(field, 0.0, 0, 1, rate, dt0=0.1, throw=throw, **options).y1
+
+    _, pullback = jax.block_until_ready(jax.vjp(end, 0.0))
+    assert pullback(1.0)[0] == pytest.approx(-0.45)
+    forcing[0], message = np.nan, "(?s)backward pass.*could not repeat.*more checkpoints"
+    told = {True: pytest.raises(dn.SolveError, match=message), "warn": pytest.warns(dn.DensorWarning, match=message)}
+    with told.get(throw, contextlib.nullcontext()):
+        assert np.isnan(pullback(1.0)[0])

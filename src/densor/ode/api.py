@@ -76,7 +76,7 @@ def solve(
         detect_stalls: whether to end a solve whose steps stay far too short to reach `t1`. See docs/ode.md.
         throw: whether a failure raises `SolveError`. If False, the failure shows in `ok`, `status` and `explain()`,
             values not reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a
-            warning. `BacksolveAdjoint` describes what `throw` does if its backward solve fails.
+            warning. A failed backward pass likewise raises or warns, and otherwise gives a gradient of NaN.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)

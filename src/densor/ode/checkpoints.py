@@ -252,11 +252,11 @@ class _Backward:
         return stack, select(active, moved, adjoint)._replace(ts=ts_bar)
 
 
-def backward(problem: Problem, reruns: bool, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> Data:
+def backward(problem: Problem, reruns: bool, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> tuple:
     """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for the outputs.
 
     `solved` holds the forward pass's outputs, termination and store, and `reruns` is the answer of `may_rerun`. The
-    cotangents are NaN if a rerun gets stuck.
+    second result says whether a rerun got stuck, or is None without reruns. The cotangents are NaN if one did.
     """
     (outputs, termination, store), any_time = solved, Inputs.of(perturbed).any_time
     # `y0` and `t0` reach a step only through its starting state and time, and `_reverse_saves` handles the save times.
@@ -284,4 +284,4 @@ def backward(problem: Problem, reruns: bool, data: Data, perturbed: Data, solved
     stack, adjoint = while_any(lambda carry: carry[0].has_steps, backward_pass.reverse, (stack, adjoint), data.y0)
     inputs_bar, t0_bar, y0_bar = jax.tree.map(jnp.add, pullback(adjoint.memory), (adjoint.inputs, adjoint.t, adjoint.y))
     data_bar = inputs_bar._replace(y0=y0_bar, t0=t0_bar, ts=None if adjoint.ts is None else adjoint.ts[:-1])
-    return jax.tree.map(lambda x: jnp.where(stack.failed, jnp.nan, x), data_bar)
+    return jax.tree.map(lambda x: jnp.where(stack.failed, jnp.nan, x), data_bar), stack.failed if reruns else None

@@ -34,7 +34,7 @@ from densor.ode.derivative_warnings import jump_observer, stability_observer, wa
 from densor.ode.driver import integrate
 from densor.ode.options import BacksolveAdjoint
 from densor.ode.problem import Data, Inputs, Probing, Problem, system_of
-from densor.ode.status import Outputs, SolveDescription, Termination, raise_if_failed
+from densor.ode.status import Outputs, SolveDescription, Termination, raise_if_failed, raise_if_rerun_stuck
 
 
 class _FlatFunction:
@@ -142,7 +142,7 @@ def _tangents(problem: Problem, perturbed: tuple[bool, ...], data: Data, solved:
 
 
 def _cotangents(problem: Problem, perturbed: tuple, reruns: bool, data: Data, solved: tuple, seeds: Outputs) -> tuple:
-    """Return the cotangents of the `perturbed` leaves of `data`, and `BacksolveAdjoint`'s report or else None."""
+    """Return the cotangents of the `perturbed` leaves of `data`, and the adjoint's report of failure if it can fail."""
     (outputs, termination, _), flags = solved, _like(data, perturbed)
     problem = dataclasses.replace(_without_stability_probe(problem), is_backward=True)
     # The seed of an output that was not reached is replaced by 0. The output is NaN, so its seed may be NaN too.
@@ -150,7 +150,7 @@ def _cotangents(problem: Problem, perturbed: tuple, reruns: bool, data: Data, so
     if isinstance(problem.adjoint, BacksolveAdjoint):
         result, report = backsolve.backward(problem, data, flags, solved, seeds)
     else:
-        result, report = checkpoints.backward(problem, reruns, data, flags, solved, seeds), None
+        result, report = checkpoints.backward(problem, reruns, data, flags, solved, seeds)
     pairs = zip(jax.tree.leaves(data), subtrees(jax.tree.structure(data), result), strict=True)
     ok, pairs_wanted = termination.report.ok, itertools.compress(pairs, perturbed)
     return [jnp.zeros_like(x) if x_bar is None else jnp.where(ok, x_bar, 0) for x, x_bar in pairs_wanted], report
@@ -175,6 +175,8 @@ class _BackwardPass:
         result, report = _call(_cotangents, self.problem, statics, data, solved, seeds)
         if report is None or not self.problem.throw:
             return result
+        if not isinstance(self.problem.adjoint, BacksolveAdjoint):
+            return raise_if_rerun_stuck(result, report, self.problem.throw)
         return raise_if_failed(result, report, SolveDescription.of(self.problem, backward=True), self.problem.throw)
 
     def for_batch(self, fixed: list[Array], axes: list[int | None], size: int) -> primitive.Function | None:

@@ -307,6 +307,20 @@ def _error(report: Report, description: SolveDescription) -> SolveError:
     return SolveError(explain(report, description))
 
 
+def _rerun_error(stuck: np.ndarray) -> SolveError:
+    heading = f"{batch_heading(stuck)}\n" if stuck.ndim else ""
+    return SolveError(
+        f"{heading}The backward pass of CheckpointAdjoint could not repeat the solve's steps from a checkpoint, so the "
+        "gradient is NaN.\nTry this: make sure that the field gives the same value whenever it has the same arguments. "
+        "With more checkpoints, as in adjoint=dn.ode.CheckpointAdjoint(10_000), fewer steps are repeated."
+    )
+
+
+def raise_if_rerun_stuck(results: Tree, stuck: Array, throw: bool | str) -> Tree:
+    """Act as `raise_if_failed` does, for a rerun between checkpoints (`checkpoints.py`) that could take no step."""
+    return (warn_if if throw == "warn" else raise_if)(stuck, results, _rerun_error, stuck)
+
+
 def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
     """If the solve failed, warn if `throw` is "warn", and otherwise raise `SolveError`.
 
