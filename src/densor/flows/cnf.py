@@ -1,9 +1,10 @@
 """The continuous normalizing flow (Chen et al., 2018; Grathwohl et al., 2019), and the checks of its input.
 
-A point x moves with the velocity f(t, x). By the instantaneous change of variables formula, the log-density along its
-path changes at the rate -div f. So the log-density of a data point is that of the standard normal at the path's other
-end, minus the integral of the divergence from t = 0 to 1. Hutchinson's estimator replaces the divergence by
-`v . (df/dx) v` for a vector v of random signs. The mean of that over v is the divergence.
+A point x moves with the velocity f(t, x), called the *field*, from a standard normal at t = 0 to the data at t = 1. By
+the instantaneous change of variables formula, the log-density along its path changes at the rate -div f. So the
+log-density of a data point is that of the standard normal at the path's start, minus the integral of the divergence
+from t = 0 to 1. Hutchinson's estimator replaces the divergence by `v . (df/dx) v` for a vector v of random signs. The
+mean of that product over v is the divergence.
 
 A `GradientField` is minus the gradient of a scalar function, its *potential*. A *kink* is a place where the potential's
 gradient or Laplacian is discontinuous, as with a ReLU. Solves can stall there and the density can be wrong, so a flow
@@ -37,7 +38,8 @@ from densor.ode.api import check_options
 Points = tuple[Array, tuple[int, ...]]  # the points as rows, and the leading shape that they came in
 
 _OPTIONS = [name for name in inspect.unwrap(ode.solve).__kwdefaults__ if name not in ("saveat", "event")]
-# `atol` is looser than a solve's default, because a log-density starts from 0 and only its absolute error matters.
+# `atol` is looser than a solve's default, because a log-density starts from 0 and only the absolute error of a
+# log-density matters.
 _DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}
 
 
@@ -45,15 +47,16 @@ class CNF(eqx.Module):
     """The density at t = 1 of points that start as a standard normal at t = 0 and move with `field`.
 
     Points have the shape (..., dim), and each point's result is independent of the others. A `condition` is an array or
-    a pytree of arrays, which is passed on as `field(t, x, condition)`. Its leaves are treated one by one. If a leaf's
-    shape starts with the points' leading shape (the `...`), each point gets its own entry of that leaf. Otherwise every
-    point gets the whole leaf.
+    a pytree of arrays, which is passed on as `field(t, x, condition)`. The following rule applies to each of its leaves
+    separately. If a leaf's shape starts with the points' leading shape (the `...`), each point gets its own entry of
+    that leaf. Otherwise every point gets the whole leaf.
 
     Args:
         field: `field(t, x)` gives the velocity of one point. If it is a pytree, such as an Equinox module, its array
             leaves are the flow's parameters. Arrays that a function closes over are not parameters.
         dim: The dimension of a point.
-        divergence: "exact", or "hutchinson" for an unbiased estimate, which needs a key and suits many dimensions.
+        divergence: "exact", or "hutchinson" for an unbiased estimate, which needs a random key and is cheaper when
+            `dim` is large.
         mean, scale: Roughly the data's mean and standard deviation, each a number or one for each coordinate. They are
             not trained. The field moves `(x - mean) / scale`, while points and densities stay in the data's units.
         solve_options: Options of `dn.ode.solve`, such as `solver`, `rtol` and `adjoint`.
@@ -109,8 +112,9 @@ class CNF(eqx.Module):
     ) -> dict[str, Array]:
         """Return a dict with each point's "log_prob", its "num_evaluations" of the field, and each integral in `extra`.
 
-        "kinetic" is the integral of the squared speed, and "jacobian" that of the Jacobian's squared Frobenius norm.
-        With Hutchinson's estimate, "jacobian" is an unbiased estimate too. `options` override the flow's solve options.
+        "kinetic" is the integral of the squared speed, and "jacobian" that of the squared Frobenius norm of the field's
+        Jacobian. With Hutchinson's estimate, "jacobian" is an unbiased estimate too. `options` override the flow's
+        solve options.
         """
         for name in set(extra) - {"kinetic", "jacobian"}:
             raise ValueError(f'An integral is "kinetic" or "jacobian", not {name!r}.')
@@ -191,8 +195,8 @@ class CNF(eqx.Module):
     def _check_field(self, rows: Array, conditions: PyTree) -> str | None:
         """Search for a kink in the field's potential, if it has one. Return the operation that causes it, or None.
 
-        `__init__` could search only without a condition, and its result is reused if possible. If there is a condition,
-        or if that search failed, the search is made here, and warns of what it finds.
+        `__init__` has no condition to pass, so it searched without one. Its result is reused unless there is a
+        condition or that search raised an error. In those two cases the search is made here, and warns of any kink.
         """
         if isinstance(self.field, GradientField) and (conditions is not None or not self._checked):
             point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (rows, conditions))
@@ -208,7 +212,7 @@ class CNF(eqx.Module):
         return jax.random.rademacher(as_key(key), rows.shape, rows.dtype)
 
 
-@jax.jit  # A new shape then costs one compilation, and not one for each operation.
+@jax.jit  # Under `jit`, a new shape costs one compilation, and not one for each operation.
 def _log_density(z: Array, change: Array, log_volume: float) -> Array:
     """Return the log-density at t = 1 of the path that is at `z` at t = 0.
 
@@ -225,7 +229,7 @@ def _check_names(options: dict[str, Any]) -> None:
 
 
 def _hashable(option: PyTree) -> PyTree:
-    """Turn an array or a list into a tuple. Options are static, so that times and tolerances are not trained.
+    """Turn an array or a list into a tuple, so that the option can be a static field, which training leaves alone.
 
     The options stay plain values that compare by content, so that a flow is the same pytree after it has been pickled.
     """

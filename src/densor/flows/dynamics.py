@@ -1,8 +1,8 @@
-"""The ODE of one point of a flow, and its solution for a batch of points.
+"""The ODE of one point of a continuous normalizing flow (`cnf.py`), and its solution for a batch of points.
 
 The ODE moves the point, and accumulates the integrals that are wanted along its path. A batch is normally a `vmap` of
-`ode.solve`. With a small number of constant steps it is one scan from `ode/constant_steps.py`. Either way, no point's
-result depends on the others.
+`ode.solve`. With a small number of steps of constant size, the batch is instead one `lax.scan` from
+`ode/constant_steps.py`. Either way, no point's result depends on the others.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,14 +34,15 @@ class PointArgs(NamedTuple):
     """The arguments of one point's ODE."""
 
     condition: PyTree
-    signs: Array | None  # the random vector of Hutchinson's estimate, or None for the exact divergence
+    signs: Array | None  # the random vector of Hutchinson's estimate (`cnf.py`), or None for the exact divergence
 
 
 class Dynamics(eqx.Module):
     """The right-hand side of one point's ODE. `field` is the user's velocity field.
 
     The ODE's state is a dict with the position "x" and each of `integrals`, which may be "divergence", "kinetic" and
-    "jacobian".
+    "jacobian". Those are the integrals of the field's divergence, of the squared speed, and of the squared Frobenius
+    norm of the field's Jacobian.
     """
 
     field: Callable[..., Array]
@@ -49,7 +50,7 @@ class Dynamics(eqx.Module):
 
     def __call__(self, t: Array, state: dict[str, Array], given: PointArgs) -> dict[str, Array]:
         # Matrix products get full precision, unless the user has chosen a precision. By default a GPU rounds their
-        # factors to 11 bits (TF32), which is noise far above a solve's tolerance.
+        # factors to 11 bits (TF32), and that rounding error is far above a solve's tolerance.
         chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         with jax.default_matmul_precision(chosen or "highest"):
             rates = self._rates(t, state["x"], given)
@@ -84,7 +85,10 @@ def velocity_at(field: Callable[..., Array], t: ArrayLike, x: Array, condition: 
 
 
 class Ends(NamedTuple):
-    """The results of a batch. Each array has the points along its first axis, and a state has any save times next.
+    """The results of a batch.
+
+    The first axis of each array is for the points. If the solve has `saveat`, the second axis of each array in `state`
+    is for those times.
 
     If a point's solve failed, its state is NaN at the times that were not reached.
     """
@@ -98,7 +102,8 @@ def integrate(dynamics: Dynamics, x: Array, given: PointArgs, t0: Time, t1: Time
     if is_tracing() or any(map(is_traced, jax.tree.leaves((dynamics, x, given, t0, t1, options)))):
         return _integrate(dynamics, x, given, t0, t1, options)
     # The batch is solved in one compiled call that does not raise, and again by an eager `vmap` only if a point has
-    # failed. The compiled call is far quicker, but it would raise JAX's run-time error in place of SolveError.
+    # failed. The compiled call is far quicker, but if it were allowed to raise, the user would get JAX's run-time error
+    # in place of `SolveError`.
     start, end, throw = jnp.asarray(t0, x.dtype), jnp.asarray(t1, x.dtype), options.get("throw", True)
     ends = _compiled(partition((dynamics, x, given, start, end, {**options, "throw": False})))
     if is_traced(ends.state["x"]) or (throw and np.isnan(ends.state["x"]).any()):
@@ -125,7 +130,7 @@ def _compiled(arguments: Partitioned) -> Ends:
 
 
 def _count_constant_steps(options: Mapping[str, Any]) -> int:
-    """Return the number of constant steps over a span of 1, or 0 if `options` need the general `ode.solve`."""
+    """Return the number of constant steps between t = 0 and 1, or 0 if `options` need the general `ode.solve`."""
     dt0, solver = options.get("dt0"), options.get("solver", ode.Tsit5())
     if not (isinstance(dt0, int | float) and 0 < dt0 < np.inf) or options.keys() & {"saveat", "jump_ts", "max_steps"}:
         return 0

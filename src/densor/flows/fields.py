@@ -1,4 +1,8 @@
-"""Velocity fields, which are functions of a time, one point, and optionally a condition."""
+"""Velocity fields for a continuous normalizing flow (`cnf.py`).
+
+A field is a function of a time, one point, and optionally a *condition*, which is further data that the flow's density
+depends on.
+"""
 
 from collections.abc import Callable
 

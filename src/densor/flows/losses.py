@@ -1,6 +1,7 @@
-"""Losses for `dn.train.fit`. Set their options with `functools.partial`.
+"""Losses that train a continuous normalizing flow with `dn.train.fit`. Set their options with `functools.partial`.
 
-A batch is an array of points, or a pair (points, conditions).
+A batch is an array of points, or a pair (points, conditions). A *condition* is further data that the flow's density
+depends on, and the *field* is the velocity with which the flow moves a point (see `CNF` in `cnf.py`).
 """
 
 import jax
@@ -31,12 +32,14 @@ def _unpacked(flow: CNF, batch: PyTree) -> tuple[Array, PyTree]:
 def likelihood_loss(
     flow: CNF, batch: PyTree, key: Array, *, kinetic: float = 0.0, jacobian: float = 0.0, with_metrics: bool = False
 ) -> Array | tuple[Array, dict[str, Array]]:
-    """Return the mean negative log-likelihood, in nats. A failed solve gives NaN, and a warning with the cause.
+    """Return the mean negative log-likelihood, in nats. A failed ODE solve gives NaN, and a warning with the cause.
 
     Args:
-        kinetic, jacobian: Weights of the integrals of the squared speed and of the Jacobian's squared norm. They keep
-            paths straight and the field smooth, which makes the solves cheaper (Finlay et al., 2020).
-        with_metrics: Also return a dict of "nll", "num_evaluations" and the penalties, for `fit(has_aux=True)`.
+        kinetic, jacobian: Weights of two penalties: the integrals along each path of the squared speed, and of the
+            squared Frobenius norm of the field's Jacobian. The penalties keep paths straight and the field smooth,
+            which makes the solves cheaper (Finlay et al., 2020).
+        with_metrics: Also return a dict with the means of the negative log-likelihood ("nll"), of the evaluations of
+            the field ("num_evaluations") and of the penalties, for `fit(has_aux=True)`.
     """
     x, condition = _unpacked(flow, batch)
     given = {"kinetic": kinetic, "jacobian": jacobian}
@@ -72,6 +75,7 @@ def _partners(x: Array, z: Array, fraction: float, key: Array) -> Array:
     """Return, for each point of `x`, the index of a noise point of `z` that is drawn from the transport plan."""
     from densor import transport  # This is imported late, because it loads the kernel compiler.
 
-    # The mean squared distance between standard normal noise and the centred `x` is the total variance of the two.
+    # The mean squared distance between standard normal noise and the centred `x` is the sum of their variances over all
+    # coordinates.
     epsilon = fraction * (jnp.sum(jnp.var(x, 0)) + x.shape[1])
     return transport.sinkhorn(transport.Cloud(x), transport.Cloud(z), epsilon=epsilon, tol=1e-2).plan.sample(key)

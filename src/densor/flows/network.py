@@ -1,4 +1,8 @@
-"""The multilayer perceptron of (t, x, condition) that fields and potentials share."""
+"""The multilayer perceptron inside a normalizing flow's `MLPField` and `MLPPotential`.
+
+It is a function of a time t, one point x, and optionally a *condition*, which is further data that the flow's density
+depends on.
+"""
 
 import itertools
 import pkgutil

@@ -1,8 +1,11 @@
 """A neural potential, whose gradient and exact Laplacian take one pass forwards and one backwards through the network.
 
-The activations are the network's only curvature. So by the chain rule, the Laplacian is a sum over the hidden units
-(Onken et al., "OT-Flow", 2021). For a potential P, a unit with input z and output a = s(z) contributes
-`dP/da * s''(z) * |grad_x z|^2`. No Hessian is formed.
+A *potential* is a scalar function of a time and a point x. A normalizing flow can use minus its gradient as the
+velocity, and then needs its Laplacian for the density (`cnf.py`).
+
+The activations are the only parts of the network whose second derivative is not 0. So by the chain rule, the Laplacian
+is a sum over the hidden units (Onken et al., "OT-Flow", 2021). For a potential P and an activation s, a unit with input
+z and output a = s(z) contributes `dP/da * s''(z) * |grad_x z|^2`. No Hessian is formed.
 """
 
 from collections.abc import Callable
@@ -82,7 +85,7 @@ def _squared_lengths(weights: list[Array], slopes: list[Array], dim: int) -> lis
     jacobian = weights[0][:, :dim].T
     lengths = [jnp.sum(jacobian**2, 0)]
     for n, weight in enumerate(weights[1:]):
-        if n == 0:  # The first Jacobian is the same for all points, so under `vmap` this is one matrix product.
+        if n == 0:  # The first layer's Jacobian is the same for all points, so under `vmap` this is one matrix product.
             jacobian = jnp.tensordot(slopes[0], jacobian.T[:, :, None] * weight.T[:, None, :], 1)
         else:
             jacobian = (jacobian * slopes[n][None]) @ weight.T

@@ -1,9 +1,11 @@
 """Finding the kinks of a `GradientField`'s potential, by reading the jaxpr of its gradient.
 
-A *kink* is a place where the potential's gradient or Laplacian jumps. That can happen where the gradient depends on a
-comparison or a rounding of a value that depends on x. The search is an abstract interpretation, which follows one
-`Fact` for each variable of the jaxpr. It ignores comparisons that cannot change, such as the tests for NaN inside
-`jax.nn.softplus`. It is a heuristic, and can both miss a kink and report one that is not there.
+A `GradientField` (`fields.py`) moves the points x of a normalizing flow with minus the gradient of a scalar function,
+its *potential*. A *kink* is a place where the potential's gradient or Laplacian jumps. A kink can occur where the
+gradient depends on a comparison or a rounding of a value that depends on x. The search is an abstract interpretation,
+which goes through the jaxpr and computes for each variable a `Fact` that says how the variable depends on x. It ignores
+comparisons that cannot change, such as the tests for NaN inside `jax.nn.softplus`. It is a heuristic, and can both miss
+a kink and report one that is not there.
 """
 
 import enum
@@ -35,7 +37,8 @@ class _Kind(enum.Enum):
     POSITIVE = enum.auto()  # varying, and always above 0
 
 
-# A float is the value of a known constant. A string names the operation that makes the value jump.
+# A fact about a value is a `_Kind`, a float or a string. A float is the value of a known constant. A string says that
+# the value can jump as x changes, and names the operation that causes the jump.
 Fact = _Kind | float | str
 
 
@@ -92,9 +95,12 @@ def _follow(jaxpr: Jaxpr, given: Sequence[Fact], caller: str | None = None) -> l
     return list(map(read, jaxpr.outvars))
 
 
-@jax.disable_jit(False)  # With `jit` on, inner calls keep their names, which tell the function that has the kink.
+@jax.disable_jit(False)  # With `jit` on, inner calls keep their names, so the function with the kink can be named.
 def find_kink(velocity: Callable[..., Array], t: object, x: object, condition: object) -> str | None:
-    """Name the operation that makes `velocity(t, x, condition)` jump, if one does. The arguments may be shapes."""
+    """Name the operation that makes `velocity(t, x, condition)` jump, if one does.
+
+    Only the shapes and dtypes of `t`, `x` and `condition` are used, so each may be a `jax.ShapeDtypeStruct`.
+    """
     jaxpr = jax.make_jaxpr(lambda x, *rest: velocity(rest[0], x, rest[1]))(x, t, condition).jaxpr
     (fact,) = _follow(jaxpr, [_Kind.VARYING, *[_Kind.FIXED] * (len(jaxpr.invars) - 1)])
     return fact if isinstance(fact, str) else None
@@ -116,7 +122,7 @@ def warn_of_kink(kink: str, consequence: str = _STALLS) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def warning_when_differentiated(kink: str, log_density: Array) -> Array:
-    """Return `log_density`, which may be just a term of one, unchanged.
+    """Return `log_density` unchanged. It may be a whole log-density or one term of it.
 
     Differentiating the result, as training by likelihood does, warns of the kink.
     """

@@ -1,4 +1,7 @@
-"""The units of a flow's data. The field sees standardised points, since networks learn best on numbers near 1."""
+"""The conversion between the units of a normalizing flow's data and standardised units.
+
+The flow's velocity field sees standardised points, since networks learn best on numbers of about size 1.
+"""
 
 import dataclasses
 import math
@@ -12,7 +15,7 @@ from densor._common.jax_compat import is_traced
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """The change of units `x = mean + scale * standard`.
+    """The change of units `x = mean + scale * standard`, from a standardised point to a point `x` of the data.
 
     `mean` and `scale` hold a Python float for each coordinate. They are not arrays, so no optimizer changes them.
     """

@@ -1,8 +1,8 @@
 """Writing LLVM IR from Python, and compiling it for a CPU or a GPU. Nothing here is public.
 
-The package knows nothing of the kernel compiler or of JAX. Code is generated as text, through a builder whose values
-support Python's operators. The IR has explicit vectors but no intrinsic of any one CPU, so the same generator serves
-AVX-512, AVX2, SSE2 and NEON.
+The package knows nothing of the kernel compiler or of JAX. LLVM IR is written as text, through a builder whose values
+support Python's operators. The IR has explicit vectors but no intrinsic that is specific to one CPU, so the same Python
+code serves AVX-512, AVX2, SSE2 and NEON.
 
   values        typed LLVM values, and the straight-line instructions that produce them
   builder       a whole function: variables, memory, loops and branches

@@ -1,8 +1,8 @@
-"""Vector loads and stores, each by the cheapest instructions that its stride allows.
+"""Emitting LLVM IR for vector loads and stores, each by the cheapest instructions that its stride allows.
 
 A *lane* is one element of a vector. A stride is the distance, in elements, between the addresses of neighbouring lanes.
-A mask is a boolean scalar or vector, or None if every lane is active. A lane whose mask is false loads 0, and its
-address may be out of range.
+A mask is a boolean scalar or vector, and a lane is *active* where the mask is true. A mask of None makes every lane
+active. An inactive lane loads 0, and its address may be out of range.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ import numpy as np
 from densor.llvm.builder import Builder
 from densor.llvm.values import BOOL, POINTER, Value
 
-# Up to this stride, a few whole-vector loads and shuffles are taken to be faster than a gather. The number of loads
-# grows with the stride. The limit is an estimate.
+# Up to this stride, a few whole-vector loads and shuffles are taken to be faster than a gather, which loads each lane
+# from its own address. The number of loads grows with the stride. The limit is an estimate.
 MAX_SHUFFLED_STRIDE = 4
 
 
@@ -29,7 +29,9 @@ def permute(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value
 def transposed(vectors: Sequence[Value]) -> list[Value]:
     """Transpose a square matrix whose rows are `vectors`. Their number must be a power of two.
 
-    Each round interleaves row n with row n + half, which rotates the bits of an element's position by one place.
+    Each round interleaves the elements of row n with those of row n + half. If an element's position is written as the
+    bits of its row followed by the bits of its column, a round rotates those bits by one place. So log2(size) rounds
+    exchange the row and the column.
     """
     size, rows = len(vectors), list(vectors)
     half = size // 2
@@ -40,7 +42,7 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
 
 
 def prefetch(builder: Builder, address: Value) -> None:
-    """Ask for the cache line at `address`, which may be out of range."""
+    """Hint that the cache line at `address` will soon be read. The address may be out of range."""
     builder.declarations["llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
     builder.emit_void(f"call void @llvm.prefetch.p0({address}, i32 0, i32 2, i32 1)")
 

@@ -2,8 +2,9 @@
 
 Each polynomial interpolates its function at the Chebyshev nodes of an interval. The error of that interpolant is within
 a small factor of the error of the best (minimax) polynomial of the same degree. The tests check that the degrees are
-high enough for the math functions to be within 4 ulp (units in the last place). "DLMF" is the NIST Digital Library of
-Mathematical Functions.
+high enough for the math functions to be within 4 ulp (units in the last place). Those functions are in
+`vector_math.py`, `trigonometry.py` and `special_functions.py`. "DLMF" is the NIST Digital Library of Mathematical
+Functions.
 """
 
 import decimal
@@ -19,10 +20,11 @@ _CONTEXT = decimal.Context(prec=50)
 LN2 = Decimal(2).ln(_CONTEXT)
 LOG10_2 = Decimal(2).log10(_CONTEXT)
 HALF_PI = Decimal("1.5707963267948966192313216916397514420985846996875529")
-# For x between 1 and 6, erf uses a polynomial in u = (x - c) / (x + c). This is c, which puts u's range around 0.
+# For x between 1 and 6, erf uses a polynomial in u = (x - c) / (x + c). `ERF_CENTRE` is c, which is chosen so that the
+# range of u lies around 0.
 ERF_CENTRE = 2.5
 ERFC_CENTRE = 3.0  # This is c for erfc, whose polynomial covers every x from 0 to where erfc underflows.
-# Between these two arguments, lgamma and digamma use polynomials in the same u. Their c is `GAMMA_CENTRE`.
+# Between these two arguments, lgamma and digamma use polynomials in u = (x - c) / (x + c), with `GAMMA_CENTRE` as c.
 GAMMA_LOW, GAMMA_HIGH = 0.75, 4.0
 GAMMA_CENTRE = 1.75
 DIGAMMA_ROOT = Decimal("1.4616321449683623412626595423257213284682")  # the only positive zero of digamma
@@ -60,7 +62,8 @@ _sin_ratio = _series(lambda k: Decimal((-1) ** k) / factorial(2 * k + 1))  # sin
 _cos = _series(lambda k: Decimal((-1) ** k) / factorial(2 * k))  # cos(x), as a function of x^2
 # This is asin(x) / x, as a function of x^2 (DLMF 4.24.1). Its 31 terms are enough up to x = 1/2.
 _asin_ratio = _series(lambda k: Decimal(comb(2 * k, k)) / (4**k * (2 * k + 1)))
-_erf_ratio = _series(lambda k: 2 * (-1) ** k / (_root_pi() * factorial(k) * (2 * k + 1)))  # erf(x) / x, likewise
+# This is erf(x) / x, as a function of x^2.
+_erf_ratio = _series(lambda k: 2 * (-1) ** k / (_root_pi() * factorial(k) * (2 * k + 1)))
 
 
 def _acos(x: Decimal) -> Decimal:
@@ -88,7 +91,7 @@ def _stirling(x: Decimal) -> Decimal:
 
 
 def _lgamma(x: Decimal) -> Decimal:
-    """Return lgamma(x) for a positive x, from Stirling's series (DLMF 5.11.1) at x + 40, where it gives 30 digits."""
+    """Return lgamma(x) for a positive x, from Stirling's series (DLMF 5.11.1) at x + 40, which is good to 30 digits."""
     y = x + 40
     terms = (bernoulli(n).numerator / (bernoulli(n).denominator * n * (n - 1) * y ** (n - 1)) for n in range(2, 22, 2))
     return _stirling(y) + sum(terms) - math.prod((x + k for k in range(40)), start=Decimal(1)).ln()
@@ -123,8 +126,8 @@ def _digamma_rest(z: Decimal) -> Decimal:
 
 
 _FITS = {
-    # Each entry fits the polynomial p in a formula. The first three are exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r),
-    # and 2^f = 1 + f p(f).
+    # Each entry fits the polynomial p in a formula. A function whose name ends in `_rest` is such a formula solved for
+    # p. The first three are exp(r) = 1 + r p(r), expm1(r) = r + r^2 p(r), and 2^f = 1 + f p(f).
     "exp": _Fit(_series(lambda k: Decimal(1) / factorial(k + 1)), -0.347, 0.694, 5, 11),
     "expm1": _Fit(_series(lambda k: Decimal(1) / factorial(k + 2)), -0.347, 0.347, 4, 9),
     "exp2": _Fit(_series(lambda k: LN2 ** (k + 1) / factorial(k + 1)), -0.5, 0.5, 4, 10),
@@ -141,9 +144,8 @@ _FITS = {
     "asin": _Fit(lambda z: (_asin_ratio(z) - 1) / z, 0, 0.25, 4, 12),
     "atan": _Fit(_atan_rest, 0, 1, 8, 20),
     "acos": _Fit(_acos_rest, 0, 1, 7, 18),  # acos(x) = sqrt(1 - x) (pi / 2 + x p(x))
-    # The next four are polynomials in u = (x - c) / (x + c). They are exp(x^2) erfc(x) = p(u),
-    # (1 + 2 x) exp(x^2) erfc(x) = 1 + p(u) x / (x + c), lgamma(x) = (x - 1) (x - 2) p(u), and
-    # digamma(x) = (x - root) p(u).
+    # The next four are polynomials in u = (x - c) / (x + c). They are exp(x^2) erfc(x) = p(u), (1 + 2 x) exp(x^2)
+    # erfc(x) = 1 + p(u) x / (x + c), lgamma(x) = (x - 1) (x - 2) p(u), and digamma(x) = (x - DIGAMMA_ROOT) p(u).
     "erfcx": _mapped_fit(_scaled_erfc, ERF_CENTRE, 1, 6, 7, 15),
     "erfc": _mapped_fit(_erfc_rest, ERFC_CENTRE, 0, 28, 10, 23),
     "lgamma": _mapped_fit(lambda x: _lgamma(x) / ((x - 1) * (x - 2)), GAMMA_CENTRE, GAMMA_LOW, GAMMA_HIGH, 9, 22),
@@ -176,7 +178,8 @@ def coefficients(name: str, itemsize: int) -> list[float]:
 def split(number: Decimal, *widths: int) -> list[float]:
     """Split `number` into a sum of floats. Part k has `widths[k]` significant bits, and one more part has the rest.
 
-    A part with few bits can be multiplied by a small integer exactly, which Cody-Waite argument reduction relies on.
+    A part with few bits can be multiplied by a small integer exactly, which the argument reduction of Cody and Waite
+    relies on (see `vector_math.py`).
     """
     parts = []
     for width in widths:

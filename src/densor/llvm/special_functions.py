@@ -1,15 +1,15 @@
-"""The error functions, lgamma and digamma of float32 and float64 vectors.
+"""Emitting LLVM IR for the error functions, lgamma and digamma of float32 and float64 vectors.
 
-For a positive x, lgamma and digamma each choose among three formulas by selects. From 3/4 to 4, the function is a
-polynomial times one factor for each of its zeros, which keeps the relative error small next to them. Below 3/4, the
-recurrence gamma(x + 1) = x gamma(x) leads into that interval. Above 4, the function is the leading terms of Stirling's
-series (DLMF 5.11.1 and 5.11.2) plus a polynomial in 1 / x. "DLMF" is the NIST Digital Library of Mathematical
-Functions.
+For a positive x, lgamma and digamma each compute three formulas and pick one with LLVM's `select`, without a branch.
+From 3/4 to 4, the function is a polynomial times a factor x - r for each zero r of the function, which keeps the
+relative error small next to the zeros. Below 3/4, the recurrence gamma(x + 1) = x gamma(x) leads into that interval.
+Above 4, the function is the leading terms of Stirling's series (DLMF 5.11.1 and 5.11.2) plus a polynomial in 1 / x.
+"DLMF" is the NIST Digital Library of Mathematical Functions. `polynomials.py` fits the polynomials.
 
 A negative x takes a branch to the reflection formula (DLMF 5.5.3 and 5.5.4), which is evaluated in float64. The formula
-is a difference, which cancels next to the negative zeros of the function. So a float64 result there has a small
-absolute error, but not a small relative one. Everywhere else, the tests hold the functions to 4 ulp (units in the last
-place).
+is a difference, whose terms cancel next to the function's zeros on the negative axis. So a float64 result there has a
+small absolute error, but not a small relative one. Everywhere else, the tests hold the functions to 4 ulp (units in the
+last place).
 """
 
 import math
@@ -32,7 +32,8 @@ def _square_error(x: Value) -> Value:
     """Return the rounding error of `x * x` (rounded minus unrounded)."""
     if x.builder.target.has_fma:
         return (-x).fma(x, x * x)
-    head = (x.bitcast("i") & -(1 << (12 if x.dtype == F32 else 27))).bitcast("f")  # The square of this is exact.
+    # `head` is the leading bits of x, and its square is exact.
+    head = (x.bitcast("i") & -(1 << (12 if x.dtype == F32 else 27))).bitcast("f")
     return (x * x - head * head) - (x - head) * (x + head)
 
 
@@ -40,9 +41,10 @@ def erfc(x: Value) -> Value:
     """Return erfc(x). For a positive x that is exp(-x^2) g(x) / (1 + 2 x), and erfc(-x) = 2 - erfc(x).
 
     The factor g stays between 1 and 1.3, so one polynomial gives it with a small relative error for every x (Shepherd
-    and Laframboise, 1981). The exponential would magnify the rounding error of x^2, so it is given that error too.
+    and Laframboise, 1981). The exponential would magnify the rounding error of x^2, so that error is passed to `exp` as
+    a correction.
     """
-    a = abs(x).at_most(28)  # At the cap, the result has already underflowed.
+    a = abs(x).at_most(28)  # erfc(28) already underflows to 0, so the cap changes no result.
     v = a / (a + ERFC_CENTRE)
     gaussian = exp(-(a * a), _square_error(a))
     tail = gaussian.fma(v * polynomial("erfc", v.fma(2, -1)), gaussian) / a.fma(2, 1)
@@ -76,7 +78,7 @@ def _positive_digamma(x: Value) -> Value:
 
 
 def _from_nearest_integer(x: Value) -> Value:
-    """Return a negative x minus the integer nearest to it, which is exact. An infinite x counts as an integer."""
+    """Return x minus the nearest integer, without rounding error, for a negative x. -inf counts as an integer."""
     fraction = x.eq(-math.inf).select(x.like(0), x - x.intrinsic("trunc"))
     return (fraction < -0.5).select(fraction + 1, fraction)
 
@@ -97,7 +99,7 @@ def _negative_digamma(x: Value) -> Value:
 def _with_reflection(x: Value, positive: Value, name: str, negative: Callable[[Value], Value]) -> Value:
     """Return `negative(x)`, computed in float64, where x is negative, and `positive` elsewhere.
 
-    The code of `negative` is long and seldom runs, so it goes into a separate function, which is called `name`.
+    The code of `negative` is long and seldom runs, so it goes into a separate LLVM function with the name `name`.
     """
     builder = x.builder
     assert isinstance(builder, Builder)
@@ -114,5 +116,5 @@ def lgamma(x: Value) -> Value:
 
 
 def digamma(x: Value) -> Value:
-    """Return the derivative of lgamma. As in SciPy, it is -1 / x at 0 and -0, and NaN at the negative integers."""
+    """Return the derivative of lgamma. As in SciPy, it is -inf at 0, inf at -0, and NaN at the negative integers."""
     return _with_reflection(x, _positive_digamma(x), "negative_digamma", _negative_digamma)

@@ -1,15 +1,15 @@
-"""Keeping the long-lived values of a very large function off its stack frame.
+"""A pass over LLVM IR that keeps the long-lived values of a very large function off its stack frame.
 
 LLVM's register allocator spills to the stack, and an expression with thousands of values alive at once would need a
 frame larger than a thread may have. This pass spills such values first, to the function's *workspace*, a block of heap
-memory that its caller passes in: each value is stored where it is computed and loaded again just before each distant
-use. That is the "spill everywhere" rewrite of Chaitin's allocator, and it leaves only live ranges that fit in
-registers.
+memory that the function's caller passes in. Each value is stored where it is computed, and is loaded again just before
+each *distant* use, which is a use more than a few lines later. That is the "spill everywhere" rewrite of Chaitin's
+allocator. Afterwards, so few values are alive at once that they fit in registers.
 
 The rewritten function is meant for LLVM's quick, unoptimised code generator, which moves no instruction and so cannot
-lengthen those ranges again. That generator keeps no value in a register across a call or a branch, so a use after
-either counts as distant too. The generator would also leave every mutable variable on the stack, so this pass moves the
-variables to the workspace as well.
+make values live longer again. That generator keeps no value in a register across a call or a branch, so a use after
+either counts as distant too. The generator would also leave every mutable variable (an `alloca` in the IR) on the
+stack, so this pass moves the variables to the workspace as well.
 """
 
 import itertools
@@ -24,12 +24,13 @@ _SHORT_RANGE = 8
 # Basic blocks are cut at this many lines, because LLVM takes time quadratic in the loads and stores of one block.
 _LONGEST_BLOCK = 256
 
-_NAME = re.compile(r"%[vs]\d+")  # This matches a value, or the address of a variable or an array.
-_CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")  # This matches a label, or a call of a real function.
+_NAME = re.compile(r"%[vs]\d+")  # This matches the IR's name for a value, or for a variable's or an array's address.
+# This matches a label, or a call of a function that is not an LLVM intrinsic.
+_CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")
 
 
 def slot_bytes(value: Value) -> int:
-    """Return the bytes that a spilled value takes. Most processors give each lane of a mask at least four bytes."""
+    """Return the bytes that a spilled value takes. Most processors give each boolean in a vector at least four."""
     return max(value.dtype.itemsize, 4) * value.lanes
 
 

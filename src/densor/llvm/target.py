@@ -1,4 +1,4 @@
-"""The processors that code is generated for, and compiling LLVM text for them through llvmlite."""
+"""The processors that code is generated for, and compiling the text of LLVM IR for them through llvmlite."""
 
 import functools
 import hashlib
@@ -10,9 +10,9 @@ import llvmlite.binding as llvm
 
 
 class Target(NamedTuple):
-    """A processor: LLVM's description of it, and the facts that a code generator needs."""
+    """A processor: LLVM's names for it (`triple`, `cpu`, `features`), and the facts that densor needs to write IR."""
 
-    name: str  # the instruction set, as users are told it
+    name: str  # the name of the instruction set in messages to users, such as "AVX2"
     triple: str
     cpu: str
     features: str
@@ -39,7 +39,7 @@ CUDA = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", "+ptx70", vector_bytes=4,
 
 
 def make_target(triple: str, cpu: str, features: str) -> Target:
-    """Return the target with these LLVM names. `features` is a list such as "+avx2,+fma"."""
+    """Return the target with these LLVM names. `features` is a comma-separated string such as "+avx2,+fma"."""
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         return Target("NEON", triple, cpu, features, vector_bytes=16, registers=32, has_fma=True)
@@ -61,11 +61,11 @@ def host() -> Target:
     return make_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-# LLVM's optimisations take more than linear time, so a CPU module with this many lines is not optimised. The number was
-# chosen by hand, and trades the speed of huge functions for the time to compile them.
+# LLVM's optimisations take more than linear time, so a CPU module with at least this many lines of IR is not optimised.
+# The number was chosen by hand, and trades the speed of huge functions for the time to compile them.
 _HUGE_LINES = 20_000
-# `symbol_name` shortens its argument `name` to this length, which keeps ordinary names whole and still fits a line of a
-# profile.
+# `symbol_name` shortens its argument `name` to this length, which keeps ordinary names whole and still fits on a line
+# of a profiler's report.
 _LONGEST_NAME = 120
 # These attributes tell LLVM not to optimise a function.
 UNOPTIMISED = "noinline optnone"
@@ -108,10 +108,11 @@ def is_unoptimised(text: str) -> bool:
 
 
 def parse_and_optimise(text: str, target: Target, level: int) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    """Return the verified and optimised module, and the code generator to compile it with. The caller holds `lock`.
+    """Return the verified and optimised module, and LLVM's code generator for it. The caller must hold `lock`.
 
     A CPU module for which `is_unoptimised` is true gets level 0, whatever `level` is. Above level 0, only a few
-    clean-up passes run, because densor's generators hoist, block and vectorise their loops themselves.
+    clean-up passes run, because the IR that densor writes already has its loops tiled and vectorised, and their
+    invariant code moved out.
     """
     level = 0 if is_unoptimised(text) and not target.is_gpu else level
     machine, module = _cached_machine(target, level), llvm.parse_assembly(text)

@@ -1,8 +1,9 @@
-"""The trigonometric functions and their inverses, for float32 and float64 vectors, emitted inline.
+"""Emitting inline LLVM IR for the trigonometric functions and their inverses, on float32 and float64 vectors.
 
-An angle is written as r + n pi / 2 with r within pi / 4 of 0, and a polynomial is evaluated at r. The reduction is that
-of Cody and Waite, as in `vector_math.py`, and is done in float64 for both types. The only branch is for huge angles.
-The inverse functions use identities to bring their argument into the interval of one polynomial.
+An angle is *reduced* by writing it as r + n pi / 2, with an integer n and with r within pi / 4 of 0. A polynomial from
+`polynomials.py` is then evaluated at r. The reduction is that of Cody and Waite, which `vector_math.py` explains, and
+is done in float64 for both types. A *turn* is 2 pi. The only branch is for huge angles. The inverse functions use
+identities to bring their argument into the interval of one polynomial.
 
 The tests hold the functions to 4 ulp (units in the last place).
 """
@@ -31,7 +32,7 @@ def _cody_waite(x: Value, quarter_turns: int = 0) -> tuple[Value, Value]:
 
 
 def _sine(name: str, x: Value, quarter_turns: int) -> Value:
-    """Return sin(x + quarter_turns pi / 2). `name` is "sin" or "cos", to match."""
+    """Return sin(x + quarter_turns pi / 2). `name` is "sin" for 0 quarter turns, and "cos" for 1."""
     value = _in_quadrant(*_cody_waite(x, quarter_turns))
 
     def huge_angle() -> Value:
@@ -81,7 +82,10 @@ def tan(x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    """Return asin(x), from a polynomial for |x| < 1/2. Beyond that, asin(a) = pi / 2 - 2 asin(sqrt((1 - a) / 2))."""
+    """Return asin(x), from a polynomial for |x| < 1/2.
+
+    For a larger a = |x|, the same polynomial gives asin(a) = pi / 2 - 2 asin(sqrt((1 - a) / 2)).
+    """
     a = abs(x)
     is_small, z = a < 0.5, (a * a).at_most(a.fma(-0.5, 0.5))
     s = is_small.select(a, z.intrinsic("sqrt"))
@@ -114,15 +118,15 @@ def atan2(y: Value, x: Value) -> Value:
     """Return the angle of the point (x, y), with the special cases of C's `atan2`."""
     rise, run = abs(y), abs(x)
     # If either argument is NaN, then so is the numerator or the denominator. The quotient is also NaN for two zeros and
-    # for two infinities, where it must count as 0 and as 1.
+    # for two infinities, so the line after it sets the ratio to 0 for zeros and to 1 for infinities.
     ratio = rise.at_most(run) / run.at_least(rise)
     ratio = rise.eq(run).select((rise > 0).select(y.like(1), 0), ratio)
     angle = _first_quadrant_angle(ratio, rise > run)
     return (x.bitcast("i") < 0).select(math.pi - angle, angle).intrinsic("copysign", y)
 
 
-# The rest of this file is argument reduction for huge angles, by the method of Payne and Hanek (1983).
-# Write x = m 2^e for an integer m. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: more
+# The rest of this file is argument reduction for huge angles, by the method of Payne and Hanek (1983). Write the angle
+# as x = m 2^k, for integers m and k. In the product x * (2 / pi), only a window of 192 bits of 2 / pi matters: more
 # significant bits add only whole turns to the angle, and less significant bits add less than 2^-137 of a turn. The
 # window is multiplied by m exactly, in 32-bit pieces called limbs.
 _U64 = np.dtype("uint64")
@@ -174,7 +178,8 @@ def _payne_hanek(x: Value) -> tuple[Value, Value]:
     `x` is a float64 scalar whose magnitude is over 2^19.
     """
     bits = abs(x).bitcast("u")
-    # Here x = m 2^(exponent field - 1075), and the window is placed so that the product has 190 fractional bits.
+    # Here k is the float's exponent field minus 1075. The window is placed so that its product with m has 190 bits
+    # after the binary point.
     start = (_BITS - 190 + 1075 - (bits >> 52)).at_most(64 * (_WORDS - 3) - 1)
     *_, a, b, c, d, e = _product(bits & (1 << 52) - 1 | 1 << 52, _table_limbs(start))
     # The top two bits of the top limb, the variable `e`, count quarter turns, which are rounded to the nearest. The

@@ -1,9 +1,9 @@
-"""Exponentials, logarithms, hyperbolic functions and powers of float32 and float64 vectors, emitted inline.
+"""Emitting inline LLVM IR for exponentials, logarithms, hyperbolic functions and powers of float32 and float64 vectors.
 
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. For
-example, exp(x) = 2^n exp(r) with r = x - n log 2. The reduction is that of Cody and Waite: the constant, here log 2, is
-split into parts whose products with n are exact, so that the subtraction loses no accuracy. Special cases are handled
-by selects, so all lanes run the same instructions.
+example, exp(x) = 2^n exp(r) with an integer n and r = x - n log 2. The reduction is that of Cody and Waite: the
+constant, here log 2, is split into parts whose products with n are exact, so that the subtraction loses no accuracy.
+Special cases are handled by LLVM's `select` and not by branches, so all elements of a vector run the same instructions.
 
 The tests hold the functions to 4 ulp (units in the last place), and `power` to 16.
 """
@@ -38,7 +38,7 @@ def polynomial(name: str, x: Value) -> Value:
 
 
 def odd_polynomial(name: str, x: Value) -> Value:
-    """Return x + x^3 p(x^2) for the fitted polynomial p. Adding x last keeps the rounding errors of p small."""
+    """Return x + x^3 p(x^2) for the fitted polynomial p. Adding x last limits the effect of p's rounding errors."""
     z = x * x
     return (x * z).fma(polynomial(name, z), x)
 
@@ -89,10 +89,11 @@ def underflow(x: Value) -> float:
 
 
 def exp_factors(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """Return two factors whose product is exp(x + tail), so that adding it to a sum takes one multiply-add.
+    """Return two factors whose product is exp(x + tail), so that a caller can add it to a sum by one multiply-add.
 
-    The factors are exp(r) and 2^n. `tail` holds further low bits of the argument, which would be rounded away if they
-    were added to `x`. With a tail, a GPU evaluates the polynomial too, which is more accurate than its instruction.
+    The factors are exp(r) and 2^n, with r and n as at the top of this file. `tail` holds further low bits of the
+    argument, which would be rounded away if they were added to `x`. In float32, a GPU computes exp(r) by its own
+    instruction for 2^x, unless there is a tail. With a tail it uses the polynomial, which is more accurate.
     """
     bias = _exponent_bias(x)
     x = x.at_least(underflow(x))
@@ -119,7 +120,7 @@ def exp2(x: Value) -> Value:
 
 
 def weight_factors(x: Value, keep_nan: bool = False, bits: int | None = None) -> tuple[Value, Value]:
-    """Return two factors whose product is `weight(x)`.
+    """Return two factors whose product is `weight(x)`, the quick approximation of exp(x) that is defined below.
 
     If `bits` is given, a weight of 2^-bits or less becomes exactly 0. To achieve that, the second factor is scaled down
     by a constant, which is chosen so that such weights underflow. Every other product is too small by the same
@@ -142,9 +143,9 @@ def weight_scale(x: Value, bits: int) -> float:
 def weight(x: Value, keep_nan: bool = False) -> Value:
     """Return exp(x), more quickly than `exp` does, for an x that is negative or not far above 0.
 
-    It computes the weights exp(term - shift) of a logsumexp. The error is 2 ulp, plus as much as one rounding of x
-    would cause. The extra error matters little, since computing `term - shift` has already rounded x once. NaN gives 0,
-    unless `keep_nan` is set.
+    It computes the weights exp(term - shift) of a logsumexp, where the shift is subtracted from every term to prevent
+    overflow. The error is 2 ulp, plus as much as one rounding of x would cause. The extra error matters little, since
+    computing `term - shift` has already rounded x once. NaN gives 0, unless `keep_nan` is set.
     """
     return operator.mul(*weight_factors(x, keep_nan))
 
@@ -172,7 +173,7 @@ def exp2_of_integer(n: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1).
+    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1), where x = r + n log 2.
 
     Half of that sum is computed and then doubled, because 2^n can overflow where the result does not.
     """
@@ -204,7 +205,7 @@ def _log_special_cases(x: Value, logarithm: Value) -> Value:
 def scaled_log(x: Value, power: Value | None = None) -> tuple[Value, Value]:
     """Return log(x 2^power) for a positive finite x, and the error of the last rounding (rounded minus unrounded).
 
-    It uses log(1 + f) = 2 atanh(s), with s = f / (f + 2).
+    It writes x = (1 + f) 2^e as `split_exponent` does, and uses log(1 + f) = 2 atanh(s), with s = f / (f + 2).
     """
     f, e = split_exponent(x)
     e, s = e + power if power else e, f / (f + 2)
@@ -220,16 +221,16 @@ def log(x: Value) -> Value:
 
 
 def _log_in_base(x: Value, log_of_e: float, log_of_two: list[float]) -> Value:
-    """Return the logarithm of x in another base, given the logarithms of e and of 2 in that base.
+    """Return the logarithm of x in another base, given the logarithms in that base of Euler's number and of 2.
 
-    With x = (1 + f) 2^e, that is e log_of_two + log(1 + f) log_of_e. `log_of_two` is split into parts as for Cody-Waite
-    reduction, and the terms are added from the least to the greatest. So only the last rounding is significant when the
-    result is 1 or more, which makes it exact at the powers of the base.
+    With x = (1 + f) 2^e for an integer e, the result is e * log_of_two + log(1 + f) * log_of_e. `log_of_two` is split
+    into parts as for Cody-Waite reduction, and the terms are added from the least to the greatest. So only the last
+    rounding is significant when the result is 1 or more, which makes the result exact at the powers of the base.
     """
     f, e = split_exponent(x)
     s = f / (f + 2)
     z = s * s
-    total = (s * z.fma(polynomial("log", z), -f)) * log_of_e  # This stands for log(1 + f) - f.
+    total = (s * z.fma(polynomial("log", z), -f)) * log_of_e  # This is (log(1 + f) - f) * log_of_e.
     high, *low = log_of_two
     for part in low:
         total = e.fma(part, total)
@@ -246,13 +247,13 @@ def log10(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     u = x + 1
-    # This corrects, to first order, for the rounding of 1 + x. It is NaN if u is 0 or infinite, and is then left out.
+    # `lost` corrects, to first order, for the rounding of 1 + x. It is NaN if u is 0 or infinite, and is then left out.
     lost = (x - (u - 1)) / u
     return log(u) + lost.is_nan().select(x.like(0), lost)
 
 
 def _half_exp(x: Value) -> Value:
-    """Return exp(x) / 2 for an x that is not negative. It overflows only if that half does."""
+    """Return exp(x) / 2 for an x that is not negative. The result is finite even if only exp(x) would overflow."""
     bias = _exponent_bias(x)
     n, biased = round_to_integer(x, LOG2E, bias - 1, limit=bias + 1)  # `exp_factors` explains the limit.
     r = _reduce_by_ln2(x, n)
@@ -291,7 +292,7 @@ def _high_bits(x: Value) -> Value:
 
 
 def _extended_log(x: Value) -> tuple[Value, Value]:
-    """Return log(x) of a float64 as a 26-bit head and a small tail, whose sum is accurate to about 60 bits."""
+    """Return log(x) of a float64 as its leading 26 bits and the remainder. Their sum is accurate to about 60 bits."""
     f, e = split_exponent(x)
     denominator = f + 2
     s = f / denominator
@@ -312,7 +313,7 @@ def _positive_power(base: Value, exponent: Value) -> Value:
     exact = _high_bits(exponent) * head
     rest = (exponent - _high_bits(exponent)).fma(head, exponent * tail)
     product = exact + rest
-    # Outside the ordinary cases the result is 0, infinite or NaN. There the parts above may be NaN, so the plain
+    # Where `ordinary` is false, the result is 0, infinite or NaN. There `exact` and `rest` may be NaN, so the plain
     # product `rough` is used.
     ordinary = (base > 0) & (base < math.inf) & (abs(product) < 800)
     rough = exponent * _log_special_cases(base, head)

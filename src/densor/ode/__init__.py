@@ -4,12 +4,13 @@ In y' = f(t, y), `y` is called the *state* and `f` the *field*. For contributors
 
 - `api.py` checks the arguments (`inputs.py`, `options.py`) and turns them into a static `Problem` and arrays of `Data`
   (`problem.py`). From there on, the state is one real vector and time runs forwards.
-- `driver.py` is the loop. It asks `stepping.py` to attempt each step, and that calls a method from `solvers/`.
-  `events.py` locates an event, and `diagnosis.py` stops a solve that has stalled and finds the cause.
-- `status.py` holds what the loop returns and puts it into words. `solution.py` is the user's result.
-- `derivatives.py` makes the loop differentiable through `primitive.py`. The adjoints, which compute gradients in
-  reverse mode, are in `checkpoints.py`, `backsolve.py` and `constant_steps.py`. `probes.py` controls the error of
-  derivatives, and `derivative_warnings.py` warns of two errors that escape that control.
+- `driver.py` is the loop. It asks `stepping.py` to attempt each step, and `stepping.py` calls a numerical method from
+  `solvers/`. `events.py` locates an event, and `diagnosis.py` stops a solve that has stalled and finds the cause.
+- `status.py` holds what the loop returns and puts it into words. `solution.py` defines the result that the user gets.
+- `derivatives.py` makes the loop differentiable, by means of the JAX primitive in `primitive.py`. The adjoints, which
+  compute gradients in reverse mode, are in `checkpoints.py`, `backsolve.py` and `constant_steps.py`. `probes.py`
+  controls the error of derivatives, and `derivative_warnings.py` warns of two kinds of error that the control in
+  `probes.py` cannot prevent.
 - `lockstep.py` synchronises the solves of a `vmap`, and the devices that hold the parts of one state.
 """
 

@@ -1,4 +1,4 @@
-"""The function `solve`, which checks its arguments, runs the loop and builds the `Solution`."""
+"""The function `solve`, which checks its arguments, runs the loop over the ODE's steps and builds the `Solution`."""
 
 import dataclasses
 import functools
@@ -29,8 +29,8 @@ from densor.ode.solvers.explicit import Tsit5
 from densor.ode.status import Outputs, SolveDescription, Termination, raise_if_failed
 
 
-@jax.disable_jit(False)  # A solve is always compiled, since its loops have no Python form.
-@jax.transfer_guard("allow")  # Times and tolerances are usually Python numbers.
+@jax.disable_jit(False)  # A solve is always compiled, since its loops cannot run as Python loops.
+@jax.transfer_guard("allow")  # Times and tolerances are usually Python numbers, which must go to the device.
 def solve(
     f: Callable[..., PyTree],
     y0: PyTree,
@@ -53,30 +53,33 @@ def solve(
 ) -> Solution:
     """Solve y' = f(t, y, args) from y(t0) = y0 to t1, which may be before t0.
 
-    The result can be differentiated in either mode, with respect to `y0`, `args`, the arrays that `f` holds or closes
-    over, and all times. A differentiated solve controls the error of its derivatives too, and so takes more steps.
+    The result can be differentiated in forward or reverse mode, with respect to `y0`, `args`, the arrays that `f` holds
+    or closes over, and all times. A differentiated solve controls the error of its derivatives too, and so takes more
+    steps.
 
     >>> round(float(solve(lambda t, y, k: -k * y, 1.0, 0.0, 2.0, 0.5).y1), 4)
     0.3679
 
     Args:
-        f: the field, which returns y' as a pytree shaped like `y`. Its trace is cached, as under `jax.jit`.
+        f: the *field*, which returns y' as a pytree shaped like the *state* `y`. Its trace is cached, as under
+            `jax.jit`.
         y0: a pytree of real or complex arrays or Python numbers.
-        args: any pytree, passed on to `f` and to the event.
+        args: any pytree, passed on to `f` and to the event function.
         solver: the method. For a stiff problem, use `Rodas5P()` or `Kvaerno5()`.
-        rtol, atol: each step's estimated error is kept under `atol + rtol * abs(y)`, in the root mean square. Each is a
-            number, or a pytree with a number or an array for each part of `y0`.
+        rtol, atol: each step's estimated error, divided by `atol + rtol * abs(y)`, is kept to a root mean square of at
+            most 1. Each tolerance is a number, or a pytree with a number or an array for each part of `y0`.
         controller: `PIDController()`, or `ConstantStep()` with `dt0`.
         dt0: the size of the first step, or with `ConstantStep` of every step. By default it is chosen from the field.
         saveat: an array of times at which to save the state, or a `SaveAt`.
-        max_steps: a bound on accepted and rejected steps together. No bound is needed.
+        max_steps: a bound on accepted and rejected steps together. By default there is no bound.
         adjoint: how reverse mode computes gradients: `CheckpointAdjoint()` or `BacksolveAdjoint()`.
         event: a function `g(t, y, args)` or an `Event`, which ends the solve where `g` changes sign.
         jump_ts: times at which `f` is discontinuous. No step crosses one.
         detect_stalls: whether to end a solve whose steps stay far too short to reach `t1`. See docs/ode.md.
         throw: whether a failure raises `SolveError`. If False, the failure shows in `ok`, `status` and `explain()`,
             values not reached are NaN, and the solve adds nothing to gradients. "warn" acts as False, but also gives a
-            warning. A failed backward pass likewise raises or warns, and otherwise gives a gradient of NaN.
+            warning. `throw` also applies to the backward pass of a gradient. If that pass fails without raising, the
+            gradient is NaN.
     """
     save = saveat if isinstance(saveat, SaveAt) else SaveAt(ts=saveat)
     event = event if event is None or isinstance(event, Event) else Event(event)
@@ -104,12 +107,13 @@ def solve(
     tolerances = inputs.tolerance("rtol", rtol, layout), inputs.tolerance("atol", atol, layout)
     if all(isinstance(x, float) and x == 0 for x in tolerances):
         raise ValueError("`rtol` and `atol` cannot both be 0.")
-    # The devices of a `shard_map` may each take their own steps, so all the data is typed as varying among them.
+    # The devices of a `shard_map` may each take their own steps, so every array of the data is given the JAX type of a
+    # value that varies among those devices.
     data = _data(layout, y, times, *tolerances)._replace(constants=constants, event_constants=event_constants)
     data = jax_compat.vary_like(data)
     if save.steps or save.dense:
         problem = dataclasses.replace(problem, capacity=problem.max_steps or _capacity(problem, data))
-    num_steps = 0  # If the number of steps is known, the backward pass may need no reruns, or may be a scan.
+    num_steps = 0  # 0 stands for "unknown". A known number of steps can simplify the backward pass of a gradient.
     if isinstance(controller, ConstantStep) and inputs.is_concrete(t0, t1, dt0):
         start, end, size = (float(np.asarray(t, data.t0.dtype)) for t in (t0, t1, dt0))
         num_steps = constant_steps.count_steps(abs(end - start), abs(size))
@@ -176,11 +180,11 @@ def _trace_field(f: Callable, y0: PyTree, args: PyTree, given: dict) -> tuple[Py
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _data(layout: FlatLayout, y: PyTree, times: dict, rtol: PyTree, atol: PyTree) -> Data:
-    """Return the solve's `Data`, with a flat state and increasing times, but with empty lists of constants."""
+    """Return the solve's `Data`, with a flat state and increasing times. The caller fills in the lists of constants."""
     direction = jnp.where(times["t1"] < times["t0"], -1, 1).astype(times["t0"].dtype)
     t0, t1 = direction * times["t0"], direction * times["t1"]
     ts, jumps = (None if x is None or not x.size else direction * x for x in (times["saveat"], times["jump_ts"]))
-    if ts is not None:  # A save time that is outside the span only by rounding counts as the span's end.
+    if ts is not None:  # A save time that is outside [t0, t1] only by rounding is moved to the nearer end.
         clipped = jnp.clip(ts, t0, t1)
         is_near = jnp.abs(clipped - ts) <= 4 * jnp.maximum(resolution(t0), resolution(t1))
         ts = jnp.where(is_near, with_tangent(clipped, ts), ts)
@@ -191,9 +195,10 @@ def _data(layout: FlatLayout, y: PyTree, times: dict, rtol: PyTree, atol: PyTree
 
 
 def _capacity(problem: Problem, data: Data) -> int:
-    """Run a concrete solve once to count its steps, and return the size of a buffer that has room for them.
+    """Run the solve once to count its steps, and return the size of a buffer that has room for them.
 
-    The size has a margin, and is a power of two so that similar solves share their compiled code.
+    The data must be concrete, which means not traced. The size has a margin, and is a power of two so that similar
+    solves share their compiled code.
     """
     accepted = derivatives.run(problem, 0, data)[1].report.accepted if inputs.is_concrete(data) else None
     if accepted is None or jax_compat.is_traced(accepted):
@@ -217,7 +222,8 @@ def _solution(
     else:
         ys = y1[None][:0] if outputs.ys is None else outputs.ys  # The loop saves nothing for an empty `ts`.
     if outputs.step_ts is not None and outputs.step_ys is not None:
-        # The start does not pass through the loop, so its gradient is stopped here if the solve failed.
+        # A failed solve must add nothing to gradients. The loop ensures that for its own outputs, but the initial time
+        # and state are copied here from the inputs, so their gradient is stopped here.
         t0, y0 = select(ok, (data.t0, data.y0), lax.stop_gradient((data.t0, data.y0)))
         step_ts, step_ys = jnp.concatenate([t0[None], outputs.step_ts]), jnp.concatenate([y0[None], outputs.step_ys])
         ts, ys = (data.direction * step_ts, step_ys) if steps else (ts, ys)

@@ -1,12 +1,13 @@
-"""Reverse mode by the continuous adjoint method (Chen et al., 2018).
+"""Gradients of an ODE solve by the continuous adjoint method (Chen et al., 2018), for `BacksolveAdjoint`.
 
-The adjoint a is the cotangent of the state. It obeys a' = -a df/dy, and the gradient with respect to the parameters p
-is the integral of a df/dp over time. The state, the adjoint and that gradient are solved backwards together as one
-system, so the forward pass stores no checkpoints. The backward solve stops at each *break*, which is a save time, an
-entry of `jump_ts` or `t0`. A state that decays forwards is unstable backwards, so it is checked against the forward
-solution at each save time and at `t0`.
+The ODE is y' = f(t, y, p), with the *state* y, the *field* f and the parameters p. The *adjoint* a is the cotangent of
+the state. It obeys a' = -a df/dy, and the gradient with respect to p is the integral of a df/dp over time. The state,
+the adjoint and that gradient are solved backwards together as one system, so the forward pass stores no checkpoints.
+The backward solve stops at each *break*, which is a time at which the state was saved, an entry of `jump_ts` (the times
+at which the user says that f is discontinuous), or `t0`. A state that decays forwards is unstable backwards, so the
+recomputed state is checked against the forward solution at each save time and at `t0`.
 
-A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output.
+A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output of the solve.
 """
 
 import dataclasses
@@ -31,19 +32,20 @@ class _Carry(NamedTuple):
     t: Array
     z: Array  # the state, its adjoint and the gradient so far, in one vector
     saved: Array  # the number of save times that the backward pass has yet to reach
-    ts_bar: Array  # Entry n + 1 is for save time n. Entry 0 takes the writes that are to be discarded.
-    jumps_bar: Array | None  # for the times in `jump_ts`
+    ts_bar: Array  # Entry n + 1 is the cotangent of save time n. Entry 0 takes writes that are to be discarded.
+    jumps_bar: Array | None  # the cotangents of the times in `jump_ts`
     report: Report
     running: Array
 
 
 class _Backward:
-    """The backward system of one solve. Its `ts` are `t0` followed by the save times."""
+    """The backward system of one solve. The attribute `ts` holds `t0` followed by the save times."""
 
     def __init__(self, problem: Problem, data: Data, perturbed: Data, outputs: Outputs, seeds: Outputs) -> None:
         self.problem, self.data, self.outputs, self.seeds = problem, data, outputs, seeds
         self.system, self.size = system_of(problem, data), len(data.y0)
-        # The parameters p are the field's constants that are differentiated. These are their indices.
+        # The field's *constants* are the arrays that it uses besides t and y. The parameters p are those constants that
+        # are differentiated, and `positions` holds their indices.
         self.positions = [n for n, want in enumerate(perturbed.constants) if want]
         self.layout = FlatLayout.of([data.constants[n] for n in self.positions], "constants")
         self.num_parameters = sum(self.layout.sizes)
@@ -61,7 +63,7 @@ class _Backward:
         return jnp.concatenate([-slope, y_bar, self.layout.pack(constants_bar).astype(z.dtype)])
 
     def _tolerance(self, given: Array) -> Array:
-        """Return the tolerances for the state, the adjoint and the gradient, given those for the state.
+        """Return the tolerances for the state, the adjoint and the gradient, from those `given` for the state.
 
         The error is one root mean square over all three parts, in which a long part would drown out a short one. So
         each part's tolerance is scaled by the square root of its fraction of the whole length.
@@ -71,9 +73,10 @@ class _Backward:
         return jnp.concatenate([jnp.broadcast_to(x * (size / total) ** 0.5, (size,)) for x, size in parts])
 
     def _probing(self) -> Probing | None:
-        """Describe the backward solve's probes.
+        """Describe the backward solve's probes, which are tangents that control the error of derivatives (`probes.py`).
 
-        It needs one fewer than the forward solve, since its state already holds a first derivative.
+        A solve carries one probe for each order of derivative. The backward solve needs one fewer than the forward
+        solve, since the adjoint in its system is already a first derivative.
         """
         probing = self.problem.probing
         if probing is None or probing.order == 1:
@@ -120,8 +123,8 @@ class _Backward:
             change = self.system.field_from(stop - resolution(stop))(stop, y) - self.system.field_from(stop)(stop, y)
             here = (data.jumps == stop) & (stop < carry.t) & (stop > data.t0)
             jumps_bar = jnp.where(here, (jnp.sum(adjoint * change) / jnp.sum(here)).astype(stop.dtype), jumps_bar)
-        # The forward state is known at a save time and at `t0`. Check against it, restart from it, and add its seed to
-        # the adjoint.
+        # The forward state is known at a save time and at `t0`. There the recomputed state is checked against the
+        # forward state and then replaced by it, and the saved state's seed is added to the adjoint.
         known, number = stop == save_time, jnp.maximum(carry.saved - 1, 0)
         expected, seed = data.y0, jnp.zeros_like(y)
         if self.outputs.ys is not None and self.seeds.ys is not None:
@@ -139,12 +142,12 @@ class _Backward:
 def backward(problem: Problem, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> tuple[Data, Report]:
     """Return the cotangents of `data` given `seeds` for the outputs, and the report of the backward solve.
 
-    `perturbed` says whether each leaf of `data` is differentiated, and `solved` starts with the forward pass's outputs
-    and termination. If the backward solve fails, the cotangents are NaN.
+    `perturbed` says whether each leaf of `data` is differentiated, and `solved` starts with the forward pass's
+    `Outputs` and `Termination` (`status.py`). If the backward solve fails, the cotangents are NaN.
     """
     outputs, termination, _ = solved
-    # The seeds are scaled to a largest entry of 1, so that `atol` means the same for the adjoint whatever their size. A
-    # NaN seed makes the scale NaN, and with it the gradient.
+    # The seeds are scaled to a largest entry of 1, so that `atol` means the same for the adjoint whatever the size of
+    # the seeds. A NaN seed makes the scale NaN, and with it the gradient.
     parts = [jnp.max(jnp.abs(x)) for x in (seeds.y, seeds.ys) if x is not None]
     scale = problem.group.max(jnp.max(jnp.stack(parts)))
     needed, scale = (scale > 0) & jnp.isfinite(scale), jnp.where(scale == 0, 1, scale)

@@ -1,15 +1,19 @@
-"""Reverse mode through a loop of unknown length in fixed memory, by checkpointing.
+"""Gradients of an ODE solve with an unknown number of steps, in fixed memory, by checkpointing.
 
-This is the discrete adjoint: it gives the exact gradient of the steps that were taken. The forward pass stores a
-*checkpoint* at the start of every `stride`-th step, and doubles the stride when the store is full. The backward pass
-treats the store as a stack. If the step on top is the latest that has not been reversed yet, it is reversed: the
-cotangents are pulled back through it. Otherwise the solve is *rerun* from that step, and pushes new checkpoints at the
-spacing of Griewank's binomial scheme. The latest step is recognised by its time and not by its number. So a rerun that
-rounds differently, and takes slightly different steps, still joins up with the part that has been reversed. If the
-number of steps has a bound that is known at compile time, and the store has room for that many, no rerun is compiled.
+The method is the discrete adjoint, which gives the exact gradient of the steps that were taken. The backward pass
+*reverses* each step, from the last to the first: it computes the step again and pulls the cotangents back through it. A
+*checkpoint* holds all that is needed to compute a step again. The forward pass puts one in a *store* of fixed size at
+the start of every `stride`-th step, and doubles `stride` when the store is full.
 
-A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output. A *member* is one of the solves
-of a `vmap`.
+The backward pass treats the store as a stack. If the checkpoint on top is that of the next step to reverse, the step is
+reversed and the checkpoint is popped. Otherwise the solve is *rerun* from the top checkpoint up to that step, and
+pushes new checkpoints at the spacing of Griewank's binomial scheme. The next step to reverse is recognised by its end
+time and not by its number. So a rerun that rounds differently, and takes slightly different steps, still joins up with
+the part that has been reversed. If the number of steps has a bound that is known at compile time, and the store has
+room for that many, no code for reruns is compiled.
+
+A name that ends in `_bar` is a cotangent, and a *seed* is the cotangent of an output of the solve. A *member* is one of
+the solves of a `vmap`.
 """
 
 import functools
@@ -45,12 +49,13 @@ class Checkpoint(NamedTuple):
 class Store(NamedTuple):
     """The checkpoints of the forward pass.
 
-    A *slot* is a row of the buffers. Step n goes in slot n % m, where m is odd. The stride is a power of two and so
-    coprime to m, which puts m successive multiples of it in different slots. After the stride doubles, new checkpoints
-    overwrite just those that are no longer needed, so none has to move.
+    A *slot* is a row of the buffers. The forward pass uses an odd number m of slots, and the checkpoint of step n goes
+    in slot n % m. The stride is a power of two and so coprime to m. Any m successive multiples of the stride therefore
+    fall in different slots. After the stride doubles, new checkpoints overwrite just those that are no longer needed,
+    so none has to move.
     """
 
-    slots: Checkpoint  # A member that has nothing to store writes to the last slot, which is spare.
+    slots: Checkpoint  # The last slot is spare. An attempted step that needs no checkpoint writes to it.
     stride: Array
 
 
@@ -62,8 +67,8 @@ def _forward_slots(problem: Problem, slots: Checkpoint) -> int:
 def may_rerun(problem: Problem, data: Data, store: Store | None, num_steps: int) -> bool:
     """Return whether the forward pass may take more steps than `store` has slots for.
 
-    `num_steps` is the number of constant steps, or 0 if that is unknown. Rounding may add a step, and so may each time
-    in `jump_ts`.
+    `num_steps` is the number of constant steps, or 0 if that is unknown. Rounding may add a step to that number. So may
+    each entry of `jump_ts`, the times at which the user says that the field is discontinuous.
     """
     planned = num_steps and num_steps + 1 + (0 if data.jumps is None else len(data.jumps))
     bounds = filter(None, (planned, problem.max_steps, problem.capacity))
@@ -75,12 +80,12 @@ def _put(slots: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def observer(problem: Problem) -> Observer:
-    """Return the observer that fills the store during the forward pass."""
+    """Return the `Observer` (`driver.py`) that fills the store during the forward pass."""
 
     def stored(point: Point) -> Point:
-        # A checkpoint holds a probe (`probes.py`) unless the steps are constant, because a rerun's steps depend on it.
-        # Only the first probe is stored, because the store's type must not change when a gradient that has been traced
-        # is differentiated again.
+        # A *probe* is a tangent of the state whose error is controlled too (`probes.py`). Adaptive step sizes depend on
+        # it, so a rerun needs it from the checkpoint. Constant steps do not need it. Only the first probe is stored,
+        # because the store's type must not change when a gradient that has been traced is differentiated again.
         return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
 
     def start(point: Point) -> Store:
@@ -88,7 +93,8 @@ def observer(problem: Problem) -> Observer:
         point = stored(point)
         bytes_each = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
         total = problem.adjoint.checkpoints or min(max(BUDGET_BYTES // bytes_each, _MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
-        # Recorded outputs are indexed by step, so with those every step has a slot and none is rerun.
+        # If the solve records its steps as outputs (`capacity` is not 0), the seeds of those outputs are indexed by the
+        # step's number. Every step then has a slot, and none is rerun.
         slots = (problem.capacity | 1) + 2 if problem.capacity else total + 1
         empty = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), Checkpoint(point, point.t))
         return Store(empty, jnp.int32(1))
@@ -107,7 +113,8 @@ def _spacing(steps: Array, free: Array) -> Array:
     """Return how many steps to take before the next checkpoint, with `steps` to reverse and `free` slots."""
     steps, free = steps.astype(jnp.float32), free.astype(jnp.float32)
     counts = np.arange(1, 12, dtype=np.float32)
-    # If each step may be run p times, (free + p choose p) steps can be reversed. Find the least p that suffices.
+    # If each step may be run p times, (free + p choose p) steps can be reversed. `passes` is the least p for which that
+    # number reaches `steps`.
     log_reach = jnp.sum(np.tri(11, dtype=np.float32) * jnp.log1p(free / counts)[None], 1)
     passes = 1 + jnp.sum(log_reach < jnp.log(steps) - 1e-4, dtype=jnp.float32)
     return jnp.where(free > 0, jnp.ceil(steps * passes / (free + passes)), 2**30).astype(jnp.int32)
@@ -132,17 +139,18 @@ class _Adjoint(NamedTuple):
 
     t: Array
     y: Array
-    memory: PyTree  # for what the solver carries from step to step
-    inputs: Data  # for the differentiated inputs, summed over the steps that have been reversed
-    ts: Array | None  # for the save times, with a spare last entry
+    memory: PyTree  # the cotangent of what the solver carries from step to step
+    inputs: Data  # the cotangents of the differentiated inputs, summed over the steps that have been reversed
+    ts: Array | None  # the cotangents of the save times, with a spare last entry
     saved: Array  # the number of save times that have not been reversed yet
 
 
 class _Backward:
     """The backward pass of one solve.
 
-    `system_for` makes the system from the differentiated `inputs`. `any_time` says whether `t0`, `t1` or `jump_ts` is
-    differentiated, and `reruns` is the answer of `may_rerun`. The attribute `size` is the total number of slots.
+    `system_for` makes the ODE's `System` (`problem.py`) from the differentiated `inputs`. `any_time` says whether `t0`,
+    `t1` or `jump_ts` is differentiated, and `reruns` is the answer of `may_rerun`. The attribute `size` is the total
+    number of slots.
     """
 
     def __init__(
@@ -152,7 +160,7 @@ class _Backward:
         self.system, self.reruns, points = with_perturbation(system_for(inputs)), reruns, store.slots.point
         self.forward_slots, self.size = _forward_slots(self.system.problem, store.slots), len(store.slots.end)
         probing = self.system.problem.probing
-        if points.probes and probing and probing.order > 1:  # Probes of higher order restart from 0.
+        if points.probes and probing and probing.order > 1:  # Probes after the first were not stored, and restart at 0.
             probes = lax.map(lambda point: complete_probes(self.system, point.t, point.y, point.probes), points)
             points = points._replace(probes=probes)
         self.store = store._replace(slots=store.slots._replace(point=points))
@@ -183,7 +191,7 @@ class _Backward:
             stack, point, due, running = carry  # `due` is the number of the next step to get a checkpoint.
             running, attempt = member_is_active(running), attempt_step(self.system, point)
             last = attempt.accepted & self._is_last(stack, point.t, attempt.end)
-            first = point.taken == top.point.taken  # This step overwrites its own checkpoint.
+            first = point.taken == top.point.taken  # A rerun's first step overwrites the top checkpoint.
             pushes = running & attempt.accepted & (last | first | (point.taken >= due))
             position = stack.top + (pushes & ~first).astype(jnp.int32)
             slot = jnp.where(pushes, self._slot(position), self.size - 1)
@@ -242,7 +250,8 @@ class _Backward:
         (end, _, _, rows), pullback = jax.vjp(step_from, self.inputs, point.t, point.y, point.memory)
         step_bar, ts_bar, saved = self._reverse_saves(adjoint, is_due, (rows, point.y, point.t, end))
         rows_bar, y_bar, t_bar, end_bar = step_bar
-        # If steps are recorded, this step's end, state and interpolant have seeds of their own.
+        # If steps are recorded, this step's end time, end state and interpolant are outputs, and so have seeds of their
+        # own.
         recorded = (self.seeds.step_ts, self.seeds.step_ys, self.seeds.step_rows)
         pairs = zip((adjoint.t + end_bar, adjoint.y, rows_bar), recorded, strict=True)
         end_bar, y1_bar, rows_bar = (x if seeds is None else x + row(seeds, point.taken) for x, seeds in pairs)
@@ -255,8 +264,9 @@ class _Backward:
 def backward(problem: Problem, reruns: bool, data: Data, perturbed: Data, solved: tuple, seeds: Outputs) -> tuple:
     """Return the cotangents of the leaves of `data` that are true in `perturbed`, given `seeds` for the outputs.
 
-    `solved` holds the forward pass's outputs, termination and store, and `reruns` is the answer of `may_rerun`. The
-    second result says whether a rerun got stuck, or is None without reruns. The cotangents are NaN if one did.
+    `solved` holds the forward pass's `Outputs`, `Termination` and `Store`, and `reruns` is the answer of `may_rerun`.
+    The second result says whether a rerun has failed because it could take no further step, in which case the
+    cotangents are NaN. That result is None if `reruns` is false.
     """
     (outputs, termination, store), any_time = solved, Inputs.of(perturbed).any_time
     # `y0` and `t0` reach a step only through its starting state and time, and `_reverse_saves` handles the save times.

@@ -1,14 +1,16 @@
-"""A known number of explicit Runge-Kutta steps as a `lax.scan`, and the gradient of a batch of solves from it.
+"""A known number of explicit Runge-Kutta steps as a `lax.scan`, which makes the gradient of a batch of solves cheaper.
 
-JAX cannot transpose the general loop of `driver.py`, so its adjoint is written by hand for one solve. Under `vmap`,
-that adjoint keeps a gradient of the parameters for each solve (each *member* of the batch), and sums them at the end.
-A scan, in contrast, is transposed by JAX after it has been batched. The gradient of a parameter that the members share
-is then a few matrix products, and it needs no memory of the size of the batch times the parameters. The scan and the
-general loop both compute their stages with `solvers.explicit.add_stages`.
+JAX cannot transpose the general loop of `driver.py`, so that loop's backward pass, the *general adjoint*, is written by
+hand for one solve (`checkpoints.py`). Under `vmap`, that adjoint keeps a gradient of the parameters for each solve
+(each *member* of the batch), and sums them at the end. A scan, in contrast, is transposed by JAX after it has been
+batched. The gradient of a parameter that the members share is then a few matrix products, and it needs no memory of the
+size of the batch times the parameters. The scan and the general loop both compute their *stages*, the evaluations of
+the ODE's right-hand side (the *field*) within a step, with `solvers.explicit.add_stages`.
 
 There are two callers. `solve` uses the scan only for the backward pass of a batch (`batch_cotangents`), so its values,
-statistics, failures and warnings all come from the general loop. A flow calls `scan_steps` for both passes, because the
-general loop's diagnosis of failures and its check of stability would slow its training and compilation.
+statistics, failures and warnings all come from the general loop. A normalizing flow (`flows/dynamics.py`) calls
+`scan_steps` for both passes, because the general loop's diagnosis of failures and check of stability would make the
+flow slower to train and to compile.
 """
 
 import itertools
@@ -31,13 +33,13 @@ from densor.ode.solvers.explicit import RungeKutta, add_stages
 from densor.ode.status import Outputs
 from densor.ode.stepping import SLIVER, grid_time
 
-# A longer solve is never a scan, because the scan keeps the state at every stage for its backward pass. The limit was
-# chosen by hand.
+# A solve with more steps than this is never a scan, because the scan keeps the state at every stage for its backward
+# pass. The limit was chosen by hand.
 _MAX_STEPS = 256
 # The scan is used only if the members share at least `_MIN_SHARED` parameters, and if the general adjoint would hold at
-# least `_MIN_SAVING` more numbers for its copies of their gradient. Both limits were measured on a CPU, with a network
-# of one hidden layer. The scan was the slower with 64 parameters, or with a saving of 1,500 numbers. With 512 or more
-# parameters, the two took equal time at a saving of about 16,000.
+# least `_MIN_SAVING` more numbers than the scan to keep a copy of those parameters' gradient for each member. Both
+# limits were measured on a CPU, with a network of one hidden layer. The scan was the slower with 64 parameters, or with
+# a saving of 1,500 numbers. With 512 or more parameters, the two took equal time at a saving of about 16,000.
 _MIN_SHARED, _MIN_SAVING = 512, 1 << 15
 
 
@@ -52,14 +54,15 @@ def can_scan(solver: object, adjoint: object, num_steps: int) -> bool:
 
 
 def count_stages(solver: RungeKutta) -> int:
-    """Return the evaluations in a step of the scan, which leaves out stages that only an error estimate would use."""
+    """Count the stages in a step of the scan, which leaves out those that only an error estimate would use."""
     return len(np.trim_zeros(np.array(solver.tableau.b), "b"))
 
 
 def scan_steps(field: Field, y0: Array, grid: Array, solver: RungeKutta) -> tuple[Array, tuple[Array, list[Array]]]:
-    """Step from each time of `grid` to the next. Return the last state, and the start and the stages of every step.
+    """Step from each time of `grid` to the next. Return the last state, and each step's first state and stages.
 
-    A step evaluates its own first stage, so the field appears only in the loop over the stages and is compiled once.
+    A step evaluates its own first stage, and does not take it from the step before. So the field appears only in the
+    loop over the stages and is compiled once.
     """
     rows, field = [(), *solver.tableau.a[: count_stages(solver) - 1]], jax.checkpoint(field, prevent_cse=False)
 
@@ -68,15 +71,16 @@ def scan_steps(field: Field, y0: Array, grid: Array, solver: RungeKutta) -> tupl
         add_stages(field, ends[0], y, h, stages, rows, loop=True)
         return y + h.astype(y.dtype) * combine(solver.tableau.b, stages), (y, stages)
 
-    # Only the type of this evaluation of the field is used, so it is compiled away.
+    # Only the type of `field(grid[0], y0)` is used, so XLA removes that evaluation.
     return lax.scan(step, vary_like(y0, field(grid[0], y0)), (grid[:-1], grid[1:]))
 
 
 def suits_batch(problem: Problem, data: Data, num_steps: int, batch_size: int, num_shared: int) -> bool:
     """Return whether the scan should differentiate a batch whose members share `num_shared` differentiated numbers.
 
-    Events, `jump_ts`, recorded steps, collectives and side effects need the general adjoint. That adjoint is also kept
-    if the scan would exceed its memory budget, or if the members' gradients cost less than the scan's own bookkeeping.
+    Events, discontinuities in `jump_ts`, recorded steps, collectives and side effects need the general adjoint. That
+    adjoint is also used if one member's stages would take over `BUDGET_BYTES` in the scan, or if the members share too
+    few numbers for the scan to be faster.
     """
     solver = cast(RungeKutta, problem.solver)
     extras = problem.event, data.jumps is not None, problem.capacity, problem.group.axes, problem.field.jaxpr.effects
@@ -111,7 +115,8 @@ def batch_cotangents(
 ) -> list[Array]:
     """Return the cotangents of the `perturbed` leaves of a batch's `data`, summed over the members for a shared leaf.
 
-    `axes` is 0 for a leaf that is batched and None for one that is shared. `ok` marks the members that succeeded.
+    `axes` is 0 for a leaf that is batched and None for one that is shared. `ok` marks the members that succeeded, and
+    `seeds` holds the cotangents of the outputs.
     """
     where_ok = jax.vmap(jnp.where, (0, 0, None))
     leaves, structure = jax.tree.flatten(data)

@@ -1,23 +1,25 @@
-"""Warnings for two errors in the derivative of a solve that the control of its steps cannot prevent.
+"""Warnings for two errors in the derivative of an ODE solve that the control of its step sizes cannot prevent.
 
-Each error has an `Observer` (`driver.py`), which gathers evidence during the forward pass, and a function that warns of
-that evidence.
+In y' = f(t, y), y is the *state* and f is the *field*. Each error has an `Observer` (`driver.py`), which gathers
+evidence during the forward pass, and a function that warns of that evidence.
 
 **Unstable constant steps.** A state at rest stays at rest in steps of any size. So the solution can be right while a
-perturbation of it, and with that the derivative, grows in every step. The solve therefore carries a probe
+perturbation of it, and with that the derivative, grows in every step. The solve therefore carries a *probe*
 (`probes.py`), which here is the derivative of the state along a random perturbation of `y0`. The trapezoidal rule,
-applied to the probe's slopes at both ends of a step, predicts the probe's change. If the prediction misses by more than
-the probe's own size, the step does not resolve the mode that dominates the probe, and growth in that step comes from
-the method. A first-order method also amplifies oscillations that it does resolve. For such a method the miss is the
-local error, and the part of it along the probe is the spurious growth.
+applied to the probe's slopes at both ends of a step, predicts the probe's change. The *miss* is the actual change minus
+that prediction. If the miss is larger than the probe itself, the step is too long to resolve the probe's dominant mode.
+Any growth in that step is then *spurious*: it comes from the method and not from the equation. A first-order method
+also amplifies oscillations that it does resolve. For such a method the miss is the step's local error, and the
+component of the miss along the probe counts as spurious growth.
 
-**Jumps of the field.** If the time at which the solution crosses a jump depends on the differentiated inputs, the true
-derivative has a term for the shift of that time (the saltation matrix of hybrid systems). The derivative of the steps
-leaves that term out, however short they are. A jump is sought where one of the field's *decisions* changes. A decision
-is a discrete value, such as a comparison, a sign or an index, and the decisions are read from the field's jaxpr. When a
-decision differs between the ends of a step, bisection brackets a place where it changes on the straight line between
-them. The field jumps there if it changes far more across the bracket than beside it, which tells `where(y > 0, 1, 0)`
-from the continuous `where(y > 0, y, 0)`. If the field makes no decision, the solve does no extra work.
+**Jumps of the field.** If the time at which the solution crosses a *jump* (a discontinuity of the field) depends on the
+differentiated inputs, the true derivative has a term for the shift of that time (the saltation matrix of hybrid
+systems). The derivative of the steps leaves that term out, however short they are. A jump is sought where one of the
+field's *decisions* changes. A decision is a discrete value, such as a comparison, a sign or an index, and the decisions
+are read from the field's jaxpr. When a decision differs between the ends of a step, bisection brackets a place where
+the decision changes, on the straight line between those ends. The field jumps there if its value changes far more
+across the bracket than just outside the bracket. That test tells `where(y > 0, 1, 0)` from the continuous
+`where(y > 0, y, 0)`. If the field makes no decision, the solve does no extra work.
 """
 
 import functools
@@ -42,7 +44,7 @@ from densor.ode.lockstep import Tree, compute_if
 from densor.ode.problem import Inputs, System
 from densor.ode.stepping import Attempt, Point
 
-_HARMFUL_GROWTH = math.log(2)  # A derivative that may have doubled is worth a warning.
+_HARMFUL_GROWTH = math.log(2)  # The solve warns once spurious growth may have doubled the derivative.
 
 
 class Growth(NamedTuple):
@@ -98,7 +100,8 @@ def warn_if_unstable(growth: Growth | None, ok: Array, system: System, results: 
 _STEP_FUNCTIONS = ("ceil", "floor", "round", "sign")
 # After this many bisections, a continuous field changes across the bracket by 1/16,000 of its change over the step.
 _HALVINGS = 14
-# An entry of `jump_ts` may differ from the time that the field computes by this many times the resolution of time.
+# The user lists known times of jumps in `jump_ts`. An entry may differ from the time at which the field really jumps by
+# this many times the rounding of a time (`problem.resolution`).
 _LISTED_WITHIN = 4
 
 Decisions = Callable[[Sequence[Array]], list[Array]]
@@ -110,9 +113,10 @@ def _has_kind(kind: type, atom: Var | Literal) -> bool:
 
 
 def _decisions_of_equation(eqn: JaxprEqn, varies: list[bool]) -> tuple[Sequence, Decisions | None]:
-    """Return some variables of a jaxpr equation, and a function from their values to its decisions, or None.
+    """Return the variables that a jaxpr equation's decisions come from, and a function that computes the decisions.
 
-    `varies` says which of the equation's operands vary, in the sense of `_decisions`.
+    The function takes the values of those variables. It is None if the equation makes no decision. `varies` says which
+    of the equation's operands depend on the inputs that are marked in the call of `_decisions`.
     """
     name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
     varying_reals = [x for x in itertools.compress(eqn.invars, varies) if _has_kind(np.inexact, x)]
@@ -186,7 +190,7 @@ class Jump(NamedTuple):
     """The first jump of the field that the solution has crossed."""
 
     crossed: Array  # If this is false, there is none yet, and the other fields mean nothing.
-    t: Array  # in the user's time
+    t: Array  # the time as the user gives it, which falls if `t1` is before `t0`
     component: Array  # the index, in the flat state, of the first component whose derivative jumps
 
 
@@ -245,8 +249,9 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
     jaxpr, layout, data = system.problem.field.jaxpr, system.problem.layout, system.data
     leaves = len(layout.shapes)
     input_decisions = _decisions(jaxpr, [*perturbed.constants, False, *[True] * leaves])
-    # In a derivative, the steps' times shift with `t0` and with `jump_ts`. A jump at a fixed time then wrongly shifts
-    # with the step that contains it, so decisions on time count too.
+    # If `t0` or `jump_ts` is differentiated, the derivative moves the times of the steps along with it. A jump at a
+    # fixed time then wrongly moves with the step that contains it. So in that case, decisions that depend only on the
+    # time count too.
     steps_move = perturbed.t0 or bool(perturbed.jumps)
     time_decisions = _decisions(jaxpr, [*[False] * len(perturbed.constants), steps_move, *[False] * leaves])
     if input_decisions is None and time_decisions is None:
@@ -257,9 +262,10 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
 
     def observe(jump: Jump, point: Point, attempt: Attempt, committed: Array) -> Jump:
         t, y, end, last = lax.stop_gradient((point.t, point.y, attempt.end, attempt.step.y))
-        # A jump at a time in `jump_ts` is differentiated correctly, so the time is clipped to hide it from the search.
-        # The exception is a jump that moves with the inputs while `jump_ts` is not differentiated. So without a
-        # derivative for `jump_ts`, the decisions on the inputs get the unclipped time.
+        # A jump at a time in `jump_ts` is differentiated correctly. To hide such a jump from the search, the time is
+        # clipped to stay between the entries of `jump_ts` around the step. The exception is a jump that moves with the
+        # inputs while `jump_ts` is not differentiated, because its derivative is wrong. So if `jump_ts` is not
+        # differentiated, the decisions that depend on the inputs get the unclipped time.
         inside = system.clamp_from(t, _LISTED_WITHIN)
         for_inputs = inside if perturbed.jumps else lambda s: s
 
@@ -281,7 +287,8 @@ def jump_observer(system: System, perturbed: Inputs) -> Observer | None:
         def locate() -> Jump:
             low, high = _bracket(system, place, ends())
             jumps = _jumps_between(system, field, low, high)
-            # A solve may well start or end on a jump, as it does when it is restarted after an event.
+            # A jump at `t0` or `t1` is not reported, because a solve may well start or end on one, as it does when it
+            # is restarted after an event.
             at_an_end = ((low.fraction == 0) & (t == data.t0)) | ((high.fraction == 1) & (end == data.t1))
             located = Jump(jnp.any(jumps) & ~at_an_end, data.direction * high.t, lax.argmax(jumps, 0, jnp.int32))
             return system.group.from_lowest_score(~located.crossed, located)

@@ -1,17 +1,19 @@
-"""The solve as a differentiable JAX function.
+"""The loop of an ODE solve (`driver.py`) as a differentiable JAX function.
 
-`run` has a `custom_jvp` rule. The rule first makes a forward pass, which controls the error of the derivative
-(`probes.py`) and stores what the adjoint will need. The tangent of the outputs is then one call of the primitive in
-`primitive.py`, which is linear in the tangents of the inputs. In forward mode, that call runs the jvp of the loop. In
-reverse mode, JAX transposes it to an adjoint from `checkpoints.py` or `backsolve.py`, or for some batches from
-`constant_steps.py`.
+`run` has a `custom_jvp` rule. The rule first makes a forward pass, which controls the error of the derivative and
+stores what the *adjoint*, the backward pass of reverse mode, will need. The tangent of the outputs is then one call of
+the primitive in `primitive.py`, which is linear in the tangents of the inputs. In forward mode, that call runs the jvp
+of the loop. In reverse mode, JAX transposes the call to an adjoint from `checkpoints.py` or `backsolve.py`, or for some
+batches from `constant_steps.py`.
 
-The forward pass, the tangent pass and the reruns between checkpoints all carry the same probe, so they take the same
-steps. When one of those calls is differentiated again, the primitive replaces it by a call with one more probe, for the
-next order of derivative.
+The error of the derivative is controlled by a *probe*, which is a tangent of the state that the steps carry along
+(`probes.py`). The forward pass, the jvp of the loop and the steps that an adjoint repeats from a checkpoint all carry
+the same probe, so they take the same steps. When one of those computations is differentiated again, the primitive
+replaces it by one with one more probe, for the next order of derivative.
 
 An input is *perturbed* if the solve is differentiated with respect to it. A *seed* is the cotangent of an output.
-`solved` holds the results of the forward pass: its outputs, its termination and its store of checkpoints.
+`solved` holds the results of the forward pass: its `Outputs` and `Termination` (`status.py`), and its `Store` of
+checkpoints.
 """
 
 import dataclasses
@@ -81,7 +83,7 @@ def _call(function: Callable[..., PyTree], problem: Problem, statics: tuple, *tr
 def _with_probe(problem: Problem, perturbed: Inputs) -> Problem:
     """Return the problem with the probes for one more derivative, with respect to the `perturbed` inputs."""
     before = problem.probing
-    if problem.has_constant_steps:  # The probe then only tests the stability of an explicit method.
+    if problem.has_constant_steps:  # The probe then only tests an explicit method's stability.
         only_y0 = Probing(1, jax.tree.map(lambda _: False, perturbed)._replace(y0=True))
         return problem if problem.solver.is_implicit else dataclasses.replace(problem, probing=only_y0)
     if before is None:
@@ -114,7 +116,7 @@ def _nested(problem: Problem) -> Problem:
 
 
 def _without_stability_probe(problem: Problem) -> Problem:
-    """Drop the probe of a solve with constant steps. It only tests stability, which the forward pass has done."""
+    """Drop the probe of a solve with constant steps. The probe only tests stability, as the forward pass has done."""
     return dataclasses.replace(problem, probing=None) if problem.has_constant_steps else problem
 
 
@@ -123,7 +125,10 @@ def _primal(problem: Problem, data: Data) -> tuple[Outputs, Termination]:
 
 
 def _forward(problem: Problem, perturbed: Inputs, data: Data) -> tuple[Outputs, Termination, list[PyTree]]:
-    """Run a derivative's forward pass. Also return the adjoint's checkpoints and the evidence for the two warnings."""
+    """Run the forward pass of a derivative, and return its outputs, its termination and a list of three more results.
+
+    Those are the adjoint's checkpoints, and the evidence for each of the two warnings in `derivative_warnings.py`.
+    """
     system = system_of(problem, data)
     store = None if isinstance(problem.adjoint, BacksolveAdjoint) else checkpoints.observer(problem)
     return integrate(system, store, stability_observer(system), jump_observer(system, perturbed))
@@ -158,11 +163,11 @@ def _cotangents(problem: Problem, perturbed: tuple, reruns: bool, data: Data, so
 
 @dataclasses.dataclass(frozen=True)
 class _BackwardPass:
-    """The transpose of `_tangents`. Its arguments are the leaves of the data, of the forward pass and of the seeds."""
+    """The transpose of `_tangents`. Its arguments are the leaves of the data, of `solved` and of the seeds."""
 
     problem: Problem
     perturbed: tuple[bool, ...]
-    structure: PyTreeDef  # of the data and the forward pass
+    structure: PyTreeDef  # the tree structure of `(data, solved)`
     num_steps: int  # as in `run`
 
     def _unflatten(self, leaves: Sequence[Array]) -> tuple[Data, tuple, Outputs]:
@@ -182,8 +187,8 @@ class _BackwardPass:
     def for_batch(self, fixed: list[Array], axes: list[int | None], size: int) -> primitive.Function | None:
         """Return the backward pass of a whole batch as one scan, or None if each solve is to run its own adjoint.
 
-        `fixed` holds the leaves of the data and of the forward pass. `axes` holds their batch axes, followed by those
-        of the tangents.
+        `fixed` holds the leaves of the data and of `solved`. `axes` holds their batch axes, followed by those of the
+        tangents, and `size` is the number of solves in the batch.
         """
         axes, tangent_axes = axes[: len(fixed)], axes[len(fixed) :]
         data_axes = tuple(None if axis is None else 0 for axis in axes[: len(self.perturbed)])
@@ -202,7 +207,7 @@ class _BackwardPass:
             problem, statics = _without_stability_probe(self.problem), (self.num_steps, self.perturbed, data_axes)
             result = _call(constant_steps.batch_cotangents, problem, statics, data, termination.report.ok, seeds)
             # A batched input may have an unbatched tangent, as `y0 + offset` does if only `y0` is batched and only
-            # `offset` is differentiated. Its cotangent is then summed over the batch.
+            # `offset` is differentiated. The input's cotangent is then summed over the batch.
             pairs = zip(result, inputs, strict=True)
             return [x.sum(0) if axis is None and axes[n] is not None else x for x, (n, axis) in pairs]
 

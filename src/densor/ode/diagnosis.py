@@ -1,15 +1,16 @@
-"""Detecting that a solve has stalled, and finding the cause.
+"""Detecting that an ODE solve has stalled, and finding the cause.
 
 `check_window` runs after each *window* of `WINDOW` attempted steps. It ends a solve that is *stuck*, which means that
 no further step is possible, or that has *stalled*. A stall needs three things. First, a huge number of steps must
-remain, even if the steps keep growing as they have so far. Second, `diagnose` must find a cause. Third, both must have
-held for many attempts: the more steps remain, the fewer attempts are required. Without a cause, only a far larger
-number of remaining steps ends the solve.
+remain, even if the steps keep growing as they have so far. Second, `diagnose` must find a cause. Third, the first two
+must have held for many attempts: the more steps remain, the fewer attempts are required. If no cause is found, the
+solve is ended only when a far larger number of steps remains.
 
-`diagnose` evaluates the field around the current state, and looks for a blow-up, NaNs, a *kink* (a surface where the
-field jumps or has infinite slope) that traps the solution, a jump in time, a singularity or stiffness. Its tests are
-heuristics. Their thresholds, like those of the stall, were chosen by hand, and trade a late report against stopping a
-healthy solve. tests/ode/test_failures.py has cases of both.
+`diagnose` evaluates the *field* (the ODE's right-hand side) around the current state, and looks for a blow-up, NaNs, a
+*kink* (a surface where the field jumps or has infinite slope) that traps the solution, a jump in time, a singularity or
+stiffness. Its tests are heuristics. Their thresholds, like those of the stall, were chosen by hand, and trade a late
+report against stopping a healthy solve. tests/ode/test_failures.py has solves that must be stopped and solves that must
+not.
 """
 
 import functools
@@ -28,7 +29,7 @@ from densor.ode.stepping import Point
 
 _HALVINGS, _REACH = 14, 4  # A kink is sought by 14 bisections of the path over the next 4 steps.
 _POWER_ITERATIONS = 6
-_HOPELESS_TOLERANCE = 0.01  # A tolerance under this fraction of the state's own rounding cannot be met.
+_HOPELESS_TOLERANCE = 0.01  # A tolerance under this fraction of the state's rounding error cannot be met.
 
 
 class Symptoms(NamedTuple):
@@ -57,7 +58,11 @@ def no_evidence(y: Array) -> Evidence:
 
 
 def first_evidence(findings: list[Finding], y: Array, group: DeviceGroup) -> Evidence:
-    """Return the evidence of the first finding that holds. Among the devices of `group`, the lowest `Cause` wins."""
+    """Return the evidence of the first finding that holds.
+
+    If the state is split among the devices of `group`, they all return the evidence of the device whose `Cause` has the
+    lowest number, not counting `Cause.NONE`.
+    """
 
     def like_y(x: Array | int) -> Array:
         return lax.broadcast_in_dim(lax.convert_element_type(x, y.dtype), y.shape, range(np.ndim(x)))
@@ -98,7 +103,8 @@ class _Neighbourhood:
         times = t + self.h * np.array([-4, 4, 1, 8, 64, 0], t.dtype)
         states = y[None] + self.dt * np.array([0, 0, 1, 8, 64, _REACH], y.dtype)[:, None] * self.slope[None]
         self.before, self.later, *ahead, self.far = lax.map(lambda at: self.field(*at), (times, states))
-        # `ahead` is the nearest of those slopes that is not finite, or the farthest if all are finite.
+        # Of the three values of the field further ahead, `self.ahead` is the nearest one that is not finite, or the
+        # farthest if all are finite.
         self.ahead = functools.reduce(lambda near, far: jnp.where(jnp.all(jnp.isfinite(near)), far, near), ahead)
 
     def size(self, x: Array) -> Array:
@@ -108,8 +114,9 @@ class _Neighbourhood:
     def kink(self) -> Finding:
         """Test for a surface across which the field jumps or has infinite slope, and which traps the solution.
 
-        A stretch of the path ahead is bisected towards the greatest change. A smooth field's change halves with each
-        bisection, so a change that shrinks far more slowly marks such a surface.
+        A straight stretch of the path ahead is bisected, and each time the half over which the field changes more is
+        kept. A smooth field's change halves with each bisection, so a change that shrinks far more slowly marks such a
+        surface.
         """
         reach, far = _REACH * self.dt * self.slope, self.far
 
@@ -135,7 +142,8 @@ class _Neighbourhood:
     def fastest_mode(self) -> list[Finding]:
         """Test whether the field's fastest mode limits the steps while the solution hardly moves.
 
-        Power iteration on finite differences finds the mode and its rate. The findings are a singularity and stiffness.
+        A mode is an eigenvector of the field's Jacobian, and its rate is the magnitude of the eigenvalue. Power
+        iteration on finite differences finds both. The result has one finding for a singularity and one for stiffness.
         """
         nudge = self.scale + 1000 * jnp.finfo(self.y.dtype).eps * jnp.abs(self.y)
 
@@ -148,11 +156,13 @@ class _Neighbourhood:
         guess = np.cos(2.4 * np.arange(len(self.y))).astype(self.y.dtype)
         start = vary_like((guess, guess, jnp.zeros(2, self.y.dtype)), self.y)
         mode, before, rates = lax.fori_loop(0, _POWER_ITERATIONS, power, start)
-        rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])  # Complex eigenvalues make the rates swing, so average two.
+        # Complex eigenvalues make the estimates of the rate oscillate, so this is the geometric mean of the last two.
+        rate = jnp.sqrt(rates[0]) * jnp.sqrt(rates[1])
         quiet = self.group.rms(self.dt * self.slope / (0.01 * jnp.abs(self.y) + 30 * self.scale)) < 1
         limiting = (rate * self.dt > 0.2) & quiet
-        # The iterates keep their sign only if the mode grows, and that is not stiffness. If the state hardly moves all
-        # the same, the steps are throwing it back and forth across a pole of the field.
+        # The vectors of the power iteration keep their sign only if the eigenvalue is positive. The mode then grows,
+        # whereas a stiff mode decays. If the state hardly moves in spite of a growing mode, the steps are throwing the
+        # state back and forth across a pole of the field.
         grows = jnp.max(jnp.abs(mode - before)) < 0.1
         singular = Finding(limiting & grows, Cause.SINGULAR, mode, self.slope)
         return [singular, Finding(limiting, Cause.STIFF, mode, rate)]
@@ -194,8 +204,9 @@ def diagnose(system: System, t: Array, y: Array, symptoms: Symptoms) -> Evidence
 
 WINDOW = 256  # the number of attempts between checks
 _MIN_STREAK = 4 * WINDOW  # A cause must show for at least this many attempts.
-# In a stall, the remaining steps exceed `_HUGE`, and their product with the attempts that showed a cause exceeds
-# `_PATIENCE`. Stiffness gets more patience, since it often passes and its steps are at least accurate.
+# In a stall, the remaining steps exceed `_HUGE`, and the number of remaining steps times the number of attempts that
+# showed a cause exceeds `_PATIENCE`. Stiffness has higher limits, since it is often temporary and the short steps that
+# it forces are at least accurate.
 _HUGE, _PATIENCE = 1e5, 1e9
 _STIFF_HUGE, _STIFF_PATIENCE = 1e7, 1e14
 # A solve is *slow* while over `_HUGE` steps remain. With over `_ENDLESS_STEPS` remaining, it is ended even without a
@@ -221,7 +232,7 @@ class StallMonitor(NamedTuple):
     """What is remembered from one window to the next."""
 
     slow: Array  # the number of attempts in a row during which over `_HUGE` steps remained
-    first_h: Array  # the mean step size when those attempts began
+    first_h: Array  # the mean step size, with a rejected step counted as 0, when those attempts began
     streak: Array  # the number of those attempts that showed a cause, which decays while none shows
     evidence: Evidence
 
@@ -244,9 +255,9 @@ def check_window(
     h = lax.stop_gradient(t - window.t) / jnp.maximum(window.attempts, 1).astype(t.dtype)
     first_h = jnp.where(monitor.slow > 0, monitor.first_h, h)
     growth = (h / first_h - 1).astype(jnp.float32)
-    # The estimate of the remaining steps is capped if the steps are growing, since they may soon be long.
-    # `monitor.slow / growth` is the number of attempts that the step size needs to gain another `first_h`, at its rate
-    # of growth so far.
+    # The number of remaining steps is estimated as the remaining time divided by `h`. If the steps are growing, they
+    # may soon be long, so the estimate is capped at twice `monitor.slow / growth`. That quotient is the number of
+    # attempts that the step size needs to grow by another `first_h`, at its rate of growth so far.
     remaining = jnp.minimum(
         ((t1 - t) / h).astype(jnp.float32), jnp.where(growth > 0, 2 * monitor.slow / growth, jnp.inf)
     )

@@ -1,9 +1,11 @@
-"""The loop of a solve, which takes steps until the end, an event or a failure, and saves output on the way.
+"""The loop of an ODE solve, which takes steps until the end, an event or a failure, and saves output on the way.
 
 There are two nested loops. The inner one makes a *window* of up to 256 attempted steps, and only counts what goes
-wrong. The outer one examines each window for a stall (`diagnosis.py`), which keeps that costly code out of the inner
-loop. Under `vmap` each solve is a *member*, and is *active* until it has ended or filled its window (`lockstep.py`). A
-step is *committed* if its member is active, the step is accepted, and it contains no event.
+wrong. The outer one examines each window for a *stall*, in which the steps stay far too short to reach the end
+(`diagnosis.py`). Two loops keep that costly examination out of the inner one. Under `vmap` each solve is a *member*,
+and is *active* until it has ended or filled its window (`lockstep.py`). A step is *committed* if its member is active,
+the step is accepted, and it contains no *event*, which is a change in the sign of the user's event function
+(`events.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -25,15 +27,15 @@ from densor.ode.solvers.base import Step, interpolate
 from densor.ode.status import RUNNING, STUCK, Cause, Evidence, Outputs, Report, Status, Termination
 from densor.ode.stepping import Attempt, Point, advance, attempt_step, first_point
 
-_RECENT = 5  # the number of recent step sizes that an explanation lists
+_RECENT = 5  # the number of recent step sizes that the message about a failure lists
 
 
 class Observer(NamedTuple):
-    """A pair of functions that gather something during a solve, such as checkpoints, in a state of their own."""
+    """A pair of functions that gather something during a solve, such as checkpoints, in a pytree of their own."""
 
-    start: Callable[[Point], PyTree]  # This makes the state from the first point.
-    # This updates the state after each attempt. It gets the point that the attempt started from, the attempt, and
-    # whether the step is committed.
+    start: Callable[[Point], PyTree]  # This makes the observer's pytree from the solve's first point.
+    # This updates the pytree after each attempt. It gets the pytree, the point that the attempt started from, the
+    # attempt, and whether the step is committed.
     observe: Callable[[PyTree, Point, Attempt, Array], PyTree]
 
 
@@ -47,18 +49,21 @@ class _Loop(NamedTuple):
     status: Array
     outputs: Outputs  # A member that has nothing to save writes to each buffer's spare last row.
     saved: Array  # the number of save times that have been passed
-    event_value: Array  # the event function's value, held at 0 until it has left a zero at `t0`
+    event_value: Array  # the event function's latest value; if that is 0 at `t0`, it is held at 0 for a while
     end: Array  # the end time of the last attempt
     recent: tuple[Array, ...]  # the sizes of the last attempts
     last: Symptoms  # what the last attempt showed
     rejected: Array
     evaluations: Array
     window: Window
-    observed: list[PyTree]  # the state of each observer
+    observed: list[PyTree]  # the pytree of each observer
 
 
 def interpolant_if(needed: Array, system: System, t: Array, y: Array, h: Array, step: Step) -> Array:
-    """Return the coefficients of a step's interpolant if `needed` or if all are kept (`dense`), and else zeros."""
+    """Return the coefficients of a step's interpolating polynomial if they are `needed`, and otherwise zeros.
+
+    A solve with dense output keeps the coefficients of every step, so it always computes them.
+    """
 
     def compute() -> Array:
         return system.solver.interpolant(system.context(t, y), t, y, h, step.stages)
@@ -68,7 +73,7 @@ def interpolant_if(needed: Array, system: System, t: Array, y: Array, h: Array, 
 
 
 def _save(system: System, loop: _Loop, attempt: Attempt, committed: Array) -> tuple[Outputs, Array, Array]:
-    """Return the outputs after a step, the number of save times passed, and the evaluations spent on saving."""
+    """Return the outputs after a step, the number of save times passed, and the evaluations of the field spent."""
     problem, ts, point, outputs = system.problem, system.data.ts, loop.point, loop.outputs
     h, saved, dtype = attempt.end - point.t, loop.saved, point.y.dtype
 
@@ -94,7 +99,7 @@ def _save(system: System, loop: _Loop, attempt: Attempt, committed: Array) -> tu
 
 
 def _status(system: System, loop: _Loop, finished: Array, fires: Array, stuck: Array) -> Array:
-    """Return the status after an attempt. The first of the `endings` that holds decides it.
+    """Return the status after an attempt. It is that of the first of the `endings` that holds.
 
     `finished` says that the step has reached `t1`, `fires` that it contains an event, and `stuck` that no further step
     is possible.
@@ -125,9 +130,9 @@ def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: 
         defined = group.all(~jnp.isnan(value))
         attempt = attempt._replace(accepted=attempt.accepted & defined, finite=attempt.finite & defined)
         fires = attempt.accepted & group.any(events.crosses(system, event_value, value))
-        # If the event function is 0 at `t0`, its value is ignored until it reaches `noise`, so that rounding does not
-        # fire the event. For a discontinuous function such as a sign, `noise` can be the whole discontinuity, and the
-        # value may never reach it. So the value is ignored for at most 8 steps.
+        # If the event function is 0 at `t0`, its value is ignored until the magnitude reaches `noise`, so that rounding
+        # does not fire the event. For a discontinuous function such as a sign, `noise` can be the whole discontinuity,
+        # and the value may never reach it. So the value is ignored for at most 8 steps.
         has_left = (event_value != 0) | (jnp.abs(value) >= noise) | (point.taken >= 8)
         event_value = jnp.where(attempt.accepted & ~fires & has_left, value, event_value)
     committed = active & attempt.accepted & ~fires
@@ -152,8 +157,8 @@ def _iterate(system: System, observers: Sequence[Observer], noise: Array, loop: 
 def _check_start(system: System, point: Point, event_value: Array) -> Evidence:
     """Return the evidence for anything that is wrong before the first step.
 
-    Concrete times and tolerances were checked earlier, with better messages. This catches traced ones, and also tests
-    the state, the field and the event function at `t0`.
+    Concrete times and tolerances were checked in `inputs.py`, with better messages. This function catches traced ones,
+    and also tests the state, the field and the event function at `t0`.
     """
     data = system.data
     times = jnp.concatenate([jnp.ravel(t) for t in (data.t0, data.ts, data.t1) if t is not None])
@@ -201,7 +206,7 @@ def _termination(system: System, loop: _Loop, evidence: Evidence) -> Termination
 
 
 def integrate(system: System, *observers: Observer | None) -> tuple[Outputs, Termination, list[PyTree]]:
-    """Run the loop. Return its outputs, how it ended, and the last state of each observer."""
+    """Run the loop. Return its outputs, how it ended, and the final pytree of each observer."""
     system, present = with_perturbation(system), [observer or _NO_OBSERVER for observer in observers]
     point, evaluations = first_point(system)
     t, zero, no = lax.stop_gradient(point.t), jnp.int32(0), jnp.array(False)

@@ -1,9 +1,10 @@
-"""Events: detecting that the event function has changed sign, and locating the root.
+"""Events, which end an ODE solve where the user's *event function* g(t, y) changes sign, and the search for that root.
 
-The loop only detects the change, and stops before the step that contains it. That step is then taken again outside the
-loop, and cut at the root, which bisection finds on the step's interpolant. Bisection has no useful derivative, so
-Newton steps follow. Their value is discarded, and their derivative becomes the root's, which then agrees with the
-implicit function theorem. So JAX can differentiate the cut step without a custom rule.
+The solve's loop (`driver.py`) only detects the change of sign, and stops before the step that contains it. That step is
+then taken again outside the loop, and cut at the root, which bisection finds on the step's interpolant. Bisection has
+no useful derivative, so iterations of Newton's method follow. The root keeps the value that bisection gave, but takes
+its derivative from those iterations. That derivative is the one that the implicit function theorem gives. So JAX can
+differentiate the cut step without a custom rule.
 """
 
 import jax
@@ -19,7 +20,7 @@ from densor.ode.status import Outputs, Status, Termination
 from densor.ode.stepping import Point
 
 # At the start, the event function counts as 0 if a relative change in the state of this many machine epsilons could
-# make it 0. The band is narrow because a wider one dropped real events in float32.
+# make it 0. The number is small because a larger one makes a float32 solve miss real events.
 _ROUNDINGS = 2
 
 
@@ -48,11 +49,12 @@ def value_at_start(system: System, point: Point) -> tuple[Array, Array]:
 
 
 def _project_onto_root(system: System, elsewhere: Array, t: Array, h: Array, y: Array, velocity: Array) -> Array:
-    """Move the state along its path by Newton steps, so that the event function is 0 to the state's own rounding.
+    """Move the state `y` along its path by Newton's method, to make the event function 0 to within `y`'s rounding.
 
     The interpolant has the rounding error of the state at the start of the step, and that state may be far larger than
-    `y`. A solve that is restarted from `y` could not tell such an error from a real distance to the zero. `elsewhere`
-    is true on a device whose own event function did not fire, and `velocity` is the state's derivative in time.
+    `y`. A solve that is restarted from `y` could not tell such an error from a real distance to the zero. If several
+    devices each hold a part of the state, `elsewhere` is true on those whose own event function did not change sign.
+    `velocity` is the state's derivative in time.
     """
     t, h, y, velocity = lax.stop_gradient((t, h, y, velocity))
     limit = (jnp.finfo(y.dtype).eps ** 0.5 * h + 4 * resolution(t)).astype(y.dtype)
@@ -85,7 +87,8 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
 
     root = elapsed = lax.fori_loop(0, jnp.finfo(t.dtype).nmant + 8, halve, vary_like((jnp.zeros_like(h), h)))[1]
     elsewhere = ~has_crossed(root)  # whether the event is that of another device
-    # These Newton steps do not move the root. Each doubles the order up to which its derivatives are right.
+    # These iterations of Newton's method change only the root's derivatives, and not its value. The first makes the
+    # first derivative right, and the second makes the next two right as well.
     for _ in range(2):
         value, slope = group.from_lowest_score(elsewhere, jax.jvp(event, (elapsed,), (jnp.ones_like(h),)))
         shift = (value - lax.stop_gradient(value)) / jnp.where(slope == 0, jnp.inf, slope)
@@ -107,6 +110,6 @@ def end_at_event(problem: Problem, data: Data, outputs: Outputs, termination: Te
     """Return the loop's outputs, continued up to the event if one has ended the solve."""
     fired = termination.report.status == Status.EVENT
     # Under `vmap`, a solve with no event also runs `_cut_step`, and may get NaNs there. Stopping the gradient keeps
-    # them out of its cotangents.
+    # those NaNs out of that solve's cotangents.
     gated = select(fired, (data, outputs), lax.stop_gradient((data, outputs)))
     return compute_if(fired, lambda: _cut_step(problem, *gated, termination), outputs)

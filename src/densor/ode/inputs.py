@@ -1,7 +1,8 @@
-"""Checks of the arguments of `solve`, and their conversion to the types that the solve uses.
+"""Checks of the arguments of the ODE solver `solve` (`api.py`), and their conversion to the types that the solve uses.
 
-Shapes and types are always checked here, but values only if they are concrete. `driver.py` checks traced values at run
-time.
+Shapes and types are always checked here, but values only if they are *concrete*, which means not traced by JAX.
+`driver.py` checks traced values at run time. A *leaf* is one of the arrays in the initial state `y0`, which is a
+pytree. The *span* is the interval of time from `t0` to `t1`.
 """
 
 from typing import cast
@@ -45,7 +46,10 @@ def state_leaves(y0: PyTree) -> tuple[list[ArrayLike], PyTreeDef]:
 
 
 def state_types(leaves: list[ArrayLike]) -> list[np.dtype]:
-    """Return each leaf's dtype. An untyped leaf gets the precision of the widest typed one, or else JAX's default."""
+    """Return each leaf's dtype. A leaf that `is_untyped` gets the widest precision of the other leaves.
+
+    If every leaf is untyped, the precision is JAX's default.
+    """
     typed = [jnp.finfo(jax.typeof(leaf).dtype).dtype for leaf in leaves if not is_untyped(leaf)]
     real = max(typed, key=lambda dtype: dtype.itemsize, default=jax.dtypes.canonicalize_dtype(float))
     untyped = {False: real, True: np.promote_types(real, np.complex64)}
@@ -60,7 +64,8 @@ def as_type(value: ArrayLike, dtype: np.dtype) -> jax.Array | np.ndarray:
 def times(given: dict[str, object], default: np.dtype) -> dict[str, jax.Array | np.ndarray | None]:
     """Check t0, t1, dt0, saveat and jump_ts, and convert them all to one dtype.
 
-    That is the widest of `default` and the dtypes of t0 and t1. A time that `is_untyped` has no say in it.
+    That dtype is the widest of `default` and the dtypes of t0 and t1, leaving out a time for which `is_untyped` is
+    true.
     """
     present = {name: _numeric(name, value, "iuf") for name, value in given.items() if value is not None}
     for name, value in present.items():
@@ -128,7 +133,7 @@ def tolerance(name: str, given: PyTree, layout: FlatLayout) -> ArrayLike | list[
             f"`{name}` must be a number or match `y0`, which is {layout.tree}; it is {jax.tree.structure(given)}."
         ) from None
     triples = zip(layout.names, leaves, layout.shapes, strict=True)
-    # A leaf's name starts with "y". For messages, that is replaced by `name`, so `y[0]` becomes `rtol[0]`.
+    # A leaf's name starts with "y". For messages, the "y" is replaced by `name`, so `y[0]` becomes `rtol[0]`.
     return [checked_tolerance(name + leaf[1:], value, shape) for leaf, value, shape in triples]
 
 
@@ -144,7 +149,7 @@ def checked_tolerance(name: str, given: object, shape: tuple[int, ...]) -> Array
 
 
 def check_field(output: FlatLayout, state: FlatLayout) -> None:
-    """Raise unless the field's `output` has the state's structure and shapes, and is real for each real leaf."""
+    """Raise unless the `output` of `f` has the state's structure and shapes, and is real for each real leaf."""
     if output.tree != state.tree:
         differing = sorted(set(output.names) ^ set(state.names))
         where = f" They differ at {differing[0]}." if differing else ""

@@ -1,14 +1,15 @@
-"""Control flow and collectives that keep the members of a batch, or a group of devices, in lockstep.
+"""Control flow and collectives that keep the ODE solves of a batch, or a group of devices, in lockstep.
 
 A *member* is one of the solves of a `vmap`. A batched `lax.while_loop` selects between the old and the new value of its
-whole carry at every iteration, and a batched `lax.cond` runs both branches. In `while_any` and `compute_if` the batch
-decides together instead, and a member that has nothing to do ignores the result. Both functions also keep the types of
-their values consistent under `shard_map`.
+whole carry at every iteration, and a batched `lax.cond` runs both branches. `while_any` and `compute_if` avoid those
+costs by testing one condition for the whole batch: whether any member has work to do. A member that has none ignores
+the result. Both functions also keep the types of their values consistent under `shard_map`.
 
-If a field uses a collective such as `lax.pmean`, several devices hold the parts of one system. A collective waits until
-every device along its axes has reached it. Those devices must therefore evaluate the field equally often and at the
-same times. They do so because the solve makes every decision from values that `DeviceGroup` has reduced over all of
-them. The members of a `vmap` with an `axis_name` need the same agreement, or a collective would mix different times.
+If the *field* (the ODE's right-hand side) uses a collective such as `lax.pmean`, several devices hold the parts of one
+system. A collective waits until every device along its axes has reached it. Those devices must therefore evaluate the
+field equally often and at the same times. They do so because the solve makes every decision from values that
+`DeviceGroup` has reduced over all of them. The members of a `vmap` with an `axis_name` need the same agreement, or a
+collective would mix different times.
 """
 
 import functools
@@ -46,10 +47,10 @@ _member_is_active_p = Primitive("member_is_active")
 
 
 def member_is_active(active: Array) -> Array:
-    """Return `active`, for use in the body of a `while_any` with that condition.
+    """Return `active` unchanged, inside the body of a `while_any` whose condition is `active`.
 
-    Without a batch, the body runs only while `active` holds. The result is then the constant True, and XLA removes the
-    selections that depend on it.
+    Without a batch, the body runs only while `active` holds. The result is then compiled as the constant True, and XLA
+    removes the selections that depend on it.
     """
     return _member_is_active_p.bind(active)
 
@@ -62,7 +63,7 @@ mlir.register_lowering(_member_is_active_p, lambda ctx, active: [mlir.ir_constan
 def while_any(active: Callable[[Tree], Array], body: Callable[[Tree], Tree], start: Tree, like: Array) -> Tree:
     """Run `body` while any member is `active`. The body must leave the inactive members' carry unchanged.
 
-    Under `shard_map`, the carry is typed as varying among devices wherever `like` does.
+    Under `shard_map`, the carry gets the type of a value that varies along every mesh axis along which `like` varies.
     """
     return while_loop(lambda carry: any_member(active(carry)), body, start, like)
 
@@ -100,7 +101,8 @@ def collective_axes(jaxpr: Jaxpr) -> frozenset[Hashable]:
 class DeviceGroup:
     """The devices that hold the parts of one system, and so take the same steps.
 
-    `axes` are the named axes, of a mesh or of a `vmap`, along which they lie. With none, no method communicates.
+    `axes` are the named axes, of a mesh or of a `vmap`, along which the devices lie. If `axes` is empty, the system is
+    on one device and no method communicates.
     """
 
     axes: tuple[Hashable, ...] = ()

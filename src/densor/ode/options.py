@@ -1,6 +1,7 @@
-"""The settings of a solve: step control, output, events and the way to take gradients.
+"""The settings of an ODE solve: step control, output, events and the way to take gradients.
 
-The names `t0`, `t1`, `dt0`, `jump_ts`, `max_steps` and `throw` refer to the arguments of `solve`.
+The names `t0`, `t1`, `dt0`, `jump_ts`, `max_steps` and `throw` refer to the arguments of `solve` in `api.py`. The
+*state* is y in y' = f(t, y).
 """
 
 import math
@@ -22,8 +23,8 @@ class PIDController:
         pcoeff, icoeff, dcoeff: the proportional, integral and derivative gains. A gain that is left out takes the
             solver's default. (0, 1, 0) is the classical controller. A larger `pcoeff` and a smaller `icoeff` give
             smoother steps and fewer rejections.
-        dtmin: the solve fails with `Status.MIN_STEP` if a step this short is rejected. A step can be shorter only if it
-            ends at `t1` or at a time in the solve's `jump_ts`.
+        dtmin: the shortest step. The solve fails with `Status.MIN_STEP` if a step this short is rejected. A step can be
+            shorter only if it ends at `t1` or at a time in the solve's `jump_ts`.
         dtmax: the longest step that may be taken.
     """
 
@@ -115,7 +116,7 @@ class CheckpointAdjoint:
 
 @dataclass(frozen=True)
 class BacksolveAdjoint:
-    """Gradients from solving the state and its adjoint backwards, in constant memory.
+    """Gradients from solving backwards in time for the state and its cotangent (the adjoint), in constant memory.
 
     If the backward solve fails, or its state drifts away from the forward solution, the solve's `throw` decides what
     happens. By default, computing the gradient raises an error. With "warn" the gradient is NaN and there is a warning,

@@ -1,15 +1,16 @@
-"""The primitive `ode_loop`, which calls a function that contains unbounded loops.
+"""The JAX primitive `ode_loop`, which calls a function that contains unbounded loops, such as an ODE solve.
 
 JAX can batch such a function and push tangents through it, but cannot transpose it. So a call that is linear in its
-last operands may carry a transpose of its own. Transposing a call that has none raises an error that says what to do.
-The primitive also keeps each loop in one piece until lowering, where a small loop can be compiled into a single
-function of machine code (`whole_loops`).
+last operands may carry a hand-written transpose, which reverse mode uses. Transposing a call that has none raises an
+error that says what to do. The primitive also keeps each loop in one piece until lowering, where a small loop can be
+compiled into a single function of machine code (see the package `densor.whole_loops`).
 
 The parameters of the primitive are:
 
 - `function`: a `Function`. The rules for `jvp` and `vmap` wrap it in `Tangent` and `_Batched`.
-- `traced`: a closure that returns the jaxpr of `function`, or None if that has not been traced yet.
-- `types`, `side_effects`, `axis_names`: the result types and effects of `function`, and its collectives' axes.
+- `traced`: a closure that returns the jaxpr of `function`. If `function` has not been traced yet, `traced` is None.
+- `types`, `side_effects`, `axis_names`: the result types of `function`, its effects, and the named axes that its
+  collectives use.
 - `transpose`: a `Transpose`, or None.
 """
 
@@ -37,8 +38,9 @@ Function = Callable[..., list[Array]]  # It maps arrays to arrays. Functions tha
 class Transpose(NamedTuple):
     """The transpose of a call that is linear in all its operands after the first `num_fixed`.
 
-    `function(*fixed, *cotangents)` gives a cotangent for each linear operand. It may have a method `for_batch`, which
-    can return a transpose for a whole batch that sums the cotangents of unbatched operands by itself.
+    `function(*fixed, *cotangents)` gives a cotangent for each linear operand. `function` may also have a method
+    `for_batch`, which is called under `vmap`. That method returns either None or a transpose for the whole batch, which
+    itself sums the cotangents of the unbatched operands.
     """
 
     function: Function
@@ -72,9 +74,9 @@ def _hidden_trace(function: Function, types: tuple, _context: Hashable) -> Calla
     """Return a function that gives the jaxpr of `function`.
 
     JAX looks inside any jaxpr among a primitive's parameters, and expects rules for what it finds. The closure hides
-    the jaxpr from that search. `_context` only extends the cache key. The jaxpr is reused even under
-    `jaxprs.fresh_traces`, which turns off JAX's own caches. That is safe because the user's functions are already
-    jaxprs, with all their data as arguments.
+    the jaxpr from that search. `_context` only extends the cache key. The jaxpr is reused even under `fresh_traces`
+    (`_common/jaxprs.py`), which turns off JAX's own caches. The reuse is safe because `function` calls the user's
+    functions only as jaxprs, with all their data as arguments, so a new trace would be the same.
     """
     traced = _trace(function, types)
     return lambda: traced
@@ -101,7 +103,8 @@ def linear_call(
 ) -> list[Array]:
     """Return `function(*args)`, typed as tangents of `like`, without tracing `function` yet.
 
-    `function` is traced when the call is lowered. Reverse mode never runs it, and calls `transpose` in its place.
+    `function` is traced when the call is lowered. Reverse mode never runs `function`, and calls `transpose` in its
+    place.
     """
     types = tuple(jax.typeof(x).to_tangent_aval() for x in like)
     signature = {"types": types, "side_effects": effects, "axis_names": axes}

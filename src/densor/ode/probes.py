@@ -1,17 +1,21 @@
-"""Error control for the derivatives of a solve, by tangents that are carried beside the state.
+"""Error control for the derivatives of an ODE solve, by tangents that are carried beside the state.
 
-Steps that suit the state need not suit its derivatives: a component at rest allows steps far beyond the method's
-stability limit, and in y' = p sin(100 t) with p = 0 the steps ignore the oscillation that dy/dp follows. So a
-differentiated solve carries a *probe*: the derivative of the state along one fixed, pseudo-random direction in the
-inputs that are being differentiated. Each step is differentiated along the probe, and the derivative of its error
-estimate is the probe's own error estimate. A step is accepted only if the state's error and the probe's are both within
-the tolerances. This is the error test of forward sensitivity analysis (as in Hindmarsh et al., "SUNDIALS", 2005), for
-one random combination of the sensitivities in place of each of them.
+In y' = f(t, y), y is the *state* and f is the *field*. Steps that suit the state need not suit its derivatives. For
+example, a component at rest allows steps far beyond the method's stability limit. And in y' = p sin(100 t) with the
+parameter p = 0, the steps ignore the oscillation that dy/dp follows. So a differentiated solve carries a *probe*: the
+derivative of the state along one fixed, pseudo-random direction in the inputs that are being differentiated. Each step
+is differentiated along the probe, and the derivative of its error estimate is the probe's own error estimate. A step is
+accepted only if the state's error and the probe's are both within the tolerances. Forward sensitivity analysis (as in
+Hindmarsh et al., "SUNDIALS", 2005) makes the same test on the derivative with respect to each input. A probe is one
+random combination of those derivatives, and is tested in their place.
 
-A random combination has about the norm of the gradient, and its error about the norm of the gradient's error. The
-direction does not depend on the user's tangents or cotangents, so forward and reverse mode take the same steps and
-stay exactly linear. A solve that is differentiated twice also carries the second derivative along the same direction,
-and so on for higher orders.
+A random combination has about the norm of the gradient, and the combination's error has about the norm of the
+gradient's error. The direction does not depend on the user's tangents or cotangents, so forward and reverse mode take
+the same steps and stay exactly linear. A solve that is differentiated twice also carries the second derivative along
+the same direction, and so on for higher orders.
+
+A *mode* is an eigenvector of the field's Jacobian. A fast mode has an eigenvalue of large magnitude, and an explicit
+method makes it grow if the steps exceed the method's *stability limit*.
 """
 
 import dataclasses
@@ -47,8 +51,8 @@ _ABSOLUTE_FRACTION = 1 / 32
 # stable step, and large enough that an unstable mode reaches the tolerance once it has grown a thousandfold. The noise
 # repeats after a prime number of steps.
 _NOISE, _NOISE_PERIOD = 1e-3, 509
-# Steps stay within this fraction of a method's stability limit, where a step of Tsit5 or Dopri5 damps a mode to a
-# third.
+# `_damping_size` keeps steps within this fraction of a method's stability limit. A step of that size with Tsit5 or
+# Dopri5 damps a decaying mode to about a third.
 _STABILITY_MARGIN = 0.8
 
 
@@ -65,7 +69,7 @@ class StepState(NamedTuple):
 
 
 def _random_like(x: Array, seed: int) -> Array:
-    """Return numbers of random sign and of magnitude from 0.5 to 1.5, so that no input is left out."""
+    """Return random numbers shaped like `x`. Their magnitudes are from 0.5 to 1.5, so that every input has a weight."""
     x, rng = jnp.asarray(x), np.random.default_rng(seed)
     shape = 2, min(x.size, _RANDOM_NUMBERS)
     real, imaginary = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
@@ -74,7 +78,7 @@ def _random_like(x: Array, seed: int) -> Array:
 
 
 def with_perturbation(system: System) -> System:
-    """Return the system with the random direction of its probes, if the solve has any."""
+    """Return the system with its `perturbation` set to the probes' random direction, if the solve has probes."""
     if system.problem.probing is None:
         return system
     perturbed, structure = jax.tree.flatten(system.problem.probing.perturbed)
@@ -89,9 +93,10 @@ def with_perturbation(system: System) -> System:
 
 
 def _derivatives(function: Callable[..., tuple[PyTree, Extra]], path: Sequence[PyTree]) -> tuple[list[PyTree], Extra]:
-    """Return the value and the derivatives of `function`'s first result along a curve, and its second result.
+    """Differentiate `function`, which returns a pair, along a curve through its arguments.
 
-    `path` holds a point on the curve of arguments, followed by the curve's derivatives there in rising order.
+    `path` holds a point on the curve, followed by the curve's derivatives there in rising order. The result is a pair
+    too: a list of the first result's value and derivatives, and the second result, which is not differentiated.
     """
     if len(path) == 1:
         value, extra = function(path[0])
@@ -102,7 +107,7 @@ def _derivatives(function: Callable[..., tuple[PyTree, Extra]], path: Sequence[P
 
 
 def _differentiate(system: System, function: Callable[..., tuple[PyTree, Extra]], path: list) -> tuple[list, Extra]:
-    """Return what `_derivatives` does. If the field has a `custom_vjp`, transpose its vjp in place of a jvp."""
+    """Act as `_derivatives` does. A field with a `custom_vjp` has no jvp, so the transpose of its vjp is used."""
     if not (system.problem.probing and system.problem.probing.lacks_forward_mode):
         return _derivatives(function, path)
     point, tangent = path
@@ -111,13 +116,14 @@ def _differentiate(system: System, function: Callable[..., tuple[PyTree, Extra]]
 
 
 def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System, path: list) -> tuple[list, Extra]:
-    """Return the value and the derivatives of `function(system, state)` along the perturbation.
+    """Return the value and the derivatives of `function(system, state)` along the random direction.
 
     `path` holds a `StepState`, followed by its probes.
     """
     assert system.problem.probing and system.perturbation
     t, any_time = path[0].t, system.problem.probing.perturbed.any_time
-    direction = system.perturbation.inputs._replace(y0=None, t0=None)  # These two are the probe's initial value.
+    # The directions of `y0` and `t0` are left out, because they are the probe's initial value.
+    direction = system.perturbation.inputs._replace(y0=None, t0=None)
     perturbed, structure = jax.tree.flatten(direction, is_leaf=lambda part: part is None)
     values = subtrees(structure, Inputs.of(system.data))
 
@@ -137,10 +143,11 @@ def _along_probes(function: Callable[..., tuple[PyTree, Extra]], system: System,
 
 
 def _tolerance(system: System, y: Array, size: Array) -> Array:
-    """Return the tolerance of each component of a probe with that `size`, at the state `y`.
+    """Return the tolerance of each component of a probe whose magnitudes are `size`, at the state `y`.
 
     A probe is a change in the state per unit change in the inputs. So its absolute tolerance is derived from the
-    state's, divided by a typical change in the parameters: their smallest magnitude, but at least 1.
+    state's, divided by a typical change in the parameters. That change is taken to be the smallest magnitude of a
+    differentiated parameter, or 1 if that is larger.
     """
     assert system.perturbation
     data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.solver.probe_tolerance
@@ -168,7 +175,7 @@ def can_probe(system: System) -> bool:
 
 
 def complete_probes(system: System, t: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
-    """Add the probes of higher order that the solve needs, starting from 0, and give a memory to any that has none."""
+    """Append zero probes for the higher orders that the solve needs, and compute the `memory` of any that has none."""
     system, (t, y), probing = system.without_gradient(), lax.stop_gradient((t, y)), system.problem.probing
     assert probing is not None
     probes = (*probes, *[StepState(None, jnp.zeros_like(y), None)] * (probing.order - len(probes)))
@@ -235,10 +242,10 @@ def step_with_probes(
 def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepState, ...]) -> tuple[StepState, ...]:
     """Add noise to an explicit solver's first probe after step `number`, so that every mode stays present in it.
 
-    Otherwise a fast mode would decay below the probe's rounding, or never be reached by the parameters. Steps could
-    then exceed that mode's stability limit unnoticed, and the user's tangents and cotangents, which round differently,
-    would grow. The noise differs from step to step, because under a constant push the probe can come to rest even with
-    unstable steps.
+    Otherwise a fast mode would decay below the probe's rounding, or would never enter the probe because no parameter
+    affects it. Steps could then exceed that mode's stability limit unnoticed, and the user's tangents and cotangents,
+    which round differently, would grow. The noise differs from step to step, because with the same noise at every step
+    the probe can settle at a fixed point, even if the steps are unstable.
     """
     if not probes or system.perturbation is None or system.solver.is_implicit:
         return probes
@@ -255,12 +262,14 @@ def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepSta
 
 
 def _slack(system: System) -> Array:
-    """Return the factor on a probe's relative tolerance. It aims at a gradient within 100 `rtol` at the least cost.
+    """Return the factor on a probe's relative tolerance.
+
+    The aim is a gradient whose relative error is within 100 times `rtol`, from as few steps as possible.
 
     The factor is larger for a large system, whose root mean square error is inflated by the components that are passing
     through 0, where their tolerance is tiny. It is also larger for tight tolerances, because short steps overestimate
     their error. The numbers were chosen on thousands of random linear systems of the kinds in
-    tests/ode/test_error_control.py, and on a neural field.
+    tests/ode/test_error_control.py, and on a field that is a neural network.
     """
     by_size = float(np.clip((len(system.data.y0) / 4) ** 0.3, 1, 10))
     return by_size * jnp.clip((1e-5 / system.data.rtol) ** 0.125, 0.5, 2)
@@ -273,12 +282,14 @@ def _error(system: System, start: StepState, end: Array, before: StepState, afte
     """
     data, solver, info = system.data, system.solver, jnp.finfo(start.y.dtype)
     size = jnp.maximum(jnp.abs(before.y), jnp.abs(after.y))
-    # The tolerance includes the probe's change over the resolution of time. A probe's slope jumps wherever the field's
-    # derivative does, as at the corner of a ReLU, and no step can locate that jump more finely.
+    # The tolerance includes the probe's change over the resolution of time, which is about the gap between neighbouring
+    # floats at `end`. A probe's slope jumps wherever the field's derivative does, as at the corner of a ReLU, and no
+    # step can locate that jump more finely.
     speed = jnp.maximum(jnp.abs(solver.slope(before.memory)), jnp.abs(solver.slope(after.memory)))
     scale = _tolerance(system, start.y, _slack(system) * size) + resolution(end).astype(size.dtype) * speed
     # A long step may overflow, and must be shortened. But if even the shortest step leaves a component that is not
-    # finite, that derivative does not exist. It then shows in the result, and no longer counts here.
+    # finite, that derivative does not exist. The component then shows as not finite in the user's derivative, and is
+    # left out of the error here.
     shortest = jnp.maximum(4 * resolution(end), info.eps**2 * (data.t1 - data.t0))
     existed = jnp.isfinite(before.y) & jnp.isfinite(solver.slope(before.memory))
     penalty = jnp.where(existed & (end - start.t > shortest), math.inf, 0).astype(size.dtype)
@@ -288,15 +299,16 @@ def _error(system: System, start: StepState, end: Array, before: StepState, afte
 
 
 def _damping_size(system: System, t: Array, end: Array, y: Array, before: Array, after: Array, error: Array) -> Array:
-    """Return a bound on the next step's size, if the probe's `error` from `t` to `(end, y)` is that of a fast mode.
+    """Return a bound on the next step's size that damps a fast mode of the probe, or infinity if none is found.
 
-    `before` and `after` are the probe's values at the ends of the step.
+    The last step went from `t` to `end`, and reached the state `y`. `before` and `after` are the probe's values at the
+    ends of that step, and `error` is the probe's error estimate.
 
     Error control alone leads to steps at the edge of stability, which leave a decaying mode at the size of the
     tolerance. The mode may happen to be a hundred times weaker in the probe than in the user's derivative, so steps are
     kept short enough to damp it away. Such a mode dominates the error estimate, which is then an eigenvector of the
-    field's Jacobian, and the Jacobian's product with it gives the mode's rate of decay. The mode is sought only while
-    the probe changes slowly.
+    field's Jacobian. The product of the Jacobian with the estimate therefore gives the mode's rate of decay. The mode
+    is sought only while the probe changes slowly.
     """
     limit, group = system.solver.stability_limit, system.group
     h, unlimited = end - t, jnp.full_like(t, math.inf)
@@ -312,7 +324,8 @@ def _damping_size(system: System, t: Array, end: Array, y: Array, before: Array,
         mode, image = (x / scale for x in (error, _differentiate(system, field, [y, error])[0][1]))
         cosine = group.mean(jnp.mean(mode * image)) / (group.rms(mode) * group.rms(image))
         rate = (group.rms(image) / group.rms(mode)).astype(h.dtype)
-        # A Jacobian that is far from normal can mimic a fast mode, so the bound shortens a step by at most a quarter.
+        # A Jacobian that is far from being a normal matrix can mimic a fast mode, so the bound shortens a step by at
+        # most a quarter.
         return jnp.where(cosine < -0.9, jnp.maximum(_STABILITY_MARGIN * limit / rate, 0.75 * h), unlimited)
 
     return compute_if(group.rms(relative_change) < 0.1, bound, unlimited)

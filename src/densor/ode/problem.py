@@ -1,8 +1,12 @@
-"""The inner form of a solve: a static `Problem`, arrays of `Data`, and the `System` that joins the two.
+"""The internal form of an ODE solve: a static `Problem`, arrays of `Data`, and the `System` that joins the two.
 
-The user's functions are traced to jaxprs, and every array that they hold or close over becomes an explicit *constant*
-in `Data`. Derivative rules can then reach those arrays. A `System` hides the user's pytree and direction of time: its
-state is one real vector, and its time always increases.
+In y' = f(t, y), y is the *state* and f is the *field*. The user's functions, which are the field and any event
+function, are traced to jaxprs, and every array that they hold or close over becomes an explicit *constant* in `Data`.
+Derivative rules can then reach those arrays. A `System` hides the user's pytree and direction of time: its state is one
+real vector, and its time always increases.
+
+`jump_ts` is the argument of `solve` that lists the times at which the field is discontinuous. A *probe* is a tangent of
+the state that a differentiated solve carries to control the error of its derivatives (`probes.py`).
 """
 
 import dataclasses
@@ -28,8 +32,9 @@ from densor.whole_loops.limits import equations
 Entry = TypeVar("Entry")
 
 # A field is a *deep network* if it has at least `_DEPTH` matrix products whose factors and result all have a last axis
-# of at least `_WIDTH`. With constant steps, its stages run as a loop. Measured on a CPU, that loop is no faster than
-# unrolled stages for a network of three layers, and is up to three times slower for elementwise arithmetic.
+# of at least `_WIDTH`. With constant steps, a Runge-Kutta method evaluates such a field in a loop over the stages of a
+# step, so that the field is compiled once. Measured on a CPU, that loop is no faster than unrolled stages for a network
+# of three layers, and is up to three times slower for a field of elementwise arithmetic.
 _DEPTH, _WIDTH = 4, 32
 
 
@@ -142,7 +147,7 @@ class Problem:
     throw: bool | str
     group: DeviceGroup  # the devices that hold the parts of the state
     probing: Probing | None = None  # None if the solve carries no probes, as when it is not differentiated
-    is_backward: bool = False  # whether the steps are those of an adjoint
+    is_backward: bool = False  # whether the steps belong to the backward pass of a gradient
 
     @property
     def has_constant_steps(self) -> bool:
@@ -177,7 +182,7 @@ class System:
 
     problem: Problem
     data: Data
-    slope: Callable[[Data, Array, Array], Array]  # the field of (data, t, y), so that a probe can vary the data
+    slope: Callable[[Data, Array, Array], Array]  # the field; it takes (data, t, y), so that a probe can vary the data
     perturbation: Perturbation | None = None  # set by `probes.with_perturbation`
 
     @property
@@ -221,7 +226,8 @@ class System:
     def clamp_from(self, t: Array, margin: int = 1) -> Callable[[Array], Array]:
         """Return a function that clips a time to lie strictly between the two `jump_ts` around `t`.
 
-        The result stays `margin` times the resolution of time away from each, and keeps the time's derivative.
+        The clipped time stays `margin` times `resolution` away from each of the two, and has the derivative of the
+        unclipped time.
         """
         if self.data.jumps is None:
             return lambda s: s
@@ -237,7 +243,8 @@ class System:
     def context(self, t: Array, y: Array) -> Context:
         """Return what a solver needs for a step from `(t, y)`."""
         interpolates = self.data.ts is not None or self.problem.dense or self.problem.event is not None
-        # An adjoint keeps its stages unrolled, because a loop would add to the parameters' gradient at every stage.
+        # The backward pass of a gradient keeps its stages unrolled, because a loop would add to the parameters'
+        # gradient at every stage.
         loops = self.problem.has_constant_steps and not self.problem.is_backward and self.problem.field.is_deep_network
         return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.group, loops)
 

@@ -1,4 +1,4 @@
-"""The result of a solve, and the dense output that it may hold."""
+"""The result of an ODE solve, and its optional dense output, which gives the state at any time between the steps."""
 
 import dataclasses
 from typing import NamedTuple
@@ -17,9 +17,11 @@ from densor.ode.status import Report, SolveDescription, Status, explain
 
 
 class Dense(NamedTuple):
-    """The interpolants of all steps. `ts` is the user's time multiplied by `direction`, and NaN where unused.
+    """The polynomials that interpolate the state within each step.
 
     Step n goes from `ts[n]` to `ts[n + 1]`, starts at `ys[n]`, and its interpolant has the coefficients `rows[n]`.
+    `direction` is -1 if the solve runs backwards in time, and otherwise 1. `ts` holds the user's times multiplied by
+    `direction`, so that they increase, and its unused entries are NaN.
     """
 
     direction: Array
@@ -28,7 +30,7 @@ class Dense(NamedTuple):
     rows: Array
 
     def at(self, t: Array) -> Array:
-        """Return the flat state at the user's time `t`, or NaN if that is outside the steps."""
+        """Return the state as one vector at the user's time `t`, or NaN if `t` is outside the steps."""
         t, last = self.direction * t, jnp.sum(~jnp.isnan(self.ts)) - 1
         step = jnp.clip(jnp.searchsorted(jnp.where(jnp.isnan(self.ts), jnp.inf, self.ts), t) - 1, 0, last - 1)
         inside = (last > 0) & (self.ts[0] <= t) & (t <= self.ts[last])
@@ -80,7 +82,10 @@ class Solution:
 
     @property
     def stats(self) -> dict[str, Array]:
-        """Counts of steps and of evaluations of the field. Jacobians and the diagnosis of a stall are not counted."""
+        """Counts of steps and of evaluations of `f`.
+
+        The evaluations that compute Jacobians, or that look for the cause of very short steps, are not counted.
+        """
         report = self._report
         return {
             "num_steps": report.accepted + report.rejected,

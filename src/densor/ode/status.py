@@ -1,7 +1,8 @@
-"""What the loop of a solve returns, and the explanation of that in words.
+"""What the loop of an ODE solve (`driver.py`) returns, and the messages that explain how the solve ended.
 
 A failure has a public `Status`, and may have a finer `Cause` with `Evidence` for it. Its explanation says what happened
-and when, gives the evidence, and suggests one thing to try.
+and when, gives the evidence, and suggests one thing to try. In y' = f(t, y), y is the *state* and f is the *field*. The
+*flat state* is y packed into one real vector. Names such as `t0` and `jump_ts` are arguments of `solve` (`api.py`).
 """
 
 import enum
@@ -48,16 +49,16 @@ class Cause(enum.IntEnum):
 
     NONE = 0  # The solve succeeded, or no cause was found.
     BAD_TIME = enum.auto()  # `t0` or `t1` is not finite, or `jump_ts` holds a NaN.
-    BAD_SAVES = enum.auto()  # The save times are unsorted, or outside the span.
+    BAD_SAVES = enum.auto()  # The save times are unsorted, or not between `t0` and `t1`.
     BAD_SETTING = enum.auto()  # `rtol`, `atol` or `dt0` is invalid.
     BAD_GROUP = enum.auto()  # Devices that must take the same steps (a `DeviceGroup`) were given different times.
     BAD_STATE = enum.auto()  # `y0` is not finite.
     BAD_FIELD = enum.auto()  # The field is not finite at the start.
     BAD_FIELD_AHEAD = enum.auto()  # The field is not finite a little further along the solution.
-    BAD_STAGE = enum.auto()  # The field is finite there, but the steps still give values that are not.
+    BAD_STAGE = enum.auto()  # The field is finite along the solution, but the steps give values that are not.
     BAD_EVENT = enum.auto()  # The event function is NaN at the start.
     BLOW_UP = enum.auto()  # The state grows without bound.
-    STIFF = enum.auto()  # A fast mode holds an explicit method to short steps.
+    STIFF = enum.auto()  # A component that decays quickly forces an explicit method to take short steps.
     KINK = enum.auto()  # The solution slides along a discontinuity, where the field points inwards from both sides.
     JUMP = enum.auto()  # The field is discontinuous at a time that is not in `jump_ts`.
     SINGULAR = enum.auto()  # The field grows without bound, but the state does not.
@@ -69,7 +70,8 @@ class Cause(enum.IntEnum):
 
 
 # Invalid input has no status of its own, because it raises `ValueError` if it is concrete. Traced input can be tested
-# only at run time, and if invalid gets `NONFINITE` even though it may be finite, as unsorted save times are.
+# only at run time. If it is invalid, the solve gets the status `NONFINITE`, even if the input is finite, as unsorted
+# save times are.
 STATUS_OF = {cause: Status.NONFINITE for cause in Cause if cause.name.startswith("BAD")} | {
     Cause.NONE: Status.SUCCESS,
     Cause.BLOW_UP: Status.BLOW_UP,
@@ -90,7 +92,7 @@ class Evidence(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Everything that an explanation needs. Its times are the user's, so they fall if `t1` is before `t0`."""
+    """Everything that an explanation needs. Its times are the user's, so they decrease if `t1` < `t0`."""
 
     status: Array
     evidence: Evidence
@@ -115,7 +117,7 @@ class Outputs(NamedTuple):
     rest. Entries that were not reached are NaN.
     """
 
-    t: Array  # the time reached, multiplied by `Data.direction` as `step_ts` is
+    t: Array  # the time reached; like `step_ts`, it is negated if the solve runs backwards in time
     y: Array  # the flat state at that time
     ys: Array | None  # the states at the save times
     step_ts: Array | None  # the end time of each step
@@ -238,7 +240,11 @@ class SolveDescription:
         return SolveDescription(problem.layout, type(problem.solver).__name__, problem.has_constant_steps, backward)
 
     def name(self, component: int) -> str:
-        """Name a component of the flat state. `BacksolveAdjoint` appends the adjoint to it, and then the gradient."""
+        """Name a component of the flat state.
+
+        In the backward pass of `BacksolveAdjoint`, the flat state is followed by its cotangent (the adjoint), and then
+        by the gradient with respect to the parameters.
+        """
         part, place = divmod(component, sum(self.layout.sizes))
         if part > 1:
             return "a parameter's gradient"
@@ -293,7 +299,7 @@ def batch_heading(failed: Array | np.ndarray) -> str:
 
 
 def explain(report: Report, description: SolveDescription) -> str:
-    """Say how a solve ended. For a batch, say how many members failed, and explain the first that did."""
+    """Say how a solve ended. For a batch, say how many of its solves failed, and explain the first that did."""
     report = jax.tree.map(np.asarray, report)
     failed = np.argwhere(report.status > Status.EVENT)
     if not len(failed):
@@ -317,15 +323,15 @@ def _rerun_error(stuck: np.ndarray) -> SolveError:
 
 
 def raise_if_rerun_stuck(results: Tree, stuck: Array, throw: bool | str) -> Tree:
-    """Act as `raise_if_failed` does, for a rerun between checkpoints (`checkpoints.py`) that could take no step."""
+    """Act as `raise_if_failed` does, for a backward pass that could not repeat the solve's steps (`checkpoints.py`)."""
     return (warn_if if throw == "warn" else raise_if)(stuck, results, _rerun_error, stuck)
 
 
 def raise_if_failed(results: Tree, report: Report, description: SolveDescription, throw: bool | str) -> Tree:
     """If the solve failed, warn if `throw` is "warn", and otherwise raise `SolveError`.
 
-    This raises even if `throw` is False, so callers skip it in that case. It returns `results`, made to depend on the
-    check. The caller must use them, or XLA would remove the check.
+    This function raises even if `throw` is False, so callers do not call it in that case. It returns `results`, made to
+    depend on the check. The caller must use them, or XLA would remove the check.
     """
     return (warn_if if throw == "warn" else raise_if)(
         report.status > Status.EVENT, results, _error, report, description

@@ -1,11 +1,13 @@
-"""One attempt at a step: where it ends, whether it is accepted, and the size of the next attempt.
+"""One attempt at a step of an ODE solve: where it ends, whether it is accepted, and the size of the next attempt.
 
-An adaptive attempt is accepted if its estimated error is at most 1, in units of the tolerance. The next size comes from
-a PID controller on the logarithm of that error (Soderlind's digital filters). A *stop* is a time that a step must end
-at: `t1`, or an entry of `jump_ts` (a *listed jump*).
+With adaptive steps, an attempt is accepted if its estimated error, divided by the tolerance, is at most 1. The next
+size comes from a PID controller on the logarithm of that error (Soderlind's digital filters). A *stop* is a time that a
+step must end at: `t1`, or a *listed jump*, which is one of the times in `jump_ts` at which the user says that the field
+(the ODE's right-hand side) is discontinuous.
 
 Differentiation treats step sizes as constants. So the end time of a step has the derivative of its start time, unless
-the step ends at a stop. It then has the derivative of that stop.
+the step ends at a stop. The end time then has the derivative of that stop. A differentiated solve also carries
+*probes*, which are tangents of the state whose error is controlled too (`probes.py`).
 """
 
 import math
@@ -26,7 +28,7 @@ from densor.ode.solvers.base import Step
 # These conventional values make each step a little shorter than its error estimate allows, and limit how fast steps
 # shrink.
 _SAFETY, _MAX_SHRINK = 0.9, 0.2
-_STRETCH = 1.01  # An adaptive step may grow by this factor to reach a stop, rather than leave a sliver before it.
+_STRETCH = 1.01  # An adaptive step may grow by this factor to reach a stop, rather than leave a tiny step to take.
 SLIVER = 1e-4  # A constant step may grow by this fraction for the same reason.
 
 
@@ -40,7 +42,7 @@ class Point(NamedTuple):
     errors: tuple[Array, Array]  # the logarithms of the errors of the last two accepted steps, newest first
     taken: Array  # the number of accepted steps
     compensation: Array | None  # what rounding has left out of `y`, in float32 only
-    probes: tuple[StepState, ...]  # one for each order of the derivatives whose error is controlled
+    probes: tuple[StepState, ...]  # one probe for each order of the derivatives whose error is controlled
 
 
 class Attempt(NamedTuple):
@@ -71,8 +73,8 @@ def first_point(system: System) -> tuple[Point, int]:
 def _first_size(system: System, slope: Array) -> Array:
     """Estimate the first step's size (Hairer, Norsett and Wanner, section II.4).
 
-    Where their rule uses fixed times, this one uses fractions of the span, so that the estimate does not depend on the
-    unit of time.
+    Where their rule uses fixed lengths of time, this one uses fractions of the time until the first stop, so that the
+    estimate does not depend on the unit of time.
     """
     t, y, slope = lax.stop_gradient((system.data.t0, system.data.y0, slope))
     span, scale = (system.stop_after(t) - t).astype(y.dtype), system.scale(y)
@@ -80,8 +82,9 @@ def _first_size(system: System, slope: Array) -> Array:
     size, speed = rms(y / scale), rms(slope / scale)
     trial = jnp.minimum(jnp.where((size > 1e-5) & (speed * span > 1e-5), 0.01 * size / speed, 1e-6 * span), span)
     change = rms((system.field_from(t)(t + trial.astype(t.dtype), y + trial * slope) - slope) / scale)
-    # A step's error is about its change in the state times (h / T)^(order - 1), where T is the time in which the slope
-    # changes.
+    # The error of a step of size h is about its change in the state times (h / T)^(order - 1), where T is the time that
+    # the slope takes to change by its own size. The formula for `h` gives the size at which that error is a hundredth
+    # of the tolerance.
     order = system.solver.error_order or 1
     h = trial * (speed / change) ** (1 - 1 / order) / (100 * trial * speed) ** (1 / order)
     h = jnp.where(h > 0, jnp.minimum(h, 100 * trial), jnp.where(trial > 0, trial, 1e-6 * span))
@@ -119,7 +122,7 @@ def _next_end(system: System, point: Point) -> Array:
 
 
 def take_step(system: System, t: Array, y: Array, memory: PyTree, end: Array) -> TakenStep:
-    """Take the step from `t` to `end`. If it ends at a listed jump, restart the solver on the far side."""
+    """Take the step from `t` to `end`. If it ends at a listed jump, restart the solver with the field after it."""
     solver, stop = system.solver, system.stop_after(t)
     end = with_tangent(end, jnp.where(end == stop, stop, t))
     step = solver.step(system.context(t, y), t, y, end - t, memory)
@@ -180,7 +183,7 @@ def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, A
     attempted = lax.stop_gradient(attempt.end - point.t)
     h = factor.astype(attempted.dtype) * jnp.minimum(attempted, point.h)
     h = h if attempt.probed.longest is None else jnp.minimum(h, attempt.probed.longest)
-    # A step that was cut short by a stop says little about the next size, so the old size is kept.
+    # A step that was cut short by a stop says little about the next size, so the size from before the cut is kept.
     cut_short = attempt.accepted & (attempted < point.h / 2) & (attempt.end == system.stop_after(point.t))
     return _limited(system, jnp.where(cut_short, point.h, h)), jnp.maximum(error, math.log(1e-4))
 
@@ -188,7 +191,8 @@ def _next_size(system: System, point: Point, attempt: Attempt) -> tuple[Array, A
 def advance(system: System, point: Point, attempt: Attempt, active: Array) -> tuple[Point, Array]:
     """Return the point after an attempt, and whether the solve is *stuck*, which means that no step is possible.
 
-    After a rejected attempt, the point keeps its time and state. If `active` is false, it does not change at all.
+    After a rejected attempt, the point keeps its time and state. If `active` is false, as it is for a solve of a `vmap`
+    that waits for the others, the point does not change at all.
     """
     h, error = _next_size(system, point, attempt)
     errors, probes = (error, point.errors[0]), for_next_step(system, point.taken, attempt.step.y, attempt.probed.probes)

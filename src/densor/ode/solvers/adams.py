@@ -1,8 +1,9 @@
 """The Adams predictor-corrector method with variable steps (Hairer, Norsett and Wanner, section III.5).
 
-The predictor integrates the polynomial through the field's values at the last few steps (Adams-Bashforth). The field is
-then evaluated at the predicted state. The corrector adds that value to the polynomial as one more term in Newton's form
-(Adams-Moulton). The difference from a corrector of one order less estimates the error.
+A *slope* is a value of the *field*, the ODE's right-hand side. The predictor integrates the polynomial through the
+slopes at the last few steps (Adams-Bashforth). The field is then evaluated at the predicted state. The corrector adds
+that value to the polynomial as one more term in Newton's form (Adams-Moulton). The difference from a corrector of one
+order less estimates the error.
 """
 
 from collections.abc import Sequence
@@ -20,13 +21,13 @@ from densor.ode.solvers.explicit import Dop853, RungeKutta, Tsit5
 
 
 class _History(NamedTuple):
-    """The solver's memory: the field's values (*slopes*) at the last `order - 1` steps, newest first."""
+    """The solver's *memory*, which goes from step to step: the slopes at the last `order - 1` steps, newest first."""
 
     slopes: Array
     ages: Array  # how long before the current time each slope was evaluated
-    # The number of slopes evaluated since `start`, which fills the history with copies of the first. Adams steps begin
-    # once the count reaches `order - 1`. Nothing else depends on it, so it stops at `order`. It is a float because the
-    # memory is differentiated.
+    # The number of slopes evaluated so far. `Adams.start` evaluates the first, and fills `slopes` with copies of it.
+    # Adams steps begin once the count reaches `order - 1`. Nothing else depends on the count, so it stops at `order`.
+    # It is a float because the memory is differentiated.
     taken: Array
 
 
@@ -35,7 +36,7 @@ class _Outcome(NamedTuple):
 
     y: Array
     increment: Array
-    errors: tuple[Array, ...]  # as many as the starting method has
+    errors: tuple[Array, ...]  # as many error estimates as the starting Runge-Kutta method gives
     slope: Array  # the field at the new state
     rows: Array  # the coefficients of the step's interpolant (see `Solver.interpolant`)
     evaluations: Array
@@ -69,7 +70,8 @@ def _polynomials(nodes: Array) -> tuple[Array, Array, Array]:
 class Adams(Solver):
     """A predictor-corrector with two evaluations a step, for smooth problems with a large state and a costly field.
 
-    A Runge-Kutta method takes the first `order - 2` steps from `t0`, and from each time in the solve's `jump_ts`.
+    A Runge-Kutta method takes the first `order - 2` steps from `t0`, and from each discontinuity that is listed in the
+    solve's `jump_ts`.
 
     Attributes:
         order: the order of the method and of its interpolant, from 2 to 8.
@@ -78,7 +80,7 @@ class Adams(Solver):
     order: int = 6
 
     max_growth = 2.0
-    # The probes that control the error of derivatives get a tenth of the tolerance, because this method's global error
+    # The error of derivatives (`ode/probes.py`) is held to a tenth of the tolerance, because this method's global error
     # on oscillators is about ten times Tsit5's at equal tolerance.
     probe_tolerance = 0.1
 

@@ -1,4 +1,9 @@
-"""The interface of a solver, and arithmetic that all solvers use. A state is a flat real vector, and time increases."""
+"""The interface of an ODE solver, and arithmetic that all solvers use.
+
+In y' = f(t, y), y is the *state* and f is the *field*. Here the state is a flat real vector, time increases, and `h` is
+the size of a step. A *stage* is one of the intermediate vectors that a method computes within a step, and the
+*interpolant* is a polynomial that gives the state between the ends of a step.
+"""
 
 import abc
 import functools
@@ -18,9 +23,10 @@ class Context(NamedTuple):
     """What a solver is told about the system that it steps."""
 
     field: Field
-    norm: Callable[[Array, Array], Array]  # `norm(error, y1)` is an error's size in units of the tolerance
+    # `norm(error, y1)` is the size, in tolerances, of an error in a step that ends at the state `y1`.
+    norm: Callable[[Array, Array], Array]
     interpolates: bool  # whether the step's interpolant may be used
-    group: DeviceGroup  # the devices that hold the other parts of the state
+    group: DeviceGroup  # the devices among which the state is split, if it is split
     loops_stages: bool  # whether an explicit method runs its stages as a loop, so that the field is compiled once
 
 
@@ -40,9 +46,9 @@ class Step(NamedTuple):
 class Solver(abc.ABC):
     """A method of integration.
 
-    The error of one step is O(h^(order + 1)), and the error inside a step is O(h^(interpolant_order + 1)). The error
-    estimate is O(h^error_order), and `error_order` is None if the method has no estimate. A solver's *memory* is what
-    it carries from one step to the next.
+    The error of one step is O(h^(order + 1)), and the error of the interpolant is O(h^(interpolant_order + 1)). The
+    error estimate is O(h^error_order), and `error_order` is None if the method has no estimate. A solver's *memory* is
+    what it carries from one step to the next.
 
     A solver's `gains` and `max_growth` were chosen by hand. They trade rejected steps against steps that are needlessly
     short.
@@ -59,11 +65,14 @@ class Solver(abc.ABC):
 
     @property
     def stability_limit(self) -> float | None:
-        """The value of h k beyond which the method makes y' = -k y grow, or None if no such limit is known."""
+        """The value of h k beyond which steps make the solution of y' = -k y grow, or None if none is known."""
         return None
 
     def start(self, context: Context, t: Array, y: Array) -> PyTree:
-        """Return the memory for a step from `t0` or from a time in `jump_ts`. It costs one evaluation of the field."""
+        """Return the memory for the first step, or for a step from a discontinuity that the user lists in `jump_ts`.
+
+        This costs one evaluation of the field.
+        """
         return context.field(t, y)
 
     def slope(self, memory: PyTree) -> Array:
@@ -97,8 +106,8 @@ def combine(weights: Iterable[float], vectors: Sequence[Array]) -> Array:
 def materialize(stage: Array) -> Array:
     """Return `stage`, which may be any array, and make XLA compute it once.
 
-    XLA would otherwise fuse it into each operation that uses it. Every stage of a step uses the earlier stages, so the
-    cost of that is exponential in the number of stages.
+    XLA would otherwise fuse it into each operation that uses it. Every stage of a step uses the earlier stages, so
+    fusing would repeat work a number of times that is exponential in the number of stages.
     """
     return lax.optimization_barrier(stage)
 

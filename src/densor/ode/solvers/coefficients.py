@@ -1,4 +1,9 @@
-"""The coefficients of the methods. Row i of a matrix `A` makes stage i + 1 from the stages before it."""
+"""The coefficients of the Runge-Kutta and Rosenbrock methods in `explicit.py` and `implicit.py`.
+
+In a table whose name ends in `_A`, row i holds the weights of the earlier stages in the state at which stage i + 1 is
+evaluated. Stages and rows count from 0. An `_ERROR` holds the weights of the stages in an estimate of the step's error.
+A `_DENSE` holds rows of weights for the polynomial that interpolates within a step.
+"""
 
 # fmt: off
 
@@ -106,7 +111,9 @@ KVAERNO5_A = (
     (0.13659751177640292, 0, -0.05496908796538376, -0.04118626728321046, 0.629933048990164, 0.06962479448202728),
 )
 
-# Steinebach, "Construction of Rosenbrock-Wanner method Rodas5P" (2023), as OrdinaryDiffEq.jl tabulates it.
+# Steinebach, "Construction of Rosenbrock-Wanner method Rodas5P" (2023), as OrdinaryDiffEq.jl tabulates it. Each stage
+# solves a linear system. In its right side, `_C` weights the earlier stages and `_D` weights the derivative of the
+# ODE's function in time. `_TIMES` holds the times of the stages, as fractions of the step.
 RODAS5P_GAMMA = 0.21193756319429014
 RODAS5P_A = (
     (3.0,),

@@ -1,9 +1,10 @@
 """Explicit Runge-Kutta methods (Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I").
 
-A *stage* is the field at the state plus a combination of the earlier stages, with weights from a row of the tableau.
-The step is one more such combination, and its difference from an embedded step of lower order estimates the error. Each
-step ends by evaluating the field at its new state, and the next step uses that as its first stage ("first same as
-last"). `coefficients.py` gives the source of each tableau.
+For y' = f(t, y), a *stage* is a value of the *field* f. It is evaluated at the state y plus the step size h times a
+weighted sum of the earlier stages. The weights are a row of the method's Butcher tableau (`tableau.py`). The new state
+is y plus h times one more such sum. Its difference from the result of a second sum of lower order, the *embedded* step,
+estimates the error. Each step ends by evaluating the field at its new state, and the next step uses that as its first
+stage ("first same as last"). `coefficients.py` gives the source of each tableau.
 """
 
 import math
@@ -37,7 +38,8 @@ def add_stages(field: Field, t: Array, y: Array, h: Array, stages: list, rows: R
         at = materialize(y + increment)
         return materialize(field(t + fraction * h, at)), (at, increment)
 
-    # Row n of `sums` is the combination for `rows[n]`. Each new stage is added to all rows, weighted by its `column`.
+    # `sums[n]` is the weighted sum of stages for `rows[n]`. Each new stage is added to every sum, and `column` holds
+    # the stage's weight in each of them.
     def iterate(carry: tuple, coefficients: tuple) -> tuple[tuple, Array]:
         (sums, _), (n, fraction, column) = carry, coefficients
         slope, last = stage(row(sums, n), fraction)
@@ -59,7 +61,8 @@ def add_stages(field: Field, t: Array, y: Array, h: Array, stages: list, rows: R
 def _hermite(weights: Sequence[float], stages: int) -> np.ndarray:
     """Return the cubic Hermite interpolant of a step with `weights`, in the form of `Tableau.dense`.
 
-    The slopes at the two ends are the first stage and the stage after those that `weights` covers.
+    `stages` is the number of stages. The slope at the step's start is stage 0, and the slope at its end is stage
+    `len(weights)`.
     """
     mean, (first, last) = np.pad(weights, (0, stages - len(weights))), np.eye(stages)[[0, len(weights)]]
     return np.array([first, 3 * mean - 2 * first - last, first + last - 2 * mean])
@@ -102,7 +105,8 @@ class RungeKutta(Solver):
 
     @cached_property
     def stability_limit(self) -> float | None:
-        rates, states = -np.arange(1, 2000) / 100, [np.ones(1999)]  # the stages of y' = rate y, over a step of 1
+        # `states` collects the state at each stage of y' = rate y, from y = 1 with a step of size 1.
+        rates, states = -np.arange(1, 2000) / 100, [np.ones(1999)]
         for weights in self.rows:
             states.append(1 + rates * (np.array(weights) @ np.array(states)))
         unstable = rates[np.abs(states[-1]) > 1]
@@ -118,15 +122,18 @@ class RungeKutta(Solver):
         return Step(y, increment, self._errors(h.astype(y.dtype), stages), stages[-1], stages, len(self.rows))
 
     def interpolant(self, context: Context, t: Array, y: Array, h: Array, stages: list[Array]) -> Array:
-        # The weights are applied to differences from the first stage, and not to the stages themselves. They are large
-        # and nearly cancel, so this loses less to rounding.
+        # The weights are applied to differences from the first stage, and not to the stages themselves. The weights are
+        # large and nearly cancel, so using differences loses less to rounding.
         changes = [stage - stages[0] for stage in stages[1:]] or stages
         rows = [combine(weights[1:], changes) for weights in self._dense]
         return jnp.stack([stages[0] + rows[0], *rows[1:]])
 
 
 def _pair(a: Rows, error: Sequence[float], order: int, dense: Rows | None = None) -> Tableau:
-    """Return the tableau of an embedded pair whose last row of `a` gives the step, from its `error` weights."""
+    """Return the tableau of a method with an embedded step.
+
+    The last row of `a` holds the weights of the step, and `error` holds those weights minus the embedded step's.
+    """
     b = (*a[-1], 0)
     return Tableau(a, b, order, np.subtract(b, error).tolist(), dense=dense)
 
@@ -184,7 +191,11 @@ class Dop853(RungeKutta):
 
     @cached_property
     def _dense(self) -> np.ndarray:
-        """The Hermite cubic, plus x^2 (1 - x)^2 times four rows weighted by 1, x, x (1 - x) and x^2 (1 - x)."""
+        """The weights of the interpolant, as in `Tableau.dense`.
+
+        At a fraction x of the step, the interpolant is the Hermite cubic plus x^2 (1 - x)^2 times a sum of the four
+        rows of `DOP853_DENSE`, which are weighted by 1, x, x (1 - x) and x^2 (1 - x).
+        """
         dense = np.pad(_hermite(self.rows[-1], 16), ((0, 4), (0, 0)))
         for weights, (rising, falling) in zip(coefficients.DOP853_DENSE, [(2, 2), (3, 2), (3, 3), (4, 3)], strict=True):
             dense[rising - 1 : rising + falling] += np.outer(polynomial.polypow([1, -1], falling), weights)

@@ -1,9 +1,10 @@
-"""Methods for stiff problems, and the linear systems that they solve.
+"""Methods for stiff ODEs, and the linear systems that they solve.
 
-`Rodas5P` is a Rosenbrock method (Steinebach, 2023), in which each stage is one linear solve with the field's Jacobian.
-`Kvaerno5` is a singly diagonally implicit Runge-Kutta method with an explicit first stage (Kvaerno, 2004), in which
-each stage is solved by a simplified Newton iteration. In both, all stages use the one matrix I - gamma h J, so it is
-factored once for each step. The Jacobian J is dense, and comes from forward-mode differentiation.
+The *field* is the ODE's right-hand side, and J is its Jacobian with respect to the state. `Rodas5P` is a Rosenbrock
+method (Steinebach, 2023), in which each stage is one linear solve. `Kvaerno5` is a singly diagonally implicit
+Runge-Kutta method with an explicit first stage (Kvaerno, 2004), in which each stage is solved by a simplified Newton
+iteration. In both, all stages use the one matrix I - gamma h J, where h is the step size and gamma is a constant of the
+method. So that matrix is factored once for each step. J is dense, and comes from forward-mode differentiation.
 """
 
 import functools
@@ -78,8 +79,9 @@ class _StiffSolver(Solver):
     def _with_defect(self, context: Context, t: Array, y: Array, h: Array, step: Step, damp: Callable) -> Step:
         """Add an error estimate to `step`: the defect of its interpolant at the midpoint, filtered by `damp`.
 
-        The defect is the field at the interpolant's value, minus the interpolant's slope. It is needed because a very
-        stiff component can be exact at the end of a long step, and wrong all through it.
+        The *defect* is the field at the interpolant's value, minus the interpolant's slope. `damp` converts it to an
+        error in the state, and shrinks its stiff components. The estimate is needed because a very stiff component can
+        be exact at the end of a long step, while its interpolant is wrong all through the step.
         """
         if not context.interpolates:
             return step
@@ -104,12 +106,13 @@ def _jacobian(context: Context, t: Array, y: Array) -> Array:
 def _check_end(
     context: Context, t: Array, y: Array, dt: Array, slope: Array, solve: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
-    """Return the field at a step's end, and any error that the Jacobian in `solve` has hidden.
+    """Return the field at a step's end `(t, y)`, and any error that an outdated Jacobian has hidden from the estimates.
 
     `slope` is the step's own estimate of that field, `dt` is gamma h, and `solve` applies the inverse of I - dt J. If
-    the Jacobian J is far stiffer than the field has become, `solve` damps every correction and every error estimate to
-    nothing. The symptom is a Newton correction that changes nothing, so that the next correction is nearly the same. In
-    such components, the undamped defect `dt * (field - slope)` is returned as the error.
+    the Jacobian J is far stiffer than the field has become, `solve` shrinks every correction and every error estimate
+    almost to 0. To detect that, two successive Newton corrections of the end state are computed. If the first has no
+    effect, the second is nearly the same. In the components where that happens, the error that is returned is
+    `dt * (field - slope)`, without `solve` applied to it. In the others it is 0.
     """
     end_slope = context.field(t, y)
     t, y, dt, defect = lax.stop_gradient((t, y, dt, dt * (end_slope - slope)))
@@ -155,7 +158,8 @@ _KVAERNO = square(coefficients.KVAERNO5_A, coefficients.KVAERNO5_GAMMA)
 def _kvaerno_dense() -> np.ndarray:
     """Return the weights of an interpolant of order 4.
 
-    It combines only the states at the stages. Unlike their slopes, those stay bounded on stiff components.
+    The weights apply to the stages' slopes, but are chosen so that the interpolant is a combination of the states at
+    the stages. Unlike the slopes, those states stay bounded on stiff components.
     """
     orders, vectors, values = map(np.array, zip(*order_conditions(_KVAERNO), strict=True))
     wanted = np.array([values * (orders == k) for k in range(1, 5)])
@@ -178,7 +182,7 @@ def _kvaerno_guesses() -> np.ndarray:
 
 
 class _Memory(NamedTuple):
-    """What `Kvaerno5` carries from step to step. Its flag is a float because the memory is differentiated."""
+    """What `Kvaerno5` carries from step to step. `is_stale` is a float because this tuple is differentiated."""
 
     slope: Array
     jacobian: Array
@@ -199,19 +203,19 @@ class _Newton(NamedTuple):
 class Kvaerno5(_StiffSolver):
     """Kvaerno's diagonally implicit method of order 5, with an interpolant of order 4.
 
-    Its six stages are solved by Newton's iteration, and the Jacobian is reused for as long as the iteration converges
-    quickly. Prefer this method to `Rodas5P` when the Jacobian is costly. It evaluates the field up to a quarter of a
-    step beyond the step's end.
+    Its six implicit stages are solved by Newton's iteration, and the Jacobian is reused for as long as the iteration
+    converges quickly. Prefer this method to `Rodas5P` when the Jacobian is costly. It evaluates the field up to a
+    quarter of a step beyond the step's end.
 
     Attributes:
-        newton_tol: the error left in a stage, as a fraction of the solve's tolerances.
+        newton_tol: the error that Newton's iteration may leave in a stage, as a fraction of the solve's tolerances.
         max_iterations: the most iterations that one stage may take before the step is rejected.
     """
 
     newton_tol: float = 0.01
     max_iterations: int = 10
 
-    # The probes that control the error of derivatives get a quarter of the tolerance, because this method's global
+    # The error of derivatives (`ode/probes.py`) is held to a quarter of the tolerance, because this method's global
     # error on oscillators is about four times Tsit5's at equal tolerance.
     probe_tolerance = 0.25
 

@@ -1,4 +1,4 @@
-"""Butcher tableaus, checked when they are made."""
+"""Butcher tableaus, which hold the coefficients of Runge-Kutta methods and check them when they are made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,10 +43,13 @@ class Tableau:
         a: s - 1 rows below the diagonal, of lengths 1, 2, ..., or the whole s x s matrix.
         b: the weights of the step.
         order: the order of the step. Its conditions are checked, up to order 4.
-        b_embedded: the weights of a step of order `order - 1`. Without them, steps must be constant.
-        c: the times of the stages. They are optional, and only checked: the method uses the row sums of `a`.
-        dense: the interpolant, as rows d that give the weights b(x) = sum(d[k] * x^(k + 1)) at a fraction x of the
-            step. By default, the interpolant is the cubic through both ends and their slopes.
+        b_embedded: the weights of a step of order `order - 1`, which serves to estimate the error. Without them, steps
+            must be constant.
+        c: the times of the stages, as fractions of the step. They are optional, and only checked: the method uses the
+            row sums of `a`.
+        dense: the interpolant, as rows of s numbers. At a fraction x of the step, the stages have the weights
+            sum(dense[k] * x^(k + 1)) in place of `b`. By default, the interpolant is the cubic through both ends and
+            their slopes.
     """
 
     a: Rows
