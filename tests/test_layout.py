@@ -14,6 +14,7 @@ SOURCE = ROOT / "src" / "densor"
 # A package may import only those on later rows.
 LAYERS = [
     ["plot"],
+    ["pytorch"],
     ["flows"],
     ["transport"],
     ["ops", "compiler"],
@@ -74,7 +75,8 @@ def test_no_modules_import_each_other():
 def test_the_source_imports_no_peer_and_nothing_private_of_jax():
     for path in modules_in(SOURCE):
         for parts in imports(path):
-            assert parts[0] not in PEERS, f"{path} imports the peer {parts[0]}"
+            is_bridge = (path.name, parts[0]) == ("pytorch.py", "torch")
+            assert is_bridge or parts[0] not in PEERS, f"{path} imports the peer {parts[0]}"
             assert parts[:2] != ["jax", "_src"], f"{path} imports a private part of JAX"
             assert parts != ["densor"], f"{path} imports all of densor"
 

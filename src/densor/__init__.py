@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from densor.frontends.python.api import map_reduce
     from densor.frontends.python.reductions import smallest
     from densor.frontends.text.kernel import Kernel, define
+    from densor.pytorch import as_torch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "SamplingError",
     "SolveError",
     "TrainingError",
+    "as_torch",
     "define",
     "flows",
     "map_reduce",
@@ -44,6 +46,7 @@ __all__ = [
 # Loaded on first use, so that `import densor` is cheap.
 _LAZY = {
     "Kernel": "densor.frontends.text.kernel",
+    "as_torch": "densor.pytorch",
     "define": "densor.frontends.text.kernel",
     "map_reduce": "densor.frontends.python.api",
     "smallest": "densor.frontends.python.reductions",
