@@ -16,8 +16,14 @@ PINS =
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/scan.py
 
+# PyTorch can take several gigabytes, so the tour does not install it.
 tour: .venv-demo/installed
-	@set -e; for example in examples/[a-z]*.py; do echo; echo "$$example"; .venv-demo/bin/python $$example --small; done
+	@set -e; for example in examples/[a-z]*.py; do \
+		echo; echo "$$example"; \
+		if grep -q '^import torch' $$example && ! .venv-demo/bin/python -c 'import torch' 2>/dev/null; \
+		then echo "Skipped. To include it, run: .venv-demo/bin/python -m pip install torch"; \
+		else .venv-demo/bin/python $$example --small; fi; \
+	done
 
 test: .venv-test/installed
 	.venv-test/bin/ruff check .

@@ -129,6 +129,13 @@ def test_the_cloud_arrives(load):
     assert values[-1] < values[0] / 100
 
 
+def test_the_pytorch_network_learns_the_rings(load, quick_compiles):
+    points, target = run_small(load("torch_generator"))
+    assert_allclose(points.std(0), target.std(0), rtol=0.2)
+    # Points from a Gaussian with the target's mean and variance lie 0.32 from the rings on average.
+    assert spatial.KDTree(target).query(points)[0].mean() < 0.22
+
+
 def test_the_demo_on_a_point_source(load, capsys):
     scan = np.zeros((40, 9, 7), np.float32)
     scan[0, 0, 0] = 1
