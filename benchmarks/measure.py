@@ -20,7 +20,10 @@ Call = Callable[[], object]
 Name = TypeVar("Name")
 Result = TypeVar("Result")
 
-PACKAGES = "densor jax jaxlib diffrax blackjax numpyro nutpie ott-jax pot geomloss pykeops torch halide scipy optax"
+PACKAGES = (
+    "densor jax jaxlib diffrax blackjax numpyro nutpie ott-jax pot geomloss pykeops torch halide scipy optax "
+    "scikit-learn"
+)
 
 
 def time_once(call: Call) -> float:

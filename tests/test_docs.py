@@ -52,9 +52,8 @@ def test_the_guide_shows_what_the_compiler_prints(monkeypatch, capsys):
 
 def test_the_readme_prints_what_it_says(capsys):
     run_page(ROOT / "README.md")
-    value, gradient = (np.fromstring(line.strip("[]"), sep=" ") for line in capsys.readouterr().out.splitlines()[:2])
-    np.testing.assert_allclose(value, [-2.25, -1, -0.25, 0, -0.25])
-    np.testing.assert_allclose(gradient, [0, 0, 0, 1, 0], atol=1e-6)
+    printed = re.findall(r"\[(.*?)\]", capsys.readouterr().out)
+    np.testing.assert_allclose([np.fromstring(each, sep=" ") for each in printed], [[-1, -400], [-1, -400], [2, 40]])
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -136,6 +136,15 @@ def test_the_pytorch_network_learns_the_rings(load, quick_compiles):
     assert spatial.KDTree(target).query(points)[0].mean() < 0.22
 
 
+def test_the_gaussian_process_against_a_direct_solve(load):
+    example = load("gaussian_process")
+    points, values, length, queries, mean = run_small(example)
+    own, cross = (np.exp(-spatial.distance.cdist(x, points, "sqeuclidean") / 2 / length**2) for x in (points, queries))
+    exact = cross @ np.linalg.solve(own + example.NOISE**2 * np.eye(len(own)), values)
+    # The weights that give one mean from the values have a norm of at most 1 / (2 NOISE).
+    assert_allclose(mean, exact, atol=example.TOLERANCE * np.linalg.norm(values) / 2 / example.NOISE)
+
+
 def test_the_demo_on_a_point_source(load, capsys):
     scan = np.zeros((40, 9, 7), np.float32)
     scan[0, 0, 0] = 1

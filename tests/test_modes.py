@@ -53,6 +53,14 @@ def kernel(backend):
     return Entry(lambda x: (k := dn.define(KERNEL, backend=backend), k(x)), lambda found: found[1])
 
 
+def python_term(function, reduce):
+    def term(x, y):
+        v = function(x - 2 * y)
+        return (v[0], v) if reduce == "softmax" else jnp.sum(v * v)
+
+    return Entry(lambda x: dn.map_reduce(term, "i, j -> i", reduce)(x, x))
+
+
 def decay(t, y, rates):
     return -rates * y * y
 
@@ -134,6 +142,9 @@ def guarded_step(x):
 ENTRIES = {
     "define, cpu": kernel("cpu"),
     "define, xla": kernel("xla"),
+    "map_reduce": python_term(jax.nn.softplus, "softmax"),
+    "map_reduce, in tiles": python_term(jnp.sort, "logsumexp"),
+    "nearest": Entry(lambda x: ops.nearest(x, x * x, 3)),
     "solve, Tsit5": solve(saveat=ode.SaveAt(dense=True), max_steps=50, event=ode.Event(half), jump_ts=[0.2]),
     "solve, Dop853": solve(solver=ode.Dop853(), adjoint=ode.BacksolveAdjoint(), saveat=[0.5]),
     "solve, RK4": solve("run", solver=ode.RK4(), controller=ode.ConstantStep(), dt0=0.25),

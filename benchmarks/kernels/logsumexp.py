@@ -69,7 +69,7 @@ def in_float64(function: Callable, inputs: Inputs) -> np.ndarray:
         return np.asarray(jax.jit(function)(*(x.astype(np.float64) for x in inputs)))
 
 
-def _jitted(function: Callable, inputs: Inputs) -> Call:
+def jitted(function: Callable, inputs: Inputs) -> Call:
     return functools.partial(jax.jit(function), *map(jnp.asarray, inputs))
 
 
@@ -85,7 +85,7 @@ def _print_row(name: str, ours: Call, candidates: Mapping[str, Call], exact: np.
     row(name, duration(our_time), peer, duration(peer_time), ratio(peer_time / our_time), errors)
 
 
-def _compare(
+def compare(
     name: str, kernel: Callable, inputs: Inputs, *groups: Mapping[str, Callable], argument: int | None = None
 ) -> None:
     """Print a row for each group of peers. With `argument`, time the gradient with respect to that input."""
@@ -93,9 +93,9 @@ def _compare(
     def timed(function: Callable) -> Callable:
         return function if argument is None else gradient(function, argument)
 
-    ours, exact = _jitted(timed(kernel), inputs), in_float64(timed(next(iter(groups[0].values()))), inputs)
+    ours, exact = jitted(timed(kernel), inputs), in_float64(timed(next(iter(groups[0].values()))), inputs)
     for group in groups:
-        _print_row(name, ours, {label: _jitted(timed(peer), inputs) for label, peer in group.items()}, exact)
+        _print_row(name, ours, {label: jitted(timed(peer), inputs) for label, peer in group.items()}, exact)
 
 
 def against_peers() -> None:
@@ -104,15 +104,15 @@ def against_peers() -> None:
     clouds = _tiled(peers.tiled_cloud, CLOUD_TILES)
     clouds |= _tiled(peers.tiled_cloud_by_differences, (64,), "tiled JAX by differences")
     header(*COLUMNS)
-    _compare("conv", conv, rows, convs, matmul)
+    compare("conv", conv, rows, convs, matmul)
     if importlib.util.find_spec("halide") and jax.default_backend() == "cpu":
-        _print_row("conv", _jitted(conv, rows), peers.halide_convs(*rows), in_float64(peers.tiled_conv, rows))
-    _compare("conv, gradient", conv, rows, convs, matmul, argument=0)
-    _compare("conv, filter's gradient", conv, rows, convs, argument=1)
-    _compare("conv, with a Gaussian 16 times as wide", conv, (rows[0], rows[1] / 16**2), convs)
-    _compare("conv in two passes", dn.define(TWO_PASS), rows, convs)
-    _compare("cloud", cloud, points, clouds)
-    _compare("cloud, gradient", cloud, points, clouds, argument=0)
+        _print_row("conv", jitted(conv, rows), peers.halide_convs(*rows), in_float64(peers.tiled_conv, rows))
+    compare("conv, gradient", conv, rows, convs, matmul, argument=0)
+    compare("conv, filter's gradient", conv, rows, convs, argument=1)
+    compare("conv, with a Gaussian 16 times as wide", conv, (rows[0], rows[1] / 16**2), convs)
+    compare("conv in two passes", dn.define(TWO_PASS), rows, convs)
+    compare("cloud", cloud, points, clouds)
+    compare("cloud, gradient", cloud, points, clouds, argument=0)
 
 
 def in_many_dimensions() -> None:
@@ -121,8 +121,8 @@ def in_many_dimensions() -> None:
     for count, dim, scale in ((8192, 16, 10), (8192, 64, 3), (4096, 512, 0.5)):
         kernel, points = dn.define(CLOUD.replace("100", str(scale))), cloud_inputs(count, dim)
         clouds = _tiled(functools.partial(peers.tiled_cloud, scale=scale), MANY_DIMENSION_TILES)
-        _compare(f"cloud, {count} x {dim}", kernel, points, clouds)
-        _compare(f"cloud, {count} x {dim}, gradient", kernel, points, clouds, argument=0)
+        compare(f"cloud, {count} x {dim}", kernel, points, clouds)
+        compare(f"cloud, {count} x {dim}, gradient", kernel, points, clouds, argument=0)
 
 
 def shortcuts() -> None:

@@ -57,7 +57,7 @@ WORKLOADS = {
 }
 
 
-def _tiled(dense: Callable, height: int, x: Array, y: Array, third: Array) -> Array:
+def tiled(dense: Callable, height: int, x: Array, y: Array, third: Array) -> Array:
     tiles = jax.lax.map(jax.checkpoint(lambda part: dense(part, y, third)), x.reshape(-1, height, x.shape[1]))
     return tiles.reshape(len(x), *tiles.shape[2:])
 
@@ -69,7 +69,7 @@ def speed_up(workload: Workload, count: int, width: int, backward: bool) -> floa
     x, y = rng.standard_normal((2, count, width), np.float32) * np.float32(2 / width**0.5)
     inputs = [jnp.asarray(each) for each in (x, y, rng.standard_normal(workload.third_shape(count, width), np.float32))]
     heights = [height for height in TILE_HEIGHTS if count > height and count % height == 0]
-    peers = [workload.dense, *(functools.partial(_tiled, workload.dense, height) for height in heights)]
+    peers = [workload.dense, *(functools.partial(tiled, workload.dense, height) for height in heights)]
     functions = (gradient(each) if backward else each for each in (dn.define(workload.source), *peers))
     ours, *theirs = (functools.partial(jax.jit(function), *inputs) for function in functions)
     best = theirs[fastest(dict(enumerate(theirs)))]

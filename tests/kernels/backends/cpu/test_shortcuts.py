@@ -60,6 +60,25 @@ def test_each_kind_of_value(make, seed, small):
             check(make(seed, np.float32, (first, second)), np.float32)
 
 
+@pytest.mark.parametrize("width", ["AVX2", "AVX-512", "SSE2"])
+@pytest.mark.parametrize("dimensions", [2, 17])
+def test_masked_lists_and_means_stay_inside_their_arrays(width, dimensions, small, monkeypatch):
+    monkeypatch.setattr(target, "host", lambda: runnable(width))
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(0, 3, (count, dimensions)).astype(np.float32) for count in (67, 1101))
+    s, t = (np.arange(len(points)) * 3 // len(points) for points in (x, y))
+    kernel = dn.define("""def f(float(N, D) x, float(M, D) y, int(N) s, int(M) t) -> (n, o) {
+        d(i, j) +=! x(i, c) * y(j, c)
+        n(i, r) argsmallest=! s(i) == t(j) ? d(i, j) : inf where r in 0:5
+        o(i, e) softmax=! (s(i) == t(j) ? d(i, j) : -inf, y(j, e))
+    }""")
+    assert kernel.explain(x, y, s, t).count("skips each tile") == 2
+    with fenced_kernels(monkeypatch, 0):
+        found = kernel(x, y, s, t)
+    np.testing.assert_array_equal(found.n, np.where(s[:, None] == t, x @ y.T, np.inf).argsort(stable=True)[:, :5])
+    np.testing.assert_allclose(found.o, jax.nn.softmax(x @ y.T, where=s[:, None] == t) @ y, 1e-5, 1e-6)
+
+
 def test_only_outputs_that_meet_a_nan_take_the_exact_path(small, monkeypatch):
     a, k = np.random.default_rng(0).standard_normal((64, 48), np.float32), -((np.arange(-47, 48, dtype="f") / 2) ** 2)
     a[5], a[6, :30] = -np.inf, -np.inf

@@ -386,7 +386,7 @@ def test_the_trial_passes_good_kernels_even_inside_a_trace(pretend_card, monkeyp
     jax.vmap(jax.jit(lambda x: verdicts.append(trial.failure())))(jnp.ones(2))
     assert verdicts == [None]
     codes = [trial.cuda(case).llvm_ir() for case in trial._cases().values()]
-    assert all(any(instruction in code for code in codes) for instruction in ("m16n8k16", "m16n8k8", "vote"))
+    assert all(any(instruction in code for code in codes) for instruction in ("m16n8k16", "m16n8k8", "vote", "red.or"))
 
 
 def wrong(kernel, results, buffers, aliases):

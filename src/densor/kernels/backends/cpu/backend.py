@@ -105,8 +105,12 @@ class Native:
         self, auxiliary: bool, results: list[jax.ShapeDtypeStruct], buffers: Sequence[Array], aliases: dict[int, int]
     ) -> list[Array]:
         name = cpu_jit.register(self.llvm_ir(auxiliary), self.target, self.comp.name)
+        return list(jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*buffers))
+
+    def _run(self, auxiliary: bool, results: list[jax.ShapeDtypeStruct], operands: Sequence[Array]) -> list[Array]:
+        """Call the generated code, with a buffer for the culling's ranges if it needs one, and return `results`."""
         ranges = [jax.ShapeDtypeStruct((self.culling.nbytes,), jnp.uint8)] if self.culling else []
-        return list(jax.ffi.ffi_call(name, ranges + results, input_output_aliases=aliases)(*buffers))[len(ranges) :]
+        return self._call(auxiliary, ranges + results, operands, {})[len(ranges) :]
 
 
 class NativeDense(Native):
@@ -133,7 +137,7 @@ class NativeDense(Native):
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         outputs = self.outputs(auxiliary)
-        return self._call(auxiliary, outputs + self.scratch(), operands, {})[: len(outputs)]
+        return self._run(auxiliary, outputs + self.scratch(), operands)[: len(outputs)]
 
 
 class NativeScatter(Native):
@@ -223,7 +227,7 @@ class NativePairs(Native):
 
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         outputs = self.outputs(auxiliary)
-        results = self._call(auxiliary, self.partial_states or outputs, operands, {})
+        results = self._run(auxiliary, self.partial_states or outputs, operands)
         fold = fold_for(self.comp, (0,), auxiliary)
         return fold.outputs(fold.merge(tuple(results)))[: len(outputs)] if self.partial_states else results
 

@@ -76,9 +76,8 @@ class Cuda:
         for number, (count, emit) in enumerate(culling.range_passes()):
             builder, threads = GpuBuilder(), schedule.THREADS
             blocks = -(-count // threads)
-            node = builder.grid_index("ctaid", blocks).to(expr.I64) * threads + builder.grid_index("tid", threads).to(
-                expr.I64
-            )
+            block, thread = builder.grid_index("ctaid", blocks), builder.grid_index("tid", threads)
+            node = block.to(expr.I64) * threads + thread.to(expr.I64)
             with builder.when(node < count):
                 emit(TiledEmitter(builder, self.nest, slots), node, builder.parameter("out0"))
             kernel = builder.kernel(len(buffers), 1, blocks, threads)._replace(name=f"{self.comp.name}_ranges")

@@ -2,17 +2,19 @@
 
 The custom call by which XLA launches PTX is internal to XLA, and may change. So a few small kernels are run once in
 each process and compared with the `xla` back end. Between them they use tiles in shared memory, reductions that are
-split among threads and among blocks, atomics, and both kinds of product on tensor cores.
+split among threads and among blocks, atomics, heaps, skipped tiles, and both kinds of product on tensor
+cores.
 """
 
 import functools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from densor.kernels.backends.cuda.backend import CudaDense, CudaOuterSum, CudaScatter, cuda
+from densor.kernels.backends.cuda.backend import MIN_CULLED_TERMS, CudaDense, CudaOuterSum, CudaScatter, cuda
 from densor.kernels.backends.xla.tiles import Tiled, own_settings
 from densor.kernels.ir import expr
 from densor.kernels.ir.affine import Affine, Index
@@ -44,8 +46,15 @@ def _cases() -> dict[str, Comprehension]:
     weight = read(0, row) * read(2, column) * 0.001
     is_safe = weight < 0.0089
     outer = expr.fallback(expr.select(is_safe, weight, 0) * y, is_safe, weight * y)
+    # This sum over a narrow band has just enough terms to be culled.
+    long_i, long_k = (Index(n, math.isqrt(MIN_CULLED_TERMS), name) for n, name in enumerate("ik"))
+    distance = expr.apply("abs", expr.cast(expr.affine(Affine.of(long_i) - long_k), F32))
+    band = expr.select(distance < read(0, long_k), read(0, long_k), 0)
+    ranked = expr.ranked(read(0, k) * read(2, i), expr.affine(k), 5)
 
     return {
+        "a sum that skips tiles": Comprehension.over([long_i], band, "sum", [long_k]),
+        "the smallest terms": Comprehension.over([i], ranked, "smallest", [k]),
         "a logsumexp with tiles": convolution(short_k),
         "a logsumexp that blocks divide": convolution(k),
         "a comparison": Comprehension.over([k], read(1, k) < 3),
@@ -58,8 +67,8 @@ def _cases() -> dict[str, Comprehension]:
 
 
 def _run(route: CudaDense | CudaOuterSum | CudaScatter | Tiled, *operands: jax.Array) -> np.ndarray:
-    """Return the outputs of `route` as one array. A logsumexp's correction is included."""
-    run = jax.jit(lambda x, n: route.run(route.comp.op == "logsumexp", x, n, x, x.reshape(_MATRIX)))
+    """Return the outputs of `route` as one array. A logsumexp's correction and a smallest's labels are included."""
+    run = jax.jit(lambda x, n: route.run(route.comp.op in ("logsumexp", "smallest"), x, n, x, x.reshape(_MATRIX)))
     return np.asarray(jax.device_get(run(*operands)), F64)
 
 
