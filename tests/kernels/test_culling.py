@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from frontends.python.reference import nested_vmaps
 from scipy import special
 
 import densor as dn
@@ -117,6 +118,26 @@ def test_the_gradient_of_a_min_splits_ties_across_tiles(backend, visited):
     weights = (ties := terms == terms.min(1, keepdims=True)) / ties.sum(1, keepdims=True)
     kernel = dn.map_reduce(distance, "i, j -> i", "min", backend)
     check(jax.grad(lambda y: kernel(x, y).sum())(y), 2 * (weights[..., None] * (y - x[:, None])).sum(0))
+    assert visited() < 0.25 or backend == "cuda"
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp", "softmax", "max"])
+def test_a_reduction_over_all_pairs_and_the_gradient_of_its_parameter(reduce, backend, visited, x64):
+    def term(x, y, scale):
+        logit = scale * (y[1] - distance(x, y) + 1 / x[0])
+        return {"sum": jnp.exp(logit), "softmax": (logit, y[:1])}.get(reduce, logit)
+
+    (x, y), kernel = clouds(False), dn.map_reduce(term, "i, j, _ ->", reduce, backend)
+    args = x / np.array([8, 1]) + [1000, 0], y.astype(float)
+    assert "skips each tile" in kernel.explain(*args, 2.0)
+    found, expected = (
+        jax.jit(jax.value_and_grad(lambda scale, f=f: f(*args, scale).sum()))(2.0)
+        for f in (kernel, nested_vmaps(term, "i, j, _ ->", reduce))
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-10)
+    assert visited() < 0.25 or backend == "cuda"  # There, most blocks get only far columns, and take the best of them.
+    if reduce == "logsumexp":
+        np.testing.assert_array_equal([kernel(*args, np.nan), kernel(args[0] * 0, args[1], 1.0)], [np.nan, np.inf])
 
 
 def test_duplicates_do_not_make_the_search_quadratic(backend, visited):

@@ -111,6 +111,7 @@ class StepReport:
             yield from _listing(
                 "\n".join(format_comprehension(self.fused.steps[slot].without_rules(), names[slot], names))
             )
+        route = route.rows if isinstance(route, dispatch.ByRows) else route
         route = route.main if isinstance(route, dispatch.Steps) else route
         if self.ir and isinstance(route, Native | Cuda):
             yield from _listing(route.llvm_ir())

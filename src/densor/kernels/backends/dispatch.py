@@ -5,6 +5,7 @@ A comprehension is the computation of one array, as `out[subscripts] op= term`. 
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,13 +16,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from densor._common.errors import DensorError, warn
-from densor.kernels.backends.cpu.backend import native
+from densor.kernels.backends.codegen import culling
+from densor.kernels.backends.cpu.backend import Native, native
 from densor.kernels.backends.cuda import trial
-from densor.kernels.backends.cuda.backend import cuda, has_tensor_cores_for
+from densor.kernels.backends.cuda.backend import Cuda, cuda, has_tensor_cores_for
 from densor.kernels.backends.xla import library
+from densor.kernels.backends.xla.folds import fold_for
 from densor.kernels.backends.xla.pair_tiles import TiledPairs
 from densor.kernels.backends.xla.tiles import Tiled
 from densor.kernels.ir import expr
+from densor.kernels.ir.affine import Index
 from densor.kernels.ir.comprehension import ARG_OPS, Comprehension
 from densor.kernels.ir.program import Program, live_steps
 from densor.kernels.rewrites.averages import with_known_shift
@@ -136,6 +140,46 @@ class TwoPassSoftmax:
         return [*self.passes[1][0].describe(), "after a first pass that finds the greatest logits"]
 
 
+class ByRows:
+    """The route of a reduction over all pairs of points that first gives a result for each row, and then merges those.
+
+    Culling needs the rows to be outputs. So this route lets it serve the gradient of a kernel's parameter, for example.
+    `rows` computes the array of the rows' results, whose first axis is the row.
+    """
+
+    def __init__(self, comp: Comprehension, row: Index, rows: Route) -> None:
+        self.comp, self.row, self.rows = comp, row, rows
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.rows.scratch_bytes + self.row.extent * self.comp.size * self.comp.dtype.itemsize
+
+    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
+        comp, fold = self.comp, fold_for(self.comp, (0,), auxiliary)
+        state = self.rows.run(comp.op in ("logsumexp", "softmax"), *operands)
+        if comp.op == "logsumexp":  # A row's terms add up to `exp(result) / correction`.
+            state[1] = jnp.where(jnp.isfinite(state[0]), 1 / state[1], 1)
+        merged = fold.merge(tuple(state[::-1] if comp.op == "softmax" else state))
+        return fold.outputs(merged)[: len(comp.result_types(auxiliary))]
+
+    def describe(self) -> list[str]:
+        return [*self.rows.describe(), f"then merges the results along {self.row.name}"]
+
+
+def _by_rows(comp: Comprehension, backend: str, platform: str) -> ByRows | None:
+    """Return the route that takes `comp` by rows, or None if that route would not skip tiles."""
+    long = [index for index in comp.reduced if index.extent >= culling.MIN_EXTENT]
+    if len(long) != 2 or not comp.is_dense:
+        return None
+    row, largest = long[0], max((math.prod(read.shape) for read in comp.reads), default=0)
+    if comp.size * row.extent > culling.MAX_GROWTH * max(largest, row.extent):
+        return None
+    rows = Comprehension.over([row, *comp.axes], comp.term, comp.op, [each for each in comp.reduced if each != row])
+    route = choose(replace(rows, name=comp.name), backend, platform)
+    main = route.main if isinstance(route, Steps) else route
+    return ByRows(comp, row, route) if isinstance(main, Native | Cuda) and main.culling else None
+
+
 def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     """Return the route for `comp`.
 
@@ -163,7 +207,7 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
     # `xla` back end can run them.
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
         return _tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
-    return _on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend)
+    return _by_rows(comp, backend, platform) or (_on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend))
 
 
 def computation(comp: Comprehension, backend: str, platform: str, auxiliary: bool) -> Callable[..., list[Array]]:

@@ -17,6 +17,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from densor.kernels.ir import expr
@@ -24,30 +25,15 @@ from densor.kernels.ir.affine import Index, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
 from densor.kernels.ir.graph import postorder
-from densor.kernels.ir.traversal import walk
+from densor.kernels.ir.traversal import substitute, walk
 
 # An expression is split into at most this many monomials, each of at most this many factors and coefficients, so that
 # the rewrite takes linear time. The limit was chosen by hand, and is enough for third derivatives of a Gaussian.
 _MAX_PARTS = 16
 # Each of these operations takes about one instruction. Any other operation is *costly*, so it pays to avoid repeating
 # it.
-_CHEAP = {
-    "const",
-    "affine",
-    "nonneg",
-    "read",
-    "cast",
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "min",
-    "max",
-    "select",
-    "stop",
-}
-_CHEAP |= {"and", "or", "not", *expr.COMPARISONS}
+_CHEAP = {"const", "affine", "nonneg", "read", "cast", "add", "sub", "mul", "neg", "abs", "min", "max", "select"}
+_CHEAP |= {"stop", "and", "or", "not", *expr.COMPARISONS}
 
 
 class Monomial(NamedTuple):
@@ -169,6 +155,10 @@ def nest_sums(comp: Comprehension) -> Comprehension:
 
     Indices that occur in the same reads are summed together. At least one reduced index is left to the comprehension.
     """
+    units = [index for index in comp.reduced if index.extent == 1]
+    if comp.op == "sum" and comp.is_dense and 0 < len(units) < len(comp.reduced):  # A sum of one term is that term.
+        term = expr.cast(substitute(comp.term, dict.fromkeys(units, expr.affine(0))), comp.dtype)
+        comp = replace(comp, indices=tuple(index for index in comp.indices if index not in units), term=term)
     while comp.op == "sum" and comp.dtype.kind == "f":
         groups = defaultdict(list)
         for index in comp.reduced:

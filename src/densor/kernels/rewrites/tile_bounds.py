@@ -107,6 +107,8 @@ class _Bounder:
             return self._leaf(node, may_be_infinite)
         if node.op in ("affine", "nonneg"):
             return self._of_indices(node)
+        if node.op == "ne" and node.args[0] is node.args[1]:  # This is the test for NaN.
+            return Interval(FALSE, ~self.is_finite(node.args[0]))
         if node.op == "select":
             return self._selected(node, may_be_infinite)
         if node.op in ("and", "or", "not"):

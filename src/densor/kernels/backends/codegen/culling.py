@@ -36,7 +36,7 @@ _FANOUT = 1 << _BITS
 MIN_EXTENT = 512  # If there are fewer rows or columns than this, finding the ranges does not pay.
 _MAX_NODES, _MAX_PARTS = 300, 17  # A term with more nodes, or with more parts whose ranges are needed, is not culled.
 # A part gets no ranges if it has over this many times as many values as the largest array that it reads.
-_MAX_GROWTH = 16
+MAX_GROWTH = 16
 
 
 class _Range(NamedTuple):
@@ -81,7 +81,7 @@ class Culling:
 
     def _allocate(self, part: Node, may_be_infinite: bool) -> Interval | None:
         """Lay out the ranges of a part in the buffer, as a `tile_bounds.Ranges`."""
-        if volume(part.free) > _MAX_GROWTH * max([self.column.extent, *(n.size for n in walk(part) if n.op == "load")]):
+        if volume(part.free) > MAX_GROWTH * max([self.column.extent, *(n.size for n in walk(part) if n.op == "load")]):
             return None
         indices, offset = [*(index for index in self.nest.free if index in part.free), self.node], Affine()
         for index in indices:

@@ -99,7 +99,9 @@ class OnlineLogSumExp(LogSumExpReducer):
             shift.set(moved)
         for term in terms:
             fraction, power = vector_math.weight_factors(term - shift.get(), keep_nan=True)
-            total.set(fraction.fma(power, total.get()))
+            added = fraction.fma(power, total.get())
+            # In float64 the weight comes from a polynomial, which would turn +inf into NaN.
+            total.set(added if self.dtype == F32 else term.eq(math.inf).select(total.get() + term, added))
 
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
         assert isinstance(chunk, GroupLoops)
