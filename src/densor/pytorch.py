@@ -47,8 +47,9 @@ def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a JAX function so that it takes and returns PyTorch tensors, with derivatives of any order.
 
     The arguments and the result may be any pytrees. Each tensor among the arguments reaches `function` as a JAX array,
-    and each array in the result comes back as a tensor. All other values pass unchanged. If an argument is a float64
-    or complex128 tensor, the call and its backward passes run with `jax_enable_x64` on.
+    and each array in the result comes back as a tensor, unless it is a random key or has the type `float0`. All other
+    values pass unchanged. If an argument is a float64 or complex128 tensor, the call and its backward passes run with
+    `jax_enable_x64` on.
 
     `function` runs in Python on every call, so it may branch on values and sees changes in the variables that it reads.
     For the least overhead, pass `jax.jit(function)`: the forward and backward passes are then one compiled call each.
@@ -329,8 +330,8 @@ def _as_array(value: Any) -> Any:
         tensor = tensor.to(torch.int32 if tensor.dtype == torch.int64 else torch.uint32)
         if not torch.equal(tensor.to(value.dtype), value):
             raise OverflowError(f"A {value.dtype} tensor has values that need 64 bits. Turn on `jax_enable_x64`.")
-    # The address is 0 for the all-zero cotangents that PyTorch stores without memory. DLPack presents pinned memory as
-    # another kind of device.
+    # Copy a tensor that JAX cannot share: one that is misaligned, one with no memory (as PyTorch's all-zero cotangents
+    # have the address 0), or one in pinned memory, which DLPack presents as another kind of device.
     if tensor.data_ptr() % _ALIGNMENT or not tensor.data_ptr() or tensor.is_pinned():
         tensor = torch.empty_like(tensor).copy_(tensor)
     if tensor.is_cuda:  # PyTorch may still be reading an earlier result whose memory JAX is now free to reuse.

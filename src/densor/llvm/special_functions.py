@@ -1,10 +1,11 @@
 """Emitting LLVM IR for the error functions, lgamma and digamma of float32 and float64 vectors.
 
 For a positive x, lgamma and digamma each compute three formulas and pick one with LLVM's `select`, without a branch.
-From 3/4 to 4, the function is a polynomial times a factor x - r for each zero r of the function, which keeps the
-relative error small next to the zeros. Below 3/4, the recurrence gamma(x + 1) = x gamma(x) leads into that interval.
-Above 4, the function is the leading terms of Stirling's series (DLMF 5.11.1 and 5.11.2) plus a polynomial in 1 / x.
-"DLMF" is the NIST Digital Library of Mathematical Functions. `polynomials.py` fits the polynomials.
+From 3/4 to 4, the function is a polynomial in (x - 7/4) / (x + 7/4), times a factor x - r for each zero r of the
+function, which keeps the relative error small next to the zeros. Below 3/4, the recurrence gamma(x + 1) = x gamma(x)
+leads into that interval. Above 4, the function is the leading terms of Stirling's series (DLMF 5.11.1 and 5.11.2) plus
+a polynomial in 1 / x. "DLMF" is the NIST Digital Library of Mathematical Functions. `polynomials.py` fits the
+polynomials.
 
 A negative x takes a branch to the reflection formula (DLMF 5.5.3 and 5.5.4), which is evaluated in float64. The formula
 is a difference, whose terms cancel next to the function's zeros on the negative axis. So a float64 result there has a

@@ -27,7 +27,8 @@ def nearest(x: ArrayLike, y: ArrayLike, k: int = 1) -> tuple[Array, Array]:
     """Return the squared distances from each point of `x` to its `k` nearest points of `y`, and those points' indices.
 
     Both results have shape (N, k). Each row is in order of distance, and equal distances are in order of index. The
-    distances are differentiable. If `x` is `y`, each point is among its own neighbours, at distance 0.
+    distances are differentiable. If `x` is `y`, a point is not excluded from its own neighbours: it is at distance 0,
+    as is any duplicate of it.
 
     Args:
         x, y: Points, of shapes (N, D) and (M, D). If D is 1, the shapes may also be (N,) and (M,).

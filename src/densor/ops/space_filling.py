@@ -4,7 +4,7 @@ A kernel skips a run of consecutive points if the run's bounding box is too far 
 every run has a small box, whatever its length. So one order serves all the levels of the kernel's tree of boxes.
 
 The curve visits the cells of a grid, and a point's place on it is computed by the method of Skilling (2004,
-"Programming the Hilbert curve"). The order affects only speed, and never a result.
+"Programming the Hilbert curve"). The order affects only speed and the rounding of sums.
 """
 
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 # These numbers were chosen by hand.
-_SAMPLES = 1024  # The quantiles of each coordinate are taken from this many points.
-_PIECES = 16  # The map from a coordinate to the grid is linear between each two of this many quantiles.
+_SAMPLES = 1024  # The quantiles of each coordinate are taken from at most this many points.
+_PIECES = 16  # The map from a coordinate to the grid has this many linear pieces, which meet at quantiles.
 _MAX_STRETCH = 4  # A piece is shortened to this many times the length of a typical piece of the widest coordinate.
 
 

@@ -1,7 +1,7 @@
 """`map_reduce`, which makes a kernel from a JAX function of single points.
 
-The term is traced on every call, so that it sees the present values of whatever it closes over. Compiled code is found
-again by the program that the trace translates to, and not by the identity of the function.
+The term is traced on every call, so that it sees the present values of whatever it closes over. The cache of compiled
+code is keyed by the program that the trace translates to, and not by the identity of the function.
 """
 
 import functools
@@ -85,7 +85,7 @@ class MapReduce:
     """A kernel made by `map_reduce`. Call it with one argument for each entry of its signature.
 
     It is an ordinary JAX function: it works under `jit`, `grad`, `vmap` and the rest, and compiles once for each set of
-    shapes and types.
+    shapes, types and Python ints among its arguments.
     """
 
     def __init__(self, fn: Callable[..., PyTree], signature: str, reduce: str | Smallest, backend: str) -> None:

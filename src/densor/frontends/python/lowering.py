@@ -2,12 +2,14 @@
 
 An operation whose operands all come from one point, such as the norm of `x` or the Cholesky factor of a parameter, is
 the same for every pair that the point is in. So JAX computes it beforehand, for all the points at once, and the kernel
-reads the result. Such an operation may be anything that JAX can `vmap`. Only the operations that combine different
-points are translated, by the rules of `tensors.py` and `elementwise.py`.
+reads the result. Such an operation may be anything that JAX can `vmap`. The other operations are translated, by the
+rules of `tensors.py` and `elementwise.py`. They are those that combine different points, those that depend on every
+index of the signature, and cheap views such as a transpose.
 
 A function with a custom derivative becomes a `custom` node, which holds the function's value, its inputs and a
-`_CustomRule`. The user's rule is translated only when the node is differentiated, because it may call the function
-itself and so has no finite expansion.
+`_CustomRule`. The user's rule enters the IR only when the node is differentiated, because it may call the function
+itself and so has no finite expansion. A trial translation of the rule is made in advance, while the whole term can
+still be left to XLA.
 """
 
 import functools
@@ -290,7 +292,11 @@ class Lowering:
         return results
 
     def _one_point(self, names: set[str]) -> Axes | None:
-        """Return `names` in the order of an argument that has them all, or None if they identify a whole term."""
+        """Return `names` in the order of an argument that has them all, or None if there is no such argument.
+
+        The result is None too if they are all the signature's indices, since an array over those would have an entry
+        for every term.
+        """
         if len(names) == len(self.indices):
             return None
         return next((tuple(n for n in group if n in names) for group in self.groups if names <= set(group)), None)

@@ -58,7 +58,8 @@ class Reduction(NamedTuple):
         paired: The position among the term's results of the logit or the label, if there is one. It goes with each
             of the other results.
         structure: The pytree of the other results.
-        dtypes: The type in which each of the other results is reduced and returned.
+        dtypes: The type of each of the other results once it is reduced. For an argmin or an argmax, which returns
+            int32, it is the type of the values that are compared.
     """
 
     op: str

@@ -259,7 +259,11 @@ def _gather(site: Site, x: Tensor, indices: Tensor) -> list[Formula]:
 
 
 def _scatter(adds: bool) -> Callable[..., list[Formula]]:
-    """Return the rule for `x.at[...].add` or for `x.at[...].set`. Each element looks through all the windows."""
+    """Return the rule for `x.at[...].add` or for `x.at[...].set`.
+
+    Each row of `indices` places one block of `updates`, which is called a window. An element of the result adds up the
+    windows that cover it. `set` supports only one window.
+    """
 
     def rule(site: Site, x: Tensor, indices: Tensor, updates: Tensor) -> list[Formula]:
         dims, windows = site.params["dimension_numbers"], site.indices(indices.shape[:-1])

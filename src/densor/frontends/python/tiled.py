@@ -1,8 +1,9 @@
 """Computing a kernel with JAX alone, for a term that the IR cannot express.
 
 This is the nested `vmap` that defines the kernel's meaning, except that an index whose terms would not fit in one tile
-is taken a batch at a time, by `lax.map`. Each batch is recomputed in the backward pass, so derivatives also take linear
-memory. The last reduced index is always taken whole, which lets every reduction be an ordinary JAX function.
+is taken a batch at a time, by `lax.map`. Each batch is recomputed in the backward pass, so up to three nested gradients
+also take linear memory. The last reduced index is always taken whole, which lets every reduction be an ordinary JAX
+function.
 """
 
 import math
@@ -82,7 +83,10 @@ def _finish(reduction: Reduction, state: PyTree) -> list[Array]:
 
 
 def _recomputed(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Return `function` with its residuals recomputed. Each gradient removes one checkpoint from the forward pass."""
+    """Wrap `function` in nested checkpoints, so that backward passes recompute its residuals.
+
+    One checkpoint is not enough, because each `grad` uses one up.
+    """
     for _ in range(_LINEAR_ORDERS):
         function = jax.checkpoint(function, prevent_cse=False)
     return function

@@ -54,6 +54,7 @@ class Route(Protocol):
 
         With `auxiliary`, the list has a second array. For a logsumexp that is the correction (see `primitive.bind`).
         For an argmin or an argmax it is the extreme term, and the position is then `NO_POSITION` where there is a tie.
+        For a "softmax" it holds the shifts and for a "smallest" the labels, and callers always ask for those two.
         """
 
     def describe(self) -> list[str]:
@@ -143,8 +144,8 @@ class TwoPassSoftmax:
 class ByRows:
     """The route of a reduction over all pairs of points that first gives a result for each row, and then merges those.
 
-    Culling needs the rows to be outputs. So this route lets it serve the gradient of a kernel's parameter, for example.
-    `rows` computes the array of the rows' results, whose first axis is the row.
+    Tiles can be skipped only if the row is an index of the output. This route makes it one, for reductions such as the
+    gradient with respect to a bandwidth. `rows` computes the array of the rows' results, whose first axis is the row.
     """
 
     def __init__(self, comp: Comprehension, row: Index, rows: Route) -> None:
@@ -157,7 +158,7 @@ class ByRows:
     def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
         comp, fold = self.comp, fold_for(self.comp, (0,), auxiliary)
         state = self.rows.run(comp.op in ("logsumexp", "softmax"), *operands)
-        if comp.op == "logsumexp":  # A row's terms add up to `exp(result) / correction`.
+        if comp.op == "logsumexp":  # The exponentials of a row's terms add up to `exp(result) / correction`.
             state[1] = jnp.where(jnp.isfinite(state[0]), 1 / state[1], 1)
         merged = fold.merge(tuple(state[::-1] if comp.op == "softmax" else state))
         return fold.outputs(merged)[: len(comp.result_types(auxiliary))]

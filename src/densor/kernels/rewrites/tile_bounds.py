@@ -101,7 +101,9 @@ class _Bounder:
     def _interval(self, node: Node, may_be_infinite: bool = False) -> Interval | None:
         """Return the interval of `node` over a tile, or None if nothing is known.
 
-        `may_be_infinite` says that `node` is the whole term, or is only added to the term or subtracted from it.
+        `may_be_infinite` allows infinite parts in `node`. The caller sets it for the expression that it wants bounded,
+        such as the term or an exponent. It passes down only through sums, differences, negations and the branches of a
+        select.
         """
         if not self.is_mixed(node):
             return self._leaf(node, may_be_infinite)
@@ -246,7 +248,9 @@ def tile_test(
         return None
     if op == "logsumexp":  # All the terms under this margin together add less than one rounding error.
         return TileTest(interval.high + math.log(column.extent / float(np.finfo(term.dtype).eps)))
-    if op == "softmax":  # A value may be of any size, so its weight must underflow.
+    if op == "softmax":
+        # A huge value could make up for a tiny weight, so a tile is skipped only if its weights underflow to 0 and its
+        # values are finite.
         is_finite = bounder.is_finite(term.args[1])
         return (
             None

@@ -3,15 +3,15 @@
 `rewrites/tile_bounds.py` defines row, column, tile, part and range, and builds the test of a tile. This file stores the
 ranges, and emits the walk over the tiles, for both native back ends.
 
-The tiles are the leaves of a tree in which each node has 8 children, and every node has ranges of its own. A node that
-fails the test is skipped with all its leaves, so a row that needs only nearby columns makes a logarithmic number of
-tests. If the points are sorted in space, this is a bounding volume hierarchy.
+The tiles are the leaves of a tree in which each node has 8 children, and every node has ranges of its own. If the test
+shows that a node cannot affect the result, the node is skipped with all its leaves, so a row that needs only nearby
+columns makes a logarithmic number of tests. If the points are sorted in space, this is a bounding volume hierarchy.
 
 Most tests compare a bound with the best term so far, and so skip more if good terms come early. On entering a node, the
 walk therefore computes one term from the middle of each child, and goes first to the child with the best. The walk
 needs no stack. It counts through the leaves in order, and visits the leaf whose number is the count XOR a *mask*. Each
-octal digit of the mask is the first child at one level of the tree. To skip a node is to add its number of leaves to
-the count.
+octal digit of the mask is the number of the child to visit first at one level of the tree. To skip a node is to add its
+number of leaves to the count.
 """
 
 import os
@@ -34,7 +34,8 @@ _BITS = 3  # A node has 2 ** _BITS children.
 _FANOUT = 1 << _BITS
 # These limits were chosen by hand.
 MIN_EXTENT = 512  # If there are fewer rows or columns than this, finding the ranges does not pay.
-_MAX_NODES, _MAX_PARTS = 300, 17  # A term with more nodes, or with more parts whose ranges are needed, is not culled.
+# A term with more IR nodes than this, or with more parts whose ranges are needed, is not culled.
+_MAX_NODES, _MAX_PARTS = 300, 17
 # A part gets no ranges if it has over this many times as many values as the largest array that it reads.
 MAX_GROWTH = 16
 
@@ -73,8 +74,9 @@ class Culling:
         used = set(walk(*self.roots))
         self.ranges = [each for each in self.ranges if not used.isdisjoint(each.stored)]
         self.others = [index for index in nest.free if any(index in each.part.free for each in self.ranges)]
-        # The order of the tiles does not matter to a sum or a product. And a nested loop, such as a wide distance, has
-        # no bound, and would be slow to compute for single columns.
+        # `sample` is the expression that the walk evaluates to choose which child to visit first, or None to visit them
+        # in order. The order does not matter to a sum or a product. A term with a nested reduction, such as a distance
+        # over many features, is not sampled either, because it is slow to compute for one column.
         sample = nest.term.args[0] if nest.op in ("smallest", "softmax") else nest.term
         is_ordered = nest.op not in ("sum", "prod") and all(node.op != "reduce" for node in walk(sample))
         self.sample = sample if is_ordered and sample.free <= {*known, self.column} else None
@@ -98,7 +100,7 @@ class Culling:
         return f"shortcut: skips {tiles} whose bound shows that it cannot count, by a tree of {self.depth} levels"
 
     def range_passes(self) -> Sequence[tuple[int, Callable[[Emitter, Value, Value], None]]]:
-        """Return the two parallel loops that store the ranges: first those of the leaves, and then all the others.
+        """Return the parallel loops that store the ranges: one for the leaves, and one for any nodes above them.
 
         Each is given as its number of iterations, and a function that emits one iteration. The function takes an
         emitter of scalars, the iteration's number, and the address of the buffer.

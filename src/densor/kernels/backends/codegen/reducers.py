@@ -149,7 +149,8 @@ class LogSumExpReducer(Reducer):
         return [self._identity("max", self.dtype), self._identity("sum", self.wide)]
 
     def may_change(self, n: int, state: State, bound: Value, label: Value | None) -> Value:
-        # A shift of -inf is raised, so that a tile whose terms are all -inf is skipped from the start.
+        # The least finite number stands in for a shift of -inf, so that a tile whose terms are all -inf is skipped from
+        # the start.
         return ~(bound < state[0].at_least(float(np.finfo(self.dtype).min)))
 
     def _rescaled(self, state: State, shift: Value) -> Value:

@@ -129,7 +129,8 @@ class SmallestReducer(Reducer):
             number = pending.get().trailing_zeros() if self.num_heaps > 1 else builder.const(0)
             pending.set(pending.get() & pending.get() - 1)
             (term, label), heap = self.offered.load(number), self.heaps.after(number * self.k)
-            with builder.when(_precedes(entry := [_key(term), label], heap.load(0))):  # This decides between NaNs.
+            # `may_change` passes a term whenever it or the root is NaN. So compare again by key, which orders NaNs too.
+            with builder.when(_precedes(entry := [_key(term), label], heap.load(0))):
                 self._replace_root(heap, self.k, entry)
                 key, root_label = heap.load(0)
                 self.roots.store(number, [self._term(key), root_label])
