@@ -38,8 +38,9 @@ from densor.ode.api import check_options
 Points = tuple[Array, tuple[int, ...]]  # the points as rows, and the leading shape that they came in
 
 _OPTIONS = [name for name in inspect.unwrap(ode.solve).__kwdefaults__ if name not in ("saveat", "event")]
-# `atol` is looser than a solve's default, because a log-density starts from 0 and only the absolute error of a
-# log-density matters.
+# `atol` is looser than a solve's default. The integral of the divergence starts at 0, where `rtol` allows no error, so
+# `atol` alone sets its tolerance there. An absolute error of 1e-5 in a log-density is a relative error of only 1e-5 in
+# the density.
 _DEFAULTS = {"rtol": 1e-5, "atol": 1e-5}
 
 

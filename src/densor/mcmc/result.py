@@ -220,7 +220,8 @@ class Postprocessor:
     """A function from unconstrained draws and their statistics to the `draws`, `stats` and `trace` of a result.
 
     The constraints and `trace_fn` are traced for one draw when this object is made. So a mistake in `trace_fn` shows
-    before the sampling, and `trace_fn` sees the data of that moment, as the density does.
+    before the sampling. Any arrays that it closes over are also captured now, as the log-density's are, so changing
+    them later does not affect the result.
 
     `transformed` is true if `sample` is under a JAX transformation such as `jit` or `vmap`. The constraints and
     `trace_fn` are then traced only when this object is called.

@@ -84,8 +84,9 @@ def observer(problem: Problem) -> Observer:
 
     def stored(point: Point) -> Point:
         # A *probe* is a tangent of the state whose error is controlled too (`probes.py`). Adaptive step sizes depend on
-        # it, so a rerun needs it from the checkpoint. Constant steps do not need it. Only the first probe is stored,
-        # because the store's type must not change when a gradient that has been traced is differentiated again.
+        # it, so a rerun needs it from the checkpoint. Constant steps do not need it. There is one probe for each order
+        # of derivative, so differentiating an already traced gradient adds one. The shapes of the store's buffers are
+        # fixed by then, so only the first-order probe is stored.
         return point._replace(probes=() if problem.has_constant_steps else point.probes[:1])
 
     def start(point: Point) -> Store:

@@ -38,8 +38,8 @@ def densify(comp: Comprehension, first_id: int) -> Comprehension:
         axes.append(Index(first_id + axis, extent, plain.name if plain else f"o{axis}"))
         dense = _span_axis(dense, axis, axes)
     # A nested sum can be computed as a matrix product only if each subscript of its reads is a bare index. If the
-    # change of variables spoils that, this kernel would round the sum differently from the kernel that it is the
-    # derivative of.
+    # change of variables spoils that, the sum rounds differently. That matters when `comp` is the derivative of a max
+    # or a logsumexp, which must recompute exactly the terms that the reduction saw.
     if _plain_sums(dense) < _plain_sums(comp):
         return comp
     if dense.num_terms > MAX_GROWTH * (comp.num_terms + comp.size):
