@@ -327,3 +327,11 @@ def test_without_pytorch_the_module_loads_and_the_error_says_what_to_install(mon
     as_torch = runpy.run_path(dn.as_torch.__code__.co_filename)["as_torch"]
     with pytest.raises(ImportError, match="pip install torch"):
         as_torch(jnp.sin)
+
+
+def test_a_closed_over_buffer_may_change_before_the_backward_pass():
+    buffer, x = torch.ones(64), torch.ones(64, requires_grad=True)
+    total = dn.as_torch(lambda x: (x * buffer.numpy()).sum() + x @ jax.dlpack.from_dlpack(buffer))(x)
+    buffer.mul_(5)
+    total.backward()
+    assert (x.grad == 2).all()

@@ -19,6 +19,7 @@ PyTorch is imported inside the functions, so that this module loads quickly and 
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import weakref
@@ -294,7 +295,12 @@ class _Call:
         self.types = _types_of(arrays, self.varied)
         self.is_compiled = self.function.is_compiled(arrays)
         linearize = _jitted_linearize if self.is_compiled else _linearize
-        return jax.block_until_ready(linearize(self.function, self.varied, arrays))
+        results, linear = linearize(self.function, self.varied, arrays)
+        if not self.is_compiled:
+            # A residual may share the memory of a tensor or a NumPy array that the function closes over, which the user
+            # could change before the backward pass.
+            linear = jax.tree.map(lambda x: x if any(x is each for each in arrays) else copy.copy(x), linear)
+        return jax.block_until_ready((results, linear))
 
     def _as_cotangent(self, index: int, tensor: Tensor) -> Array:
         """Return `tensor` as an array on the devices that held the result at `index`."""

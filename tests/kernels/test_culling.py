@@ -140,6 +140,21 @@ def test_a_reduction_over_all_pairs_and_the_gradient_of_its_parameter(reduce, ba
         np.testing.assert_array_equal([kernel(*args, np.nan), kernel(args[0] * 0, args[1], 1.0)], [np.nan, np.inf])
 
 
+def test_a_mask_with_an_unbounded_part_and_an_overflow(backend, visited):
+    kernel = dn.define(
+        """def f(float(N) x, float(M) y) -> (most, least) {
+            most(i) max=! abs(x(i) - y(j)) * float(x(i) < y(j) && sin(x(i) - y(j)) > 0)
+            least(i) min=! e / (1 + e) where e = exp(x(i) - y(j))
+        }""",
+        backend=backend,
+    )
+    assert kernel.explain(np.zeros(ROWS), np.zeros(COLUMNS)).count("skips each tile") == 2
+    x, y = (points[:, 0] for points in clouds(False))
+    found, gaps = kernel(x, y), x[:, None] - y
+    np.testing.assert_array_equal(found.most, (-gaps * ((gaps < 0) & (np.sin(gaps) > 0))).max(1))
+    np.testing.assert_array_equal(np.isnan(found.least), gaps.max(1) > np.log(np.finfo(np.float32).max))
+
+
 def test_duplicates_do_not_make_the_search_quadratic(backend, visited):
     x, y = np.zeros((ROWS, 2), np.float32), np.ones((COLUMNS, 2), np.float32)
     _, indices = dn.map_reduce(distance, "i, j -> i", dn.smallest(17), backend)(x, y)

@@ -51,6 +51,7 @@ def test_derivatives_under_vmap(count, x64):
     ("args", "message"),
     [
         (([0.0], [1.0, 2.0], 3), "`k` is 3, but `y` has only 2 points"),
+        (([10**9 + 10], [10**9, 10**9 + 10]), "`x` holds integers that float32 would round"),
         (([0.0], [1.0], 0), "`k`"),
         (([[0.0, 1]], [1.0]), "`x` is in 2 dimensions, but `y` in 1"),
         (([0.0], [1.0, np.nan]), r"`y\[1.*` is nan"),

@@ -9,10 +9,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from densor._common.arguments import as_count, check_finite
+from densor._common.jax_compat import is_traced
 from densor.frontends.python.api import map_reduce
 from densor.frontends.python.reductions import Smallest
 from densor.ops.inputs import as_operand, as_point_pair, float_dtype
@@ -42,9 +44,20 @@ def nearest(x: ArrayLike, y: ArrayLike, k: int = 1) -> tuple[Array, Array]:
     x, y = as_point_pair(x, y)
     if k > len(y):
         raise ValueError(f"`k` is {k}, but `y` has only {len(y)} points.")
-    check_finite("x", x)
-    check_finite("y", y)
+    for name, points in ("x", x), ("y", y):
+        check_finite(name, points)
+        _check_exact(name, points, float_dtype(x, y))
     return _nearest(x, None if is_one_cloud else y, k)
+
+
+def _check_exact(name: str, points: Array, dtype: np.dtype) -> None:
+    """Raise if concrete integer coordinates, such as timestamps, would be rounded by a conversion to `dtype`."""
+    if is_traced(points) or not jnp.issubdtype(points.dtype, jnp.integer):
+        return
+    if ((values := jax.device_get(points)).astype(dtype) != values).any():
+        raise ValueError(
+            f"`{name}` holds integers that {dtype} would round. Subtract an offset, or pass float64 points."
+        )
 
 
 @jax.jit(static_argnums=2)

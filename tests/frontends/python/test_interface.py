@@ -65,6 +65,19 @@ def test_arguments_as_users_have_them():
     np.testing.assert_allclose(half.astype(float), EXPECTED, 2**-6)
 
 
+def test_numpy_data_that_a_jitted_function_closes_over():
+    def term(x, y, scale):
+        return jax.nn.softplus(x) @ y * scale
+
+    found = jax.jit(lambda scale: dn.map_reduce(term, "i, j, _ -> i")(X, Y, scale))(2.0)
+    np.testing.assert_allclose(found, 2 * np.log1p(np.exp(X)) @ Y.sum(0), 1e-6)
+
+
+def test_a_product_with_a_false_mask_is_zero_as_in_jax():
+    coulomb, x = dn.map_reduce(lambda x, y: (x != y) * (1 / jnp.abs(x - y)), "i, j -> i"), np.array([0.0, 1, 2])
+    assert coulomb(x, x).tolist() == [1.5, 2, 1.5]
+
+
 def test_a_module_keeps_its_functions_and_settings():
     network = eqx.nn.MLP(3, "scalar", 5, 1, key=jax.random.key(0))
     kernel = dn.map_reduce(lambda x, y, network, power: network(x - y) ** power, "i, j, _, _ -> i")

@@ -188,6 +188,7 @@ LAYER = np.random.default_rng(0).normal(0, 0.3, (32, 32))
         (with_sorting_rule, "`sort`"),
         (lambda v: jnp.abs(v + 1j), "complex"),
         (lambda v: jnp.tanh(LAYER @ jnp.tanh(LAYER[:, :3] @ v)), "reused too often"),
+        (lambda v: lax.fori_loop(0, 12, lambda _, u: u / jnp.sqrt(1 + u @ u) + v, v), "feed each other"),
     ],
 )
 def test_other_reasons_to_leave_a_term_to_xla(function, reason):

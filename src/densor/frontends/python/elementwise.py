@@ -56,6 +56,14 @@ def _sign(site: Site, x: Node) -> Node:
     return apply("stop", unit) if x.dtype.kind == "f" else unit
 
 
+def _multiply(site: Site, a: Node, b: Node) -> Node:
+    """Multiply. As in XLA, a factor that is a converted bool selects the other, so that `False * inf` is 0."""
+    for mask, other in (a, b), (b, a):
+        if mask.op == "cast" and mask.args[0].dtype == bool:
+            return select(mask.args[0], other, 0)
+    return _same("mul")(site, a, b)
+
+
 def _remainder(site: Site, a: Node, b: Node) -> Node:
     """Return the remainder that has the sign of `a`. For integers it is `a` if `b` is 0, as in XLA."""
     if a.dtype.kind == "f":
@@ -95,7 +103,7 @@ def _polynomial(site: Site, x: Node, *coefficients: Node) -> Node:
 
 
 _SAME_NAME = (
-    "add", "sub", "mul", "neg", "min", "max", "lt", "le", "eq", "ne", "floor", "ceil", "sqrt",
+    "add", "sub", "neg", "min", "max", "lt", "le", "eq", "ne", "floor", "ceil", "sqrt",
     "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
     "sinh", "cosh", "tanh", "erf", "erfc", "lgamma", "digamma",
 )  # fmt: skip
@@ -122,6 +130,7 @@ RULES: dict[str, Rule] = {
     "le_to": _total_order("le"),
     "logistic": _same("sigmoid"),
     "lt_to": _total_order("lt"),
+    "mul": _multiply,
     "one_minus_square": lambda site, x: (1 - x) * (x + 1),
     "polynomial": _polynomial,
     "pow": lambda site, a, b: formulas.power(a, expr.cast(b, a.dtype)),

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -46,6 +47,7 @@ _MAX_RULE_DEPTH = 4  # The rules of a rule's own custom functions are checked in
 # A term is left to XLA if its nested loops would do `_MAX_RECOMPUTATION` times the work of the traced function, and
 # more than `_LITTLE_WORK` instructions in all.
 _MAX_RECOMPUTATION, _LITTLE_WORK = 4, 2000
+_MAX_PATHS = 32  # A gradient has about one kernel for each path that `_count_paths` counts.
 _COSTLY = 20  # the rough number of instructions of an operation such as `exp`
 
 
@@ -289,6 +291,8 @@ class Lowering:
         results = [known[each] for each in term.outputs]
         for result in results:
             _check_recomputation(result.element)
+            if self.keeps_rules and _count_paths(result.element) > _MAX_PATHS:
+                raise UnsupportedError("its inner sums feed each other so often that a gradient would compile slowly")
         return results
 
     def _one_point(self, names: set[str]) -> Axes | None:
@@ -322,8 +326,9 @@ def _is_free(equation: Equation) -> bool:
     """
     if equation.name in ("slice", "split", "rev", "unstack"):
         return all(each.aval.size < MIN_WIDTH for each in equation.outputs)
-    is_literal_cast = equation.name in elementwise.IDENTITIES and equation.inputs[0].is_literal
-    return is_literal_cast or equation.name in tensors.VIEWS
+    if equation.name in elementwise.IDENTITIES:  # The IR must see that a mask is one, and that a literal is constant.
+        return equation.inputs[0].is_literal or equation.inputs[0].aval.dtype == bool
+    return equation.name in tensors.VIEWS
 
 
 def _translated(translator: _Translator, equation: Equation, known: dict[Variable, Tensor]) -> dict[Variable, Tensor]:
@@ -343,8 +348,26 @@ def _computed(
     for depth in reversed(range(len(axes))):
         remaining = [[name for name in each.axes if name not in axes[:depth]] for each in inputs]
         function = jax.vmap(function, [own.index(axes[depth]) if axes[depth] in own else None for own in remaining])
-    results = function(*(each.array for each in inputs))
+    results = function(*(jnp.asarray(each.array) for each in inputs))
     return {each: Operand(equation.name, x, axes) for each, x in zip(equation.outputs, results, strict=True)}
+
+
+def _count_paths(root: Node) -> int:
+    """Return the number of chains of nested reductions, each inside the last, that start at `root`.
+
+    In a loop that normalises a vector, each norm depends on all the earlier ones, so the number doubles with each step.
+    """
+    paths: dict[Node, int] = {}
+    nearest: dict[Node, frozenset[Node]] = {}  # the reductions that each node reaches without passing another
+
+    def value_args(node: Node) -> Sequence[Node]:
+        return node.args[:1] if node.op == "custom" else node.args
+
+    for node in postorder([root], value_args):
+        nearest[node] = frozenset().union(*(nearest[arg] for arg in value_args(node)))
+        if node.op == "reduce":
+            paths[node], nearest[node] = 1 + sum(paths[each] for each in nearest[node]), frozenset([node])
+    return sum(paths[each] for each in nearest[root])
 
 
 def _check_recomputation(root: Node) -> None:

@@ -236,9 +236,8 @@ def _window(
     for number, axis in enumerate(axes):
         starts[axis] = indices.at([*batch, expr.affine(number)])
     fits = expr.in_range(starts, [extent - size + 1 for extent, size in zip(shape, sizes, strict=True)])
-    return _starts(starts, shape, sizes), fits if site.params[
-        "mode"
-    ] == lax.GatherScatterMode.FILL_OR_DROP else expr.TRUE
+    may_drop = site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    return _starts(starts, shape, sizes), fits if may_drop else expr.TRUE
 
 
 def _gather(site: Site, x: Tensor, indices: Tensor) -> list[Formula]:

@@ -6,8 +6,8 @@ Either both ends of an interval are NaN or neither is, and a NaN propagates to t
 is known. An infinite end can hide a NaN, as in 0 * [1, inf], so the caller must guard against infinities in the factors
 of a product.
 
-The operations `at_least` and `at_most` are a max and a min that return their first argument if either is NaN. Only the
-`cpu` and `cuda` back ends have them. `tile_bounds.py` applies these rules to a whole term.
+The operation `at_least` is a max that returns its first argument if either is NaN. Only the `cpu` and `cuda` back ends
+have it. `tile_bounds.py` applies these rules to a whole term.
 """
 
 import functools
@@ -27,17 +27,21 @@ class Interval(NamedTuple):
     high: Node
 
     @property
+    def is_constant(self) -> bool:
+        """Whether the value is one constant. A constant `low` alone is not enough, as for a mask that may be 0 or 1."""
+        return self.low is self.high and self.low.op == "const"
+
+    @property
     def ends(self) -> tuple[Node, ...]:
         """The distinct ends, of which there are one or two."""
         return self[:1] if self.low is self.high else self
 
 
+_min, _max = (functools.partial(apply, op) for op in ("min", "max"))
+
+
 def _greatest(nodes: Iterable[Node]) -> Node:
     return functools.reduce(functools.partial(apply, "at_least"), nodes)
-
-
-def _least(nodes: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, "at_most"), nodes)
 
 
 def _magnitude(a: Interval) -> Interval:
@@ -52,9 +56,9 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
     """
     if node.args[0] is node.args[1] and node.op != "div":
         return tuple([(end, end)] for end in _magnitude(a))
-    if b.low.op == "const":
+    if b.is_constant:
         return tuple([(end, b.low)] for end in (a if b.low.value > 0 else a[::-1]))
-    if a.low.op == "const" and node.op != "div":
+    if a.is_constant and node.op != "div":
         return tuple([(a.low, end)] for end in (b if a.low.value > 0 else b[::-1]))
     return (list(itertools.product(a.ends, b.ends)),) * 2
 
@@ -62,8 +66,9 @@ def _corners(node: Node, a: Interval, b: Interval) -> tuple[list[tuple[Node, Nod
 def _product(node: Node, a: Interval, b: Interval, *addend: Interval) -> Interval:
     """Return the interval of a product, a quotient or a multiply-add, whose third argument is `addend`."""
     lows, highs = _corners(node, a, b)
-    low = _least(apply(node.op, *pair, *(c.low for c in addend)) for pair in lows)
-    high = _greatest(apply(node.op, *pair, *(c.high for c in addend)) for pair in highs)
+    # `min` and `max` keep the NaN of any one corner, such as inf / inf after an overflow.
+    low = functools.reduce(_min, (apply(node.op, *pair, *(c.low for c in addend)) for pair in lows))
+    high = functools.reduce(_max, (apply(node.op, *pair, *(c.high for c in addend)) for pair in highs))
     if node.args[0] is node.args[1] and node.op != "div":
         return Interval(low, high)
     # The interior of an interval can give 0 / 0 or 0 * inf although its ends do not. So add a value to both bounds that
