@@ -21,17 +21,20 @@ def shapes(count):
 def flow(points, target, steps, epsilon):
     """Run gradient descent. Return the points before each step and at the end, and their divergences from `target`."""
 
+    def loss(x, init):
+        return divergence(Cloud(x), Cloud(target), epsilon=epsilon, tol=1e-2, init=init, return_info=True)
+
     @jax.jit
-    def step(x):
-        value, grad = jax.value_and_grad(lambda x: divergence(Cloud(x), Cloud(target), epsilon=epsilon, tol=1e-2))(x)
+    def step(x, init):
+        (value, info), grad = jax.value_and_grad(loss, has_aux=True)(x, init)
         # Each point has mass 1 / N and the cost is a squared distance, so a step size of N / 2 would move the points
         # all the way to the target. This step moves them 40% of the way.
-        return x - 0.2 * len(x) * grad, value
+        return x - 0.2 * len(x) * grad, value, info
 
-    path, values = [], []
+    path, values, info = [], [], None
     for _ in range(steps + 1):
         path.append(np.asarray(points))
-        points, value = step(points)
+        points, value, info = step(points, info)  # Each step's solves start from those of the step before.
         values.append(float(value))
     return path, values
 

@@ -145,6 +145,12 @@ def test_the_gaussian_process_against_a_direct_solve(load):
     assert_allclose(mean, exact, atol=example.TOLERANCE * np.linalg.norm(values) / 2 / example.NOISE)
 
 
+def test_the_recoloured_photograph_has_the_palettes_mean_and_nearly_its_spread(load):
+    result, palette = run_small(load("colour_transfer"))
+    assert_allclose(result.mean((0, 1)), palette.mean((0, 1)), atol=1e-2)  # the marginal error, times a range of 1
+    assert_allclose(result.var((0, 1)), palette.var((0, 1)), atol=4e-3)  # The blur has a variance of about epsilon.
+
+
 def test_the_demo_on_a_point_source(load, capsys):
     scan = np.zeros((40, 9, 7), np.float32)
     scan[0, 0, 0] = 1

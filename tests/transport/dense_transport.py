@@ -19,16 +19,18 @@ def solve(x, a, y, b, epsilon, rho=None):
         a, b = a / a.sum(), b / b.sum()
     squares = np.sum((x[:, None] - y) ** 2, axis=-1)
     gibbs, v = np.exp(-squares / epsilon), np.ones(len(y))
-    power = 1 if rho is None else rho / (rho + epsilon)
+    penalties = rho if isinstance(rho, tuple) else (rho, rho)
+    powers = [1 if each is None else each / (each + epsilon) for each in penalties]
     for _ in range(100_000):
-        u = (gibbs @ (b * v)) ** -power
-        v, before = ((a * u) @ gibbs) ** -power, v
+        u = (gibbs @ (b * v)) ** -powers[0]
+        v, before = ((a * u) @ gibbs) ** -powers[1], v
         if np.max(np.abs(v / before - 1)) < 1e-14:
             break
     plan, f, g = np.outer(a * u, b * v) * gibbs, epsilon * np.log(u), epsilon * np.log(v)
     cost = np.sum(plan * squares) + epsilon * kl_div(plan, np.outer(a, b)).sum()
     if rho is not None:
-        return Dense(cost + rho * (kl_div(plan.sum(1), a).sum() + kl_div(plan.sum(0), b).sum()), plan, f, g)
+        mismatches = kl_div(plan.sum(1), a).sum(), kl_div(plan.sum(0), b).sum()
+        return Dense(cost + np.dot([each or 0 for each in penalties], mismatches), plan, f, g)
     shift = (a @ f - b @ g) / 2
     return Dense(cost, plan, f - shift, g + shift)
 

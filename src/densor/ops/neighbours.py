@@ -50,7 +50,7 @@ def nearest(x: ArrayLike, y: ArrayLike, k: int = 1) -> tuple[Array, Array]:
     return _nearest(x, None if is_one_cloud else y, k)
 
 
-def _check_exact(name: str, points: Array, dtype: np.dtype) -> None:
+def _check_exact(name: str, points: Array | np.ndarray, dtype: np.dtype) -> None:
     """Raise if concrete integer coordinates, such as timestamps, would be rounded by a conversion to `dtype`."""
     if is_traced(points) or not jnp.issubdtype(points.dtype, jnp.integer):
         return

@@ -4,13 +4,16 @@ For contributors: the terms are those of Peyré and Cuturi, "Computational Optim
 for each algorithm: `solver.py` for `sinkhorn`, `divergences.py` and `barycenters.py`. A call of `sinkhorn` passes
 through the other files in this order.
 
-1. `measures.py` holds the user's `Cloud` and `Grid`, and `dual.py` turns two of them into a `Problem`.
-2. `iteration.py` repeats the algorithm's pure step until it converges. Nearly all of a step's work is in applying the
-   Gibbs kernel `exp(-|x - y|^2 / epsilon)`, which `geometry.py` does. The step's inputs go through `stop_gradient`, so
-   no iteration is ever differentiated.
-3. `derivatives.py` gives the solution its derivatives, by implicit differentiation.
-4. `result.py` and `plan.py` undo the centring and sorting of the points that `dual.py` did.
-5. `diagnostics.py` warns if the result cannot be trusted.
+1. `measures.py` holds the user's `Cloud` and `Grid`. `options.py` checks the other arguments, and `costs.py` traces a
+   user's cost function. `size_classes.py` pads the clouds of a direct call, and `dual.py` makes a `Problem` of it all.
+2. `multiscale.py` makes coarser versions of a large problem, which are solved first.
+3. `iteration.py` repeats the algorithm's pure step until it converges, and `anderson.py` accelerates that. Nearly all
+of
+   a step's work is in applying the Gibbs kernel `exp(-|x - y|^2 / epsilon)`, which `geometry.py` does. The step's
+   inputs go through `stop_gradient`, so no iteration is ever differentiated.
+4. `derivatives.py` gives the solution its derivatives, by implicit differentiation.
+5. `result.py` and `plan.py` undo the centring and sorting of the points that `dual.py` did.
+6. `diagnostics.py` warns if the result cannot be trusted.
 """
 
 import sys

@@ -67,28 +67,29 @@ def _potentials_jvp(primals: Arguments, tangents: Arguments) -> tuple[Potentials
     """Differentiate the fixed point of the two c-transforms.
 
     Let `p` and `q` be the tangents of the c-transforms with the potentials held fixed. Let `rows` and `columns` average
-    over each row and each column of the plan. `damping` is 1 if the problem is balanced (`rho` is None), and otherwise
-    `rho / (rho + epsilon)`. The potentials' tangents satisfy `df = p - damping * rows(dg)` and
-    `dg = q - damping * columns(df)`. Eliminating `df` leaves one system for `dg`. Its operator is self-adjoint in the
-    inner product that is weighted by `marginal`, the plan's column sums scaled to add up to 1.
+    over each row and each column of the plan. The `damping` of a measure is 1 if its marginal must be exact, and
+    otherwise `rho / (rho + epsilon)`. The potentials' tangents satisfy `df = p - damping_a * rows(dg)` and `dg = q -
+    damping_b * columns(df)`. Eliminating `df` leaves one system for `dg`. Its operator is self-adjoint in the inner
+    product that is weighted by `marginal`, the plan's column sums scaled to add up to 1.
     """
     problem, solution = primals
     problem_tangent, _ = tangents
     f, g = potentials(problem, solution)
     p, q = _tangent(lambda varied: (varied.c_transform(g), varied.transposed.c_transform(f)), problem, problem_tangent)
-    rows, columns, damping = row_means(problem, g), row_means(problem.transposed, f), problem.damping
+    rows, columns = row_means(problem, g), row_means(problem.transposed, f)
+    damping_a, damping_b = problem.damping, problem.transposed.damping
     marginal = lax.stop_gradient(jax.nn.softmax(problem.transposed.log_row_sums(g, f), axis=None))
 
     def schur_complement(dg: Array) -> Array:
-        product = dg - damping**2 * columns(rows(dg))
+        product = dg - damping_a * damping_b * columns(rows(dg))
         # Averaging leaves a constant vector unchanged, so in a balanced problem that vector has eigenvalue 0. Adding
         # the weighted mean of `dg` changes that eigenvalue to 1, and leaves the others as they are.
         return product + jnp.sum(marginal * dg) if problem.rho is None else product
 
-    dg = _solve_self_adjoint(schur_complement, q - damping * columns(p), marginal, solution.control.limits)
-    df = p - damping * rows(dg)
+    dg = _solve_self_adjoint(schur_complement, q - damping_b * columns(p), marginal, solution.control.limits)
+    df = p - damping_a * rows(dg)
     # The linear solve ignores points of weight 0. Substituting `df` back gives their entries of `dg` too.
-    return (f, g), (df, q - damping * columns(df))
+    return (f, g), (df, q - damping_b * columns(df))
 
 
 def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
@@ -98,12 +99,13 @@ def _dual_value_jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Arr
     f, g = potentials(problem, solution)
 
     def dual_objective(all_but_weights: tuple) -> Array:
-        x, y, epsilon, rho = all_but_weights
-        varied = Problem(problem.a._replace(support=x), problem.b._replace(support=y), epsilon, rho)
+        x, y, epsilon, rho, cost = all_but_weights
+        varied = Problem(problem.a._replace(support=x), problem.b._replace(support=y), epsilon, rho, cost=cost)
         mass = jnp.sum(jnp.exp(varied.log_row_sums(f, g)))
         return varied.marginal_terms(f, g) - epsilon * (mass - 1 if rho is None else mass)
 
-    tangent = _tangent(dual_objective, *((p.a.support, p.b.support, p.epsilon, p.rho) for p in (problem, change)))
+    parts = ((p.a.support, p.b.support, p.epsilon, p.rho, p.cost) for p in (problem, change))
+    tangent = _tangent(dual_objective, *parts)
     # The derivative with respect to the weights is written by hand. For one point it is the `m(f)` of `dual.py`, minus
     # epsilon times the ratio of the plan's marginal to the weight. In a balanced problem that ratio is 1 everywhere and
     # the weights always sum to 1, so the second part adds up to 0 and is left out. This form needs no sum over the

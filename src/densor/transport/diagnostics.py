@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.errors import DensorWarning
+from densor._common.jax_compat import is_traced
 from densor._common.raising import warn_if
 from densor.transport.iteration import Control
 
 Results = TypeVar("Results")
 
 _MEASURE_RULES = (
-    "Masses must be finite, at least 0 and not all 0, their positions must be finite, and a spacing must be above 0."
+    "Masses must be finite, at least 0 and not all 0, their positions must be finite, and a spacing must not be 0."
 )
 
 
@@ -39,6 +40,10 @@ class Failure(enum.StrEnum):
     UNDERFLOW = (
         "gave NaN, because the weights of `a` or `b` are so small that an unbalanced cost underflows in {dtype}. "
         "Scale both measures by one factor to masses near 1{or_float64}."
+    )
+    INVALID_COST = (
+        "gave NaN, because `cost` is NaN for some pair of points, is infinite for all the partners of some point, or "
+        "overflows {dtype} when it is divided by `epsilon`."
     )
     OVERFLOW = (
         "overflowed {dtype}, so its result is not finite. The squared distances over `epsilon` are too large, or with "
@@ -75,6 +80,11 @@ def report(name: str, results: Results, failures: Failures, solves: dict[str, Co
     `iteration.Control`, which says how the solve ended.
     """
     evidence = lax.stop_gradient((failures, solves))
+    # A cost's values are known only after the solve. If they are concrete, refuse them as any other argument would be.
+    if Failure.INVALID_COST in failures and not any(map(is_traced, failures.values())):
+        first = next((failure for failure in Failure if failures.get(failure, False)), None)
+        if first is Failure.INVALID_COST:
+            raise ValueError(str(_make_warning(evidence, name)))
     return warn_if(_has_failed(*evidence), results, _make_warning, evidence, name)
 
 

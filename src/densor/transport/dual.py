@@ -9,14 +9,15 @@ and the optimal ones maximise the concave dual objective
     <a, m(f)> + <b, m(g)> - epsilon * (mass(P) - mass(a) * mass(b)).
 
 A problem is *balanced* if the marginals of P must equal `a` and `b`, and then `m(f)` is `f`. It is *unbalanced* if a
-mismatch is only penalised, with the weight `rho`, and then `m(f)` is `rho * (1 - exp(-f / rho))`. By duality, the
-maximum is the transport cost. The source is Séjourné, Feydy, Vialard, Trouvé and Peyré, "Sinkhorn divergences for
-unbalanced optimal transport" (2019).
+mismatch is only penalised, with the weight `rho`, and then `m(f)` is `rho * (1 - exp(-f / rho))`. Each measure may have
+a `rho` of its own, or none, and a user's cost function may replace `|x - y|^2`. By duality, the maximum is the
+transport cost. The source is Séjourné, Feydy, Vialard, Trouvé and Peyré, "Sinkhorn divergences for unbalanced optimal
+transport" (2019).
 
-`as_problem` puts the measures into the form that the solvers need. It centres them, so that the potentials stay small
-enough for float32. It sorts large clouds in space, so that a sum over all pairs of points (a *pass over the pairs*) can
-skip blocks of points that are too far away to matter. If the problem is balanced, `as_problem` also scales each measure
-to mass 1.
+`make_problem` puts the measures into the form that the solvers need. Unless there is a cost function, it centres them,
+so that the potentials stay small enough for float32. It sorts large clouds in space, so that a sum over all pairs of
+points (a *pass over the pairs*) can skip blocks of points that are too far away to matter. If the problem is balanced,
+`make_problem` also scales each measure to mass 1.
 """
 
 import math
@@ -27,18 +28,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from densor._common.arguments import as_positive
 from densor.ops.inputs import as_operand, float_dtype
 from densor.ops.point_clouds import MAX_SORTED_DIMENSIONS
 from densor.ops.space_filling import spatial_order, undo_order
+from densor.transport.costs import Cost, sampled_range
 from densor.transport.diagnostics import Failure, Failures, any_failure, is_positive
 from densor.transport.geometry import Lattice, Points, StoredDistances
 from densor.transport.iteration import Control
-from densor.transport.measures import Cloud, Grid, Measure, is_valid, masses_of, normalised, support_of
+from densor.transport.measures import Grid, Measure, is_valid, masses_of, normalised, support_of
 
 # The CPU back end skips no blocks of points between clouds with fewer points than this, so sorting them would gain
 # nothing.
-_MIN_SORTED_POINTS = 512
+MIN_SORTED_POINTS = 512
+
+# The weight of the penalties on the marginals: one for both, or one for each. None keeps a marginal exact.
+Rho = Array | tuple[Array | None, Array | None] | None
 
 
 class Side(NamedTuple):
@@ -55,6 +59,10 @@ class Side(NamedTuple):
     @property
     def log_weights(self) -> Array:
         return safe_log(self.weights) if self.stored_log_weights is None else self.stored_log_weights
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.order is not None
 
     def from_user_order(self, values: Array) -> Array:
         return values if self.order is None else values[self.order]
@@ -73,29 +81,64 @@ class Problem(NamedTuple):
     a: Side
     b: Side
     epsilon: Array
-    rho: Array | None
+    rho: Rho
     distances: StoredDistances | None = None  # These are stored only during a solve, and only for some clouds.
+    cost: Cost | None = None  # None stands for `|x - y|^2`.
 
     @property
     def with_stored_distances(self) -> Self:
         """The problem with its distances stored, if that is worthwhile. The result must not be differentiated."""
+        if self.cost is not None:
+            return self
         return self._replace(distances=StoredDistances.between(self.a.support, self.b.support, self.epsilon))
 
     @property
     def transposed(self) -> Self:
         """The problem from `b` to `a`."""
-        return self._replace(a=self.b, b=self.a, distances=self.distances and self.distances.transposed)
+        rho = (self.rho[1], self.rho[0]) if isinstance(self.rho, tuple) else self.rho
+        distances, cost = self.distances and self.distances.transposed, self.cost and self.cost.transposed
+        return self._replace(a=self.b, b=self.a, rho=rho, distances=distances, cost=cost)
+
+    @property
+    def rho_a(self) -> Array | None:
+        """The weight of the penalty on the marginal on `a`, or None if that marginal must be exact."""
+        return self.rho[0] if isinstance(self.rho, tuple) else self.rho
 
     @property
     def damping(self) -> Array | float:
-        """The factor by which `c_transform` shrinks its result in an unbalanced problem. It is 1 if balanced."""
-        return 1.0 if self.rho is None else self.rho / (self.rho + self.epsilon)
+        """The factor by which `c_transform` shrinks its result. It is 1 if the marginal on `a` must be exact."""
+        return 1.0 if self.rho_a is None else self.rho_a / (self.rho_a + self.epsilon)
+
+    @property
+    def gap(self) -> Array | None:
+        """The centre of `a` minus that of `b`, or None if the two measures were not centred separately.
+
+        Centring removed `|gap|^2 + 2 gap . (x - y)` from the cost of each pair of centred points x and y.
+        """
+        return self.a.centre - self.b.centre if self.rho is None and self.cost is None else None
+
+    def typical_cost(self) -> Array:
+        """Return about the mean cost of a pair of centred points, or for a user's cost the range of its values."""
+        a, b = self.a, self.b
+        if self.cost is not None:
+            return sampled_range(self.cost, a.support.positions(), a.weights, b.support.positions(), b.weights)
+        return a.support.second_moment(a.weights / a.weights.max()) + b.support.second_moment(
+            b.weights / b.weights.max()
+        )
+
+    def costs(self, x: Array, y: Array) -> Array:
+        """Return the matrix of the costs from centred positions of `a` to centred positions of `b`."""
+        if self.cost is not None:
+            return self.cost.matrix(x, y)
+        return jnp.sum((x.T[:, :, None] - y.T[:, None]) ** 2, axis=0)
 
     def apply_log_kernel(self, h: Array) -> Array:
         """Return `log(sum_y exp(h(y) - |x - y|^2 / epsilon))` at each point x of `a`, for y in `b`."""
         if self.distances:
             return self.distances.apply_log_kernel(h, self.epsilon)
-        # The two supports have the same type, which `as_problem` checks but the annotations cannot express.
+        if self.cost is not None:
+            return self.cost.apply_log_kernel(self.a.support.positions(), self.b.support.positions(), h, self.epsilon)
+        # The two supports have the same type, which the annotations cannot express.
         return self.a.support.apply_log_kernel(self.b.support, h, self.epsilon)  # type: ignore[arg-type]
 
     def logits(self, g: Array) -> Array:
@@ -120,22 +163,62 @@ class Problem(NamedTuple):
 
     def marginal_ratio(self, f: Array) -> Array | float:
         """Return the ratio of `marginal(f)` to the weights of `a`."""
-        return 1.0 if self.rho is None else jnp.exp(self._log_marginal_ratio(f))
+        return 1.0 if self.rho_a is None else jnp.exp(self._log_marginal_ratio(f))
 
     def unit_value(self, f: Array) -> Array:
         """Return `m(f)` of the module's docstring: what a unit of mass at each point of `a` adds to `<a, m(f)>`."""
-        return f if self.rho is None else -self.rho * jnp.expm1(self._log_marginal_ratio(f))
+        return f if self.rho_a is None else -self.rho_a * jnp.expm1(self._log_marginal_ratio(f))
 
     def marginal_terms(self, f: Array, g: Array) -> Array:
         """Return `<a, m(f)> + <b, m(g)>`, which is the dual objective without its term in epsilon."""
         return jnp.sum(self.a.weights * self.unit_value(f)) + jnp.sum(self.b.weights * self.transposed.unit_value(g))
 
     def _log_marginal_ratio(self, f: Array) -> Array:
-        assert self.rho is not None
+        assert self.rho_a is not None
         # The ratio `exp(-f / rho)` is unbounded where the weight is 0. It is capped there, since an overflow would make
         # its product with the weight `0 * inf`, which is NaN.
         ceiling = math.log(jnp.finfo(f.dtype).max) / 2
-        return jnp.where(self.a.weights == 0, jnp.minimum(-f / self.rho, ceiling), -f / self.rho)
+        return jnp.where(self.a.weights == 0, jnp.minimum(-f / self.rho_a, ceiling), -f / self.rho_a)
+
+
+class Extension(NamedTuple):
+    """The potential `f` of a solved problem as a function on all of space, which is the c-transform of `g`.
+
+    It holds everything of the problem except the measure `a`, of which it keeps only the `centre`. `source` is `b`.
+    """
+
+    source: Side
+    g: Array
+    centre: Array
+    epsilon: Array
+    rho: Rho
+    cost: Cost | None
+
+    @staticmethod
+    def of(problem: Problem, g: Array) -> "Extension":
+        return Extension(problem.b, g, problem.a.centre, problem.epsilon, problem.rho, problem.cost)
+
+    def problem_at(self, support: Points | Lattice) -> Problem:
+        """Return the problem with other points in place of those of `a`.
+
+        They are relative to `centre`, and have no mass.
+        """
+        a = Side(support, jnp.zeros((), self.g.dtype), self.centre, None)
+        return Problem(a, self.source, self.epsilon, self.rho, cost=self.cost)
+
+    def for_problem(self, problem: Problem) -> Array:
+        """Return the function at the points of another problem, up to a constant, to serve as that problem's `f`.
+
+        If both problems centre their measures separately, the function moves with the centre of `a`. A translation of a
+        measure then changes nothing.
+        """
+        support = problem.a.support
+        old_gap, new_gap = self.problem_at(support).gap, problem.gap
+        if old_gap is not None and new_gap is not None:
+            return self.problem_at(support).c_transform(self.g)
+        f = self.problem_at(support.shifted(problem.a.centre - self.centre)).c_transform(self.g)
+        f = f if old_gap is None else f + support.dot(2 * old_gap)
+        return f if new_gap is None else f - support.dot(2 * new_gap)
 
 
 class Solution(NamedTuple):
@@ -147,30 +230,15 @@ class Solution(NamedTuple):
     control: Control
 
 
-def as_problem(a: Measure, b: Measure, epsilon: float | Array, rho: float | Array | None) -> tuple[Problem, Failures]:
-    """Check the user's arguments and build their problem.
-
-    An invalid concrete argument raises an error. A traced argument cannot be checked in that way, so the second result
-    holds flags that say what is wrong. If an argument is invalid, or if the masses of an unbalanced problem would
-    underflow, a flag is set and the problem's epsilon and weights are NaN. One more flag says whether epsilon is so
-    large that rounding will make the cost inaccurate, but that flag causes no NaN.
-    """
-    for name, measure in (("a", a), ("b", b)):
-        if not isinstance(measure, Cloud | Grid):
-            raise TypeError(
-                f"`{name}` must be a measure, not {type(measure).__name__}. Wrap points as Cloud({name}), or an image "
-                f"as Grid({name})."
-            )
-        measure.check(f"{name}.")
-    if type(a) is not type(b):
-        raise TypeError("`a` and `b` must both be clouds or both be grids. Convert the grid with `.as_cloud()`.")
-    if a.dimensions != b.dimensions:
-        raise ValueError(f"`a` is in {a.dimensions} dimensions, but `b` in {b.dimensions}: they must share a space.")
-    return _make_problem(a, b, as_positive("epsilon", epsilon), None if rho is None else as_positive("rho", rho))
-
-
 @jax.jit
-def _make_problem(a: Measure, b: Measure, epsilon: Array, rho: Array | None) -> tuple[Problem, Failures]:
+def make_problem(a: Measure, b: Measure, epsilon: Array, rho: Rho, cost: Cost | None) -> tuple[Problem, Failures]:
+    """Build the problem of the user's arguments.
+
+    A traced argument could not be checked before this point, so the second result holds flags that say what is wrong.
+    If an argument is invalid, or if the masses of an unbalanced problem would underflow, a flag is set and the
+    problem's epsilon and weights are NaN. One more flag says whether epsilon is so large that rounding will make the
+    cost inaccurate, but that flag causes no NaN.
+    """
     dtype = float_dtype(*jax.tree.leaves((a, b)))
     weights_a, weights_b = normalised(masses_of(a), dtype), normalised(masses_of(b), dtype)
     a, b, epsilon, rho = jax.tree.map(lambda x: as_operand(x, dtype), (a, b, epsilon, rho))
@@ -183,7 +251,7 @@ def _make_problem(a: Measure, b: Measure, epsilon: Array, rho: Array | None) -> 
         # XLA flushes subnormal numbers to 0. If a measure's largest mass is above this limit, a subnormal mass is less
         # than the machine precision times the largest, so flushing it does no more harm than rounding.
         min_mass = float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
-        failures[Failure.INVALID_RHO] = ~is_positive(rho)
+        failures[Failure.INVALID_RHO] = ~jnp.all(is_positive(jnp.stack(jax.tree.leaves(rho))))
         failures[Failure.UNDERFLOW] = jnp.minimum(masses_of(a).max(), masses_of(b).max()) < min_mass
     # Multiplying by NaN makes the gradients NaN too, whereas selecting NaN with `where` would make them 0.
     nan_if_invalid = jnp.where(any_failure(failures), np.nan, 1).astype(dtype)
@@ -191,12 +259,17 @@ def _make_problem(a: Measure, b: Measure, epsilon: Array, rho: Array | None) -> 
     # own mean. The potentials then stay small however far apart the measures are. An unbalanced plan needs one common
     # centre.
     centre_a, centre_b = _centre_of_mass(a, weights_a), _centre_of_mass(b, weights_b)
-    if rho is not None:
+    if cost is not None:  # A user's cost may depend on the positions themselves.
+        centre_a, centre_b = jnp.zeros_like(centre_a), jnp.zeros_like(centre_b)
+    elif rho is not None:
         centre_a = centre_b = (centre_a + centre_b) / 2
+    if rho is not None:
         weights_a, weights_b = masses_of(a), masses_of(b)
     side_a = _make_side(a, centre_a, weights_a * nan_if_invalid, epsilon)
     side_b = _make_side(b, centre_b, weights_b * nan_if_invalid, epsilon)
-    problem = Problem(side_a, side_b, epsilon * nan_if_invalid, rho)
+    problem = Problem(side_a, side_b, epsilon * nan_if_invalid, rho, cost=cost)
+    if cost is not None:
+        problem = _with_usable_padding(_with_usable_padding(problem).transposed).transposed
     return problem, failures | {Failure.ROUNDING: _is_lost_in_rounding(problem)}
 
 
@@ -218,13 +291,18 @@ def _centre_of_mass(measure: Measure, fractions: Array) -> Array:
 
 
 def _make_side(measure: Measure, centre: Array, weights: Array, epsilon: Array) -> Side:
-    support, order = support_of(measure, centre), None
-    if isinstance(support, Points):
-        support = _with_finite_padding(support, weights, epsilon)
-        if len(weights) >= _MIN_SORTED_POINTS and measure.dimensions <= MAX_SORTED_DIMENSIONS:
-            order = spatial_order(support.rows)
-            support, weights = Points(support.rows[order]), weights[order]
-    return Side(support, weights, centre, order)
+    support = support_of(measure, centre)
+    if isinstance(support, Lattice):
+        return Side(support, weights, centre, None)
+    return sorted_side(_with_finite_padding(support, weights, epsilon), weights, centre)
+
+
+def sorted_side(points: Points, weights: Array, centre: Array) -> Side:
+    """Return the side of a cloud, with its points sorted in space if that lets the kernels skip blocks of them."""
+    if len(weights) < MIN_SORTED_POINTS or len(centre) > MAX_SORTED_DIMENSIONS:
+        return Side(points, weights, centre, None)
+    order = spatial_order(points.rows)
+    return Side(Points(points.rows[order]), weights[order], centre, order)
 
 
 def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Points:
@@ -242,13 +320,23 @@ def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Poin
     return Points(jnp.where(is_kept, points.rows, jnp.where(points.rows < 0, -limit, limit)))
 
 
+def _with_usable_padding(problem: Problem) -> Problem:
+    """Move each point of `a` that has no weight, and where the user's cost is not finite, onto the heaviest point."""
+    a, b = problem.a, problem.b
+    x, partner = a.support.positions(), b.support.positions()[jnp.argmax(b.weights)]
+    is_kept = (a.weights != 0) | jnp.isfinite(problem.costs(x, partner[None])[:, 0])
+    rows = jnp.where(is_kept[:, None], x, lax.stop_gradient(x)[jnp.argmax(a.weights)][None])
+    return problem._replace(a=a._replace(support=Points(rows)))
+
+
 def _is_lost_in_rounding(problem: Problem) -> Array:
     """Return whether the cost's rounding error may be over 1% of the squared width of the measures.
 
-    The width is the longest side of either measure's bounding box. A potential is epsilon times a logarithm, so its
-    error is epsilon times that of the logarithm. The logarithm is assumed to have an error of ten times the machine
-    precision.
+    The width is the longest side of either measure's bounding box, and for a user's cost the root of its range. A
+    potential is epsilon times a logarithm, so its error is epsilon times that of the logarithm. The logarithm is
+    assumed to have an error of ten times the machine precision.
     """
     width = jnp.maximum(*(side.support.width(side.weights) for side in (problem.a, problem.b)))
+    width = width if problem.cost is None else jnp.sqrt(problem.typical_cost())
     rounding = 10 * float(jnp.finfo(width.dtype).eps) * problem.epsilon
     return (width > 0) & (width**2 < 100 * rounding)

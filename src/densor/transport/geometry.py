@@ -75,6 +75,9 @@ class Points(NamedTuple):
         """Return the coordinates of every point, along the last axis."""
         return self.rows
 
+    def shifted(self, vector: Array) -> "Points":
+        return Points(self.rows + vector[None])
+
     def dot(self, vector: Array) -> Array:
         """Return the dot product of each point with `vector`."""
         return jnp.sum(self.rows * vector[None], axis=1)
@@ -155,6 +158,9 @@ class Lattice(NamedTuple):
     def positions(self) -> Array:
         return jnp.stack(jnp.meshgrid(*self.axes, indexing="ij"), axis=-1)
 
+    def shifted(self, vector: Array) -> "Lattice":
+        return Lattice(tuple(x + offset for x, offset in zip(self.axes, vector, strict=True)))
+
     def dot(self, vector: Array) -> Array:
         terms = (x * component for x, component in zip(self.axes, vector, strict=True))
         first, *rest = jnp.meshgrid(*terms, indexing="ij", sparse=True)
@@ -169,4 +175,4 @@ class Lattice(NamedTuple):
 
     def width(self, weights: Array) -> Array:
         """Return the length of the longest axis, including any cells that have no mass."""
-        return jnp.max(jnp.stack([x[-1] - x[0] for x in self.axes]))
+        return jnp.max(jnp.stack([abs(x[-1] - x[0]) for x in self.axes]))

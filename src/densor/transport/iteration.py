@@ -112,6 +112,11 @@ class Control(NamedTuple):
         return self.stalled_iterations >= _PATIENCE
 
     @property
+    def is_stalling(self) -> Array:
+        """Whether the solve is halfway to having `stalled`."""
+        return self.stalled_iterations > _PATIENCE // 2
+
+    @property
     def running(self) -> Array:
         """Whether the solve needs another iteration. A NaN error ends it at once."""
         stops_early = (self.converged | self.stalled) & (self.limits.tol > 0)
@@ -122,6 +127,10 @@ class Control(NamedTuple):
         remaining = jnp.maximum(self.annealing_iterations - self.iteration, 0).astype(epsilon.dtype)
         total = jnp.maximum(self.annealing_iterations, 1).astype(epsilon.dtype)
         return epsilon * jnp.exp(self.log_epsilon_ratio * remaining / total)
+
+    def repeated(self) -> Self:
+        """Return the control after an iteration whose result was thrown away."""
+        return self._replace(iteration=self.iteration + 1)
 
     def updated(self, error: Array, exponent_size: Array) -> Self:
         """Return the control after one more iteration.

@@ -44,7 +44,11 @@ class _ArrayTree:
         silenced.
         """
         with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), np.errstate(over="ignore"):
-            vars(self).update({name: jnp.asarray(getattr(self, name), dtype) for name in self.fields})
+            for name in self.fields:
+                value = getattr(self, name)
+                # NumPy converts its own arrays, because JAX would compile the conversion anew for each size.
+                is_numpy = isinstance(value, np.ndarray)
+                vars(self)[name] = jax.device_put(value.astype(dtype)) if is_numpy else jnp.asarray(value, dtype)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -90,7 +94,8 @@ class Grid(_ArrayTree):
 
     Args:
         density: The mass in each cell, which may be 0, with one axis for each dimension. It may hold integers.
-        spacing, origin: Each is a number for all the axes, or a vector with one number for each axis.
+        spacing, origin: Each is a number for all the axes, or a vector with one number for each axis. A negative
+            spacing runs backwards, as along a flipped axis of a scan.
     """
 
     fields = ("density", "spacing", "origin")
@@ -117,8 +122,8 @@ class Grid(_ArrayTree):
         check_masses(prefix + "density", self.density)
         check_finite(prefix + "origin", self.origin)
         check_finite(prefix + "spacing", self.spacing)
-        if not is_traced(self.spacing) and jax.device_get(self.spacing).min() <= 0:
-            raise ValueError(f"`{prefix}spacing` must be above 0, not {self.spacing}. To reverse an axis, flip it.")
+        if not is_traced(self.spacing) and not jax.device_get(self.spacing).all():
+            raise ValueError(f"`{prefix}spacing` must not be 0 along any axis, but is {self.spacing}.")
 
     def as_cloud(self) -> Cloud:
         """Return the same measure as a cloud, with one point for each cell, in row-major order."""
@@ -186,7 +191,7 @@ def is_valid(measure: Measure, fractions: Array) -> Array:
     valid = jnp.all(fractions >= 0)
     if isinstance(measure, Cloud):
         return valid & jnp.all(jnp.isfinite(measure.points).all(axis=1) | (fractions == 0))
-    return valid & jnp.all((measure.spacing > 0) & jnp.isfinite(measure.spacing + measure.origin))
+    return valid & jnp.all((measure.spacing != 0) & jnp.isfinite(measure.spacing + measure.origin))
 
 
 def check_masses(name: str, masses: ArrayLike) -> None:

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from densor._common.arguments import as_key
-from densor.ops.inputs import as_operand, as_real_array
+from densor._common.arguments import as_key, check_finite
+from densor.ops.inputs import as_operand, as_points, as_real_array
 from densor.transport.derivatives import row_means
-from densor.transport.dual import Problem
+from densor.transport.dual import Problem, sorted_side
 from densor.transport.geometry import Points
 
 # `sample` computes about this many entries of the plan at a time. The number was chosen by hand, to be large enough to
@@ -63,9 +63,15 @@ class Plan:
         with jax.transfer_guard("allow"):  # Values in a list or a NumPy array must be copied to the device.
             return _average(self, values)
 
-    def destinations(self) -> Array:
-        """Return the mean position that each point of `a` goes to. This is known as the barycentric map."""
-        return _destinations(self._unbatched())
+    def destinations(self, points: ArrayLike | None = None) -> Array:
+        """Return the mean position that each point of `a` goes to. This is known as the barycentric map.
+
+        With `points`, of shape (K, D), return instead where a little mass at each of those would go.
+        """
+        if points is None:
+            return _destinations(self._unbatched())
+        with jax.transfer_guard("allow"):  # Points in a list or a NumPy array must be copied to the device.
+            return _destinations(plan_from(self, self._checked_points(points)))
 
     def marginal(self) -> Array:
         """Return the mass that leaves each point of `a`, that is, the row sums of P."""
@@ -92,6 +98,27 @@ class Plan:
         if self._problem.epsilon.ndim:
             raise ValueError("This is a batch of plans, from jax.vmap. Call its methods under jax.vmap too.")
         return self
+
+    def _checked_points(self, points: ArrayLike) -> Array | np.ndarray:
+        """Return `points` as a matrix, or raise unless they are finite and lie in the space of `a`."""
+        dimensions, points = len(self._unbatched()._problem.a.centre), as_points("points", points)
+        if points.shape[1] != dimensions:
+            raise ValueError(
+                f"`points` must have shape (K, {dimensions}), like the first measure's, not {points.shape}."
+            )
+        check_finite("points", points)
+        return points
+
+
+@jax.jit
+def plan_from(plan: Plan, points: Array) -> Plan:
+    """Return the plan from `points`, in place of `a`, that has the same `g`. It treats a grid `b` as a cloud."""
+    problem, g = plan._problem, plan._g.ravel()
+    b = problem.b._replace(support=Points(problem.b.support.positions().reshape(len(g), -1)))
+    b = b._replace(weights=b.weights.ravel())
+    centred = Points(as_operand(points, g.dtype)).shifted(-problem.a.centre)
+    problem = problem._replace(a=sorted_side(centred, jnp.ones(len(points), g.dtype), problem.a.centre), b=b)
+    return Plan(problem, problem.c_transform(g), g)
 
 
 @jax.jit
@@ -121,8 +148,8 @@ def _dense(plan: Plan) -> Array:
     a, b = problem.a, problem.b
     x, y = (side.to_user_order(side.support.positions()).reshape(side.weights.size, -1) for side in (a, b))
     u, v = a.to_user_order(problem.transposed.logits(plan._f)), b.to_user_order(problem.logits(plan._g))
-    costs = jnp.sum((x[:, None] - y[None]) ** 2, axis=-1)
-    return jnp.exp(u.reshape(-1, 1) + v.reshape(1, -1) - costs / problem.epsilon).reshape(u.shape + v.shape)
+    exponents = u.reshape(-1, 1) + v.reshape(1, -1) - problem.costs(x, y) / problem.epsilon
+    return jnp.exp(exponents).reshape(u.shape + v.shape)
 
 
 @jax.jit
@@ -137,7 +164,7 @@ def _sample(plan: Plan, key: Array) -> Array:
 
     def draw(row: tuple[Array, Array]) -> Array:
         point, (block_key, column_key) = row
-        terms = logits - jnp.sum((y.T - point[:, None]) ** 2, axis=0) / problem.epsilon
+        terms = logits - problem.costs(point[None], y)[0] / problem.epsilon
         blocks = jnp.pad(terms, (0, -len(y) % block_size), constant_values=-np.inf).reshape(-1, block_size)
         block = jax.random.categorical(block_key, jax.nn.logsumexp(blocks, axis=1))
         return block * block_size + jax.random.categorical(column_key, blocks[block])

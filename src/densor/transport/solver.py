@@ -7,10 +7,14 @@ c-transform is a sum over all pairs of points, and such a *pass over the pairs* 
 smooth and concave, so the steps converge to its maximum. Working with the potentials and not with their exponentials
 avoids underflow when epsilon is small.
 
-Besides the annealing and over-relaxation of `iteration.py`, two cases have a faster update of their own: equal measures
-(`_symmetric_update`) and unbalanced problems (`_optimal_translation`), which are those that have a `rho`. The measures
-are compared after `dual.py` has centred them. In a balanced problem it moves each measure's own centre of mass to the
-origin, so a shifted copy of a measure can count as equal to it.
+A solve starts from an earlier result, from a coarser problem (`multiscale.py`), or else from 0 with the annealing of
+`iteration.py`. At the final epsilon, `anderson.py` proposes a better `f` than the c-transform. A proposal is kept only
+if it does not lower the dual objective, so the steps still converge.
+
+Two cases have a faster update of their own: equal measures (`_symmetric_update`) and unbalanced problems
+(`_translated`), which are those that have a `rho`. The measures are compared after `dual.py` has centred them. In a
+balanced problem it moves each measure's own centre of mass to the origin, so a shifted copy of a measure can count as
+equal to it.
 
 The inputs of the steps go through `stop_gradient`, and `derivatives.py` differentiates their solution afterwards.
 """
@@ -19,13 +23,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from densor.transport.diagnostics import Failure, are_finite, report
-from densor.transport.dual import Problem, Side, Solution, as_problem, safe_log
-from densor.transport.iteration import Control, Limits, as_limits, initial_control, marginal_error, over_relax, run
+from densor._common.control_flow import select
+from densor.transport import multiscale
+from densor.transport.anderson import History
+from densor.transport.costs import CostFunction
+from densor.transport.diagnostics import Failure, Failures, are_finite, report
+from densor.transport.dual import Extension, Problem, Solution, make_problem, safe_log
+from densor.transport.iteration import Control, Limits, initial_control, marginal_error, run
 from densor.transport.measures import Measure
+from densor.transport.options import Options, RhoArgument, as_options
 from densor.transport.result import Transport, make_result
+from densor.transport.size_classes import solve_padded
+
+# A coarse level is solved to half of `tol`, but no further than this, since its own points are only approximate.
+_LEAST_COARSE_TOL = 5e-4
+# A coarse solve that ends with a greater error than this has failed, and the finer solve starts from 0.
+_MAX_COARSE_ERROR = 0.5
 
 _jitted_safe_log = jax.jit(safe_log)
 
@@ -35,22 +51,30 @@ def sinkhorn(
     b: Measure,
     *,
     epsilon: float | Array,
-    rho: float | Array | None = None,
+    cost: CostFunction | None = None,
+    init: Transport | None = None,
+    rho: RhoArgument = None,
     tol: float | Array = 1e-3,
     max_iterations: int = 2000,
     progress: bool | None = None,
 ) -> Transport:
-    """Solve entropic optimal transport for the squared Euclidean cost, and warn if the solve does not converge.
+    """Solve entropic optimal transport, and warn if the solve does not converge.
 
     Args:
         a, b: Two `Cloud`s or two `Grid`s, in the same number of dimensions.
-        epsilon: The weight of the entropy, in units of squared length. The plan blurs over about `sqrt(epsilon)`.
+        epsilon: The weight of the entropy, in the units of the cost. With the default cost, the plan blurs over about
+            `sqrt(epsilon)`.
+        cost: For clouds, a JAX function `cost(x, y)` of a point of `a` and a point of `b`, which returns a scalar. It
+            may close over parameters that are differentiated. The default is the squared distance, `|x - y|^2`.
+        init: An earlier result for measures of the same sizes, to start from.
         rho: With None, each measure is scaled to mass 1, and the plan's marginals must equal the measures. With a
             number, the problem is unbalanced: the masses are kept, and the cost gains the penalty
-            `rho * KL(marginal | measure)` for each of the two measures.
+            `rho * KL(marginal | measure)` for each of the two measures. A pair gives each measure its own weight, and
+            None in a pair keeps that marginal exact.
         tol: The solve stops when the L1 error of the plan's marginals, relative to the plan's mass, is at most this.
             With 0, all `max_iterations` run, and there is no warning about convergence.
-        max_iterations: The limit on the number of iterations, including the first few, which use a larger epsilon.
+        max_iterations: The limit on the number of iterations, including the first few, which use a larger epsilon. A
+            large problem first solves coarser ones, and each of those has the same limit.
         progress: Whether to show a progress bar. By default, a long solve shows one in a terminal or a notebook. There
             is no bar under `jit`.
 
@@ -60,21 +84,32 @@ def sinkhorn(
     (2.5, True)
     """
     with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
-        problem, failures = as_problem(a, b, epsilon, rho)
-        constants = as_constants(problem).with_stored_distances
-        state = initial_state(constants, as_limits(tol, max_iterations), symmetric=False)
-        solution = solution_of(constants, run(step, constants, state, "sinkhorn", progress))
-        result = make_result(problem, solution)
-        failures[Failure.OVERFLOW] = ~are_finite(result.cost, result.f, result.g)
-        return report("sinkhorn", result, failures, {"sinkhorn": solution.control})
+        options = as_options(a, b, epsilon, cost, rho, tol, max_iterations, progress, {"ab": init})
+        (result,), failures, control = solve_padded(_sinkhorn, "ab", a, b, options, progress)
+        return report("sinkhorn", result, failures, {"sinkhorn": control})
+
+
+def _sinkhorn(a: Measure, b: Measure, options: Options, progress: bool | None) -> tuple[tuple, Failures, Control]:
+    problem, failures = make_problem(a, b, options.epsilon, options.rho, options.cost)
+    solution = solve(
+        as_constants(problem).with_stored_distances, options.limits, options.starts[0], "sinkhorn", progress
+    )
+    result = make_result(problem, solution)
+    return (result,), with_overflow(failures, problem, result.cost, result.f, result.g), solution.control
+
+
+def with_overflow(failures: Failures, problem: Problem, *results: Array) -> Failures:
+    """Return `failures` with a flag that is set unless all `results` are finite. With a user's cost, it blames that."""
+    return failures | {Failure.OVERFLOW if problem.cost is None else Failure.INVALID_COST: ~are_finite(*results)}
 
 
 class State(NamedTuple):
-    """The state of Sinkhorn's algorithm between two steps."""
+    """The state of Sinkhorn's algorithm between two steps. Under `symmetric_step`, `g` and `history` are None."""
 
     f: Array
-    g: Array | None  # None under `symmetric_step`, where `g` is `f`.
+    g: Array | None
     best_f: Array  # The c-transform of `g`. It gives both this step's marginal error and the next step's update.
+    history: History | None
     sides_are_equal: Array  # Whether the two measures are equal after centring (see `are_equal`).
     control: Control
 
@@ -86,43 +121,114 @@ def as_constants(problem: Problem) -> Problem:
     return problem._replace(a=a, b=b)
 
 
-@jax.jit(static_argnames="symmetric")
-def initial_state(problem: Problem, limits: Limits, symmetric: bool) -> State:
-    """Return the first state for `step`, or for `symmetric_step` if `symmetric` is true.
+def solve(problem: Problem, limits: Limits, start: Extension | None, name: str, progress: bool | None) -> Solution:
+    """Solve a problem that `as_constants` has prepared.
 
-    The first epsilon of the annealing is the sum of the two measures' second moments. The measures are centred, so this
-    is about the mean squared distance from a point of one to a point of the other. A solve between equal measures
-    converges quickly at any epsilon, so it is not annealed.
+    `start` is the potential of an earlier result, if there is one.
     """
-    a, b = problem.a, problem.b
-    equal = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(a, b)
-    first_epsilon = jnp.where(equal, 0, sum(s.support.second_moment(s.weights / s.weights.max()) for s in (a, b)))
-    f = jnp.zeros_like(a.weights)
-    g = None if symmetric else jnp.zeros_like(b.weights)
-    return State(f, g, f, equal, initial_control(lax.stop_gradient(limits), first_epsilon, problem.epsilon))
+    state = first_state(problem, limits, start, name, progress, symmetric=False)
+    return solution_of(problem, run(step, problem, state, name, progress))
+
+
+def first_state(
+    problem: Problem, limits: Limits, start: Extension | None, name: str, progress: bool | None, *, symmetric: bool
+) -> State:
+    """Return the first state for `step`, or for `symmetric_step`. With no `start`, first solve any coarser levels."""
+    if start is None and multiscale.has_coarser_level(problem):
+        coarse, coarse_limits = multiscale.coarsened(problem), _coarse_limits(limits)
+        progress = progress and None  # A coarse level shows a bar only if it takes long.
+        state = first_state(coarse, coarse_limits, None, name, progress, symmetric=symmetric)
+        state = run(symmetric_step if symmetric else step, coarse, state, f"{name}, coarse", progress)
+        start = _extension_of(coarse, state)
+    return _initial_state(problem, limits, start, symmetric)
+
+
+@jax.jit
+def _coarse_limits(limits: Limits) -> Limits:
+    return limits._replace(tol=jnp.maximum(limits.tol / 2, _LEAST_COARSE_TOL))
+
+
+@jax.jit
+def _extension_of(problem: Problem, state: State) -> Extension:
+    """Return the potential of a coarse solve, which is NaN if the solve has failed."""
+    g = solution_of(problem, state).g
+    return Extension.of(problem, jnp.where(state.control.error < _MAX_COARSE_ERROR, g, np.nan))
+
+
+@jax.jit(static_argnums=3)
+def _initial_state(problem: Problem, limits: Limits, start: Extension | None, symmetric: bool) -> State:
+    """Return the state that starts from `start`, or from 0 if that is None or is not finite.
+
+    From 0, the annealing begins at the typical cost of a pair of points. From `start`, it begins at half of the epsilon
+    of `start`, so there is none unless that was much larger. A solve between equal measures converges quickly at any
+    epsilon, so it is not annealed.
+    """
+    f, first_epsilon = jnp.zeros_like(problem.a.weights), problem.typical_cost()
+    if start is not None:
+        start = lax.stop_gradient(start)
+        given = start.for_problem(problem).astype(f.dtype)
+        half = start.epsilon.astype(f.dtype) / 2
+        f, first_epsilon = select(are_finite(given), (given, half), (f, first_epsilon))
+    equal = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(problem)
+    control = initial_control(lax.stop_gradient(limits), jnp.where(equal, 0, first_epsilon), problem.epsilon)
+    g, history = (None, None) if symmetric else (jnp.zeros_like(problem.b.weights), History.empty(f))
+    return State(f, g, f, history, equal, control)
 
 
 def step(problem: Problem, state: State) -> State:
-    """Update `f` and then `g`, in two passes over the pairs of points."""
-    f, g, best_f, equal, control = state
-    assert g is not None
+    """Try a new `f`, with the best `g` for it, in two passes over the pairs of points."""
+    history, equal, control = state.history, state.sides_are_equal, state.control
+    assert history is not None and state.g is not None
     problem = problem._replace(epsilon=control.annealed(problem.epsilon))
-    scale = problem.epsilon * problem.damping
+    weights = _wanted_marginal(problem, state.f)
+
+    def change(new: Array, old: Array) -> Array:
+        """Return a change of `f` in units of epsilon. It is 0 where there is no mass, since `f` may be huge there."""
+        return jnp.where(weights > 0, (new - old) / problem.epsilon, 0)
+
+    # Acceleration amplifies rounding errors, so a stalling solve tries plain updates before it gives up.
+    is_proposal = history.can_propose & ~control.is_stalling
+
+    def proposed() -> Array:
+        return state.best_f + problem.epsilon * history.proposal(change(state.best_f, state.f), weights)
+
+    f = lax.cond(is_proposal, proposed, lambda: state.best_f)
     # Equal measures take the symmetric update, which converges much faster for them. It also means that the three
     # solves of `divergence` (`a` to `b`, `a` to `a` and `b` to `b`) take the same steps, so that the divergence between
     # equal measures is exactly 0.
-    f = jnp.where(equal, _symmetric_update(problem, state), over_relax(f, best_f, control.omega, scale))
-    if problem.rho is not None:
-        shift = jnp.where(equal, 0, _optimal_translation(problem, f, g))
-        f, g = f + shift, g - shift
+    f = jnp.where(equal, _symmetric_update(problem, state), f)
     best_g = problem.transposed.c_transform(f)
-    g = over_relax(g, best_g, control.omega, scale)
-    if f.shape == g.shape:
-        g = jnp.where(equal, f, g)
+    if problem.rho is not None:
+        f, best_g = select(equal, (f, best_g), _translated(problem, f, best_g))
+    g = jnp.where(equal, f, best_g) if f.shape == best_g.shape else best_g
     best_f = problem.c_transform(g)
     error_a, size_a = _error_on_a(problem, f, best_f)
     error_b, size_b = _error_on_a(problem.transposed, g, best_g)
-    return State(f, g, best_f, equal, control.updated(error_a + error_b, size_a + size_b))
+    error = error_a + error_b
+    is_better = (_gain(problem, state, f, g) >= -control.resolution) | (error <= control.target_error)
+    is_kept = ~is_proposal | (is_better & jnp.isfinite(error))
+    # A step says something about the final problem only if both of its ends were computed at the final epsilon.
+    is_recorded = (control.iteration > control.annealing_iterations) & ~equal & jnp.isfinite(error)
+    # A constant in `f` changes no plan. It is taken out of the step, so that no proposal extrapolates it.
+    mean = problem.epsilon * jnp.sum(weights * change(f, state.f))
+    later = history.after(change(f - mean, state.f), change(best_f - mean, state.best_f), is_recorded, is_kept)
+    new = f, g, best_f, control.updated(error, size_a + size_b)
+    f, g, best_f, control = select(is_kept, new, (state.f, state.g, state.best_f, control.repeated()))
+    return State(f, g, best_f, later, equal, control)
+
+
+def _gain(problem: Problem, state: State, f: Array, g: Array) -> Array:
+    """Return the rise of the dual objective from `state` to `f` and `g`, over epsilon times the mass of the plan.
+
+    Each `g` must be the c-transform of its `f`. The rounding error of the result is under `Control.resolution`.
+    """
+    assert state.g is not None
+    other, epsilon = problem.transposed, problem.epsilon
+    on_a = problem.unit_value(f) - problem.unit_value(state.f)
+    on_b = other.unit_value(g) - other.unit_value(state.g)
+    on_b -= epsilon * (other.marginal_ratio(g) - other.marginal_ratio(state.g))
+    mass = 1.0 if problem.rho is None else other.marginal(state.g).sum()
+    return (jnp.sum(problem.a.weights * on_a) + jnp.sum(problem.b.weights * on_b)) / (epsilon * mass)
 
 
 def symmetric_step(problem: Problem, state: State) -> State:
@@ -130,7 +236,7 @@ def symmetric_step(problem: Problem, state: State) -> State:
     f = _symmetric_update(problem, state)
     best_f = problem.c_transform(f)
     error, size = _error_on_a(problem, f, best_f)
-    return State(f, None, best_f, state.sides_are_equal, state.control.updated(2 * error, 2 * size))
+    return state._replace(f=f, best_f=best_f, control=state.control.updated(2 * error, 2 * size))
 
 
 def _symmetric_update(problem: Problem, state: State) -> Array:
@@ -141,7 +247,7 @@ def _symmetric_update(problem: Problem, state: State) -> Array:
     balanced problem and `rho / (rho + epsilon)` otherwise. Near the solution, one update multiplies the error along an
     eigenvector with eigenvalue `e` by the factor `w + (1 - w) * e`.
 
-    - In iteration 0, `f` and `best_f` are both still 0, so `w` has no effect.
+    - In iteration 0, `f` and `best_f` are still equal, so `w` has no effect.
     - In iteration 1, most of the error is along eigenvectors with `e` near -damping, so `w` makes their factor 0.
     - After that, `w` makes the factors at the two ends of the interval equal and opposite. Every factor then lies in
       [-1/3, 1/3], so each iteration divides the error by at least 3.
@@ -150,28 +256,35 @@ def _symmetric_update(problem: Problem, state: State) -> Array:
     return state.best_f + w * (state.f - state.best_f)
 
 
-def _optimal_translation(problem: Problem, f: Array, g: Array) -> Array:
-    """Return the constant `c` for which `f + c` and `g - c` maximise an unbalanced dual objective.
+def _translated(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
+    """Add to `f` the constant that maximises an unbalanced dual objective. `g` is the c-transform of `f`, and stays so.
 
-    Without this translation, the steps would find `c` slowly: each would cover only a fraction of the remaining
-    distance, of the order of `epsilon / rho`. The remedy is from Séjourné, Vialard and Peyré, "Faster unbalanced
-    optimal transport" (2022).
+    Without this translation, the steps would find the constant slowly: each would cover only a fraction of the
+    remaining distance, of the order of `epsilon / rho`. The remedy is from Séjourné, Vialard and Peyré, "Faster
+    unbalanced optimal transport" (2022). The best constant makes the masses of the two wanted marginals equal, and the
+    logarithm of each mass is linear in it.
     """
-    assert problem.rho is not None
-    log_mass_a = jax.nn.logsumexp(problem.a.log_weights - f / problem.rho)
-    log_mass_b = jax.nn.logsumexp(problem.b.log_weights - g / problem.rho)
-    return problem.rho / 2 * (log_mass_a - log_mass_b)
+    transposed, log_masses, slopes = problem.transposed, [], []
+    for oriented, potential in (problem, f), (transposed, g):
+        slopes.append(0.0 if oriented.rho_a is None else 1 / oriented.rho_a)
+        log_masses.append(jax.nn.logsumexp(oriented.a.log_weights - potential * slopes[-1]))
+    constant = (log_masses[0] - log_masses[1]) / (slopes[0] + transposed.damping * slopes[1])
+    return f + constant, g - transposed.damping * constant
+
+
+def _wanted_marginal(problem: Problem, f: Array) -> Array:
+    """Return the marginal on `a` that goes with `f` at the solution, scaled to mass 1.
+
+    It is `a` if that marginal must be exact, and `a * exp(-f / rho)` otherwise.
+    """
+    if problem.rho is None:
+        return problem.a.weights
+    return jax.nn.softmax(problem.a.log_weights - (0 if problem.rho_a is None else f / problem.rho_a), axis=None)
 
 
 def _error_on_a(problem: Problem, f: Array, best_f: Array) -> tuple[Array, Array]:
-    """Return the L1 error of the plan's marginal on `a`, and the second result of `iteration.marginal_error`.
-
-    At the solution, that marginal is `a` if the problem is balanced, and `a * exp(-f / rho)` otherwise. The error is
-    measured against this wanted marginal, and is relative to its mass.
-    """
-    a, rho = problem.a, problem.rho
-    wanted = a.weights if rho is None else jax.nn.softmax(a.log_weights - f / rho, axis=None)
-    return marginal_error(wanted, f, best_f, problem.epsilon * problem.damping)
+    """Return the relative L1 error of the plan's marginal on `a`, and the second result of `marginal_error`."""
+    return marginal_error(_wanted_marginal(problem, f), f, best_f, problem.epsilon * problem.damping)
 
 
 @jax.jit
@@ -191,7 +304,19 @@ def solution_of(problem: Problem, state: State) -> Solution:
     return Solution(f, g, value, state.control)
 
 
-def are_equal(a: Side, b: Side) -> Array:
-    """Return whether two measures have exactly the same weights, and the same positions relative to their centres."""
-    pairs = zip(jax.tree.leaves((a.support, a.weights)), jax.tree.leaves((b.support, b.weights)), strict=True)
-    return jax.tree.reduce(jnp.logical_and, [jnp.array_equal(x, y) for x, y in pairs])
+def are_equal(problem: Problem) -> Array:
+    """Return whether a problem is unchanged when it is transposed.
+
+    Its measures must have exactly the same weights, and the same positions relative to their centres. A user's cost is
+    tested for symmetry on a sample of the pairs. If that test errs, the solve reports that it has not converged.
+    """
+    sides = ((each.a.support, each.a.weights, each.rho_a) for each in (problem, problem.transposed))
+    mine, theirs = map(jax.tree.leaves, sides)
+    if [x.shape for x in mine] != [x.shape for x in theirs]:
+        return jnp.zeros_like(problem.epsilon, bool)
+    tests = [jnp.array_equal(x, y) for x, y in zip(mine, theirs, strict=True)]
+    if problem.cost is not None:
+        sample = problem.a.support.positions()[:: -(-len(problem.a.weights) // 64)]
+        costs = problem.costs(sample, sample)
+        tests.append(jnp.allclose(costs, costs.T, rtol=4 * float(jnp.finfo(costs.dtype).eps), atol=0))
+    return jax.tree.reduce(jnp.logical_and, tests)

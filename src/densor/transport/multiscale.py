@@ -1,0 +1,97 @@
+"""Coarser versions of a transport problem, whose solutions give the finer ones a good start.
+
+This is the multiscale method of Mérigot ("A multiscale approach to optimal transport", 2011) and Schmitzer ("Stabilized
+sparse scaling algorithms for entropy regularized transport problems", 2019). About 8 neighbouring points are merged
+into each *cell*, which has their total mass. A cloud is already sorted along a Hilbert curve, so its cells are just
+runs of consecutive points. A pass over the pairs of cells takes about 1/64 of the time, and the coarse problem is
+itself solved from a coarser one. So the annealing, and the slow movement of mass over long distances, cost almost
+nothing.
+
+A level cannot resolve a blur that is narrower than its cells, so its epsilon is raised by the cells' squared size.
+
+The levels change only the start of the last solve, which runs on the user's own points and measures its own error. That
+solve is sparse because of the kernels: with good potentials, they skip every block of pairs whose bound shows that it
+cannot change a sum by one rounding (see `kernels/rewrites/tile_bounds.py`). The marginal error is never reported as
+less than that rounding.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from densor.ops.convolution import as_lines
+from densor.transport.dual import Problem, Side, safe_log
+from densor.transport.geometry import Lattice, Points
+
+_CELL = 8  # the number of points in a cell
+# A problem gets a coarser level if a pass over its pairs has at least this many terms, which take a few milliseconds.
+# Below that, compiling one more level would take longer than the whole solve.
+_MIN_TERMS = 1 << 25
+# A cloud with fewer points than this, or an axis with fewer cells, is left as it is.
+_MIN_POINTS, _MIN_AXIS = 2048, 16
+
+
+def _can_merge(side: Side) -> bool:
+    if isinstance(side.support, Lattice):
+        return max(side.weights.shape) >= _MIN_AXIS
+    return side.is_sorted and len(side.weights) >= _MIN_POINTS
+
+
+def has_coarser_level(problem: Problem) -> bool:
+    a, b = problem.a.weights, problem.b.weights
+    terms = max(a.size * sum(b.shape), b.size * sum(a.shape))
+    return terms >= _MIN_TERMS and (_can_merge(problem.a) or _can_merge(problem.b))
+
+
+@jax.jit
+def coarsened(problem: Problem) -> Problem:
+    """Return the next coarser level of a problem that `has_coarser_level`."""
+    sides, epsilon = [], problem.epsilon
+    for side in problem.a, problem.b:
+        if _can_merge(side):
+            if isinstance(side.support, Lattice):
+                support, weights, variance = _merged_cells(side.support, side.weights)
+            else:
+                support, weights, variance = _merged_points(side.support, side.weights, problem)
+            side = side._replace(support=support, weights=weights, stored_log_weights=safe_log(weights))
+            epsilon += 2 * variance  # The Gibbs kernel has a variance of `epsilon / 2` along each axis.
+        sides.append(side)
+    return problem._replace(a=sides[0], b=sides[1], epsilon=epsilon, distances=None)
+
+
+def _in_runs(array: Array, axis: int, length: int, mode: str) -> Array:
+    """Split `axis` into two, the second of this `length`. The last run is filled up as `jnp.pad` does in `mode`."""
+    padding = [(0, -size % length if n == axis else 0) for n, size in enumerate(array.shape)]
+    return jnp.pad(array, padding, mode).reshape(*array.shape[:axis], -1, length, *array.shape[axis + 1 :])
+
+
+def _merged_points(points: Points, weights: Array, problem: Problem) -> tuple[Points | Lattice, Array, Array]:
+    """Return the cells' positions and masses, and the typical variance of a coordinate within a cell."""
+    rows, weights = _in_runs(points.rows, 0, _CELL, "edge"), _in_runs(weights, 0, _CELL, "constant")
+    masses, heaviest = weights.sum(1), jnp.take_along_axis(rows, weights.argmax(1)[:, None, None], 1)
+    # A user's cost may be undefined between the points, as on a sphere, and need not be in units of squared length.
+    if problem.cost is not None:
+        return Points(heaviest[:, 0]), masses, jnp.zeros_like(problem.epsilon)
+    shares = (weights / jnp.where(masses > 0, masses, 1)[:, None])[:, :, None]
+    offsets = jnp.where(shares > 0, rows - heaviest, 0)
+    means = jnp.sum(shares * offsets, 1, keepdims=True)
+    variances = jnp.sum(shares * (offsets - means) ** 2, 1).mean(1)
+    # A geometric mean is not swayed by the few cells that hold an outlier, or that span a gap between clusters.
+    log_ratio = jnp.sum(masses * jnp.log1p(variances / problem.epsilon)) / masses.sum()
+    return Points((heaviest + means)[:, 0]), masses, problem.epsilon * jnp.expm1(log_ratio)
+
+
+def _merged_cells(lattice: Lattice, weights: Array) -> tuple[Points | Lattice, Array, Array]:
+    """Return the coarser lattice and its masses, and the variance of a coordinate within a cell."""
+    long_axes = [axis for axis, size in enumerate(weights.shape) if size >= _MIN_AXIS]
+    length, axes, variances = max(round(math.pow(_CELL, 1 / len(long_axes))), 2), list(lattice.axes), []
+    for axis in long_axes:
+        runs = _in_runs(as_lines(weights, axis), 1, length, "constant")
+        first, *rest = (runs[:, :, n] for n in range(length))
+        weights = sum(rest, first).reshape(*weights.shape[:axis], -1, *weights.shape[axis + 1 :])
+        positions = _in_runs(axes[axis], 0, length, "edge")
+        axes[axis] = positions.mean(1)
+        variances.append(positions[0].var())
+    return Lattice(tuple(axes)), weights, jnp.mean(jnp.stack(variances))
