@@ -404,7 +404,9 @@ def call(kernel, results, buffers, aliases):
 def emulated(monkeypatch):
     """Make `backend="cuda"` run in the emulator, and fail afterwards if a kernel misused barriers or shared memory."""
     choose = dispatch.choose
-    monkeypatch.setattr(dispatch, "choose", lambda comp, name, on: choose(comp, name, name if name == "cuda" else on))
+    monkeypatch.setattr(
+        dispatch, "choose", lambda comp, name, on, *rest: choose(comp, name, name if name == "cuda" else on, *rest)
+    )
     monkeypatch.setattr(ptx_launch, "call", call)
     monkeypatch.setattr(trial, "failure", lambda: None)
     faults.clear()

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 
 from densor._common.arguments import default_devices
+from densor.kernels.backends.cpu.backend import Native
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,6 +31,21 @@ def on_cpu():
         yield
     finally:
         jax.config.update("jax_default_device", before)
+
+
+@contextlib.contextmanager
+def counted_terms():
+    """Yield a list that gets the number of terms of each distinct CPU kernel that is compiled, as one device runs it."""
+    counts, seen, call = [], set(), Native._call
+
+    def counting(route, *args, **kwargs):
+        if route.comp not in seen:
+            seen.add(route.comp)
+            counts.append(route.comp.num_terms)
+        return call(route, *args, **kwargs)
+
+    with mock.patch.object(Native, "_call", counting):
+        yield counts
 
 
 def or_one(count):

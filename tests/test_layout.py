@@ -27,7 +27,7 @@ LAYERS = [
 ]
 KERNEL_LAYERS = [["primitive"], ["rules", "backends"], ["rewrites"], ["ir"]]
 # Both native back ends use parts of `xla` for the work that they leave to JAX.
-BACKEND_LAYERS = [["dispatch"], ["cpu", "cuda"], ["codegen", "xla"]]
+BACKEND_LAYERS = [["dispatch"], ["split"], ["cpu", "cuda"], ["codegen", "xla"], ["route"]]
 PUBLIC_PACKAGES = ["flows", "mcmc", "ode", "ops", "plot", "train", "transport"]
 PEERS = {"blackjax", "diffrax", "geomloss", "halide", "numpyro", "nutpie", "ot", "ott", "pykeops", "torch"}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from helpers import CLOUD, counted_terms
 
 import densor as dn
 from densor import train
@@ -24,6 +25,22 @@ def spoiled(step):
     batch = toys.batch_at(step)
     batch["y"][-1] *= np.nan if step == 3 else 1
     return batch
+
+
+def sharded_kernels():
+    """Return the results of kernels on arrays that are sharded over four devices, each of which does a quarter."""
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    x, y = np.random.default_rng(0).random((2, 128, 2), np.float32)
+    rows = jax.device_put(y, jax.NamedSharding(mesh, jax.P("d")))
+
+    def kernels(y):
+        gradient = jax.grad(lambda y: dn.define(CLOUD)(x, y, y[:, 0]).sum())(y)
+        return gradient, dn.ops.nearest(x, y, 2)
+
+    with counted_terms() as terms:
+        results = jax.jit(kernels, out_shardings=jax.NamedSharding(mesh, jax.P()))(rows)
+    assert set(terms) == {128 * 128 // 4, 128 * 128 * 2 // 4}, terms
+    return results
 
 
 def answers():
@@ -41,6 +58,7 @@ def answers():
         "around": jax.grad(train.Parallel(toys.squared_error, **options), (0, 1))(toys.MODEL, batch, None),
         "arrays": toys.contents(toys.fit_noisy()),
         "skipping": toys.contents(skipping),
+        "kernels": sharded_kernels(),
     }
     return jax.tree.map(np.asarray, results)
 

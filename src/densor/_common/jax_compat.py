@@ -5,22 +5,27 @@ first is how the array is sharded along explicit mesh axes. The second, inside `
 along which the value "varies", which means that it may differ between devices. If a later JAX drops the attributes that
 hold these facts, arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
 
+`partitioned_call` lets XLA's partitioner divide a kernel among devices, and the functions just before it decide when.
+
 The functions from `call_host` onwards mostly serve `raising.py`. To decide how to lower one call of `raise_if`, that
 module must inspect the whole program around the call.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params, take_current_trace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -60,7 +65,8 @@ def _varying(aval: object) -> frozenset:
 
 def _is_sharded(aval: object) -> bool:
     """Return whether an array of this type is sharded along an explicit mesh axis."""
-    return any(getattr(getattr(aval, "sharding", None), "spec", ()))
+    spec = getattr(getattr(aval, "sharding", None), "spec", ())
+    return any(getattr(spec, "partitions", spec))
 
 
 def _vary(array: Array, axes: frozenset) -> Array:
@@ -81,7 +87,7 @@ def _reshard_as(array: Array, aval: Any) -> Array:
 
 
 def unify_sharding(operands: Sequence[Array]) -> list[Array]:
-    """Return the operands unsharded, and all varying along the same mesh axes, as densor's primitives need them."""
+    """Return the operands unsharded, and all varying along the same mesh axes."""
     return vary_like([unsharded(operand) for operand in operands])
 
 
@@ -156,7 +162,7 @@ def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
 
 
 def point_type(array: Array, leading: int) -> ShapedArray:
-    """Return the type of an array from `unify_sharding`, without its first `leading` axes."""
+    """Return the type of `array` without its first `leading` axes, and with no sharding."""
     aval = jax.typeof(array)
     return result_type([aval], aval.shape[leading:], aval.dtype).update(weak_type=aval.weak_type)
 
@@ -176,12 +182,12 @@ def split_as_batch(array: Array, batch: object) -> Array:
 
 
 def as_cotangent(array: Array, aval: object) -> Array:
-    """Cast a cotangent to vary along the same mesh axes as the primal value, whose type is `aval`."""
-    return _vary(array, _varying(aval))
+    """Cast a cotangent to be sharded, and to vary, along the same mesh axes as the primal value of type `aval`."""
+    return _reshard_as(_vary(array, _varying(aval)), aval)
 
 
 def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> ShapedArray:
-    """Return the type of a primitive's result, given the types of operands that came from `unify_sharding`."""
+    """Return the type of a primitive's result, which is not sharded, given the types of operands that vary alike."""
     on_mesh = next((aval for aval in operands if hasattr(aval, "sharding") and not aval.sharding.mesh.empty), None)
     if on_mesh is None:
         return ShapedArray(shape, dtype)
@@ -231,6 +237,189 @@ def lower_locally(
     int_type = ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(jax.dtypes.canonicalize_dtype(int))))
     dim_values = [stablehlo.convert(int_type, value) for value in ctx.dim_var_values]
     return mlir.lower_fun(function)(ctx.replace(avals_in=plain, dim_var_values=dim_values), *operands)
+
+
+_DIVIDING = "densor_divides_work"  # This key of XLA's metadata marks the equations traced inside `dividing_work`.
+
+
+def dividing_work(*inputs: object) -> contextlib.AbstractContextManager:
+    """Return a context in which kernels divide their work among the devices, if any array in `inputs` is sharded.
+
+    A program with a sharded array does so anyway. This serves a function that runs several programs, of which only the
+    first sees the sharded inputs. JAX keeps the context with each equation, so it also applies to a backward pass.
+    """
+
+    def is_sharded(leaf: Any) -> bool:
+        value = leaf.to_concrete_value() if is_traced(leaf) else leaf
+        if isinstance(value, Array):
+            return not value.sharding.is_fully_replicated
+        return is_traced(leaf) and _is_sharded(jax.typeof(leaf))
+
+    is_needed = any(map(is_sharded, jax.tree.leaves(inputs)))
+    return set_xla_metadata(**{_DIVIDING: "true"}) if is_needed else contextlib.nullcontext()
+
+
+def devices_to_divide_among(primitive: Primitive, ctx: Any) -> int:
+    """Return the number of devices among which `partitioned_call` may divide this equation of `primitive`, or 1.
+
+    Inside a `shard_map`, the user has divided the work already. A program with no sharded array is left as it is, since
+    its devices never wait for each other, and its caller may rely on that.
+    """
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    # The call is planned by this process, and for Shardy. So it cannot be exported, or given to the older partitioner.
+    # The last two options make the processes wait for each other under a hash of the program, which would differ.
+    if (
+        devices == 1
+        or is_export(ctx)
+        or not getattr(jax.config, "jax_use_shardy_partitioner", True)
+        or getattr(jax.config, "jax_share_binary_between_hosts", False)
+        or getattr(jax.config, "jax_enable_pgle", False)
+    ):
+        return 1
+    is_marked = _DIVIDING in (getattr(ctx.jaxpr_eqn_ctx, "xla_metadata", None) or {})
+    equations = list(_equations(_program_being_lowered()))
+    # JAX reuses the lowering of an equation for any equal one, even inside a `shard_map`. The types are equal there
+    # only if the equation was traced outside the `shard_map`, which is rare.
+    is_reused = any(
+        is_mapped and eqn.primitive is primitive and [var.aval for var in eqn.invars] == list(ctx.avals_in)
+        for eqn, is_mapped in equations
+    )
+    return devices if not is_reused and (is_marked or _has_sharded_array(eqn for eqn, _ in equations)) else 1
+
+
+def _equations(program: Jaxpr | None) -> Iterator[tuple[JaxprEqn, bool]]:
+    """Yield each equation of `program`, at any depth, and whether it is inside a `shard_map`."""
+    pending = [(program, False)] if program is not None else []
+    visited = set(pending)
+    while pending:
+        jaxpr, is_mapped = pending.pop()
+        for eqn in jaxpr.eqns:
+            yield eqn, is_mapped
+            inner = {(each, is_mapped or eqn.primitive.name == "shard_map") for each in _inner_jaxprs(eqn)} - visited
+            visited |= inner
+            pending += inner
+
+
+def _has_sharded_array(equations: Iterable[JaxprEqn]) -> bool:
+    """Return whether the program being lowered, which has these equations, takes, returns or makes a sharded array."""
+
+    def is_sharded(sharding: object) -> bool:
+        return not getattr(sharding, "is_fully_replicated", True)
+
+    variables = _variables_of_lowering()
+    shardings = [*(variables.get("arg_shardings") or ()), *(variables.get("result_shardings") or ())]
+    return any(map(is_sharded, shardings)) or any(
+        eqn.primitive.name == "shard_map"
+        or (eqn.primitive.name == "sharding_constraint" and is_sharded(eqn.params["sharding"]))
+        or any(_is_sharded(var.aval) for var in eqn.outvars)
+        for eqn in equations
+    )
+
+
+class Blocks(NamedTuple):
+    """The division of one axis into `count` equal blocks. `of_device` has the number of each device's block."""
+
+    count: int  # type: ignore[assignment]
+    of_device: np.ndarray
+
+
+Layout = tuple[Blocks | None, ...]  # How each axis of an array is sharded. None means that every device has all of it.
+DEVICE_AXIS = "devices"  # The collectives of a `partitioned_call` use this name for the axis of all the devices.
+
+
+def _layout_of(array: Any) -> Layout:
+    """Return the layout of an operand or a result, as `custom_partitioning` describes it."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return (None,) * array.ndim
+    counts = sharding.tile_assignment_dimensions()
+    places = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), counts)
+    return tuple(Blocks(counts[axis], places[axis]) if counts[axis] > 1 else None for axis in range(array.ndim))
+
+
+def _with_layout(like: Any, layout: Layout) -> object:
+    """Return a sharding that has this layout, and the same class and devices as the sharding `like`."""
+    hlo = like._to_xla_hlo_sharding(1)
+    if not any(layout):
+        return type(like)(like._device_assignment, type(hlo).replicate())
+    # XLA lists the devices in an array with an axis for each axis of the data, and one more for the copies.
+    order = np.lexsort([blocks.of_device for blocks in reversed(layout) if blocks])
+    grid = order.reshape(*(blocks.count if blocks else 1 for blocks in layout), -1)
+    proto = type(hlo.to_proto())()
+    proto.type = type(proto.type).OTHER
+    proto.replicate_on_last_tile_dim = grid.shape[-1] > 1
+    proto.tile_assignment_dimensions = grid.shape if grid.shape[-1] > 1 else grid.shape[:-1]
+    proto.tile_assignment_devices = order.tolist()
+    return type(like)(like._device_assignment, proto)
+
+
+# This primitive is lowered by its parameter `lower`, which lets JAX code choose the context that it is lowered in.
+_lowered_by_p = Primitive("lowered_by")
+_lowered_by_p.multiple_results = True
+_lowered_by_p.def_abstract_eval(lambda *_, lower, results: results)
+mlir.register_lowering(_lowered_by_p, lambda ctx, *operands, lower, results: lower(ctx, operands), cacheable=False)
+
+
+def _lower_with_devices(function: Callable[..., list[Array]], ctx: Any, operands: Sequence[ir.Value]) -> Sequence:
+    """Lower `function` in a context that has a list of devices, which `custom_partitioning` asks for.
+
+    JAX supplies the real devices only for primitives that are registered as needing them, and then refuses programs
+    that have two meshes or an abstract one. The shardings here go by the devices' positions, so any list will do.
+    """
+    axes = ctx.module_context.axis_context
+    axes = dataclasses.replace(axes, device_assignment=(jax.local_devices()[0],) * axes.num_devices, abstract_mesh=None)
+    return lower_locally(function, ctx.replace(module_context=ctx.module_context.replace(axis_context=axes)), operands)
+
+
+def partitioned_call(
+    whole: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    labels: Sequence[Sequence[Hashable | None]],
+    partition: Callable[[Sequence[Layout]], tuple[Callable[..., list[Array]], Sequence[Layout]]],
+    devices: int,
+    settings: Callable[[], contextlib.AbstractContextManager],
+) -> list[Array]:
+    """Return `whole(*operands)`, which gives arrays like `results`, with the work divided among the devices.
+
+    `labels` has a label or None for each axis of each operand, and then of each result. XLA tries to shard the axes
+    that have equal labels alike. Once it has chosen, it calls `partition` with the layouts of the operands and results.
+    That returns the function that each device runs, and the layouts in which the function takes and returns its arrays.
+    XLA moves data between the two sets of layouts. The function is traced and lowered in the context that
+    `settings` returns, since XLA calls back after the caller has returned. Use this only inside a lowering rule.
+    """
+    mesh = AbstractMesh((devices,), (DEVICE_AXIS,))
+    avals = tuple(ShapedArray(result.shape, result.dtype) for result in results)
+
+    def deferred(function: Callable[..., list[Array]], types: tuple[ShapedArray, ...]) -> Callable[..., list[Array]]:
+        def lower(ctx: Any, values: Sequence[ir.Value]) -> Sequence[ir.Value]:
+            with settings():
+                return lower_locally(function, ctx, values)
+
+        return lambda token, *arrays: _lowered_by_p.bind(*arrays, lower=lower, results=types)
+
+    def on_partition(_: object, arguments: tuple, outputs: list) -> tuple:
+        token, *arrays = *arguments, *outputs
+        function, layouts = partition([_layout_of(array) for array in arrays])
+        shardings = [_with_layout(token.sharding, layout) for layout in ((None,), *layouts)]
+        parts = tuple(
+            aval.update(shape=[-(-n // each.count) if each else n for n, each in zip(aval.shape, layout, strict=True)])
+            for aval, layout in zip(avals, layouts[len(operands) :], strict=True)
+        )
+        return mesh, deferred(function, parts), shardings[len(arguments) :], tuple(shardings[: len(arguments)])
+
+    names: dict[Hashable, str] = {}
+    mappings = [
+        ArrayMapping(*(names.setdefault(label or object(), f"f{len(names)}") for label in axes))
+        for axes in [(None,), *labels]
+    ]
+    rule = SdyShardingRule(tuple(mappings[: -len(results)]), tuple(mappings[-len(results) :]))
+    call: Any = custom_partitioning(deferred(whole, avals))
+    call.def_partition(on_partition, decode_shardings=False, sharding_rule=rule)
+    # The key of JAX's persistent cache does not cover what `partition` returns, so a hit could be another kernel, or
+    # call machine code that this process has not generated. A random operand, which no device reads, prevents hits.
+    token = np.frombuffer(os.urandom(16), np.uint32)
+    return _lowered_by_p.bind(token, *operands, lower=functools.partial(_lower_with_devices, call), results=avals)
 
 
 _call_host_p = Primitive("call_host")
@@ -344,15 +533,20 @@ def would_risk_deadlock_with_collective(ctx: mlir.LoweringRuleContext, devices: 
     return program is None or not has_collective(program)
 
 
-def _program_being_lowered() -> Jaxpr | None:
-    """Return the jaxpr of the whole program, or None if it cannot be found.
+def _variables_of_lowering() -> dict[str, Any]:
+    """Return the variables of the Python stack frame that lowers the module, or none if it cannot be found.
 
-    JAX does not pass it to a lowering rule, so it is read from the Python stack frame that lowers the module.
+    They describe the whole program, which JAX does not pass to a lowering rule.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "lower_jaxpr_to_module":
-            return next(jaxprs_in_params({"jaxpr": frame.f_locals.get("jaxpr")}), None)
-    return None
+            return dict(frame.f_locals)
+    return {}
+
+
+def _program_being_lowered() -> Jaxpr | None:
+    """Return the jaxpr of the whole program, or None if it cannot be found."""
+    return next(jaxprs_in_params({"jaxpr": _variables_of_lowering().get("jaxpr")}), None)
 
 
 def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:

@@ -12,6 +12,7 @@ from densor.kernels.backends import dispatch
 from densor.kernels.backends.cpu.backend import Native
 from densor.kernels.backends.cuda.backend import Cuda
 from densor.kernels.backends.cuda.trial import cards
+from densor.kernels.backends.route import Route
 from densor.kernels.ir.comprehension import format_comprehension
 from densor.kernels.ir.program import Buffer
 from densor.kernels.rewrites.fusion import FusedProgram
@@ -71,7 +72,7 @@ class StepReport:
 
     def __post_init__(self) -> None:
         self.program = self.fused.program
-        self.routes: dict[int, dispatch.Route] = {}
+        self.routes: dict[int, Route] = {}
         for slot, comp in self.fused.steps.items():
             if slot not in self.fused.twins:
                 named = replace(comp.without_rules().compact()[0], name=self.program.step_name(slot))

@@ -7,8 +7,9 @@ The primitive's rules for differentiation, transposition and batching bind the s
 is another fused kernel. The back end is chosen only when JAX lowers the primitive, because the platform is not known
 before then.
 
-To XLA's partitioner a kernel is a single call that it cannot split, so sharded operands are gathered first. To run a
-kernel on each shard separately, users call it inside `shard_map`.
+In a program with sharded arrays, the devices divide each kernel's terms among them (see `backends/split.py`). That too
+is decided during lowering, so the rules know nothing of it. Along explicit mesh axes, where sharding is part of an
+array's type, the operands may be sharded in any way and the results are never sharded.
 """
 
 import functools
@@ -113,7 +114,7 @@ def bind(
     """
     auxiliary = auxiliary or comp.has_two_results
     comp, used = comp.compact()
-    operands = jax_compat.unify_sharding([slots[slot] for slot in used])
+    operands = jax_compat.vary_like([slots[slot] for slot in used])
     return comprehension_p.bind(*operands, comp=replace(comp, name=name), backend=backend, auxiliary=auxiliary)
 
 
@@ -220,7 +221,8 @@ def _lower(
     """Choose a back end for `platform`, and lower the JAX code with which it computes `comp`."""
     backend = dispatch.for_export(backend) if jax_compat.is_export(ctx) else backend
     plain, used = comp.without_rules().compact()
-    compute = dispatch.computation(replace(plain, name=comp.name), backend, platform, auxiliary)
+    devices = jax_compat.devices_to_divide_among(comprehension_p, ctx)
+    compute = dispatch.computation(replace(plain, name=comp.name), backend, platform, auxiliary, devices)
     with own_settings(platform):
         return jax_compat.lower_locally(lambda *arrays: compute(*(arrays[slot] for slot in used)), ctx, operands)
 

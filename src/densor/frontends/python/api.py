@@ -100,7 +100,7 @@ class MapReduce:
 
     def _trace(self, args: Sequence[object]) -> _Trace:
         call = signatures.match(self._signature, args, self._names)
-        arrays = jax_compat.unify_sharding([operand.array for operand in call.operands])
+        arrays = jax_compat.vary_like([operand.array for operand in call.operands])
         call = call._replace(operands=[o._replace(array=x) for o, x in zip(call.operands, arrays, strict=True)])
         points = [jax_compat.point_type(operand.array, len(operand.axes)) for operand in call.operands]
 
@@ -140,7 +140,7 @@ class MapReduce:
         return _run_cached(_Keyed(key, program), lowering.arrays, self.backend)
 
     def _tiled(self, trace: _Trace) -> list[Array]:
-        arrays = [operand.array for operand in trace.call.operands]
+        arrays = [jax_compat.unsharded(operand.array) for operand in trace.call.operands]
         rest: tuple[tuple[Axes, ...], Signature, Reduction, int]
         rest = tuple(operand.axes for operand in trace.call.operands), self._signature, trace.reduction, trace.width
         if not trace.is_concrete:

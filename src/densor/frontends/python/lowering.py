@@ -283,9 +283,13 @@ class Lowering:
                 known |= _translated(translator, producers[variable], known)
             elif variable.constant is not None:
                 known[variable] = translator.leaf(variable)
+            elif variable in stored:
+                known[variable] = self._read(stored[variable])
             else:
                 for needed in postorder([variable], inputs_of):
-                    if needed not in stored:
+                    if needed in term.inputs:  # The equations were traced for arguments whose types have no sharding.
+                        stored[needed] = stored[needed]._replace(array=jax_compat.unsharded(stored[needed].array))
+                    elif needed not in stored:
                         stored |= _computed(needed, producers.get(needed), axes.get(needed, ()), stored)
                 known[variable] = self._read(stored[variable])
         results = [known[each] for each in term.outputs]

@@ -9,7 +9,6 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,8 @@ from densor.kernels.backends.codegen import culling
 from densor.kernels.backends.cpu.backend import Native, native
 from densor.kernels.backends.cuda import trial
 from densor.kernels.backends.cuda.backend import Cuda, cuda, has_tensor_cores_for
+from densor.kernels.backends.route import Route
+from densor.kernels.backends.split import Split
 from densor.kernels.backends.xla import library
 from densor.kernels.backends.xla.folds import fold_for
 from densor.kernels.backends.xla.pair_tiles import TiledPairs
@@ -40,25 +41,6 @@ _REMEDIES = {
     "cpu": 'move the arguments with jax.device_put(x, jax.devices("cpu")[0])',
     "cuda": 'put the arguments on an NVIDIA GPU, which needs `pip install "jax[cuda13]"`',
 }
-
-
-class Route(Protocol):
-    """One comprehension together with a back end's plan for computing it."""
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The temporary memory that `run` needs."""
-
-    def run(self, auxiliary: bool, *operands: Array) -> list[Array]:
-        """Return a list that holds the output.
-
-        With `auxiliary`, the list has a second array. For a logsumexp that is the correction (see `primitive.bind`).
-        For an argmin or an argmax it is the extreme term, and the position is then `NO_POSITION` where there is a tie.
-        For a "softmax" it holds the shifts and for a "smallest" the labels, and callers always ask for those two.
-        """
-
-    def describe(self) -> list[str]:
-        """Return the lines that `explain` shows: the back end, any reason for a fallback, and the schedule."""
 
 
 class Empty:
@@ -167,7 +149,7 @@ class ByRows:
         return [*self.rows.describe(), f"then merges the results along {self.row.name}"]
 
 
-def _by_rows(comp: Comprehension, backend: str, platform: str) -> ByRows | None:
+def _by_rows(comp: Comprehension, backend: str, platform: str, devices: int) -> ByRows | None:
     """Return the route that takes `comp` by rows, or None if that route would not skip tiles."""
     long = [index for index in comp.reduced if index.extent >= culling.MIN_EXTENT]
     if len(long) != 2 or not comp.is_dense:
@@ -176,16 +158,17 @@ def _by_rows(comp: Comprehension, backend: str, platform: str) -> ByRows | None:
     if comp.size * row.extent > culling.MAX_GROWTH * max(largest, row.extent):
         return None
     rows = Comprehension.over([row, *comp.axes], comp.term, comp.op, [each for each in comp.reduced if each != row])
-    route = choose(replace(rows, name=comp.name), backend, platform)
+    route = choose(replace(rows, name=comp.name), backend, platform, devices)
     main = route.main if isinstance(route, Steps) else route
+    main = main.whole if isinstance(main, Split) else main
     return ByRows(comp, row, route) if isinstance(main, Native | Cuda) and main.culling else None
 
 
-def choose(comp: Comprehension, backend: str, platform: str) -> Route:
+def choose(comp: Comprehension, backend: str, platform: str, devices: int = 1) -> Route:
     """Return the route for `comp`.
 
     `backend` is the user's choice from `NAMES`. `platform` is what JAX is compiling for: "cpu", "cuda", "tpu", or "gpu"
-    for any other device, such as AMD's.
+    for any other device, such as AMD's. `devices` is the number of devices that may divide the work (see `split.py`).
     """
     if backend not in ("auto", "xla", platform):
         raise ValueError(
@@ -203,26 +186,30 @@ def choose(comp: Comprehension, backend: str, platform: str) -> Route:
         return routine
     comp = nest_sums(comp)
     if not can_generate:
-        return _tiled(comp, platform)
+        return _tiled(comp, platform, devices)
     # A `call` node applies one of the math functions in `ir/jax_functions.py`. Those are written in JAX, so only the
     # `xla` back end can run them.
     if unsupported := sorted({node.function for node in comp.nodes if node.op == "call"}):
-        return _tiled(comp, platform, f"there is no native code for {', '.join(unsupported)}")
-    return _by_rows(comp, backend, platform) or (_on_cpu(comp) if platform == "cpu" else _on_cuda(comp, backend))
+        return _tiled(comp, platform, devices, f"there is no native code for {', '.join(unsupported)}")
+    if by_rows := _by_rows(comp, backend, platform, devices):
+        return by_rows
+    return _on_cpu(comp, devices) if platform == "cpu" else _on_cuda(comp, backend, devices)
 
 
-def computation(comp: Comprehension, backend: str, platform: str, auxiliary: bool) -> Callable[..., list[Array]]:
+def computation(
+    comp: Comprehension, backend: str, platform: str, auxiliary: bool, devices: int = 1
+) -> Callable[..., list[Array]]:
     """Return a function of the operands that gives the results of `primitive.bind`.
 
     With `auxiliary`, a max or a min also gives its *winner*, the position of its extreme term. It is then computed as
     an argmax or an argmin, whose route gives the same two arrays in the opposite order.
     """
     if comp.op == "softmax":
-        softmax = choose(comp, backend, platform)
+        softmax = choose(comp, backend, platform, devices)
         return lambda *operands: _with_common_shifts(comp, *softmax.run(True, *operands))
     if not auxiliary or comp.op not in ("max", "min"):
-        return functools.partial(choose(comp, backend, platform).run, auxiliary)
-    route = choose(replace(comp, op=f"arg{comp.op}"), backend, platform)
+        return functools.partial(choose(comp, backend, platform, devices).run, auxiliary)
+    route = choose(replace(comp, op=f"arg{comp.op}"), backend, platform, devices)
     return lambda *operands: route.run(True, *operands)[::-1]
 
 
@@ -251,52 +238,61 @@ def for_export(backend: str) -> str:
     )
 
 
-def _tiled(comp: Comprehension, platform: str, reason: str = "") -> Route:
+def _divided(
+    route_for: Callable[[Comprehension], Route], platform: str, devices: int
+) -> Callable[[Comprehension], Route]:
+    """Return a function like `route_for` whose routes divide their terms among the devices, if there are several."""
+    return route_for if devices == 1 else lambda comp: Split(comp, route_for, devices, platform)
+
+
+def _tiled(comp: Comprehension, platform: str, devices: int, reason: str = "") -> Route:
     """Return a route of the `xla` back end. `reason` says why `cpu` or `cuda` is not used."""
     if not may_hold_products(comp):
-        return Tiled(comp, platform, reason)
+        return _divided(lambda part: Tiled(part, platform, reason), platform, devices)(comp)
     program, main = expand_distances(expose_products(comp), every_difference=True)
-    return Steps(program, main, lambda step: TiledPairs(step, platform, reason))
+    return Steps(program, main, _divided(lambda step: TiledPairs(step, platform, reason), platform, devices))
 
 
-def _on_cpu(comp: Comprehension) -> Route:
+def _on_cpu(comp: Comprehension, devices: int) -> Route:
     if reason := cpu_jit.unavailable_reason():
         _warn_once(f"Kernels use the slower xla back end, because densor cannot run native code: {reason}")
-        return _tiled(comp, "cpu", "native code cannot be called here")
+        return _tiled(comp, "cpu", devices, "native code cannot be called here")
+    route_for = _divided(native, "cpu", devices)
     if not may_hold_products(comp):
-        return native(comp)
-    return Steps(*expand_distances(expose_products(comp), every_difference=False), native)
+        return route_for(comp)
+    return Steps(*expand_distances(expose_products(comp), every_difference=False), route_for)
 
 
-def _on_cuda(comp: Comprehension, backend: str) -> Route:
+def _on_cuda(comp: Comprehension, backend: str, devices: int) -> Route:
     """Return a CUDA route, or fall back to the `xla` back end in the cases that docs/gpu.md lists."""
     setting = os.environ.get("DENSOR_CUDA", "")
     if backend == "auto" and setting.lower() in ("0", "false", "no", "off"):
-        return _tiled(comp, "cuda", f"DENSOR_CUDA is {setting}")
+        return _tiled(comp, "cuda", devices, f"DENSOR_CUDA is {setting}")
     too_old = trial.too_old()
     # A GPU that is too old for the generated code does not mean that anything is broken. So "auto" falls back without a
     # warning, unless the user has asked for CUDA kernels with DENSOR_CUDA=1.
     if too_old and backend == "auto" and setting != "1":
-        return _tiled(comp, "cuda", too_old)
+        return _tiled(comp, "cuda", devices, too_old)
     # The trial is a self-test of a few kernels on the card. It runs once in each process.
     if failure := too_old or trial.failure():
         problem = f"densor cannot run CUDA kernels with jax {jax.__version__} on this machine: {failure}."
         if backend == "cuda":
             raise DensorError(f'{problem} Use backend="auto" or "xla".')
         _warn_once(f"{problem} Kernels use the slower xla back end. Set DENSOR_CUDA=0 to choose it without a warning.")
-        return _tiled(comp, "cuda", too_old or "CUDA kernels failed their trial")
+        return _tiled(comp, "cuda", devices, too_old or "CUDA kernels failed their trial")
 
     def launch(step: Comprehension) -> Route:
         route = cuda(step)
         reason = "it has too many operands, blocks or terms to keep for one launch"
         return route if route.can_launch else TiledPairs(step, "cuda", reason)
 
+    route_for = _divided(launch, "cuda", devices)
     if not may_hold_products(comp):
-        return launch(comp)
+        return route_for(comp)
     # Tensor cores multiply a whole tile of weights by the values at once, and cannot rescale their sums in between.
     if comp.op == "softmax" and has_tensor_cores_for(comp):
-        return TwoPassSoftmax(comp, lambda step: choose(step, backend, "cuda"))
-    return Steps(*expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), launch)
+        return TwoPassSoftmax(comp, lambda step: choose(step, backend, "cuda", devices))
+    return Steps(*expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), route_for)
 
 
 _warn_once = functools.cache(warn)

@@ -313,7 +313,7 @@ class WinnerReducer(ArgReducer):
 def reducer_type(op: str, auxiliary: bool) -> type[Reducer]:
     """Return the accumulator's class for any reduction but a logsumexp or a "smallest", which take more arguments.
 
-    `auxiliary` is as in `dispatch.Route.run`.
+    `auxiliary` is as in `route.Route.run`.
     """
     if op in ARG_OPS:
         return WinnerReducer if auxiliary else ArgReducer

@@ -1,6 +1,6 @@
 """The routes that compute a comprehension by calling *native* code, which is generated machine code for the CPU.
 
-A route is a plan for computing one comprehension, with the methods of `dispatch.Route`. Its custom call runs one or
+A route is a plan for computing one comprehension, with the methods of `route.Route`. Its custom call runs one or
 more *stages*, each of which is a parallel loop.
 """
 

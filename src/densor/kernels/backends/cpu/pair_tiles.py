@@ -146,7 +146,7 @@ class PairCodegen:
     """Emits the one stage of a nest that holds matrix products.
 
     If `parts` is over 1, the caller finishes the reduction. The outputs are then the values of the accumulators, each
-    with a leading axis that runs over those parts. `auxiliary` is as in `dispatch.Route.run`.
+    with a leading axis that runs over those parts. `auxiliary` is as in `route.Route.run`.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """The routes that compute a comprehension by launching a CUDA kernel.
 
 A comprehension, `out[subscripts] op= term`, is *dense* if each output subscript is a different index that spans its
-whole axis, and otherwise a *scatter*. A route is a plan for computing one, with the methods of `dispatch.Route`.
+whole axis, and otherwise a *scatter*. A route is a plan for computing one, with the methods of `route.Route`.
 """
 
 import math

@@ -44,7 +44,7 @@ def over_axes(op: str, terms: Array, axes: tuple[int, ...]) -> Array:
     return jnp.where(jnp.isnan(terms).any(axes), jnp.nan, result) if terms.dtype.kind == "f" else result
 
 
-def _exp_difference(x: Array, top: Array) -> Array:
+def exp_difference(x: Array, top: Array) -> Array:
     """Return `exp(x - top)`. It is 1 where both are the same infinity, although their difference is NaN."""
     return jnp.exp(jnp.where(x == top, 0, x - top))
 
@@ -94,13 +94,13 @@ class LogSumExp(Fold):
     def fold(self, state: State, terms: Array, positions: Array) -> State:
         old_top, old_sum = state
         top = jnp.maximum(old_top, jnp.max(terms, self.axes))
-        added = jnp.sum(_exp_difference(terms, jnp.expand_dims(top, self.axes)).astype(self.wide), self.axes)
-        return top, old_sum * _exp_difference(old_top.astype(self.wide), top.astype(self.wide)) + added
+        added = jnp.sum(exp_difference(terms, jnp.expand_dims(top, self.axes)).astype(self.wide), self.axes)
+        return top, old_sum * exp_difference(old_top.astype(self.wide), top.astype(self.wide)) + added
 
     def merge(self, parts: State) -> State:
         tops, sums = parts
         top = jnp.max(tops, self.axes)
-        weights = _exp_difference(tops, jnp.expand_dims(top, self.axes)).astype(self.wide)
+        weights = exp_difference(tops, jnp.expand_dims(top, self.axes)).astype(self.wide)
         return top, jnp.sum(sums * weights, self.axes)
 
     def outputs(self, state: State) -> list[Array]:

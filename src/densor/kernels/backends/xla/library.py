@@ -4,7 +4,7 @@ Both have the form `out[indices] += a[...] * b[...]`, where the indices are loop
 role. In a matrix product the roles are batch, row, column and depth, which is the dimension that is summed over. In a
 convolution they are batch, input channel, filter, output position and tap, which is the position within a filter. The
 operands are then transposed and reshaped so that the indices of each role form one axis, as XLA's routines expect.
-`Product` and `Convolution` implement `dispatch.Route`. Their `run` ignores `auxiliary`, which a sum does not
+`Product` and `Convolution` implement `route.Route`. Their `run` ignores `auxiliary`, which a sum does not
 have.
 """
 

@@ -41,7 +41,7 @@ class _Sides(NamedTuple):
     right: list[Index]
 
 
-def _sides(node: Node) -> _Sides | None:
+def sides_of(node: Node) -> _Sides | None:
     """Return the free indices of `node`, each list in order of first use, or None if it is not a matrix product."""
     if not is_wide_sum(node) or node.in_order or node.args[0].op != "mul" or volume(node.indices) > MAX_DEPTH:
         return None
@@ -111,7 +111,7 @@ class PairTile(Tile):
             return lax.cond(
                 is_valid.all(), lambda: quick, lambda: jnp.where(is_valid, quick, self.fork({}).value(node.args[2]))
             )
-        if not (sides := _sides(node)):
+        if not (sides := sides_of(node)):
             return super()._compute(node)
         a_axes, b_axes = ([*sides.batch, *own, *node.indices] for own in (sides.left, sides.right))
         a, b = map(self.matrix, node.args[0].args, (a_axes, b_axes))
@@ -122,7 +122,7 @@ class PairTile(Tile):
 
 
 class TiledPairs(Tiled):
-    """A `dispatch.Route` for a comprehension that holds matrix products, or that prepares the operands of one."""
+    """A `route.Route` for a comprehension that holds matrix products, or that prepares the operands of one."""
 
     def __init__(self, comp: Comprehension, platform: str, reason: str = "") -> None:
         super().__init__(comp, platform, reason)
@@ -130,7 +130,7 @@ class TiledPairs(Tiled):
         pairs = find_pairs(comp)
         self.features: tuple[Index, ...] = pairs.features if pairs else ()
         self.row = pairs.row if pairs else None
-        self.products = [sides for node in outermost(comp.term) if (sides := _sides(node))]
+        self.products = [sides for node in outermost(comp.term) if (sides := sides_of(node))]
         # The tile is sized for the product with the fewest indices, so that a derivative gets the same sizes as the
         # original kernel. The products that differentiation adds may have more indices than the original ones, but
         # never fewer.

@@ -246,7 +246,7 @@ def tile_sizes(indices: Sequence[Index], points: int) -> dict[Index, int]:
 
 
 class Tiled:
-    """A `dispatch.Route` that computes a comprehension tile by tile. `reason` says why `cpu` or `cuda` is not used.
+    """A `route.Route` that computes a comprehension tile by tile. `reason` says why `cpu` or `cuda` is not used.
 
     The tiles form a grid. The methods identify a tile by `coords`, which gives its coordinate in that grid along each
     index.
