@@ -35,7 +35,7 @@ def on_cpu():
 
 @contextlib.contextmanager
 def counted_terms():
-    """Yield a list that gets the number of terms of each distinct CPU kernel that is compiled, as one device runs it."""
+    """Yield a list that gets the number of terms of each distinct CPU kernel compiled, as one device runs it."""
     counts, seen, call = [], set(), Native._call
 
     def counting(route, *args, **kwargs):

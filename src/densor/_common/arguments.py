@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from densor._common.jax_compat import is_traced
+from densor._common.jax_compat import is_traced, is_unreadable
 from densor._common.pytrees import in_native_byte_order, is_array, is_key
 
 Result = TypeVar("Result")
@@ -154,8 +154,8 @@ def as_positive(name: str, value: Any, below: float = math.inf) -> Any:
 
 
 def check_finite(name: str, array: Any) -> None:
-    """Raise a `ValueError` that names the first NaN or infinity in `array`. A traced array is not checked."""
-    if any(map(is_traced, jax.tree.leaves(array))) or (finite := np.isfinite(array := np.asarray(array))).all():
+    """Raise a `ValueError` that names the first NaN or infinity in `array`. An unreadable array is not checked."""
+    if any(map(is_unreadable, jax.tree.leaves(array))) or (finite := np.isfinite(array := np.asarray(array))).all():
         return
     first = np.argwhere(~finite)[0].tolist()
     raise ValueError(

@@ -41,6 +41,13 @@ def is_traced(value: object) -> bool:
     return isinstance(value, Tracer)
 
 
+def is_unreadable(value: object) -> bool:
+    """Return whether Python cannot read `value`, because it is traced or because other processes hold parts of it."""
+    return is_traced(value) or (
+        isinstance(value, Array) and not (value.is_fully_addressable or value.is_fully_replicated)
+    )
+
+
 def is_tracing() -> bool:
     """Return whether even an operation with no traced input would now be staged into a program, as inside `jit`."""
     return is_traced(jax.device_put(np.zeros(())))

@@ -20,7 +20,7 @@ from jax.scipy.linalg import solve_triangular
 from numpy.typing import ArrayLike
 
 from densor._common.arguments import as_positive
-from densor._common.jax_compat import is_traced
+from densor._common.jax_compat import is_unreadable
 from densor.frontends.text.kernel import define
 from densor.ops.inputs import as_operand, as_point_pair, as_points, as_real_array, check_length, float_dtype
 from densor.ops.space_filling import spatial_order, undo_order
@@ -115,7 +115,7 @@ def mixture_log_prob(x: ArrayLike, means: ArrayLike, scales: ArrayLike, log_weig
     # The default is boolean so that it does not widen the type of the result.
     log_weights = np.zeros(count, bool) if log_weights is None else as_real_array("log_weights", log_weights)
     check_length("log_weights", log_weights, count, "component")
-    if not is_traced(log_weights) and not np.isfinite(jax.device_get(log_weights).max()):
+    if not is_unreadable(log_weights) and not np.isfinite(jax.device_get(log_weights).max()):
         raise ValueError("`log_weights` must have a finite entry, and no NaN or +inf.")
     with jax.transfer_guard("allow"):  # A number as `scales`, and the default weights, must be copied to the device.
         return _mixture_log_prob(x, means, scales, log_weights, np.shape(x) if on_a_line else np.shape(x)[:-1])
@@ -129,7 +129,7 @@ def _check_scales(scales: ArrayLike, count: int, dimensions: int) -> None:
     shapes = [(), (count,), (count, dimensions), (count, dimensions, dimensions)]
     if np.shape(scales) not in shapes:
         raise ValueError(f"`scales` must have one of the shapes {str(shapes)[1:-1]}, not {np.shape(scales)}.")
-    if is_traced(scales):
+    if is_unreadable(scales):
         return
     scales = np.asarray(jax.device_get(scales))
     is_cholesky = scales.ndim == 3
