@@ -33,6 +33,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from densor._common.jax_compat import dividing_work
 from densor.transport.costs import CostFunction
 from densor.transport.diagnostics import Failures, report
 from densor.transport.dual import Problem, Solution, make_problem
@@ -92,7 +93,8 @@ def divergence(
     >>> round(float(divergence(Cloud([0, 1, 3]), Cloud([2, 3, 5]), epsilon=0.5)), 4)
     4.0
     """
-    with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
+    # The options are copied to the device, and the progress is read back from it.
+    with jax.transfer_guard("allow"), dividing_work(a, b):
         if init is not None and not (isinstance(init, tuple | list) and len(init) == 3):
             raise TypeError(
                 f"`init` must be the triple that `divergence` gives with return_info=True, not {type(init).__name__}."

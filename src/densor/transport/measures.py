@@ -10,7 +10,7 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from densor._common.arguments import check_finite
-from densor._common.jax_compat import is_traced
+from densor._common.jax_compat import is_traced, is_unreadable
 from densor.ops.inputs import as_operand, as_points, as_real_array, check_length, float_dtype
 from densor.transport.geometry import Lattice, Points
 
@@ -83,7 +83,7 @@ class Cloud(_ArrayTree):
         """Raise if a shape is wrong or a concrete value is invalid. Messages put `prefix` before a field's name."""
         check_length(prefix + "weights", self.weights, len(as_points(prefix + "points", self.points)), "point")
         check_masses(prefix + "weights", self.weights)
-        if not is_traced(self.points) and not is_traced(self.weights):
+        if not is_unreadable(self.points) and not is_unreadable(self.weights):
             points, weights = jax.device_get((self.points, self.weights))
             check_finite(prefix + "points", np.where(weights != 0, points.T, 0).T)
 
@@ -196,7 +196,7 @@ def is_valid(measure: Measure, fractions: Array) -> Array:
 
 def check_masses(name: str, masses: ArrayLike) -> None:
     """Raise unless the masses are finite, at least 0 and not all 0. Traced masses are not checked."""
-    if is_traced(masses):
+    if is_unreadable(masses):
         return
     check_finite(name, masses := np.asarray(jax.device_get(masses)))
     if (lowest := masses.min()) < 0:

@@ -27,6 +27,7 @@ import numpy as np
 from jax import Array, lax
 
 from densor._common.control_flow import select
+from densor._common.jax_compat import dividing_work
 from densor.transport import multiscale
 from densor.transport.anderson import History
 from densor.transport.costs import CostFunction
@@ -83,7 +84,8 @@ def sinkhorn(
     >>> round(float(r.cost), 4), bool(r.converged)
     (2.5, True)
     """
-    with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
+    # The options are copied to the device, and the progress is read back from it.
+    with jax.transfer_guard("allow"), dividing_work(a, b):
         options = as_options(a, b, epsilon, cost, rho, tol, max_iterations, progress, {"ab": init})
         (result,), failures, control = solve_padded(_sinkhorn, "ab", a, b, options, progress)
         return report("sinkhorn", result, failures, {"sinkhorn": control})
