@@ -144,7 +144,7 @@ ENTRIES = {
     "define, xla": kernel("xla"),
     "map_reduce": python_term(jax.nn.softplus, "softmax"),
     "map_reduce, in tiles": python_term(jnp.sort, "logsumexp"),
-    "nearest": Entry(lambda x: ops.nearest(x, x * x, 3)),
+    "nearest": Entry(lambda x: ops.nearest(x, x * x, 3), lambda found: (found[0], found[1].astype(float))),
     "solve, Tsit5": solve(saveat=ode.SaveAt(dense=True), max_steps=50, event=ode.Event(half), jump_ts=[0.2]),
     "solve, Dop853": solve(solver=ode.Dop853(), adjoint=ode.BacksolveAdjoint(), saveat=[0.5]),
     "solve, RK4": solve("run", solver=ode.RK4(), controller=ode.ConstantStep(), dt0=0.25),

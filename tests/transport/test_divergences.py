@@ -26,7 +26,7 @@ def value_and_gradient(x, y, rho):
 @pytest.mark.parametrize("rho", [None, 0.5])
 @pytest.mark.parametrize("is_double", [True, False], ids=["float64", "float32"])
 def test_a_cloud_against_a_noisy_copy(is_double, rho):
-    """The solves divide the initial marginal error by 100, so the gradient should be accurate to 1%.
+    """The solves divide the initial marginal error by 1000. Slow components fall less, so the gradient is held to 1%.
 
     The value should be accurate to 1% too, or to the rounding error of epsilon if that is larger.
     """

@@ -39,7 +39,7 @@ def test_docstrings(module):
         (lambda: Cloud(X[:0]), "`points` must hold at least one"),
         (lambda: Cloud("points"), "`points` must be an array"),
         (lambda: Grid(-X), "`density` must not be negative"),
-        (lambda: Grid(X, 0), "`spacing` must be above 0"),
+        (lambda: Grid(X, 0), "`spacing` must not be 0"),
         (lambda: Grid(X, origin=[1, 2, 3]), "`origin` must be a number, or one for each of 2"),
         (lambda: sinkhorn(X, Cloud(Y), epsilon=1), "`a` must be a measure"),
         (lambda: sinkhorn(Grid(X), Cloud(Y), epsilon=1), "as_cloud"),

@@ -28,9 +28,9 @@ _MEMORY = 5  # the number of steps that are remembered
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 0.1, 1e-7, 3.0
 _RIDGE = 1e-5  # The diagonal of the normal equations is raised by this fraction, since the steps are nearly parallel.
 _MAX_FAILURES = 4  # After this many failed proposals in a row comes a plain update, which cannot fail.
-# An unknown with more elements than this remembers only 2 steps, to save memory. Such a solve starts from a coarser
-# one, and so takes few steps.
-_LARGE = 1 << 20
+# A large unknown remembers only as many steps as have this many elements in all, and at least one. Such a solve starts
+# from a coarser one, and so takes few steps.
+_MAX_ELEMENTS = 1 << 22
 
 # `effect` is the amount by which step `k` lowers the residual. The last column of the result is the right side.
 _normal_equations = define("""
@@ -51,7 +51,7 @@ class History(NamedTuple):
 
     @staticmethod
     def empty(x: Array) -> "History":
-        shape = _MEMORY if x.size <= _LARGE else 2, x.size
+        shape = min(max(_MAX_ELEMENTS // x.size, 1), _MEMORY), x.size
         length, failures = (jnp.zeros((), np.int32) for _ in range(2))
         damping = jnp.full((), _FIRST_DAMPING, x.dtype)
         return History(jnp.zeros(shape, x.dtype), jnp.zeros(shape, x.dtype), length, damping, failures)

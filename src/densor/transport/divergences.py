@@ -60,8 +60,8 @@ _PAIRS = "ab aa bb"
 
 # Let `r` be the lower bound on the divergence, divided by epsilon and by the mean mass of the two symmetric plans.
 # Measures count as close if `r` is under this value. The marginal error at `p` and `q` is about `sqrt(r)`, and the
-# target error is `tol * sqrt(r / _CLOSE_FRACTION)`. The solve from `a` to `b` must therefore divide its initial error
-# by about `sqrt(_CLOSE_FRACTION) / tol` whatever `r` is, which is 100 at the default `tol`.
+# target error is `tol * sqrt(r)`. The solve from `a` to `b` must therefore divide its initial error by about `1 / tol`
+# whatever `r` is.
 _CLOSE_FRACTION = 1e-2
 
 
@@ -170,7 +170,7 @@ def _retargeted_controls(problem: Problem, state_aa: State, state_bb: State) -> 
     mass = 1.0 if problem.rho is None else (problem.marginal(p).sum() + problem.transposed.marginal(q).sum()) / 2
     # Using the best `f` for `g = q`, in place of `p`, can only tighten the bound.
     bound = _lower_bound(problem, problem.c_transform(q), q, p, q) / mass / problem.epsilon
-    factor = jnp.sqrt(jnp.clip(bound, jnp.finfo(bound.dtype).eps, _CLOSE_FRACTION) / _CLOSE_FRACTION)
+    factor = jnp.sqrt(jnp.maximum(bound, jnp.finfo(bound.dtype).eps))
     # Equal measures take the same steps in all three solves, so their errors cancel at any tolerance.
     is_close = (bound < _CLOSE_FRACTION) & ~are_equal(problem)
     target_error = state_aa.control.limits.tol * jnp.where(is_close, factor, 1)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from densor._common.jax_compat import is_traced
+from densor._common.jax_compat import is_traced, is_tracing
 from densor.transport.dual import MIN_SORTED_POINTS, Extension, Side
 from densor.transport.geometry import Points
 from densor.transport.measures import Cloud, Measure
@@ -91,10 +91,9 @@ def _unpadded(result: Transport, n: int, m: int) -> Transport:
 
 def _is_direct(a: Measure, b: Measure, others: object) -> bool:
     """Return whether the measures are clouds on one device, and the call is not being traced."""
-    if not isinstance(a, Cloud) or not jax.sharding.get_abstract_mesh().empty:
+    if not isinstance(a, Cloud) or is_tracing() or not jax.sharding.get_abstract_mesh().empty:
         return False
-    # Inside `jit`, even a call on concrete arguments is traced, and so is this transfer.
-    leaves = jax.tree.leaves((a, b, others, jax.device_put(np.False_)))
+    leaves = jax.tree.leaves((a, b, others))
     if any(map(is_traced, leaves)) or not all(isinstance(leaf, Array) for leaf in jax.tree.leaves((a, b))):
         return False
     return all(len(leaf.sharding.device_set) == 1 for leaf in leaves if isinstance(leaf, Array))
