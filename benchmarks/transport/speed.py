@@ -105,20 +105,20 @@ def _time_to_accuracy(work: Workload) -> None:
     header(f"{work.name}, epsilon {work.epsilon:g}", "setting", "error of the cost", "time", "densor's speed-up")
     seconds = {}
     for name, contender in _contenders(work).items():
-        attempt = in_new_process(_loosest_accurate_setting, contender, work, exact)
+        attempt = in_new_process(loosest_accurate_setting, contender, work, exact, ACCURACY)
         seconds[name], prefix = attempt.seconds, "" if attempt.error <= ACCURACY else "over "
         speed_up = "" if name == "densor" else prefix + ratio(attempt.seconds / seconds["densor"])
         setting = f"{contender.setting} {attempt.value:g}"
         row(name, setting, f"{attempt.error:.1e}", prefix + duration(attempt.seconds), speed_up)
 
 
-def _loosest_accurate_setting(contender: Contender, work: Workload, exact: float) -> Attempt:
+def loosest_accurate_setting(contender: Contender, work: Workload, exact: float, accuracy: float) -> Attempt:
     os.environ["KEOPS_VERBOSE"] = os.environ["PYKEOPS_VERBOSE"] = "0"
     contender.solver(work, contender.values[0])()  # This call compiles.
     for value in contender.values:
         call, start = contender.solver(work, value), time.perf_counter()
         attempt = Attempt(value, abs(call() / exact - 1), time.perf_counter() - start)
-        if attempt.error <= ACCURACY or attempt.seconds > PATIENCE:
+        if attempt.error <= accuracy or attempt.seconds > PATIENCE:
             break
     if attempt.seconds > 2:
         return attempt
