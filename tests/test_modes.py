@@ -157,9 +157,8 @@ ENTRIES = {
     "sinkhorn": Entry(sinkhorn, lambda found: found[1]),
     "divergence": Entry(lambda x: transport.divergence(transport.Grid(x), transport.Grid(x * x), epsilon=2.0, rho=5.0)),
     "barycenter": Entry(
-        lambda x: transport.barycenter([transport.Grid(x), transport.Grid(x * x)], epsilon=1.0),
+        lambda x: transport.barycenter([transport.Grid(x), transport.Grid(x * x)], epsilon=1.0, tol=1e-5),
         lambda found: found.density,
-        gradient=None,
     ),
     "CNF, potential": Entry(potential_flow, lambda found: (found[1], found[0].velocity(0.5, POINTS)), "trace"),
     "CNF, conditional": Entry(conditional_flow, lambda found: found[1], "trace"),

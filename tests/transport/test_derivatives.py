@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from densor.transport import Cloud, Grid, barycenter, divergence, sinkhorn
+from densor.transport import Cloud, Grid, divergence, sinkhorn
 from transport import dense_transport as dense
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -78,8 +78,3 @@ def test_a_gradient_runs_no_linear_solve():
     x, a, y, b = dense.clouds()
     text = jax.jit(jax.grad(lambda x: ours(x, a, y, b, 0.1).cost)).lower(x).as_text()
     assert text.count("stablehlo.while") == 1
-
-
-def test_a_barycentre_refuses_to_be_differentiated():
-    with pytest.raises(NotImplementedError, match="`barycenter` has no derivative"):
-        jax.grad(lambda d: barycenter([Grid(d)], epsilon=1.0).density[0])(np.ones(3))

@@ -1,48 +1,31 @@
-"""The debiased Sinkhorn barycentre of grids.
+"""`barycenter`, the density that minimises a weighted mean of Sinkhorn divergences to several grids.
 
-The barycentre is the density that minimises a weighted mean of Sinkhorn divergences to the grids. This is algorithm 1
-of Janati, Cuturi and Gramfort, "Debiased Sinkhorn barycenters" (2020), in the log domain and with the annealing and
-over-relaxation of `iteration.py`. With `a_k` for the density of grid `k`, and `f_k` and `g_k` for its two dual
-potentials, the plan from that grid to the barycentre is
-
-    a_k(x) d(y) exp((f_k(x) + g_k(y) - |x - y|^2) / epsilon),
-
-where the weighted mean of the `g_k` is 0. The debiasing factor `d` is the function for which
-`d(x) d(y) exp(-|x - y|^2 / epsilon)` is the plan from the barycentre to itself. It removes the blur that the entropy
-would otherwise add. At the fixed point, every plan has its grid as the first marginal and the barycentre as the second.
-The gradient of the mean divergence is then 0.
+This file checks the arguments and reports the result. The algorithm is in `barycenter_iteration.py`, and the
+derivatives are in `barycenter_derivatives.py`.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from densor._common import printing
 from densor._common.arguments import as_positive
 from densor._common.jax_compat import is_traced
-from densor._common.pytrees import PyTree
 from densor.ops.inputs import as_operand, as_real_array, check_length, float_dtype
 from densor.transport import iteration
+from densor.transport.barycenter_derivatives import Solution, density_of
+from densor.transport.barycenter_iteration import Problem, State, start, start_trial, step, trial_step
 from densor.transport.diagnostics import Failure, Failures, any_failure, are_finite, is_positive, report
 from densor.transport.dual import safe_log
 from densor.transport.geometry import Lattice
-from densor.transport.iteration import Control, Limits, marginal_error, over_relax
-from densor.transport.measures import Grid, check_masses, is_valid, normalised, support_of
+from densor.transport.iteration import Limits
+from densor.transport.measures import Grid, check_masses, is_valid, normalised
 from densor.transport.result import describe_solve
-
-# Over-relaxation multiplies each change of a potential by a factor omega between 1 and 2. `over_relax` limits the
-# overshoot so that the dual objective rises for a fixed `d`, but takes no account of the changes in `d`. With a high
-# omega, the error can oscillate for ever, as it does for sparse images. Omega therefore has a ceiling. Whenever the
-# error rises to over `_OSCILLATION_RATIO` times the best error so far, the ceiling's excess over 1 is multiplied by
-# `_CEILING_DECAY`. Both values were chosen by hand. A faster decay ends an oscillation sooner, but gives up more of the
-# speed of over-relaxation.
-_OSCILLATION_RATIO, _CEILING_DECAY = 1.2, 0.99
 
 
 @jax.tree_util.register_dataclass
@@ -52,7 +35,9 @@ class Barycenter:
 
     Attributes:
         density: The barycentre, which has mass 1 and lies on the same cells as the grids.
-        converged, iterations, marginal_error: These say how the solve ended, as they do in a `Transport`.
+        converged: Whether the marginal error is at most `tol`, and the density is as sharp as the grids: the same
+            solve would recover each grid from its blurred copy to a mean L1 error of `max(10 * tol, 1e-3)`.
+        iterations, marginal_error: These mean the same as in a `Transport`.
     """
 
     density: Array
@@ -64,23 +49,6 @@ class Barycenter:
         return printing.one_line(self, *describe_solve(self.converged, self.iterations, self.marginal_error))
 
 
-class _Problem(NamedTuple):
-    lattice: Lattice
-    log_densities: Array  # The logs of the grids' densities, stacked along a leading axis.
-    weights: Array  # One weight for each grid, shaped to broadcast against `log_densities`.
-    epsilon: Array
-
-
-class _State(NamedTuple):
-    f: Array  # The potentials on the grids, stacked along a leading axis.
-    g: Array  # The potentials on the barycentre, one for each grid.
-    best_f: Array  # The update of `f` before over-relaxation, which the next step uses.
-    log_d: Array  # The log of the debiasing factor.
-    log_density: Array  # The log of the barycentre.
-    omega_ceiling: Array
-    control: Control
-
-
 def barycenter(
     grids: Sequence[Grid],
     weights: ArrayLike | None = None,
@@ -90,7 +58,7 @@ def barycenter(
     max_iterations: int = 2000,
     progress: bool | None = None,
 ) -> Barycenter:
-    """Return the density that minimises the weighted mean `divergence` to the grids. It cannot be differentiated.
+    """Return the density that minimises the weighted mean `divergence` to the grids.
 
     Args:
         grids: `Grid`s that all have the same shape, spacing and origin. Each is scaled to mass 1.
@@ -102,18 +70,19 @@ def barycenter(
     check_length("weights", weights, len(grids), "grid")
     check_masses("weights", weights)
     with jax.transfer_guard("allow"):  # The options are copied to the device, and the progress is read back from it.
-        inputs = _not_differentiable((list(grids), weights, as_positive("epsilon", epsilon)))
-        problem, state, failures = _setup(*inputs, iteration.as_limits(tol, max_iterations))
-        state = iteration.run(_step, problem, state, "barycenter", progress)
-        density = jax.nn.softmax(state.log_density, axis=None)
-        is_finite = are_finite(density)
-        result = Barycenter(density, state.control.converged & is_finite, state.control.iteration, state.control.error)
-        return report("barycenter", result, failures | {Failure.OVERFLOW: ~is_finite}, {"barycenter": state.control})
+        problem, first_epsilon, failures = _setup(list(grids), weights, as_positive("epsilon", epsilon))
+        limits = iteration.as_limits(tol, max_iterations)
+        solution, solve_failures = _solve(
+            lax.stop_gradient(problem), lax.stop_gradient(limits), first_epsilon, progress
+        )
+        control = solution.control
+        result = Barycenter(density_of(problem, solution), solution.converged, control.iteration, control.error)
+        return report("barycenter", result, failures | solve_failures, {"barycenter": control})
 
 
 @jax.jit
-def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) -> tuple[_Problem, _State, Failures]:
-    """Return the problem, the first state, and flags that say which arguments are invalid.
+def _setup(grids: list[Grid], weights: Array, epsilon: Array) -> tuple[Problem, Array, Failures]:
+    """Return the problem, the first epsilon of the annealing, and flags that say which arguments are invalid.
 
     Traced arguments could not be checked before this point. If any argument is invalid, the problem's epsilon is NaN,
     and so the result is NaN too.
@@ -132,63 +101,29 @@ def _setup(grids: list[Grid], weights: Array, epsilon: Array, limits: Limits) ->
         Failure.INVALID_EPSILON: ~is_positive(epsilon),
     }
     epsilon = jnp.where(any_failure(failures), np.nan, epsilon)
-    lattice, pooled = support_of(grids[0], grids[0].origin), densities.mean(0)
-    assert isinstance(lattice, Lattice)
-    variance = lattice.second_moment(pooled) - jnp.sum(lattice.mean(pooled) ** 2)
-    problem = _Problem(lattice, safe_log(densities), jnp.expand_dims(weights, range(1, densities.ndim)), epsilon)
-    stacked_zeros, zeros = jnp.zeros_like(densities), jnp.zeros_like(pooled)
-    ceiling = jnp.full_like(epsilon, iteration.MAX_OMEGA)
-    # The first epsilon of the annealing is the mean squared distance between two points drawn from `pooled`, the mean
-    # of the densities. That distance is twice the variance.
-    control = iteration.initial_control(limits, 2 * variance, epsilon)
-    return problem, _State(stacked_zeros, stacked_zeros, stacked_zeros, zeros, zeros, ceiling, control), failures
+    spacing, constant = grids[0].spacing, lax.stop_gradient(densities)
+    cells = Lattice(tuple(jnp.arange(size, dtype=dtype) for size in densities.shape[1:]))
+    centres = jax.vmap(cells.mean)(constant)
+    variances = jax.vmap(Lattice(tuple(x**2 for x in cells.axes)).mean)(constant) - centres**2
+    # The first epsilon is the mean squared distance between two points of one grid, which is twice the variance.
+    first_epsilon = 2 * jnp.sum(variances.mean(0) * spacing**2)
+    return Problem(safe_log(densities), weights, spacing, epsilon, centres), first_epsilon, failures
 
 
-def _step(problem: _Problem, state: _State) -> _State:
-    """Update the potentials `f`, then the barycentre and the potentials `g`, and then the debiasing factor."""
-    control, weights = state.control, problem.weights
-    epsilon = control.annealed(problem.epsilon)
-
-    def apply_log_kernel(h: Array) -> Array:
-        return problem.lattice.apply_log_kernel(problem.lattice, h, epsilon)
-
-    f = over_relax(state.f, state.best_f, control.omega, epsilon)
-    # These are the logs of the plans' second marginals, without the factors in `d` and `g`. The barycentre is `d` times
-    # their weighted geometric mean, and the best `g` makes each plan's second marginal equal to the barycentre.
-    log_columns = apply_log_kernel(problem.log_densities + f / epsilon)
-    log_mean = jnp.sum(weights * log_columns, axis=0)
-    best_g = epsilon * (log_mean[None] - log_columns)
-    g = over_relax(state.g, best_g, control.omega, epsilon)
-    log_density = state.log_d + log_mean
-    # The plan from the barycentre to itself has the marginal `d * K(d)`, where K multiplies by the matrix
-    # `exp(-|x - y|^2 / epsilon)`. So `d` must solve `d * K(d) = barycentre`. As in a symmetric Sinkhorn step, the new
-    # `d` is the geometric mean of the old `d` and `barycentre / K(d)`.
-    log_blurred_d = apply_log_kernel(state.log_d)
-    log_d = state.log_d + (log_mean - log_blurred_d) / 2
-    best_f = -epsilon * apply_log_kernel(state.log_d[None] + g / epsilon)
-    density = jnp.exp(log_density)
-    error_f, size_f = marginal_error(weights * jnp.exp(problem.log_densities), f, best_f, epsilon)
-    error_g, size_g = marginal_error(weights * density[None], g, best_g, epsilon)
-    error_d, size_d = marginal_error(density, log_blurred_d, log_mean, jnp.ones_like(epsilon))
-    control = control.updated(error_f + error_g + error_d, size_f + size_g + size_d)
-    oscillates = control.error > jnp.maximum(state.control.error, _OSCILLATION_RATIO * state.control.best_error)
-    ceiling = jnp.where(oscillates, 1 + _CEILING_DECAY * (state.omega_ceiling - 1), state.omega_ceiling)
-    control = control._replace(omega=jnp.minimum(control.omega, ceiling))
-    return _State(f, g, best_f, log_d, log_density, ceiling, control)
+def _solve(problem: Problem, limits: Limits, first_epsilon: Array, progress: bool | None) -> tuple[Solution, Failures]:
+    """Run the trial and then the solve. The trial's arrays are freed first, so it does not add to the peak memory."""
+    needed = iteration.run(trial_step, *start_trial(problem, limits), "barycenter (trial)", progress).needed_progress
+    state = start(problem, limits, lax.stop_gradient(first_epsilon), needed)
+    return _finish(iteration.run(step, problem, state, "barycenter", progress))
 
 
-@jax.custom_jvp
-def _not_differentiable(inputs: PyTree) -> PyTree:
-    """Return `inputs` unchanged, but raise if JAX differentiates through them."""
-    return inputs
-
-
-@_not_differentiable.defjvp
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise NotImplementedError(
-        "`barycenter` has no derivative. Pass its arguments through jax.lax.stop_gradient, or minimise a weighted sum "
-        "of `divergence`s, which has one."
-    )
+@jax.jit
+def _finish(state: State) -> tuple[Solution, Failures]:
+    control, density = state.marginals, jax.nn.softmax(state.log_density, axis=None)
+    is_finite = are_finite(density)
+    converged = control.converged & is_finite & ~state.is_blurred
+    failures = {Failure.OVERFLOW: ~is_finite, Failure.BLURRED: state.is_blurred & (control.limits.tol > 0)}
+    return Solution(density, state.g.last_update, state.log_d.last_update, converged, control), failures
 
 
 def _check_grids(grids: object) -> None:
@@ -207,4 +142,5 @@ def _check_grids(grids: object) -> None:
 
 def _same_cells(spacing: Array, origin: Array, other_spacing: Array, other_origin: Array) -> Array:
     """Return whether two grids have the same spacing and origin, to within tolerances that allow for rounding."""
-    return ((abs(spacing - other_spacing) <= 1e-5 * spacing) & (abs(origin - other_origin) <= 1e-3 * spacing)).all()
+    size = abs(spacing)
+    return ((abs(spacing - other_spacing) <= 1e-5 * size) & (abs(origin - other_origin) <= 1e-3 * size)).all()

@@ -53,6 +53,10 @@ class Failure(enum.StrEnum):
         "is inaccurate: `epsilon` is so large beside the measures' squared width that the cost is lost in the "
         "rounding of {dtype}. Lower `epsilon`{or_float64}."
     )
+    BLURRED = (
+        "did not converge: its density may be blurred, because the grids have detail that is slow to recover at this "
+        "`epsilon`. Lower `epsilon` towards the squared spacing, or raise `max_iterations` or `tol`."
+    )
 
 
 # This maps each failure that a call checks for to a boolean that says whether it happened.
