@@ -159,6 +159,7 @@ ENTRIES = {
     "barycenter": Entry(
         lambda x: transport.barycenter([transport.Grid(x), transport.Grid(x * x)], epsilon=1.0, tol=1e-5),
         lambda found: found.density,
+        "trace",
     ),
     "CNF, potential": Entry(potential_flow, lambda found: (found[1], found[0].velocity(0.5, POINTS)), "trace"),
     "CNF, conditional": Entry(conditional_flow, lambda found: found[1], "trace"),

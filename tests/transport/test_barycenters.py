@@ -121,10 +121,18 @@ def test_derivatives_by_every_argument_in_both_modes(kind, is_double, tol):
     assert np.abs(value - exact_value).sum() < 12 * tol
     if kind == "empty cells":
         assert exact_value.min() < 1e-12  # The constraint that the density is not negative is active.
+        assert np.abs(gradients[0][primals[0] == 0]).max() < np.sqrt(tol)  # Empty cells are held empty.
     for n, gradient in enumerate(gradients):
         exact = dense_tangent(primals, [batch[n] for batch in tangents])
         assert np.abs(found[n] - exact).sum() < np.sqrt(tol)
         assert np.sum(gradient * tangents[n][n]) == pytest.approx(np.sum(cotangent * exact), abs=np.sqrt(tol))
+
+
+@pytest.mark.parametrize("scale", [0.0, 2.0**-70, 2.0**70])
+def test_the_scale_of_a_cotangent_does_not_matter(scale):
+    primals, tangents, cotangent = small_problem("empty cells")
+    wanted, found = (both_modes(primals, tangents, s * cotangent, 1e-4)[2][1] for s in (1, scale))
+    np.testing.assert_allclose(found, scale * wanted, rtol=1e-2)
 
 
 def test_the_derivatives_of_an_unfinished_solve_are_nan():

@@ -29,6 +29,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from densor._common.control_flow import while_loop
 from densor._common.errors import DensorWarning
+from densor._common.jax_compat import vary_like
 from densor._common.raising import warn_if
 from densor.transport.barycenter_iteration import Problem
 from densor.transport.iteration import Control
@@ -95,14 +96,17 @@ def _refuse_second_derivative(*_: object) -> NoReturn:
 @jax.jit
 def _density_tangent(problem: Problem, solution: Solution, tangents: dict[str, Array]) -> Array:
     """Return the density's tangent, as a linear function of the `tangents` of the problem's fields."""
+    problem, solution, tangents = vary_like((problem, solution, tangents))
     changes = {name: x / getattr(problem, name) if name in _LOGARITHMIC_FIELDS else x for name, x in tangents.items()}
     jacobian = _Jacobian(problem, solution, tuple(changes))
     # The checks of accuracy are not linear, so JAX cannot transpose them. `custom_linear_solve` is the one operation
     # that accepts a linear map together with its transpose and can also be batched. The map must be square, so it acts
-    # on pairs. The first argument would be used only for second derivatives.
+    # on pairs. The first argument would be used only for second derivatives. jax 0.10 transposes the operation only if
+    # every leaf depends on a tangent, and adding `zero` makes each do so.
+    zero = 0 * sum(x.ravel()[0] for x in changes.values())
     return lax.custom_linear_solve(
         lambda pair: pair,
-        (changes, jnp.zeros_like(solution.density)),
+        jax.tree.map(lambda x: x + zero, (changes, jnp.zeros_like(solution.density))),
         solve=lambda _, pair: (pair[0], pair[1] + jacobian.forward(pair[0])),
         transpose_solve=lambda _, pair: (jax.tree.map(jnp.add, pair[0], jacobian.backward(pair[1])), pair[1]),
     )[1]
@@ -258,15 +262,13 @@ def _orthomin(
     direction has been made orthogonal to the previous image. Cells whose mass is near underflow are left out.
     """
     info = jnp.finfo(rhs.dtype)
-
-    def per_mass(residual: Array) -> Array:
-        return jnp.where(masses > float(info.tiny / info.eps), residual / masses, 0)
+    inverse_masses = jnp.where(masses > float(info.tiny / info.eps), 1 / masses, 0)
 
     def dot(u: Array, v: Array) -> Array:
-        return jnp.sum(u * per_mass(v))
+        return jnp.sum(u * (inverse_masses * v))
 
     def step(state: _OrthominState) -> _OrthominState:
-        direction = signs(per_mass(state.residual))
+        direction = signs(inverse_masses * state.residual)
         image = operator(direction)
         overlap = jnp.where(state.steps > 0, dot(image, state.image) / dot(state.image, state.image), 0)
         direction, image = direction - overlap * state.direction, image - overlap * state.image
@@ -276,7 +278,7 @@ def _orthomin(
         )
 
     # The right-hand side is rescaled so that its squared norm does not underflow.
-    scale = jnp.maximum(jnp.abs(rhs).max(), info.tiny)
+    scale = jnp.where(jnp.any(rhs), jnp.abs(rhs).max(), 1)
     rhs, zeros = rhs / scale, jnp.zeros_like(rhs)
     threshold = tolerance**2 * dot(rhs, rhs)
     first = _OrthominState(zeros, rhs, zeros, zeros, jnp.zeros_like(scale, np.int32))

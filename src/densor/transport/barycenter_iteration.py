@@ -12,9 +12,9 @@ point, every plan has its grid as the first marginal and the barycentre as the s
 0, and `K(d) >= m` elsewhere.
 
 Finding `d` is thus a deconvolution, which is ill-conditioned if epsilon is well above the squared spacing. A plain
-update removes the fraction `r` of an error in `d`, where `r` falls exponentially with the squared frequency of that error.
-The marginals see only `r` times the error, so they can be right while the density is still blurred. Two things deal
-with this.
+update removes the fraction `r` of an error in `d`, where `r` falls exponentially with the squared frequency of that
+error. The marginals see only `r` times the error, so they can be right while the density is still blurred. Two things
+deal with this.
 
 - Momentum. The updates are extrapolated as in Nesterov's method, with the gradient restart of O'Donoghue and Candès,
   "Adaptive restart for accelerated gradient schemes" (2015). `n` iterations then move a slow error as far as about
@@ -177,7 +177,9 @@ def trial_step(trial: Trial, state: TrialState) -> TrialState:
     error, mass = _trial_error(problem.weights, *(x.reshape(len(x), -1) for x in (trial.log_m, log_d, trial.log_d)))
     update = log_d + (trial.log_m - problem.blur(log_d)) / 2
     restart = state.log_d.opposes(update, problem.weighted(jnp.exp(log_d + trial.log_m)), 1.0)
-    return TrialState(state.log_d.updated(update, 1.0, restart), state.control.updated(error / mass, jnp.zeros_like(error)))
+    return TrialState(
+        state.log_d.updated(update, 1.0, restart), state.control.updated(error / mass, jnp.zeros_like(error))
+    )
 
 
 class State(NamedTuple):

@@ -112,7 +112,9 @@ def _setup(grids: list[Grid], weights: Array, epsilon: Array) -> tuple[Problem, 
 
 def _solve(problem: Problem, limits: Limits, first_epsilon: Array, progress: bool | None) -> tuple[Solution, Failures]:
     """Run the trial and then the solve. The trial's arrays are freed first, so it does not add to the peak memory."""
-    needed = iteration.run(trial_step, *start_trial(problem, limits), "barycenter (trial)", progress).needed_progress
+    trial, trial_state = start_trial(problem, limits)
+    needed = iteration.run(trial_step, trial, trial_state, "barycenter (trial)", progress).needed_progress
+    del trial, trial_state
     state = start(problem, limits, lax.stop_gradient(first_epsilon), needed)
     return _finish(iteration.run(step, problem, state, "barycenter", progress))
 
