@@ -135,7 +135,8 @@ def test_tiles_of_sorted_points_are_compact(rng):
     points = rng.random((32 * 64 - 5, 3))
     order = np.asarray(space_filling.spatial_order(jnp.asarray(points)))
     np.testing.assert_array_equal(np.sort(order), np.arange(len(points)))
-    assert np.ptp(points[order][: 32 * 63].reshape(-1, 32, 3), axis=1).mean() < 1 / 4  # There are 4 x 4 x 4 tiles.
+    # A tile has the volume of a cube of side 1 / 4. It covers parts of about two such cubes, which lie side by side.
+    assert np.ptp(points[order][: 32 * 63].reshape(-1, 32, 3), axis=1).mean() < (1 + 1 + 2) / 3 / 4
 
 
 X = np.zeros((3, 2))

@@ -24,6 +24,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.tree_util import PyTreeDef
@@ -196,7 +197,7 @@ class _BackwardPass:
         # The scan needs some of the data to be batched, and every unbatched input to have an unbatched tangent.
         if 0 not in data_axes or any(axes[n] is None and axis is not None for n, axis in inputs):
             return None
-        num_shared = sum(fixed[n].size for n, _ in inputs if axes[n] is None)
+        num_shared = sum(np.size(fixed[n]) for n, _ in inputs if axes[n] is None)
         data = jax.tree.unflatten(self.structure, fixed)[0]
         if not constant_steps.suits_batch(self.problem, data, self.num_steps, size, num_shared):
             return None

@@ -1,8 +1,9 @@
 """Entropic optimal transport between point clouds and between grids, in memory linear in their sizes.
 
 For contributors: the terms are those of Peyré and Cuturi, "Computational Optimal Transport" (2019). There is one file
-for each algorithm: `solver.py` for `sinkhorn`, `divergences.py` and `barycenters.py`. A call of `sinkhorn` passes
-through the other files in this order.
+for each algorithm: `solver.py` for `sinkhorn`, `divergences.py` and `barycenters.py`, which is helped by
+`barycenter_iteration.py` and `barycenter_derivatives.py`. A call of `sinkhorn` passes through the other files in this
+order.
 
 1. `measures.py` holds the user's `Cloud` and `Grid`. `options.py` checks the other arguments, and `costs.py` traces a
    user's cost function. `size_classes.py` pads the clouds of a direct call, and `dual.py` makes a `Problem` of it all.

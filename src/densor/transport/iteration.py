@@ -1,15 +1,10 @@
 """The loop that `sinkhorn`, `divergence` and `barycenter` share, and the scalars that steer it.
 
-An algorithm supplies a pure `step` function and a state that holds a `Control`. The control decides three things.
+An algorithm supplies a pure `step` function and a state that holds a `Control`. The control decides two things.
 
 - Annealing, also called epsilon-scaling. Sinkhorn's algorithm is slow at a small epsilon, so epsilon starts large and
   is about halved in each iteration until it reaches the user's value. The potentials (the unknowns of the dual problem
   in `dual.py`) carry over from each epsilon to the next.
-- Over-relaxation. A *plain* Sinkhorn update sets one potential to the value that maximises the dual objective, given
-  the other. The change that such an update would make is multiplied by a factor `omega` between 1 and 2, as in
-  successive over-relaxation for linear systems. `omega` is tuned from the observed rate of convergence, and
-  `over_relax` limits each overshoot so that the dual objective still rises. Neither annealing nor over-relaxation
-  changes the fixed point.
 - Stopping. The error is the L1 error of the plan's marginals. The *resolution* is an estimate of the smallest error
   that can be told apart from rounding. A solve stops when the error reaches its target, stalls near the resolution or
   is NaN, or after `max_iterations`.
@@ -40,10 +35,6 @@ from densor.frontends.text.kernel import define
 # Each annealing iteration multiplies epsilon by about this factor. A factor nearer 1 leaves the potentials closer to
 # the solution when the annealing ends, but takes more iterations.
 _ANNEALING_FACTOR = 0.5
-# The rate of convergence is measured over this many iterations. A longer window is steadier, but tunes omega later.
-_RATE_WINDOW = 4
-# Over-relaxation does not converge at an omega of 2, so omega stays a little below it.
-MAX_OMEGA = 1.95
 # An error that is within this factor of the resolution may be due to rounding alone.
 _ROUNDING_MARGIN = 16
 # A solve has stalled after this many iterations near the resolution without progress. A larger number wastes time on
@@ -81,7 +72,7 @@ def as_limits(tol: float | Array, max_iterations: int) -> Limits:
 
 
 class Control(NamedTuple):
-    """The scalars that steer the annealing, the over-relaxation and the stopping of one solve."""
+    """The scalars that steer the annealing and the stopping of one solve."""
 
     limits: Limits
     target_error: Array  # The error to stop at. It is `tol`, but `divergence` lowers it for nearly equal measures.
@@ -90,8 +81,6 @@ class Control(NamedTuple):
     annealing_iterations: Array  # The number of iterations that run above the final epsilon.
     iteration: Array  # The number of iterations done so far.
     error: Array  # The latest marginal error, or inf during the annealing.
-    omega: Array  # The over-relaxation factor, where 1 means a plain Sinkhorn update.
-    window_start_error: Array  # The error at the start of the current window of `_RATE_WINDOW` iterations.
     best_error: Array  # The lowest error so far. An improvement of under 1% does not count.
     stalled_iterations: Array  # The number of consecutive iterations near the resolution with no new `best_error`.
 
@@ -145,17 +134,10 @@ class Control(NamedTuple):
         improved = error < 0.99 * self.best_error
         can_progress = improved | (since_annealing < 0) | (error > _ROUNDING_MARGIN * resolution)
         stalled_iterations = jnp.where(can_progress, 0, self.stalled_iterations + 1)
-        starts_window = since_annealing % _RATE_WINDOW == 0
-        has_rate = starts_window & (since_annealing > 0)
-        rate = (error / self.window_start_error) ** (1 / _RATE_WINDOW)
-        omega = jnp.where(has_rate, _tuned_omega(self.omega, rate), self.omega)
         return self._replace(
             iteration=self.iteration + 1,
             error=error,
             resolution=resolution,
-            # Over-relaxation amplifies rounding errors, so a stalling solve tries plain updates before it gives up.
-            omega=jnp.where(stalled_iterations > _PATIENCE // 2, 1, omega),
-            window_start_error=jnp.where(starts_window, error, self.window_start_error),
             best_error=jnp.where(improved, error, self.best_error),
             stalled_iterations=stalled_iterations,
         )
@@ -178,8 +160,6 @@ def initial_control(limits: Limits, first_epsilon: Array, epsilon: Array) -> Con
         annealing_iterations=jnp.minimum(halvings, (max_iterations // 2).astype(log_ratio.dtype)).astype(np.int32),
         iteration=zero,
         error=infinity,
-        omega=jnp.ones_like(log_ratio),
-        window_start_error=infinity,
         best_error=infinity,
         stalled_iterations=zero,
     )
@@ -188,42 +168,14 @@ def initial_control(limits: Limits, first_epsilon: Array, epsilon: Array) -> Con
 def marginal_error(weights: Array, potential: Array, best: Array, scale: Array) -> tuple[Array, Array]:
     """Return the L1 error of one marginal of the plan, and the weighted mean of `abs(best / scale)`.
 
-    `best` is the plain Sinkhorn update of `potential`, and `weights` is the marginal that is wanted. The plan's actual
-    marginal is `weights * exp((potential - best) / scale)`, so the error needs no further sum over the pairs of points.
-    `scale` is epsilon, times `Problem.damping` if the problem is unbalanced.
+    `best` is the value of `potential` that would make this marginal exact, and `weights` is the marginal that is
+    wanted. The plan's actual marginal is `weights * exp((potential - best) / scale)`, so the error needs no further sum
+    over the pairs of points. `scale` is epsilon, times `Problem.damping` if the problem is unbalanced.
 
     The rounding error of `best / scale` is proportional to its absolute value, and the `exp` above turns it into a
     relative error in the marginal. `Control.updated` therefore estimates the resolution from the second result.
     """
     return _marginal_error(weights.ravel(), potential.ravel(), best.ravel(), 1 / scale)
-
-
-def over_relax(old: Array, best: Array, omega: Array, scale: Array) -> Array:
-    """Move a potential from `old` to its plain Sinkhorn update `best`, and then overshoot.
-
-    The overshoot is the fraction `omega - 1` of the change `best - old` if that change is small compared with `scale`,
-    which means the same as in `marginal_error`. A large change overshoots by a smaller fraction. Thibault, Chizat,
-    Dossal and Papadakis (2017) limit omega so that the dual objective rises. The formula here does so for each element
-    separately. If an element changes by `d * scale`, it overshoots by less than `log(1 + |d|) * scale`. Any overshoot
-    that small leaves the dual objective higher than it was at `old`.
-    """
-    change = best - old
-    return best + (omega - 1) * change / (1 + jnp.abs(change) / (2 * scale))
-
-
-def _tuned_omega(omega: Array, rate: Array) -> Array:
-    """Return the next omega, given the factor `rate` by which each iteration with this `omega` reduced the error.
-
-    This is the adaptive method of Hageman and Young, "Applied Iterative Methods", chapter 9. It infers the rate that
-    plain updates would have, and from that the optimal omega. Here omega moves at most halfway to 2 at a time.
-    """
-    plain_rate = jnp.minimum((rate + omega - 1) ** 2 / (rate * omega**2), 1)
-    optimal = 2 / (1 + jnp.sqrt(1 - plain_rate))
-    # At or above the optimal omega, either the rate is omega - 1 or the error oscillates. The rate then says nothing
-    # about the plain rate, so omega is lowered a little instead. A measured rate is inexact, so it is used only if it
-    # exceeds `(omega - 1) ** 0.75`, which is somewhat more than omega - 1.
-    informative = (rate > (omega - 1) ** 0.75) & (rate < 1)
-    return jnp.where(informative, jnp.minimum(optimal, jnp.minimum(1 + omega / 2, MAX_OMEGA)), 1 + 0.97 * (omega - 1))
 
 
 class _HasControl(Protocol):
