@@ -1,11 +1,13 @@
 """The parts of JAX that densor uses although JAX does not promise to keep them.
 
-Most functions here deal with two facts that JAX records in the type of an array (its abstract value, or "aval"). The
-first is how the array is sharded along explicit mesh axes. The second, inside `shard_map`, is the set of mesh axes
-along which the value "varies", which means that it may differ between devices. If a later JAX drops the attributes that
-hold these facts, arrays are taken to be unsharded and not to vary, and only the type checks of `shard_map` are lost.
+The first group of functions deals with two facts that JAX records in the type of an array (its abstract value, or
+"aval"). The first is how the array is sharded along explicit mesh axes. The second, inside `shard_map`, is the set of
+mesh axes along which the value "varies", which means that it may differ between devices. If a later JAX drops the
+attributes that hold these facts, arrays are taken to be unsharded and not to vary, and only the type checks of
+`shard_map` are lost.
 
-`partitioned_call` lets XLA's partitioner divide a kernel among devices, and the functions just before it decide when.
+`partitioned_call` lets XLA's partitioner divide a kernel among devices, and `dividing_work` and
+`devices_to_divide_among` decide when.
 
 The functions from `call_host` onwards mostly serve `raising.py`. To decide how to lower one call of `raise_if`, that
 module must inspect the whole program around the call.
@@ -274,7 +276,8 @@ def devices_to_divide_among(primitive: Primitive, ctx: Any) -> int:
     """
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     # The call is planned by this process, and for Shardy. So it cannot be exported, or given to the older partitioner.
-    # The last two options make the processes wait for each other under a hash of the program, which would differ.
+    # With either of the last two options, processes find each other by a hash of the program, and the random operand in
+    # `partitioned_call` gives each process a different hash.
     if (
         devices == 1
         or is_export(ctx)
@@ -285,8 +288,9 @@ def devices_to_divide_among(primitive: Primitive, ctx: Any) -> int:
         return 1
     is_marked = _DIVIDING in (getattr(ctx.jaxpr_eqn_ctx, "xla_metadata", None) or {})
     equations = list(_equations(_program_being_lowered()))
-    # JAX reuses the lowering of an equation for any equal one, even inside a `shard_map`. The types are equal there
-    # only if the equation was traced outside the `shard_map`, which is rare.
+    # JAX reuses the lowering of an equation for any equal one, and a divided call must not end up inside a `shard_map`.
+    # So there is no division if a `shard_map` holds this primitive with the same types of operands. That is rare, since
+    # such an equation must have been traced outside the `shard_map`.
     is_reused = any(
         is_mapped and eqn.primitive is primitive and [var.aval for var in eqn.invars] == list(ctx.avals_in)
         for eqn, is_mapped in equations
@@ -308,7 +312,7 @@ def _equations(program: Jaxpr | None) -> Iterator[tuple[JaxprEqn, bool]]:
 
 
 def _has_sharded_array(equations: Iterable[JaxprEqn]) -> bool:
-    """Return whether the program being lowered, which has these equations, takes, returns or makes a sharded array."""
+    """Return whether the program being lowered has a `shard_map`, or takes, returns or makes a sharded array."""
 
     def is_sharded(sharding: object) -> bool:
         return not getattr(sharding, "is_fully_replicated", True)

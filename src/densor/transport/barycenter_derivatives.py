@@ -13,9 +13,9 @@ Elman and Schultz show in "Variational iterative methods for nonsymmetric system
 
 The system contains the deconvolution, so a small residual does not imply a small error. Every derivative is therefore
 computed twice, the second time with more slack and a looser solve. The slack is as large as the error of the fixed
-point, so the difference between the two results is an estimate of their error. They also differ where a cell is about
-to fill or to empty, so that there is no derivative. If the estimate is too large, the derivative is NaN and a warning
-says so.
+point, so the difference between the two results is an estimate of their error. Where a cell is about to fill or to
+empty there is no derivative, and the two results differ there too. If the estimate is too large, the derivative is NaN
+and a warning says so.
 """
 
 from collections.abc import Callable
@@ -45,8 +45,9 @@ _LOGARITHMIC_FIELDS = ("spacing", "epsilon")
 _DEFAULT_TOL = 1e-3
 # A linear solve may take this many steps even if `max_iterations` is smaller.
 _MIN_STEP_LIMIT = 500
-# The second, rough solve multiplies the slack and the allowed residual by these factors. Beside finite differences on
-# noise, Gaussians and discs, twice the slack underestimated the error, and ten times refused accurate derivatives.
+# The second, rough solve multiplies the slack and the allowed residual by these factors. In tests against finite
+# differences on noise, Gaussians and discs, a factor of 2 on the slack underestimated the error, and one of 10 refused
+# accurate derivatives.
 _ROUGH_FACTORS = (4, 10)
 
 
@@ -101,8 +102,8 @@ def _density_tangent(problem: Problem, solution: Solution, tangents: dict[str, A
     jacobian = _Jacobian(problem, solution, tuple(changes))
     # The checks of accuracy are not linear, so JAX cannot transpose them. `custom_linear_solve` is the one operation
     # that accepts a linear map together with its transpose and can also be batched. The map must be square, so it acts
-    # on pairs. The first argument would be used only for second derivatives. jax 0.10 transposes the operation only if
-    # every leaf depends on a tangent, and adding `zero` makes each do so.
+    # on pairs. Its argument `matvec` is a placeholder, which only second derivatives would use. jax 0.10 transposes the
+    # operation only if every leaf depends on a tangent, and adding `zero` makes each do so.
     zero = 0 * sum(x.ravel()[0] for x in changes.values())
     return lax.custom_linear_solve(
         lambda pair: pair,
@@ -208,7 +209,9 @@ class _Jacobian:
             return problem.weighted(of_g - (problem.mean(of_g) + of_d)[None] + marginals * self.round_trip(x))
 
         masses = problem.weighted(jnp.maximum(marginals.max(0), self.self_marginal)[None])
-        # The signs turn the weighted mean of `x`, which belongs to `log(d)`, into minus half of itself.
+        # The preconditioner makes the module docstring's change of sign. It keeps the part of `x` that belongs to the
+        # `g_k`, and multiplies the weighted mean, which belongs to `log(d)`, by -1/2. The half is the step size of the
+        # iteration's own update of `log(d)`.
         return _orthomin(operator, rhs, masses, lambda x: x - 1.5 * problem.mean(x)[None], residual, self.max_steps)
 
     def _erased_detail(self, change: Array) -> Array:

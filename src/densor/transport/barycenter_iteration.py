@@ -43,7 +43,8 @@ from densor.transport.iteration import Control, Limits, initial_control, margina
 # density's error is about this many times the marginal error, so the two criteria are then about equally strict.
 _BLUR_PER_TOL = 10
 # The trial never aims below this error. Beside an empty cell its error falls only as the inverse square of the number
-# of iterations, so a lower target would refuse solves that have converged. The marginal error gives the further digits.
+# of iterations, so a lower target would refuse solves that have converged. With a smaller `tol`, only the test of the
+# marginal error becomes stricter.
 _NEGLIGIBLE_BLUR = 1e-3
 
 # These sums are kernels because XLA would store their terms, each of which is as large as all the grids together.

@@ -120,7 +120,8 @@ def as_cost(function: CostFunction, dimensions: tuple[int, int], dtype: np.dtype
     jaxpr, parameters = jax_compat.opened(jax.make_jaxpr(called)(*points))
     types = [jax.typeof(each) for each in parameters]
     closed = jax.make_jaxpr(lambda given, x, y: jax_compat.evaluate(jaxpr, given, x, y))(types, *points)
-    # A custom derivative rule does not show in the operations, so a function that has one must also be the same object.
+    # A custom derivative rule does not show in the operations, so if there is one, the key also covers the Python
+    # function (see `jaxprs.value_key`).
     key = jaxprs.value_key(closed), jaxprs.value_key(function) if jaxprs.has_hidden_rules(jaxpr) else None
     return Cost(list(parameters), _Trace(key, closed))
 

@@ -321,7 +321,10 @@ def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Poin
 
 
 def _with_usable_padding(problem: Problem) -> Problem:
-    """Move each point of `a` that has no weight, and where the user's cost is not finite, onto the heaviest point."""
+    """Move the unusable points of weight 0 in `a` onto its heaviest point.
+
+    A point is unusable if the user's cost from it to the heaviest point of `b` is not finite.
+    """
     a, b = problem.a, problem.b
     x, partner = a.support.positions(), b.support.positions()[jnp.argmax(b.weights)]
     is_kept = (a.weights != 0) | jnp.isfinite(problem.costs(x, partner[None])[:, 0])

@@ -2,12 +2,13 @@
 
 This is the multiscale method of Mérigot ("A multiscale approach to optimal transport", 2011) and Schmitzer ("Stabilized
 sparse scaling algorithms for entropy regularized transport problems", 2019). About 8 neighbouring points are merged
-into each *cell*, which has their total mass. A cloud is already sorted along a Hilbert curve, so its cells are just
-runs of consecutive points. A pass over the pairs of cells takes about 1/64 of the time, and the coarse problem is
-itself solved from a coarser one. So the annealing, and the slow movement of mass over long distances, cost almost
-nothing.
+into each *cell*, which has their total mass. A large cloud in few dimensions is already sorted along a Hilbert curve,
+so its cells are just runs of consecutive points. For two clouds, a pass over the pairs of cells takes about 1/64 of the
+time, and the coarse problem is itself solved from a coarser one. So the annealing, and the slow movement of mass over
+long distances, cost almost nothing.
 
-A level cannot resolve a blur that is narrower than its cells, so its epsilon is raised by the cells' squared size.
+A level cannot resolve a blur that is narrower than its cells, so each merged measure raises its epsilon by twice the
+variance within a cell. With a user's cost, epsilon stays as it is.
 
 The levels change only the start of the last solve, which runs on the user's own points and measures its own error. That
 solve is sparse because of the kernels: with good potentials, they skip every block of pairs whose bound shows that it
@@ -29,7 +30,8 @@ _CELL = 8  # the number of points in a cell
 # A problem gets a coarser level if a pass over its pairs has at least this many terms, which take a few milliseconds.
 # Below that, compiling one more level would take longer than the whole solve.
 _MIN_TERMS = 1 << 25
-# A cloud with fewer points than this, or an axis with fewer cells, is left as it is.
+# A cloud that is not sorted or has fewer than `_MIN_POINTS` points is left as it is, and so is a grid's axis that is
+# shorter than `_MIN_AXIS`.
 _MIN_POINTS, _MIN_AXIS = 2048, 16
 
 

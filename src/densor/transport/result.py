@@ -22,14 +22,17 @@ class Transport:
     """A solved transport problem.
 
     Attributes:
-        cost: The minimum of `<P, |x - y|^2> + epsilon * KL(P | a x b)` over plans P. If the problem is unbalanced
-            (`rho` was given), the cost includes the penalties on the marginals.
+        cost: The minimum of `<P, C> + epsilon * KL(P | a x b)` over plans P, where C is the cost function, or `|x -
+            y|^2` by default. If the problem is unbalanced (`rho` was given), the cost includes the penalties on the
+            marginals.
         f, g: The dual potentials, with the shapes of the weights of `a` and of `b`. If the problem is balanced, the
             two have the same weighted mean.
         plan: The transport plan, which can be applied without forming its matrix.
         converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite. If the two
-            measures are nearly equal, the solves of `divergence` aim at an error below `tol`.
-        iterations: The number of iterations that ran, including the first few, which used a larger epsilon.
+            measures are nearly equal, the solves of `divergence` aim at an error below `tol`, and converge only if they
+            reach it or come as near as rounding allows.
+        iterations: The number of iterations that ran, including the first few, which used a larger epsilon. Those on
+            coarser versions of the problem are not counted.
         marginal_error: A bound on the L1 error of the plan's two marginals together, relative to the plan's mass.
     """
 
@@ -43,7 +46,7 @@ class Transport:
 
     @property
     def transport_cost(self) -> Array:
-        """The cost of the plan alone, `<P, |x - y|^2>`, without the entropy and the penalties on the marginals.
+        """The cost of the plan alone, `<P, C>`, without the entropy and the penalties on the marginals.
 
         Each use takes a pass over the pairs of points.
         """

@@ -26,8 +26,8 @@ from densor.transport.result import Transport
 # over the pairs takes under a millisecond at these sizes, so the wasted work matters little.
 _SMALL_CLASSES, _MAX_RATIO = (64, 256, 512, 768, 1024, 1536, 2048), 16
 _CLASSES_PER_DOUBLING = 4  # Larger clouds grow by at most a quarter.
-# A solve is one program if it can have at most this many terms times coordinates in all its iterations, which take a
-# few seconds. Such a program cannot be interrupted.
+# A solve's work is at most the number of pairs, times the number of coordinates, times `max_iterations`. This much work
+# takes a few seconds. A solve with no more is compiled as one program, which cannot be interrupted.
 _MAX_UNINTERRUPTED_WORK = 1 << 36
 
 

@@ -9,7 +9,7 @@ avoids underflow when epsilon is small.
 
 A solve starts from an earlier result, from a coarser problem (`multiscale.py`), or else from 0 with the annealing of
 `iteration.py`. At the final epsilon, `anderson.py` proposes a better `f` than the c-transform. A proposal is kept only
-if it does not lower the dual objective, so the steps still converge.
+if it does not lower the dual objective beyond rounding, or if it ends the solve. So the steps still converge.
 
 Two cases have a faster update of their own: equal measures (`_symmetric_update`) and unbalanced problems
 (`_translated`), which are those that have a `rho`. The measures are compared after `dual.py` has centred them. In a
@@ -62,7 +62,7 @@ def sinkhorn(
     """Solve entropic optimal transport, and warn if the solve does not converge.
 
     Args:
-        a, b: Two `Cloud`s or two `Grid`s, in the same number of dimensions.
+        a, b: Two `Cloud`s or two `Grid`s, in the same number of dimensions unless there is a `cost`.
         epsilon: The weight of the entropy, in the units of the cost. With the default cost, the plan blurs over about
             `sqrt(epsilon)`.
         cost: For clouds, a JAX function `cost(x, y)` of a point of `a` and a point of `b`, which returns a scalar. It
@@ -101,7 +101,10 @@ def _sinkhorn(a: Measure, b: Measure, options: Options, progress: bool | None) -
 
 
 def with_overflow(failures: Failures, problem: Problem, *results: Array) -> Failures:
-    """Return `failures` with a flag that is set unless all `results` are finite. With a user's cost, it blames that."""
+    """Return `failures` with a flag that is set unless all `results` are finite.
+
+    The flag is `INVALID_COST` if there is a user's cost, and `OVERFLOW` otherwise.
+    """
     return failures | {Failure.OVERFLOW if problem.cost is None else Failure.INVALID_COST: ~are_finite(*results)}
 
 
@@ -211,7 +214,8 @@ def step(problem: Problem, state: State) -> State:
     is_kept = ~is_proposal | (is_better & jnp.isfinite(error))
     # A step says something about the final problem only if both of its ends were computed at the final epsilon.
     is_recorded = (control.iteration > control.annealing_iterations) & ~equal & jnp.isfinite(error)
-    # A constant in `f` changes no plan. It is taken out of the step, so that no proposal extrapolates it.
+    # A constant in `f` changes no balanced plan, and `_translated` chooses it for an unbalanced one. So it is taken out
+    # of the step, so that no proposal extrapolates it.
     mean = problem.epsilon * jnp.sum(weights * change(f, state.f))
     later = history.after(change(f - mean, state.f), change(best_f - mean, state.best_f), is_recorded, is_kept)
     new = f, g, best_f, control.updated(error, size_a + size_b)
@@ -245,9 +249,10 @@ def _symmetric_update(problem: Problem, state: State) -> Array:
     """Return a weighted average of `f` and its c-transform, for a problem from a measure to itself.
 
     The averaging is from Feydy et al., "Interpolating between optimal transport and MMD" (2019). The weight `w` of `f`
-    follows from the Jacobian of the c-transform. Its eigenvalues lie in [-damping, 0], where `damping` is 1 in a
-    balanced problem and `rho / (rho + epsilon)` otherwise. Near the solution, one update multiplies the error along an
-    eigenvector with eigenvalue `e` by the factor `w + (1 - w) * e`.
+    follows from the Jacobian of the c-transform. If the Gibbs kernel is positive definite, as it is for the squared
+    distance, the Jacobian's eigenvalues lie in [-damping, 0], where `damping` is 1 in a balanced problem and `rho /
+    (rho + epsilon)` otherwise. Near the solution, one update multiplies the error along an eigenvector with eigenvalue
+    `e` by the factor `w + (1 - w) * e`.
 
     - In iteration 0, `f` and `best_f` are still equal, so `w` has no effect.
     - In iteration 1, most of the error is along eigenvectors with `e` near -damping, so `w` makes their factor 0.
@@ -307,10 +312,11 @@ def solution_of(problem: Problem, state: State) -> Solution:
 
 
 def are_equal(problem: Problem) -> Array:
-    """Return whether a problem is unchanged when it is transposed.
+    """Return whether a problem is unchanged when it is transposed, and so suits `_symmetric_update`.
 
-    Its measures must have exactly the same weights, and the same positions relative to their centres. A user's cost is
-    tested for symmetry on a sample of the pairs. If that test errs, the solve reports that it has not converged.
+    Its measures must have exactly the same weights, and the same positions relative to their centres. A user's cost
+    must be symmetric, and least from a point to itself. That is tested on a sample of the pairs. If the test errs, the
+    solve may fail to converge, and then says so.
     """
     sides = ((each.a.support, each.a.weights, each.rho_a) for each in (problem, problem.transposed))
     mine, theirs = map(jax.tree.leaves, sides)
@@ -321,4 +327,5 @@ def are_equal(problem: Problem) -> Array:
         sample = problem.a.support.positions()[:: -(-len(problem.a.weights) // 64)]
         costs = problem.costs(sample, sample)
         tests.append(jnp.allclose(costs, costs.T, rtol=4 * float(jnp.finfo(costs.dtype).eps), atol=0))
+        tests.append(jnp.all(jnp.diagonal(costs)[:, None] <= costs))
     return jax.tree.reduce(jnp.logical_and, tests)

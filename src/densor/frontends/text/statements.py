@@ -291,7 +291,9 @@ class Lowering:
             )
 
     def _term(self, value: Value, logits: Sequence[Value]) -> Node:
-        """Convert the right side to the type in which the statement reduces it. Only a softmax has one of `logits`.
+        """Convert the right side to the type in which the statement reduces it.
+
+        `logits` holds the logit of a softmax, and is empty for any other statement.
 
         Raise if the target's declared type would need a cast from float to integer, or from a number to bool. Also
         raise if the right side is an integer made only of literals, sizes and indices, and the target's type cannot
@@ -338,8 +340,9 @@ class _Write:
         program: The program that receives the steps.
         name: The name of the target.
         comp: The statement as it is written, with the target's whole shape.
-        position: For an argmin or an argmax, the value of the reduced index in the source. With `where k in 3:7`, it
-            runs from 3 to 6, although the IR's index runs from 0 to 3. For any other reduction it is None.
+        position: For an argmin, an argmax or an argsmallest, the value of the reduced index in the source. With `where
+            k in 3:7`, it runs from 3 to 6, although the IR's index runs from 0 to 3. For any other reduction it is
+            None.
         old: The target's value before the statement, if it has one.
         resets: Whether the new values replace the old ones, instead of being combined with them.
     """
@@ -403,7 +406,7 @@ class _Write:
             part = self._add(Comprehension.over(axes[:-1], term, comp.op, reduced))
         else:
             part = self._add(Comprehension.over(axes, self._numeric_term(), comp.op, reduced))
-        # A back end counts the result of an argmin or an argmax from 0, so add the start of the reduced index's range.
+        # A back end counts the positions that it gives from 0, so add the start of the reduced index's range.
         if self.position and self.position.bounds.low and volume(reduced):
             part = self._add(Comprehension.over(axes, part.at(axes) + self.position.bounds.low))
         return _converted(self.program, part, comp.dtype)

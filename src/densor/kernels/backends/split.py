@@ -84,7 +84,7 @@ def _block_size(index: Index, count: int) -> int:
 
 
 def _ranks(cuts: Cuts, devices: int) -> np.ndarray:
-    """Number the devices that have the same blocks of all the cuts 0, 1, and so on, and return each one's number."""
+    """Return each device's rank, from 0, among the devices that have the same block of every cut."""
     places = [tuple(blocks.of_device[device] for blocks in cuts.values()) for device in range(devices)]
     return np.array([places[:device].count(place) for device, place in enumerate(places)])
 
@@ -263,8 +263,9 @@ def _zero_padded(array: Array, spans: Spans, values: dict[Index, Array]) -> Arra
 def _merged(comp: Comprehension, auxiliary: bool, results: list[Array], groups: list[list[int]]) -> list[Array]:
     """Merge the partial results within each group of devices. Those of an argmin or an argmax start with the extreme.
 
-    Sums use an all-reduce, which needs no more memory than the result. The other reductions gather the partial results
-    and fold them, because an all-reduce has no product, keeps no positions, and may drop a NaN from a max.
+    Sums of numbers, logsumexps and softmaxes use all-reduces, which need no more memory than the result. The other
+    reductions gather the partial results and fold them, because an all-reduce has no product, keeps no positions, and
+    may drop a NaN from a max.
     """
     fold = fold_for(comp, (0,), auxiliary)
     if comp.op == "sum" and comp.dtype != expr.BOOL:

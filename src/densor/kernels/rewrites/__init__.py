@@ -6,6 +6,8 @@
 - `composite.py` expresses logsumexp, argmin and argmax through simpler reductions.
 - `densify.py` turns a scatter into a dense reduction, which computes each output element on its own.
 - `distributive.py` moves factors out of sums.
-- `products.py` finds the matrix products inside a comprehension, and `distances.py` turns squared distances into more.
+- `products.py` finds the matrix products inside a comprehension.
+- `distances.py` rewrites squared distances as matrix products too.
 - `intervals.py` bounds an expression by interval arithmetic.
+- `tile_bounds.py` uses that to bound all the terms of a tile, so that a back end can skip the tile.
 """
