@@ -152,8 +152,11 @@ def wide_clouds() -> None:
 
 
 def full_size() -> None:
-    """Time one first call in a new process, with its compilation. The memory is that of the whole process."""
-    header("divergence and gradient", "epsilon", "time", "peak memory")
+    """Time a first call in a new process, with its compilation, and then a second.
+
+    The memory is that of the whole process.
+    """
+    header("divergence and gradient", "epsilon", "first call", "later call", "peak memory")
     in_new_process(_print_divergence_row, workloads.grids, 256, 0.001)
     in_new_process(_print_divergence_row, workloads.clouds, 100_000, 0.01)
 
@@ -164,5 +167,5 @@ def _print_divergence_row(make: Callable[[int, float], Workload], size: int, eps
     def loss(a: jax.Array, b: jax.Array) -> jax.Array:
         return divergence(workloads.as_measure(a), workloads.as_measure(b), epsilon=epsilon, progress=False)
 
-    seconds = time_once(lambda: jax.value_and_grad(loss, (0, 1))(work.a, work.b))
-    row(work.name, f"{epsilon:g}", duration(seconds), f"{bytes_in_use(peak=True) / 1e9:.2f} GB")
+    times = [duration(time_once(lambda: jax.value_and_grad(loss, (0, 1))(work.a, work.b))) for _ in range(2)]
+    row(work.name, f"{epsilon:g}", *times, f"{bytes_in_use(peak=True) / 1e9:.2f} GB")

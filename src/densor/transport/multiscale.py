@@ -30,6 +30,9 @@ _CELL = 8  # the number of points in a cell
 # A problem gets a coarser level if a pass over its pairs has at least this many terms, which take a few milliseconds.
 # Below that, compiling one more level would take longer than the whole solve.
 _MIN_TERMS = 1 << 25
+# A solve from 0 takes up to about this many passes, and a solve from a measure to itself fewer. A level gets no coarser
+# one if those passes would take less time than one pass of the finest level.
+_PASSES, _SYMMETRIC_PASSES = 200, 8
 # A cloud that is not sorted or has fewer than `_MIN_POINTS` points is left as it is, and so is a grid's axis that is
 # shorter than `_MIN_AXIS`.
 _MIN_POINTS, _MIN_AXIS = 2048, 16
@@ -41,15 +44,23 @@ def _can_merge(side: Side) -> bool:
     return side.is_sorted and len(side.weights) >= _MIN_POINTS
 
 
-def has_coarser_level(problem: Problem) -> bool:
+def _terms(problem: Problem) -> int:
+    """Return about the number of terms in a pass over the pairs. A grid is summed one axis at a time."""
     a, b = problem.a.weights, problem.b.weights
-    terms = max(a.size * sum(b.shape), b.size * sum(a.shape))
-    return terms >= _MIN_TERMS and (_can_merge(problem.a) or _can_merge(problem.b))
+    return max(a.size * sum(b.shape), b.size * sum(a.shape))
+
+
+def levels(problem: Problem, symmetric: bool) -> list[Problem]:
+    """Return `problem` and its coarser versions, if it is large enough to have any, from the finest to the coarsest."""
+    found, least = [problem], max(_MIN_TERMS, _terms(problem) / (_SYMMETRIC_PASSES if symmetric else _PASSES))
+    while _terms(last := found[-1]) >= least and (_can_merge(last.a) or _can_merge(last.b)):
+        found.append(coarsened(last))
+    return found
 
 
 @jax.jit
 def coarsened(problem: Problem) -> Problem:
-    """Return the next coarser level of a problem that `has_coarser_level`."""
+    """Return the next coarser level of a problem."""
     sides, epsilon = [], problem.epsilon
     for side in problem.a, problem.b:
         if _can_merge(side):

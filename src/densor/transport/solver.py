@@ -139,11 +139,10 @@ def first_state(
     problem: Problem, limits: Limits, start: Extension | None, name: str, progress: bool | None, *, symmetric: bool
 ) -> State:
     """Return the first state for `step`, or for `symmetric_step`. With no `start`, first solve any coarser levels."""
-    if start is None and multiscale.has_coarser_level(problem):
-        coarse, coarse_limits = multiscale.coarsened(problem), _coarse_limits(limits)
-        progress = progress and None  # A coarse level shows a bar only if it takes long.
-        state = first_state(coarse, coarse_limits, None, name, progress, symmetric=symmetric)
-        state = run(symmetric_step if symmetric else step, coarse, state, f"{name}, coarse", progress)
+    for coarse in reversed(multiscale.levels(problem, symmetric)[1:] if start is None else []):
+        state = _initial_state(coarse, _coarse_limits(limits), start, symmetric)
+        shows_bar = progress and None  # A coarse level shows a bar only if it takes long.
+        state = run(symmetric_step if symmetric else step, coarse, state, f"{name}, coarse", shows_bar)
         start = _extension_of(coarse, state)
     return _initial_state(problem, limits, start, symmetric)
 
