@@ -234,8 +234,9 @@ class _Call:
             inputs = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
         self.others = [None if i in tensors else x for i, x in enumerate(inputs)]
         self.device = next((x.device for x in tensors.values()), None)
-        # PyTorch turns gradients off inside `forward`. They are turned on again, because only then does it refuse to
-        # convert a parameter that the function closes over. That parameter would otherwise silently get no gradient.
+        # PyTorch turns gradients off inside `forward`. The caller's mode is restored here. If the user's function
+        # closes over a tensor that requires a gradient, and converts it to an array, PyTorch raises an error only while
+        # gradients are on. Without that error, the tensor would silently get no gradient.
         with jax.enable_x64(self.x64), torch.set_grad_enabled(self.grad_enabled):
             results, linear = self._run(inputs)
             differentiable = [_is_differentiable(x) for x in results.leaves]

@@ -17,7 +17,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from densor._common import jax_compat, jaxprs
 from densor._common.arguments import call_user_function, check_callable
@@ -86,10 +86,6 @@ class Cost:
         (result,) = program.outputs
         return jnp.asarray(values.get(result, result.constant), x.dtype).reshape(())
 
-    def matrix(self, x: Array, y: Array) -> Array:
-        """Return the cost from each row of `x` to each row of `y`."""
-        return jax.vmap(jax.vmap(self, (None, 0)), (0, None))(x, y)
-
     def apply_log_kernel(self, x: Array, y: Array, h: Array, epsilon: Array) -> Array:
         """Return `log(sum_j exp(h[j] - cost(x[i], y[j]) / epsilon))` for each `i`."""
 
@@ -124,15 +120,3 @@ def as_cost(function: CostFunction, dimensions: tuple[int, int], dtype: np.dtype
     # function (see `jaxprs.value_key`).
     key = jaxprs.value_key(closed), jaxprs.value_key(function) if jaxprs.has_hidden_rules(jaxpr) else None
     return Cost(list(parameters), _Trace(key, closed))
-
-
-def sampled_range(cost: Cost, x: Array, a: Array, y: Array, b: Array) -> Array:
-    """Return the range of the finite costs between a few points of each cloud. `a` and `b` are the clouds' weights."""
-
-    def sample(points: Array, weights: Array) -> Array:
-        every = slice(None, None, -(-len(points) // 64))
-        return jnp.where((weights[every] > 0)[:, None], points[every], points[jnp.argmax(weights)][None])
-
-    costs = lax.stop_gradient(cost.matrix(sample(x, a), sample(y, b)))
-    is_finite = jnp.isfinite(costs)
-    return jnp.maximum(costs.max(where=is_finite, initial=-np.inf) - costs.min(where=is_finite, initial=np.inf), 0)

@@ -31,7 +31,7 @@ from jax import Array, lax
 from densor.ops.inputs import as_operand, float_dtype
 from densor.ops.point_clouds import MAX_SORTED_DIMENSIONS
 from densor.ops.space_filling import spatial_order, undo_order
-from densor.transport.costs import Cost, sampled_range
+from densor.transport.costs import Cost
 from densor.transport.diagnostics import Failure, Failures, any_failure, is_positive
 from densor.transport.geometry import Lattice, Points, StoredDistances
 from densor.transport.iteration import Control
@@ -63,6 +63,11 @@ class Side(NamedTuple):
     @property
     def is_sorted(self) -> bool:
         return self.order is not None
+
+    def sample(self) -> Array:
+        """Return up to 64 points of a cloud, from all through its array. The heaviest replaces any of weight 0."""
+        points, every = self.support.positions(), slice(None, None, -(-len(self.weights) // 64))
+        return jnp.where((self.weights[every] > 0)[:, None], points[every], points[jnp.argmax(self.weights)][None])
 
     def from_user_order(self, values: Array) -> Array:
         return values if self.order is None else values[self.order]
@@ -121,16 +126,21 @@ class Problem(NamedTuple):
         """Return about the mean cost of a pair of centred points, or for a user's cost the range of its values."""
         a, b = self.a, self.b
         if self.cost is not None:
-            return sampled_range(self.cost, a.support.positions(), a.weights, b.support.positions(), b.weights)
+            costs = lax.stop_gradient(self.costs(a.sample(), b.sample()))
+            is_finite = jnp.isfinite(costs)
+            highest, lowest = costs.max(where=is_finite, initial=-np.inf), costs.min(where=is_finite, initial=np.inf)
+            return jnp.maximum(highest - lowest, 0)
         return a.support.second_moment(a.weights / a.weights.max()) + b.support.second_moment(
             b.weights / b.weights.max()
         )
 
+    def pair_cost(self, x: Array, y: Array) -> Array:
+        """Return the cost from one centred position of `a` to one of `b`."""
+        return jnp.sum((x - y) ** 2) if self.cost is None else self.cost(x, y)
+
     def costs(self, x: Array, y: Array) -> Array:
-        """Return the matrix of the costs from centred positions of `a` to centred positions of `b`."""
-        if self.cost is not None:
-            return self.cost.matrix(x, y)
-        return jnp.sum((x.T[:, :, None] - y.T[:, None]) ** 2, axis=0)
+        """Return the matrix of `pair_cost` from each row of `x` to each row of `y`."""
+        return jax.vmap(jax.vmap(self.pair_cost, (None, 0)), (0, None))(x, y)
 
     def apply_log_kernel(self, h: Array) -> Array:
         """Return `log(sum_y exp(h(y) - |x - y|^2 / epsilon))` at each point x of `a`, for y in `b`."""

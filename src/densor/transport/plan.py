@@ -15,14 +15,12 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from densor._common.arguments import as_key, check_finite
+from densor._common.jax_compat import vary_like
+from densor.frontends.python.api import map_reduce
 from densor.ops.inputs import as_operand, as_points, as_real_array
 from densor.transport.derivatives import row_means
 from densor.transport.dual import Problem, sorted_side
 from densor.transport.geometry import Points
-
-# `sample` computes about this many entries of the plan at a time. The number was chosen by hand, to be large enough to
-# vectorise well, and small enough for the entries to stay in the cache.
-_ENTRIES_PER_BATCH = 2**18
 
 
 @jax.tree_util.register_dataclass
@@ -154,21 +152,30 @@ def _dense(plan: Plan) -> Array:
 
 @jax.jit
 def _sample(plan: Plan, key: Array) -> Array:
-    """Draw one of the M columns of P for each row: first a block of about sqrt(M) columns, and then a column in it.
+    """Draw one of the M columns of P for each row, by bisection.
 
-    A categorical draw takes one random number for each category, so a row takes 2 sqrt(M) random numbers in place of M.
+    Each row has a range of columns, which starts as all of them. A step sums the row over each half of its range, and
+    keeps one half with a probability in proportion to its sum. The sums are masked kernels, so they skip the blocks of
+    points that are out of range or far away.
     """
     problem = plan._problem
     x, y, logits = problem.a.support.positions(), problem.b.support.positions(), problem.logits(plan._g)
-    block_size = math.isqrt(len(y))
+    columns, steps = jnp.arange(len(y), dtype=np.int32), (len(y) - 1).bit_length()
 
-    def draw(row: tuple[Array, Array]) -> Array:
-        point, (block_key, column_key) = row
-        terms = logits - problem.costs(point[None], y)[0] / problem.epsilon
-        blocks = jnp.pad(terms, (0, -len(y) % block_size), constant_values=-np.inf).reshape(-1, block_size)
-        block = jax.random.categorical(block_key, jax.nn.logsumexp(blocks, axis=1))
-        return block * block_size + jax.random.categorical(column_key, blocks[block])
+    def sample_term(x: Array, start: Array, y: Array, logit: Array, column: Array, length: Array) -> Array:
+        exponent = logit - problem.pair_cost(x, y) * (1 / problem.epsilon)
+        return jnp.where((start <= column) & (column < start + length), exponent, -np.inf)
 
-    columns = lax.map(draw, (x, jax.random.split(key, (len(x), 2))), batch_size=max(_ENTRIES_PER_BATCH // len(y), 1))
-    partners = problem.b.from_user_order(jnp.arange(len(y)))[columns]
+    log_sum = map_reduce(sample_term, "i, i, j, j, j, _ -> i", "logsumexp")
+
+    def halve(starts: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        length, key = step
+        first, second = (log_sum(x, each, y, logits, columns, length) for each in (starts, starts + length))
+        takes_second = jax.random.bernoulli(key, jax.nn.sigmoid(second - first))
+        return jnp.where(takes_second, starts + length, starts), None
+
+    lengths = 1 << np.arange(steps, dtype=np.int32)[::-1]
+    starts = vary_like(jnp.zeros(len(x), np.int32), plan, key)
+    chosen, _ = lax.scan(halve, starts, (lengths, jax.random.split(key, steps)))
+    partners = problem.b.from_user_order(jnp.arange(len(y)))[chosen]
     return problem.a.to_user_order(jnp.where(jnp.isnan(plan._f), -1, partners))

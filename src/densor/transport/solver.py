@@ -323,7 +323,7 @@ def are_equal(problem: Problem) -> Array:
         return jnp.zeros_like(problem.epsilon, bool)
     tests = [jnp.array_equal(x, y) for x, y in zip(mine, theirs, strict=True)]
     if problem.cost is not None:
-        sample = problem.a.support.positions()[:: -(-len(problem.a.weights) // 64)]
+        sample = problem.a.sample()
         costs = problem.costs(sample, sample)
         tests.append(jnp.allclose(costs, costs.T, rtol=4 * float(jnp.finfo(costs.dtype).eps), atol=0))
         tests.append(jnp.all(jnp.diagonal(costs)[:, None] <= costs))

@@ -3,8 +3,8 @@
 Each bound applies the operation itself to the ends of the arguments' intervals. Rounding never reverses the order of
 two numbers, so the result bounds the value that is computed in floating point, and no outward rounding is needed.
 Either both ends of an interval are NaN or neither is, and a NaN propagates to the result. So NaN ends mean that nothing
-is known. An infinite end can hide a NaN, as in 0 * [1, inf], so the caller must guard against infinities in the factors
-of a product.
+is known. An infinite end can hide a NaN, as in [-1, 1] * [1, inf], so the caller must guard against infinities in the
+factors of a product.
 
 The operation `at_least` is a max that returns its first argument if either is NaN. Only the `cpu` and `cuda` back ends
 have it. `tile_bounds.py` applies these rules to a whole term.

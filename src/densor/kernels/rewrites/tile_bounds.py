@@ -11,7 +11,8 @@ may hold somewhere. So a mask is found to be false on a tile even if nothing is 
 
 Two precautions keep the bounds exact. A function such as `exp` is computed only approximately, and so may fail to be
 monotonic by a few roundings; its interval is widened. And an infinity can cause a NaN that the ends of an interval do
-not show, as in 0 * [1, inf]; so wherever it could, an infinite part makes its range NaN, which means "unknown".
+not show: [-1, 1] * [1, inf] has the ends -inf and inf, but contains 0 * inf. So where a part is used in a way that
+could hide such a NaN, for example as a factor, an infinite value makes its range NaN, which means "unknown".
 """
 
 import functools
@@ -43,7 +44,8 @@ class TileTest(NamedTuple):
         bound: For a sum or a product, the condition that every term is the reduction's identity. For any other
             reduction, a number that no term is better than, or NaN. For a logsumexp or a softmax, "better" means
             greater, and a margin is added: if `bound` is under the greatest logit, the tile cannot affect the result.
-        first_label: The least label in the tile, if ties between terms are decided by their labels or positions.
+        first_label: For an argmin or an argmax, the tile's first position. For a "smallest", the least label in the
+            tile, where a label is the integer that `expr.ranked` attaches to a value to break ties. Otherwise None.
     """
 
     bound: Node
@@ -197,7 +199,9 @@ class _Bounder:
         """Return the condition that `node` is `value` in the whole tile, because of a mask or of an underflow."""
         if node.op == "const":
             return expr.const(node.value == value, expr.BOOL)
-        if node.op == "fallback":  # The quick formula agrees with the slow one, or is 0.
+        if node.op == "fallback":
+            # `fallback(quick, is_valid, slow)` has two formulas for one contribution to the result (see
+            # `distances.py`), so it is enough to test `slow`.
             return self.equals(node.args[2], value)
         if node.op == "select":
             always, possibly = self.condition(node.args[0])
