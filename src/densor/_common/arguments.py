@@ -154,7 +154,10 @@ def as_positive(name: str, value: Any, below: float = math.inf) -> Any:
 
 
 def check_finite(name: str, array: Any) -> None:
-    """Raise a `ValueError` that names the first NaN or infinity in `array`. An unreadable array is not checked."""
+    """Raise a `ValueError` that names the first NaN or infinity in `array`.
+
+    An array that is traced, or that other processes hold parts of, is not checked.
+    """
     if any(map(is_unreadable, jax.tree.leaves(array))) or (finite := np.isfinite(array := np.asarray(array))).all():
         return
     first = np.argwhere(~finite)[0].tolist()

@@ -23,7 +23,8 @@ Four decisions shape the code.
   shape, so it can change without compiling.
 
 To add a kernel, subclass `kernel.Kernel` as a frozen dataclass with a `step_size`, and write `max_leapfrog_steps` and
-`transition`, as `hmc.py` does. `init`, `step`, both adaptations and the diagnostics then work with it.
+`transition`, as `hmc.py` does. It inherits the methods `init` and `step`, which a user's own loop calls. Both
+adaptations and the diagnostics then work with it too.
 """
 
 from densor.mcmc.adaptation import SimpleStepSizeAdaptation, WindowAdaptation

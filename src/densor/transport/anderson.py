@@ -5,12 +5,12 @@ residual. Anderson's method (1965; see Walker and Ni, "Anderson acceleration for
 the combination of those changes that best cancels the present residual, and moves the update by that combination. On
 a linear problem it behaves like GMRES, and so takes about the square root of the plain iteration's number of steps.
 
-Along some directions the residual hardly changes, as when a little mass must cross between two far clusters. The plain
-method then has no step length, and not even a sign. So, as in the Levenberg-Marquardt method, a step `s` is taken to
-lower the residual by a further `damping * s`. The move along such a direction is then the residual divided by the
-damping. The caller tests each proposal, and the damping falls after a success and rises after a failure. The moves thus
-grow geometrically until they overshoot, and then shrink. A failed proposal is remembered too, since it shows where the
-residual starts to change.
+Along some directions the residual hardly changes, as when a little mass must cross between two far clusters. Undamped
+Anderson acceleration then cannot tell how far to move, or even which way. So, as in the Levenberg-Marquardt method, the
+least-squares problem pretends that each remembered step `s` lowered the residual by `damping * s` more than it really
+did. The move along such a direction is then the residual divided by the damping. The caller tests each proposal, and
+the damping falls after a success and rises after a failure. The moves thus grow geometrically until they overshoot, and
+then shrink. A failed proposal is remembered too, since it shows where the residual starts to change.
 """
 
 from typing import NamedTuple, Self
@@ -28,8 +28,9 @@ _MEMORY = 5  # the number of steps that are remembered
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 0.1, 1e-7, 3.0
 _RIDGE = 1e-5  # The diagonal of the normal equations is raised by this fraction, since the steps are nearly parallel.
 _MAX_FAILURES = 4  # After this many failed proposals in a row comes a plain update, which cannot fail.
-# A large unknown remembers only as many steps as have this many elements in all, and at least one. Such a solve starts
-# from a coarser one, and so takes few steps.
+# For a large `x`, fewer steps are remembered (but at least one), so that `History.steps` has at most this many
+# elements. Little is lost, because a large transport problem starts from the solution of a coarser one, and so needs
+# few steps.
 _MAX_ELEMENTS = 1 << 22
 
 # `effect` is the amount by which step `k` lowers the residual. The last column of the result is the right side.

@@ -221,7 +221,8 @@ def step(problem: Problem, state: State) -> State:
     # `d` is the geometric mean of the old `d` and `barycentre / K(d)`.
     best_g, best_log_d = epsilon * (log_m[None] - log_columns), log_d + (log_m - log_blurred_d) / 2
 
-    # Every plan counts equally in the error, because the derivative by a small weight needs that grid's potential too.
+    # The plans' errors are averaged without the grids' weights. A grid of small weight hardly affects the barycentre,
+    # but the barycentre's derivative with respect to that weight needs the grid's potential to have converged.
     error_g, size_g = (x.mean() for x in jax.vmap(marginal_error, (None, 0, 0, None))(density, g, best_g, epsilon))
     error_d, size_d = marginal_error(density, log_blurred_d, log_m, jnp.ones_like(epsilon))
     # Those errors overlook a cell that is wrongly empty. Raising `d` there by `m - K(d)` would give it this much mass.

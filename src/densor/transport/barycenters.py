@@ -35,8 +35,9 @@ class Barycenter:
 
     Attributes:
         density: The barycentre, which has mass 1 and lies on the same cells as the grids.
-        converged: Whether the marginal error is at most `tol`, and the density is as sharp as the grids: the same
-            solve would recover each grid from its blurred copy to a mean L1 error of `max(10 * tol, 1e-3)`.
+        converged: Whether the marginal error is at most `tol`, and the solve ran long enough to undo the blur that
+            `epsilon` causes. A trial run measures how long that takes: it blurs the grids, and sharpens them again
+            until their weighted mean L1 error is within `max(10 * tol, 1e-3)`.
         iterations, marginal_error: These mean the same as in a `Transport`.
     """
 
@@ -111,7 +112,10 @@ def _setup(grids: list[Grid], weights: Array, epsilon: Array) -> tuple[Problem, 
 
 
 def _solve(problem: Problem, limits: Limits, first_epsilon: Array, progress: bool | None) -> tuple[Solution, Failures]:
-    """Run the trial and then the solve. The trial's arrays are freed first, so it does not add to the peak memory."""
+    """Run the trial, which measures how long it takes to remove the blur, and then the solve.
+
+    The trial's arrays are freed first, so it does not add to the peak memory.
+    """
     trial, trial_state = start_trial(problem, limits)
     needed = iteration.run(trial_step, trial, trial_state, "barycenter (trial)", progress).needed_progress
     del trial, trial_state

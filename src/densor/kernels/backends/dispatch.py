@@ -100,7 +100,10 @@ class Steps:
 
 
 class TwoPassSoftmax:
-    """The route of a "softmax" whose shifts are found in a pass of their own, as the greatest logits."""
+    """A route in two passes for the reduction "softmax", which gives `sum(exp(logit - shift) * value)` and the shift.
+
+    The first pass finds the greatest logit, and the second uses it as the shift.
+    """
 
     def __init__(self, comp: Comprehension, route_for: Callable[[Comprehension], Route]) -> None:
         self.comp, logit = comp, comp.term.args[0]
@@ -289,7 +292,8 @@ def _on_cuda(comp: Comprehension, backend: str, devices: int) -> Route:
     route_for = _divided(launch, "cuda", devices)
     if not may_hold_products(comp):
         return route_for(comp)
-    # Tensor cores multiply a whole tile of weights by the values at once, and cannot rescale their sums in between.
+    # A one-pass softmax rescales its running sums whenever it raises its shift. Tensor cores add up a whole tile of
+    # terms at once and cannot do that, so the shift is found first.
     if comp.op == "softmax" and has_tensor_cores_for(comp):
         return TwoPassSoftmax(comp, lambda step: choose(step, backend, "cuda", devices))
     return Steps(*expand_distances(expose_products(comp), every_difference=True, tensor_cores=True), route_for)

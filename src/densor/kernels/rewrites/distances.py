@@ -277,7 +277,9 @@ class _Expander:
         return _Split(finite, zero, count.eq(0)) if is_row else _Split(None, finite, count.eq(0))
 
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
-        """Rewrite an outer sum whose term has a difference of points or a mask, as weights times the columns' features.
+        """Rewrite an outer sum as weights times the columns' features, if its term does not have that form yet.
+
+        Such a term may have a difference of points, or a guard as in `condition ? ... : 0`.
 
         For example, `out[i, c] += w * (x[i, c] - y[j, c])` over C features becomes, with centred points:
 
@@ -373,7 +375,8 @@ def expand_distances(comp: Comprehension, every_difference: bool, tensor_cores: 
 
     Tensor cores multiply only finite float32 numbers, and along one axis of features. So with `tensor_cores`, other
     types are left as they are. An outer sum with no difference in it also gets a `fallback`, for its values that are
-    huge or not finite. If there are several feature indices, all but the longest become batch indices.
+    huge or not finite. With `tensor_cores`, an outer sum also keeps only its longest feature index as a feature, and
+    the others become batch indices.
     """
     expander = _Expander(comp, every_difference, tensor_cores)
     comp = replace(comp, term=rewrite([comp.term], expander.inner_product)[0])

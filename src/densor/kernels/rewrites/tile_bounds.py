@@ -241,7 +241,8 @@ def tile_test(
 ) -> TileTest | None:
     """Return what is known of the terms of the reduction `op` in a tile, or None if that could never skip one.
 
-    `known` has the indices that have one value in the test, which include the row.
+    `known` has the output indices whose values are fixed where the test is evaluated, including the row. The test may
+    depend on them, and must hold for every value of the other indices.
     """
     bounder = _Bounder(row, column, known, ranges)
     if op in ("sum", "prod"):
@@ -250,7 +251,9 @@ def tile_test(
     value = term.args[0] if op in ("smallest", "softmax") else term
     if not bounder.is_mixed(value) or not (interval := bounder.interval(value, True)):
         return None
-    if op == "logsumexp":  # All the terms under this margin together add less than one rounding error.
+    if op == "logsumexp":
+        # A term that is more than `log(extent / eps)` below the greatest has a relative weight under `eps / extent`. So
+        # all such terms together change the sum of exponentials by less than one rounding error.
         return TileTest(interval.high + math.log(column.extent / float(np.finfo(term.dtype).eps)))
     if op == "softmax":
         # A huge value could make up for a tiny weight, so a tile is skipped only if its weights underflow to 0 and its

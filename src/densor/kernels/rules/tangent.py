@@ -282,7 +282,9 @@ def has_winner(comp: Comprehension) -> bool:
 def winner_tangent(comp: Comprehension, t: Node, winner_slot: int) -> Comprehension:
     """Return the tangent of a max or a min that has no ties: the tangent `t` of the term at the winner's position.
 
-    A "smallest" has a list of winners for each output element, and their labels must be their positions.
+    `comp` may also be the reduction "smallest", which keeps the k least terms, each with an integer label (see
+    `expr.ranked`). Each output element then has k winners. Their labels are used as their positions, so a term's label
+    must be the reduced index itself.
     """
     (index,) = comp.reduced
     axes = list(comp.axes)

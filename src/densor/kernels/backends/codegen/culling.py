@@ -56,8 +56,8 @@ class Culling:
     """How a nest with one reduced index is culled.
 
     A tile has `length` columns, and the ranges are kept in the buffer numbered `slot`, which takes `nbytes`. The nodes
-    of the tree are numbered level by level from the root, which is node 0 and is never tested. `known` has the indices
-    that have one value where a tile is tested. If `test` is None, no tile could ever be skipped.
+    of the tree are numbered level by level from the root, which is node 0 and is never tested. `known` has the output
+    indices whose values are fixed where a tile is tested. If `test` is None, no tile could ever be skipped.
     """
 
     def __init__(self, nest: LoopNest, row: Index, known: Collection[Index], length: int, slot: int) -> None:

@@ -66,8 +66,9 @@ def identity(builder: Builder, op: str, dtype: np.dtype, lanes: int = 1) -> Valu
 def value_args(node: Node) -> Sequence[Node]:
     """Return the arguments to compute before `node`.
 
-    A load's affine offset is omitted, because it goes into the address. So are the slow formula of a `fallback` and
-    the label of a `ranked`, which are seldom needed.
+    A load's affine offset is omitted, because it goes into the address. Two arguments that are seldom needed are
+    omitted too: the slow formula of a `fallback`, and the integer label of a `ranked`, which is the term of a reduction
+    that keeps the k smallest values.
     """
     return {"load": node.args[1:], "fallback": node.args[:2], "ranked": node.args[:1]}.get(node.op, node.args)
 
@@ -224,7 +225,9 @@ class Emitter:
         return OPS[expr.COMBINE[op]].emit(total, self.value(term, point).to(total.dtype))
 
     def add_weighted(self, total: Value, term: Node, point: Point) -> Value | None:
-        """Return `total + term` if the term is an exponential, or a `weight` times another factor, and otherwise None.
+        """Return `total + term` if the term is an exponential or a product with one, and otherwise None.
+
+        In a product, the exponential must be a `weight` node, the quick `exp` that `nest.py` describes.
 
         An exponential is computed as a polynomial times a power of two. Merging that multiplication with the addition
         to `total`, as one multiply-add, saves an instruction. If the exponential has been computed already, there is

@@ -32,7 +32,9 @@ from densor.runtime.cpu_jit import Stage, task_loop
 
 
 class Gate(NamedTuple):
-    """The test by which `factorised_product.py` has the ordinary loops recompute only some outputs.
+    """A test that limits this file's loops to some of the outputs.
+
+    `factorised_product.py` uses it to recompute the outputs for which its shortcut may be inaccurate.
 
     A register block is computed and stored only if `needed` holds for one of its outputs.
     """

@@ -112,7 +112,10 @@ class LogSumExp(Fold):
 
 
 class Softmax(LogSumExp):
-    """The partial results of a "softmax". The state is a shift, and the sum of `exp(logit - shift) * value`.
+    """The reduction "softmax", whose term is a pair `(logit, value)`.
+
+    The state is the greatest logit so far (the *shift*), and the sum of `exp(logit - shift) * value`. Both are output,
+    and the sum is not normalised here.
 
     Only `merge` and `outputs` apply, since `tiles.py` folds the terms itself.
     """
@@ -131,7 +134,11 @@ def least_terms(terms: Array, k: int) -> Array:
 
 
 class Smallest(Fold):
-    """The k smallest terms. The state is the sorted list of their values so far, and the list of their labels."""
+    """The k smallest terms.
+
+    The state is the sorted list of their values so far, and the list of their labels. A term's *label* is an integer
+    that is returned with it and breaks ties. It may be the reduced index, or another expression.
+    """
 
     def __init__(self, comp: Comprehension, axes: tuple[int, ...]) -> None:
         super().__init__(comp, axes)
@@ -145,7 +152,7 @@ class Smallest(Fold):
         return values[..., : self.k], labels[..., : self.k]
 
     def fold(self, state: State, terms: Array, positions: Array) -> State:
-        """Add a tile of terms, whose labels are `positions`. The reduced axis must be the last."""
+        """Add a tile of terms. Here `positions` holds their labels. The reduced axis must be the last."""
         labels = jnp.broadcast_to(positions, terms.shape)
         if self.labels_are_positions and terms.shape[-1] > self.k:  # `top_k` is far quicker than sorting the tile.
             chosen = least_terms(terms, self.k)
