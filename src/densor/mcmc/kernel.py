@@ -52,7 +52,7 @@ class PhasePoint(NamedTuple):
 
 
 class Hamiltonian(NamedTuple):
-    """The system that a kernel simulates: a log-density and a metric."""
+    """The system that a kernel simulates: a log-density, and a metric, which is the mass matrix (see `metric.py`)."""
 
     density: ValueAndGradient
     factor: MetricFactor

@@ -49,7 +49,7 @@ class _Loop(NamedTuple):
     status: Array
     outputs: Outputs  # A member that has nothing to save writes to each buffer's spare last row.
     saved: Array  # the number of save times that have been passed
-    event_value: Array  # the event function's latest value; if that is 0 at `t0`, it is held at 0 for a while
+    event_value: Array  # the event function's latest value, except that `_iterate` keeps an initial 0 for up to 8 steps
     end: Array  # the end time of the last attempt
     recent: tuple[Array, ...]  # the sizes of the last attempts
     last: Symptoms  # what the last attempt showed

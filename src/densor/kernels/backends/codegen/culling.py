@@ -82,7 +82,10 @@ class Culling:
         self.sample = sample if is_ordered and sample.free <= {*known, self.column} else None
 
     def _allocate(self, part: Node, may_be_infinite: bool) -> Interval | None:
-        """Lay out the ranges of a part in the buffer, as a `tile_bounds.Ranges`."""
+        """Reserve room in the buffer for a part's ranges, and return the loads of its least and greatest value.
+
+        Return None if the part has too many values (see `MAX_GROWTH`). `tile_test` calls this for the parts it needs.
+        """
         if volume(part.free) > MAX_GROWTH * max([self.column.extent, *(n.size for n in walk(part) if n.op == "load")]):
             return None
         indices, offset = [*(index for index in self.nest.free if index in part.free), self.node], Affine()
@@ -142,7 +145,11 @@ class Culling:
         bounds: tuple[Value, Value],
         values: Callable[[_Range, Value], list[Value]],
     ) -> None:
-        """Store at `point` the least of the first, and the greatest of the second, of `values` over a loop."""
+        """Store the range of each part for the node at `point`.
+
+        `values(each, number)` gives a low and a high value of one part. The range runs from the least low value to the
+        greatest high value, over the numbers in `range(*bounds)`.
+        """
         builder, ops = emitter.builder, ("min", "max")
         ends = [[builder.variable(identity(builder, op, each.part.dtype)) for op in ops] for each in self.ranges]
         with builder.loop(*bounds) as number:
@@ -249,6 +256,6 @@ def find_culling(nest: LoopNest, row: Index, known: Collection[Index], length: i
     if min(row.extent, nest.reduced[0].extent) < MIN_EXTENT or len(nest.nodes) > _MAX_NODES:
         return None
     culling = Culling(nest, row, known, length, slot)
-    # A mask that depends on the indices alone is left to `nest.guards`, which needs no ranges.
+    # A condition on the indices alone, such as `i >= j`, is left to `nest.guards`, which skips terms without ranges.
     is_affine = nest.guards and all(each.part.op == "affine" for each in culling.ranges)
     return culling if 0 < len(culling.ranges) <= _MAX_PARTS and not is_affine else None

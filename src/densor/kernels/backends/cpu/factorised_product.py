@@ -80,8 +80,9 @@ class FactorisedCodegen:
         self.small, self.large = plan.small_and_large
         self.height = min(cpu.registers // 4, plan.rows.lead.span)  # the rows of a register block
         info = np.finfo(self.dtype)
-        # The two sides and the scale of a tile are each multiplied by 2^bias, which keeps them further from underflow.
-        # So a sum carries a factor of 2^(3 bias), which is removed when the output is written.
+        # Three numbers are each multiplied by 2^bias, which keeps them further from underflow: a row's packed element,
+        # a column's, and the power of two that rescales a tile's dot product. So a sum carries a factor of 2^(3 bias),
+        # which is removed when the output is written.
         self.bias = (info.maxexp - 19) // 3
         # Underflow loses at most 2^(unit - underflow_bits) for each term. A sum is certified if it is so large that
         # those losses, over all terms, are a small fraction of its last bit.

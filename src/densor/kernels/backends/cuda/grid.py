@@ -164,7 +164,8 @@ class GridCodegen(KernelCodegen):
             needed = culling.may_count(self.emitter, self.reducer, self.points, values_of(states), leaf, shift)
             return self.builder.any_in_block(needed)
 
-        # All threads must take the chunks in the same order, so all choose it for the middle of the block's box.
+        # The walk orders the chunks to suit one output. All threads of the block must take the chunks in the same
+        # order, so they all give it the output in the middle of the block's box.
         middle = {axis.index: Position(self.corner[axis.index].base, axis.span // 2) for axis in self.plan.free}
         return culling.walk(self.emitter, chunks, middle, may_count)
 

@@ -37,9 +37,9 @@ from densor.kernels.rewrites import distances
 from densor.kernels.rewrites.distances import OuterSum, as_outer_sum
 from densor.kernels.rewrites.products import MAX_WIDTH, MIN_SIDE, is_small, is_wide_sum
 
-# The indices and slots that this file makes up are negative, and so differ from those of any comprehension.
-# These stand in for the row or the column if no index can take that role. The rows or the columns of a *tile*, which is
-# the group of pairs that a warp computes at once, are then all alike.
+# The indices that this file makes up have negative ids, and so differ from those of any comprehension.
+# `NO_ROW` and `NO_COLUMN` stand in for the row or the column if no index can take that role. The rows or the columns of
+# a *tile*, which is the group of pairs that a warp computes at once, are then all alike.
 NO_ROW, NO_COLUMN = Index(-1, 1, "nothing"), Index(-2, 1, "nothing")
 # These are for the axes of a packed operand that run over its steps, its points, and the four threads that load one.
 _STEP_ID, _PLACE_ID, QUARTER = -3, -4, Index(-5, 4, "quarter")
@@ -205,7 +205,8 @@ def _roles(comp: Comprehension, products: Sequence[Node], outer: OuterSum | None
 
     def suits(row: Index, column: Index) -> bool:
         is_reduced = {index: index in indices and index not in free for index in (row, column)}
-        # If the row is reduced, each row keeps a result of its own, and those must fit in linear memory.
+        # If the row is reduced, each row keeps a partial result of its own for each output. That is allowed only if the
+        # column is reduced too, and the partial results number at most `MIN_SIDE` times the size of the largest read.
         if is_reduced[row] and not (is_reduced[column] and volume(free) * row.extent <= MIN_SIDE * largest_read):
             return False
         if outer and (not is_reduced[column] or any(row in value.free for value in outer.values)):

@@ -42,8 +42,8 @@ _GROUP_TERMS, _GROUP_COST = 32, 1200  # the most terms and instructions to unrol
 _LIVE_VALUES = 64  # the most values that a thread keeps throughout its loops, accumulators included
 _MIN_REUSE = 4  # A tile counts as reused if a block reads each of its elements at least this often, on average.
 _MIN_STEPS = 8  # Splitting a reduction among threads pays only if each thread is left with at least this many steps.
-# A "smallest" is split only if each part has at least this many terms for each of the k that it keeps. With fewer,
-# insertions into the heaps would take most of the time.
+# A "smallest" keeps the k least terms of each output in a heap. It is split among blocks only if each part has at least
+# k times this many terms. With fewer, insertions into the heaps would take most of the time.
 _TERMS_PER_KEPT = 256
 _MAX_TILES, _SEARCHED_NODES = 24, 1500  # These limits on loads and nodes bound the time to schedule a huge term.
 
