@@ -254,8 +254,9 @@ _DIVIDING = "densor_divides_work"  # This key of XLA's metadata marks the equati
 def dividing_work(*inputs: object) -> contextlib.AbstractContextManager:
     """Return a context in which kernels divide their work among the devices, if any array in `inputs` is sharded.
 
-    A program with a sharded array does so anyway. This serves a function that runs several programs, of which only the
-    first sees the sharded inputs. JAX keeps the context with each equation, so it also applies to a backward pass.
+    In a compiled program that has a sharded array, kernels divide their work even without this context. The context is
+    for a function that runs several programs, of which only the first sees the sharded inputs. JAX keeps the context
+    with each equation, so the context also applies to a backward pass.
     """
 
     def is_sharded(leaf: Any) -> bool:
@@ -275,9 +276,10 @@ def devices_to_divide_among(primitive: Primitive, ctx: Any) -> int:
     its devices never wait for each other, and its caller may rely on that.
     """
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    # The call is planned by this process, and for Shardy. So it cannot be exported, or given to the older partitioner.
-    # With either of the last two options, processes find each other by a hash of the program, and the random operand in
-    # `partitioned_call` gives each process a different hash.
+    # A divided call needs XLA to call back into this Python process, so it cannot be exported. Its sharding rule is
+    # written for XLA's partitioner Shardy, and not for the older one. With `jax_share_binary_between_hosts` or
+    # `jax_enable_pgle`, processes find each other by a hash of the program. That would fail, because the random operand
+    # in `partitioned_call` gives each process a different hash.
     if (
         devices == 1
         or is_export(ctx)
@@ -395,9 +397,12 @@ def partitioned_call(
 
     `labels` has a label or None for each axis of each operand, and then of each result. XLA tries to shard the axes
     that have equal labels alike. Once it has chosen, it calls `partition` with the layouts of the operands and results.
-    That returns the function that each device runs, and the layouts in which the function takes and returns its arrays.
-    XLA moves data between the two sets of layouts. The function is traced and lowered in the context that
-    `settings` returns, since XLA calls back after the caller has returned. Use this only inside a lowering rule.
+    `partition` returns the function that each device runs, and the layouts in which that function takes and returns its
+    arrays. XLA moves data between the two sets of layouts.
+
+    XLA calls `partition` after `partitioned_call` has returned, when the caller's settings may no longer be in force.
+    So each device's function is traced and lowered in the context that `settings` returns. Use `partitioned_call` only
+    inside a lowering rule.
     """
     mesh = AbstractMesh((devices,), (DEVICE_AXIS,))
     avals = tuple(ShapedArray(result.shape, result.dtype) for result in results)

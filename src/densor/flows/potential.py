@@ -85,9 +85,9 @@ def _squared_lengths(weights: list[Array], slopes: list[Array], dim: int) -> lis
     jacobian = weights[0][:, :dim].T
     lengths = [jnp.sum(jacobian**2, 0)]
     for n, weight in enumerate(weights[1:]):
-        if (
-            n == 0
-        ):  # The first layer's Jacobian is the same for all points, so it is combined with `weight` once. Under `vmap`, that avoids making a copy of it, scaled by the slopes, for each point.
+        if n == 0:
+            # The first layer's Jacobian is the same for all points, so it is combined with `weight` once. Under `vmap`,
+            # that avoids making a copy of the Jacobian, scaled by the slopes, for each point.
             jacobian = jnp.tensordot(slopes[0], jacobian.T[:, :, None] * weight.T[:, None, :], 1)
         else:
             jacobian = (jacobian * slopes[n][None]) @ weight.T

@@ -1,8 +1,9 @@
 """The driver that runs the chains when `sample` is under a transformation such as `jit` or `vmap`.
 
-It calls the same sampler as the host driver does, once for each segment of consecutive draws, but inside a `scan`. The
-chains run one after another. The random numbers and the fits of the metric come from the host driver's NumPy code,
-which is reached through `pure_callback` between segments.
+It calls the same sampler as `host_driver.py` does, once for each *segment* of consecutive draws, but inside a `scan`.
+The chains run one after another. The *metric* is the mass matrix. It is fitted anew at the end of each *window*, which
+is a run of warm-up draws. The random numbers and the fits of the metric come from the NumPy code that the host driver
+uses too, which is reached through `pure_callback` between segments.
 """
 
 import functools

@@ -87,8 +87,8 @@ def _cut_step(problem: Problem, data: Data, outputs: Outputs, termination: Termi
 
     root = elapsed = lax.fori_loop(0, jnp.finfo(t.dtype).nmant + 8, halve, vary_like((jnp.zeros_like(h), h)))[1]
     elsewhere = ~has_crossed(root)  # whether the event is that of another device
-    # These iterations of Newton's method change only the root's derivatives, and not its value. The first makes the
-    # first derivative right, and the second makes the next two right as well.
+    # These iterations of Newton's method change only the root's derivatives, and not its value. After one iteration the
+    # first derivative is right, and after two the second and third derivatives are right as well.
     for _ in range(2):
         value, slope = group.from_lowest_score(elsewhere, jax.jvp(event, (elapsed,), (jnp.ones_like(h),)))
         shift = (value - lax.stop_gradient(value)) / jnp.where(slope == 0, jnp.inf, slope)

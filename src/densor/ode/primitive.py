@@ -116,8 +116,9 @@ def linear_call(
 def _differentiated(function: Function, perturbed: tuple[bool, ...]) -> Function:
     """Return the function to run in place of `function` when its `perturbed` arguments are differentiated.
 
-    A function may offer such a replacement, with results of the same types, through a method `differentiated`. A solve
-    does so to take steps that also suit the new derivative.
+    A function may offer such a replacement, with results of the same types, through a method `differentiated`. An ODE
+    solve offers one that carries a further probe (`probes.py`), so that its steps also keep the new derivative
+    accurate.
     """
     return function.differentiated(perturbed) if hasattr(function, "differentiated") else function
 

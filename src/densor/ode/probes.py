@@ -147,7 +147,7 @@ def _tolerance(system: System, y: Array, size: Array) -> Array:
 
     A probe is a change in the state per unit change in the inputs. So its absolute tolerance is derived from the
     state's, divided by a typical change in the parameters. That change is taken to be the smallest magnitude of a
-    differentiated parameter, or 1 if that is larger.
+    differentiated parameter, but at least 1.
     """
     assert system.perturbation
     data, eps, strictness = system.data, jnp.finfo(y.dtype).eps, system.solver.probe_tolerance

@@ -1,7 +1,8 @@
 """Giving XLA the hint to compile a call as one native function, and the compiler options that go with the hint.
 
-XLA normally hands large reductions and matrix products to *libraries* of optimised routines, such as YNNPACK. The
-emitter, which compiles a call that has the hint, cannot call those libraries.
+The *hint* is an internal attribute of XLA that is set on a call, and the *emitter* is the part of XLA that compiles a
+call that has the hint. XLA normally hands large reductions and matrix products to *libraries* of optimised routines,
+such as YNNPACK. The emitter cannot call those libraries.
 """
 
 import contextlib

@@ -279,7 +279,7 @@ class _Expander:
     def outer_sum(self, comp: Comprehension, pairs: Pairs) -> Comprehension:
         """Rewrite an outer sum as weights times the columns' features, if its term does not have that form yet.
 
-        Such a term may have a difference of points, or a guard as in `condition ? ... : 0`.
+        A term lacks that form if it has a difference of points, or a guard as in `condition ? ... : 0`.
 
         For example, `out[i, c] += w * (x[i, c] - y[j, c])` over C features becomes, with centred points:
 
@@ -288,10 +288,10 @@ class _Expander:
             out[i, c] = sums[i, c] + x[i, c] * sums[i, C]
 
         A pair is *safe* if it is far and its weight is small enough to rule out overflow. For those pairs, the row's
-        part, x, has left the sum, and is multiplied by the sum of their weights. The extra feature C is always 1, so
-        the same matrix product gives that sum, as `sums[i, C]`. The `?:` in `sums` is a `fallback`. Its quick
-        formula gives an unsafe pair a weight of 0, so that a back end can multiply all the pairs, and add the slow
-        terms separately. The last of these steps is returned.
+        part, x, is factored out of the sum over j, and is multiplied by the sum of their weights. The extra feature C
+        is always 1, so the matrix product that computes `sums` also gives the sum of the weights, as `sums[i, C]`. The
+        outer `?:` in `sums` is a `fallback`. Its quick formula gives an unsafe pair a weight of 0, so that a back end
+        can multiply all the pairs, and add the slow terms separately. The last of these steps is returned.
         """
         parts = monomials(comp.term, pairs.features)
         is_product = all(part.guard is expr.TRUE and pairs.row not in product(part.factors).free for part in parts)

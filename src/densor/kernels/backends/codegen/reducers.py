@@ -105,13 +105,21 @@ class Reducer:
         """Prepare for a register block of `count` points. Only a reducer that keeps arrays has anything to do."""
 
     def may_change(self, n: int, state: State, bound: Value, label: Value | None) -> Value:
-        """Return whether a tile may change the `state` of point `n`, given the values of its `tile_bounds.TileTest`."""
+        """Return whether the terms of a tile may change the `state` of point `n`. If not, the tile can be skipped.
+
+        `bound` and `label` are the values of the two fields of the tile's `TileTest` (`rewrites/tile_bounds.py`). For a
+        sum or a product, `bound` is the condition that every term is the identity. For a min or a max, it is a number
+        that no term beats, or NaN.
+        """
         if self.op in ("sum", "prod"):
             return ~bound
         return ~(bound >= state[0] if self.op == "min" else bound <= state[0])
 
     def fold_out_of_order(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:
-        """Do as `fold` does, for a chunk whose terms may come before some that the states have already."""
+        """Do as `fold` does, for a chunk whose terms may have lower positions than terms already in the states.
+
+        The order matters to an argmin or an argmax, which must give the first position in a tie.
+        """
         return self.fold(states, count, chunk)
 
     def fold(self, states: Callable[[], list[State]], count: int, chunk: ChunkLoops) -> list[State]:

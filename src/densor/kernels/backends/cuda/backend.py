@@ -37,8 +37,9 @@ from densor.runtime import ptx_launch
 # heuristic, and trade collisions for the work of filling and merging the copies.
 _MAX_COPIES = 64
 _UPDATES_PER_COPY = 64  # There must be at least this many updates for each element of each copy.
-# A kernel with fewer terms than this is not culled, since it would take little longer than the two launches that find
-# the ranges. The number is an estimate.
+# Culling (`codegen/culling.py`) first needs up to two launches to find the *ranges*, which are the least and greatest
+# values of the term's inputs in each tile. A kernel with fewer terms than this is not culled, since computing all its
+# terms takes little longer than those launches. The number is an estimate.
 MIN_CULLED_TERMS = 1 << 26
 _RANGES = -1000  # the slot of the buffer of a culling's ranges, which is none of the operands' or the products'
 
@@ -97,7 +98,10 @@ class Cuda:
 
     @property
     def can_launch(self) -> bool:
-        """Whether the numbers of buffers and of blocks, and the size of a thread's heaps, are within CUDA's limits."""
+        """Whether the numbers of buffers and of blocks, and the size of a thread's heaps, are within CUDA's limits.
+
+        Only a "smallest" has heaps, in which it keeps the k least terms of each output (see `codegen/smallest.py`).
+        """
         heaps = len(self._codegen().points) * self.comp.term.size if self.comp.op == "smallest" else 0
         fits = heaps * (self.comp.dtype.itemsize + expr.I32.itemsize) <= STACK_ARRAY_BYTES // 2
         return fits and len(self.slots) <= ptx_launch.MAX_BUFFERS and self.plan.blocks <= ptx_launch.MAX_BLOCKS
