@@ -1,4 +1,7 @@
-"""An alias for the module `densor.compiler.kernel`, which the first release names in the pickle of a `Kernel`."""
+"""Makes `densor.compiler.kernel` an alias of the module `densor.frontends.text.kernel`.
+
+A `Kernel` that was pickled by the first release refers to its module as `densor.compiler.kernel`.
+"""
 
 import sys
 

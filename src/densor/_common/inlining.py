@@ -4,7 +4,8 @@ A compiler that reads a traced function cares only about its operations, and not
 JAX reuses one jaxpr for every call of a jitted function, so the jaxpr's own variables cannot name the values of a flat
 list. Each value gets a new `Variable` instead.
 
-Control flow and functions with a custom derivative are not inlined, since the reader must decide what to do with them.
+Control flow and functions with a custom derivative are not inlined, since the compiler that reads the flat list must
+decide what to do with them.
 """
 
 from collections.abc import Sequence

@@ -13,9 +13,9 @@ on where it is in the program, which is known only when the whole program is low
 - In a `shard_map`, under control flow that may differ between devices, agreeing could hang even a program with no
   failure, because it takes a collective that some devices may never reach. Instead, the failing device's results become
   NaN, and a warning gives the error. The same is done where agreeing could deadlock the CPU runtime of an older JAX.
-- In `Parallel` and `fit`, whose meshes have the axis `DEFERRING`, the results become NaN and the program runs to its
-  end. The error goes to the `Collector` of the call that ran the program. If no collector is active, as under an outer
-  `jit` or in a backward pass, a warning gives the error.
+- In `train.Parallel` and `train.fit`, whose meshes have the axis `DEFERRING`, the results become NaN and the program
+  runs to its end. The error goes to the `Collector` of the call that ran the program. If no collector is active, as
+  under an outer `jit` or in a backward pass, a warning gives the error.
 """
 
 import atexit

@@ -53,7 +53,9 @@ def run(fused: FusedProgram, inputs: Sequence[ArrayLike], backend: str) -> dict[
     """
     pairs = zip(fused.program.inputs, inputs, strict=True)
     slots = {buffer.slot: jnp.asarray(array).astype(buffer.dtype) for buffer, array in pairs}
-    lists: dict[int, list[Array]] = {}  # the values and the labels that each pass for the k smallest terms found
+    # This holds the values and the labels from each reduction that keeps the k smallest terms. A step in `fused.twins`
+    # has the same terms as an earlier step, so it reuses that step's entry.
+    lists: dict[int, list[Array]] = {}
     for slot, comp in fused.steps.items():
         name = fused.program.step_name(slot)
         if slot in fused.residuals:

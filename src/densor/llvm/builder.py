@@ -183,7 +183,8 @@ class Builder(Instructions):
         """Emit a basic block that ends by jumping to `then`.
 
         Later code may be reached without running this block, so it must not reuse the values computed here. They are
-        therefore removed from `available` at the end of the block.
+        therefore removed at the end of the block from `available`, the cache from which `Instructions.pure` reuses the
+        results of earlier instructions.
         """
         count = len(self.available)
         self._lines.append(f"{label}:")

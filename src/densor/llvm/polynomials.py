@@ -144,8 +144,11 @@ _FITS = {
     "asin": _Fit(lambda z: (_asin_ratio(z) - 1) / z, 0, 0.25, 4, 12),
     "atan": _Fit(_atan_rest, 0, 1, 8, 20),
     "acos": _Fit(_acos_rest, 0, 1, 7, 18),  # acos(x) = sqrt(1 - x) (pi / 2 + x p(x))
-    # The next four are polynomials in u = (x - c) / (x + c). They are exp(x^2) erfc(x) = p(u), (1 + 2 x) exp(x^2)
-    # erfc(x) = 1 + p(u) x / (x + c), lgamma(x) = (x - 1) (x - 2) p(u), and digamma(x) = (x - DIGAMMA_ROOT) p(u).
+    # The next four are polynomials in u = (x - c) / (x + c). Their formulas are, in order:
+    #   exp(x^2) erfc(x) = p(u)
+    #   (1 + 2 x) exp(x^2) erfc(x) = 1 + p(u) x / (x + c)
+    #   lgamma(x) = (x - 1) (x - 2) p(u)
+    #   digamma(x) = (x - DIGAMMA_ROOT) p(u)
     "erfcx": _mapped_fit(_scaled_erfc, ERF_CENTRE, 1, 6, 7, 15),
     "erfc": _mapped_fit(_erfc_rest, ERFC_CENTRE, 0, 28, 10, 23),
     "lgamma": _mapped_fit(lambda x: _lgamma(x) / ((x - 1) * (x - 2)), GAMMA_CENTRE, GAMMA_LOW, GAMMA_HIGH, 9, 22),

@@ -1,7 +1,8 @@
 """`Samples`, which is what `sample` returns, and the conversion of the chains' output into it.
 
-A driver produces unconstrained draws, and a row of floats with the statistics of each transition. This module names
-and thins the statistics, maps the draws to the constrained space, and applies the user's `trace_fn`.
+The code that runs the chains (`host_driver.py` or `traced_driver.py`) produces unconstrained draws, and a row of floats
+with the statistics of each transition. This module names and thins the statistics, maps the draws to the constrained
+space, and applies the user's `trace_fn`.
 
 `trace_fn` and `Samples.trace` use "trace" in its MCMC sense, for values that are recorded at each draw. Everywhere else
 in this file, to trace a function is to make a jaxpr of it.

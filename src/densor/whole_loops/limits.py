@@ -2,6 +2,7 @@
 
 The *emitter* is the part of XLA that compiles such a function. It cannot call the *libraries* of optimised routines to
 which XLA normally hands large reductions and matrix products, so most limits here are on the sizes of arrays.
+`hint.py` can turn some of the libraries off with compiler options, and the emitter then takes larger arrays.
 """
 
 import math

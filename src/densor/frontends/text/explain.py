@@ -37,7 +37,8 @@ def _statement(lowered: LoweredStatement, steps: StepReport) -> Iterator[str]:
     yield f"  storage     {_storage(result.slot, steps)}"
     for check in lowered.checks:
         yield f"  gather      axis {check.gather.axis} of {check.gather.access.text}, checked on concrete inputs"
-    # The diagnostics belong to run-time bounds checks, whose steps the report does not list.
+    # The diagnostics are extra results that the run-time bounds checks need. The report leaves out the steps (the
+    # comprehensions) that compute them.
     diagnostics = {buffer.slot for buffer in steps.program.diagnostics}
     for slot in lowered.slots:
         if slot in steps.fused.steps and slot not in diagnostics:

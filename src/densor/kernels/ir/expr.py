@@ -17,7 +17,8 @@ A node's `op` is one of the following. `Payload` lists the fields that each kind
   derivative.
 - `call` applies a function of `jax_functions.py`.
 - `custom` has the value of its first argument, and a derivative that its own rule computes from the other arguments.
-  Such an argument may be a whole array, written as a `reduce` node whose reduction is "array". Back ends see neither.
+  One of those other arguments may be a whole array, written as a `reduce` node whose reduction is "array". Back ends
+  see neither `custom` nodes nor "array" reductions.
 - `ranked` and `weighted` each pair two expressions as the term of a reduction that needs both. See `comprehension.py`.
 - Every other operation is elementwise. `backends/xla/ops.py` lists them, each with its meaning in JAX. The native back
   ends add a few of their own, such as `fma`.
@@ -72,7 +73,7 @@ class Payload(NamedTuple):
     slot: int = -1  # read and load: the slot of the operand
     shape: tuple[int, ...] = ()  # read: the shape of the operand
     size: int = 0  # load: the number of elements of the operand; ranked: the number of terms to keep
-    reduction: str = ""  # reduce: sum, prod, max or min
+    reduction: str = ""  # reduce: sum, prod, max or min, or "array" in an argument of a `custom` node
     indices: tuple[Index, ...] = ()  # reduce: the indices that it runs over
     # reduce: whether a sum must be added up as written, and never as a matrix product (see `rewrites/products.py`)
     in_order: bool = False

@@ -104,7 +104,7 @@ class Pairs(NamedTuple):
 
     Attributes:
         row: An output axis if possible, and otherwise a reduced index.
-        column: A reduced index, unless the comprehension is pointwise.
+        column: A reduced index, unless the comprehension is *pointwise*, which means that it reduces over no index.
         features: The output axes of an outer sum that its weights do not depend on, or () if there is no outer sum.
         width: The total number of terms of the inner products of one pair, or 0 if there are none.
     """

@@ -21,8 +21,8 @@ _TRIGAMMA_SIZES = {expr.F32: (4, 5), expr.F64: (10, 10)}
 def asin_slope(x: Node) -> Node:
     """Return 1 / sqrt(1 - x^2).
 
-    Near 1 and -1, the difference would cancel, so it is factorised. Near 0, the derivative of the factorised form would
-    cancel, so it is not.
+    Near 1 and -1, computing 1 - x^2 directly would lose accuracy to cancellation, so (1 - x) (1 + x) is used. Near 0,
+    the derivative of that product would cancel instead, so 1 - x^2 is used there.
     """
     return 1 / apply("sqrt", select(apply("abs", x) < 0.5, 1 - x * x, (1 - x) * (x + 1)))
 

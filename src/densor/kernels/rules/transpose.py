@@ -84,7 +84,7 @@ def _pull_back(node: Node, cotangent: _Cotangent, is_dependent: list[bool]) -> l
     match node.op, is_dependent:
         case "select", [False, _, _]:
             return [cotangent, _Cotangent(guard & first, factors), _Cotangent(guard & ~first, factors)]
-        case "custom", _:  # As in JAX, a function with its own rule is transposed by its definition.
+        case "custom", _:  # As with `jax.custom_jvp`, transpose the value (the first argument) and ignore the rule.
             return [cotangent]
         case "add", _:
             return [cotangent, cotangent]

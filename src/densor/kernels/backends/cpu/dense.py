@@ -128,8 +128,8 @@ class DenseCodegen:
     def _tile_points(self, tile: Value) -> tuple[list[Point], Value]:
         """Return what the blocks of a tile have in common, and where the tile starts.
 
-        The first result is a block's points, with every free index set except the tiled one. The second is the tile's
-        first step along the tiled index.
+        The first result is a block's points, with every index of the output set except the *tiled* index, along which
+        the tile's blocks lie. The second is the tile's first step along the tiled index.
         """
         *loops, _ = self.plan.free
         *steps, along_row = unravel(tile, [*(loop.steps for loop in loops), self.plan.tiles_per_row])
