@@ -1,8 +1,9 @@
 """Exact nearest neighbours.
 
 The search is a `map_reduce` of squared distances with the reduction `smallest(k)`. In many dimensions, the compiler
-turns the distances into matrix products. In few, it skips the runs of points that are further away than the k best so
-far, which works once both clouds are sorted in space.
+turns the distances into matrix products. In few, it skips each run of consecutive points that are all further away than
+the k best so far. For that to skip much, consecutive points must be close together, so both sets of points (the
+*clouds*) are first sorted along a space-filling curve (see `space_filling.py`).
 """
 
 import functools

@@ -177,7 +177,10 @@ class Comprehension:
         return Comprehension(self.op, self.shape, subscripts, tuple(indices), term)
 
     def without_rules(self) -> Comprehension:
-        """Return a copy in which each `custom` node is replaced by its value. It may then read fewer slots."""
+        """Return a copy in which each `custom` node, a value with its own derivative rule, is replaced by that value.
+
+        The copy no longer reads the slots that only those rules needed.
+        """
         if all(node.op != "custom" for node in self.nodes):
             return self
         *subscripts, term = rewrite([*self.subscripts, self.term], lambda n: n.args[0] if n.op == "custom" else n)

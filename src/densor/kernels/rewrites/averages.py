@@ -92,8 +92,9 @@ def _normaliser(
 ) -> Node | None:
     """Return the read of `z` if the weight in `part` is `exp(s - z)`, with `z` the logsumexp of `s` over `column`.
 
-    The weight is the one coefficient of `part`. By now it also subtracts the rounding error of `z` (see
-    `residuals.py`). Weights of that form add up to 1. For any other weight, return None.
+    The weight is the one coefficient of `part`. An earlier rewrite (`residuals.py`) has subtracted the rounding error
+    `r` of `z` too, so the expression to match is `exp((s - z) - r)`. Weights of that form add up to 1. For any other
+    weight, return None.
     """
     (weight,) = part.coefficients
     for z in walk(weight):

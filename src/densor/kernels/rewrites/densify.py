@@ -48,7 +48,7 @@ def densify(comp: Comprehension, first_id: int) -> Comprehension:
 
 
 def _plain_sums(comp: Comprehension) -> int:
-    """Count the wide nested sums that back ends may compute as matrix products (see `products.py`)."""
+    """Count the nested sums that back ends may compute as matrix products (see `products.py`)."""
     return sum(all(map(is_plain, summed_reads(node))) for node in comp.nodes if is_wide_sum(node) and not node.in_order)
 
 

@@ -92,7 +92,7 @@ class _StiffSolver(Solver):
 
 
 def _finite(derivative: Array) -> Array:
-    """Replace by 0 the entries of a derivative that are not finite, as that of sqrt is at 0.
+    """Replace by 0 the entries of a derivative that are not finite, such as the derivative of sqrt at 0.
 
     The step is then explicit in those components, and its error estimate still holds.
     """

@@ -67,8 +67,8 @@ def value_args(node: Node) -> Sequence[Node]:
     """Return the arguments to compute before `node`.
 
     A load's affine offset is omitted, because it goes into the address. Two arguments that are seldom needed are
-    omitted too: the slow formula of a `fallback`, and the integer label of a `ranked`, which is the term of a reduction
-    that keeps the k smallest values.
+    omitted too. One is `slow` in `fallback(quick, is_valid, slow)`, a node that means `is_valid ? quick : slow`. The
+    other is `label` in `ranked(value, label, k)`, the term of a reduction that keeps the k smallest values.
     """
     return {"load": node.args[1:], "fallback": node.args[:2], "ranked": node.args[:1]}.get(node.op, node.args)
 

@@ -75,7 +75,8 @@ OPS: dict[str, Op] = {
     "not": Op(operator.invert),
     "select": Op(Value.select),
     "stop": Op(lambda x: x, 0),  # This stops derivatives, and leaves the value as it is.
-    # The accumulators that take these two pairs compute their arguments separately.
+    # These two nodes each pair two expressions, as the term of a "smallest" or a "softmax" (see `ir/comprehension.py`).
+    # The node's value is just the first expression. The code of the reduction evaluates the second itself.
     **dict.fromkeys(("ranked", "weighted"), Op(lambda first, *_: first, 0)),
     "fma": Op(Value.fma),
     "at_least": Op(Value.at_least),

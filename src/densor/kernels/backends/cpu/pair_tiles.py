@@ -5,7 +5,7 @@
 *place* is its position in its tile. A *panel* is a buffer that holds the features of a row block, with one vector after
 another in the order in which they are used. A *point* maps indices to their values, and stands for one vector of rows.
 
-    for each row block                        in parallel, and so may be parts of the columns
+    for each row block                        in parallel; the columns may also be split into parallel parts
       pack the rows' features into panels
       for each tile
         compute each inner product into a buffer of the tile's size
@@ -95,7 +95,8 @@ def schedule_pairs(nest: LoopNest, pairs: Pairs, cpu: Target) -> PairSchedule:
     wanted = tasks_for(volume((*batch, *outer, row, column)) / lanes * (width + volume(features) + 20))
     blocks = volume(batch) * rows.steps
     splits = max(min(wanted // (4 * blocks), column.extent // (_MIN_PART * TILE_COLUMNS)), 1)
-    splits = 1 if nest.op == "smallest" else splits  # A row's heap must see all the columns.
+    # A "smallest" keeps each row's least terms in one heap (see `codegen/smallest.py`), which must see all the columns.
+    splits = 1 if nest.op == "smallest" else splits
     return PairSchedule(pairs, rows, batch, outer, splits, min(wanted, blocks * splits))
 
 
