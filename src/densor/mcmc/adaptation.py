@@ -1,4 +1,4 @@
-"""Adaptation of the step size and the metric during the warm-up.
+"""Adaptation of the step size and the metric (the mass matrix, in `metric.py`) during the warm-up.
 
 The step size is updated after every draw, in compiled code. `WindowAdaptation` uses Nesterov's dual averaging as
 Hoffman and Gelman (2014) apply it: the log step size moves against the running mean of the error in the acceptance
@@ -179,7 +179,8 @@ class WindowAdaptation(Adaptation):
         return {end: end // 3 for end in reversed(ends)}
 
     def refit(self, metric: Metric, state: StepSizeState, draws: Draws) -> tuple[Metric, StepSizeState]:
-        # A direction is corrected if its variance is off by a factor of over `cutoff`. None lets the draws choose.
+        # A direction is corrected if its variance is off by a factor of over `cutoff`. If `cutoff` is None,
+        # `fit_metric` chooses it from the draws.
         cutoff = {"dense": 1.0, "low_rank": 2.0}.get(self.metric)
         metric, step_ratio = fit_metric(metric, draws.x, draws.gradient, self.rank_limit(len(metric.scale)), cutoff)
         step = np.exp(float(state.log_average)) * step_ratio

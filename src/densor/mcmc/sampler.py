@@ -1,8 +1,9 @@
 """The function that advances one chain, and the inputs of each call to it.
 
-The host driver uses `Sampler.advance` for the warm-up, the sampling and the checks of the start alike, so it compiles
-the density once. Each call makes a segment, which is a run of consecutive draws. Both drivers get their segments from
-a `Schedule`.
+A *driver* calls `Sampler.advance` until every chain is complete. `host_driver.py` does that from Python, and
+`traced_driver.py` does it under `jit` or `vmap`. The host driver uses `advance` for the warm-up, the sampling and the
+checks of the start alike, so it compiles the density once. Each call makes a segment, which is a run of consecutive
+draws. Both drivers get their segments from a `Schedule`.
 
 The random numbers are made on the host, in blocks of a fixed number of draws. NumPy makes them several times faster
 than XLA does on a CPU, and has nothing to compile. The numbers of a draw depend only on the key, the chain and the

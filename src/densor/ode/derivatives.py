@@ -117,7 +117,7 @@ def _nested(problem: Problem) -> Problem:
 
 
 def _without_stability_probe(problem: Problem) -> Problem:
-    """Drop the probe of a solve with constant steps. The probe only tests stability, as the forward pass has done."""
+    """Drop the probe of a solve with constant steps. It only tests stability, and the forward pass runs that test."""
     return dataclasses.replace(problem, probing=None) if problem.has_constant_steps else problem
 
 

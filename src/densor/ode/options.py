@@ -99,8 +99,9 @@ class Event:
 class CheckpointAdjoint:
     """Gradients by backpropagation through the solver's steps, in fixed memory.
 
-    They are the exact gradients of the numerical solution, with the step sizes held constant. The forward pass stores
-    a fixed number of states, and the backward pass recomputes the states between those.
+    They are the exact gradients of the numerical solution, except that the choice of the step sizes is not
+    differentiated. The forward pass stores a fixed number of states, and the backward pass recomputes the states
+    between those.
 
     Attributes:
         checkpoints: how many states to store. The default is as many as fit in 8 MiB, but from 24 to 512. If the solve

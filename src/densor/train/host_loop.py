@@ -6,7 +6,8 @@ The length of the chunks adapts so that a call takes about `_SECONDS_PER_CALL`, 
 *pause*: the last step, or a step at which a callback or a checkpoint is scheduled.
 
 Whether `fit` returns or raises, the finished steps are kept: in the result, or in the exception's attribute `result`.
-They are also saved if there is a checkpoint directory, unless the guard gave up.
+They are also saved if there is a checkpoint directory, unless the guard gave up. The *guard* skips each step whose
+values are not finite, and it *gives up* when there have been more of those steps in a row than the run allows.
 """
 
 import contextlib

@@ -1,7 +1,10 @@
 """Dividing the terms of a comprehension among the devices of a program whose arrays are sharded.
 
 To *cut* an index is to divide its range into equal blocks, and to give each device one of them. A device then computes
-a smaller comprehension, from its own blocks of the operands' axes that the index spans. For `out[i] += f(x[i], y[j])`:
+a smaller comprehension, from its own block of each operand's axis that the index *spans*. An index spans an axis if it
+is the whole subscript and has the axis's length. An index is *free* if it is not reduced.
+
+For `out[i] += f(x[i], y[j])`:
 
 - A cut of the free index `i` gives each device a block of `x` and of `out`, and all of `y`. No result is exchanged.
 - A cut of the reduced index `j` gives each device a block of `y`, and a partial result for the whole of `out`. The
@@ -13,8 +16,8 @@ cut and `y` is gathered. If that leaves several devices with the same work, and 
 divide one more index among them. An operand is gathered along every axis that is not cut.
 
 The cuts are made after the rewrites of `rewrites/distances.py`, so all devices centre their points alike. A cut is
-refused if it would change which sums are matrix products. So a term rounds as it does on one device, which the
-derivative of a max or a logsumexp relies on.
+refused if it would change which sums are computed as matrix products, because a matrix product may round differently
+from an ordinary sum. So a term rounds as it does on one device, which the derivative of a max or a logsumexp relies on.
 """
 
 import functools
@@ -236,7 +239,9 @@ class Split:
             (extremes,) = self.route_for(replace(block, op=comp.op.removeprefix("arg"))).run(False, *arrays)
         else:
             positions, extremes = route.run(True, *arrays)
-            if not auxiliary:  # That pass reports no position where terms tie, so a tie takes a second pass.
+            # The run above gives `NO_POSITION` where terms tie, as any run with `auxiliary` true does. A caller that
+            # did not ask for `auxiliary` needs a real position, so a tie takes a second run with it false.
+            if not auxiliary:
                 is_tied = jnp.any(positions == NO_POSITION)
                 positions = lax.cond(is_tied, lambda _: route.run(False, *arrays)[0], lambda x: x, positions)
         positions = jnp.where(positions == NO_POSITION, positions, positions + values[comp.reduced[0]][0])
@@ -261,7 +266,9 @@ def _zero_padded(array: Array, spans: Spans, values: dict[Index, Array]) -> Arra
 
 
 def _merged(comp: Comprehension, auxiliary: bool, results: list[Array], groups: list[list[int]]) -> list[Array]:
-    """Merge the partial results within each group of devices. Those of an argmin or an argmax start with the extreme.
+    """Merge the partial results within each group of devices.
+
+    For an argmin or an argmax, `results` holds the extreme terms and then their positions.
 
     Sums of numbers, logsumexps and softmaxes use all-reduces, which need no more memory than the result. The other
     reductions gather the partial results and fold them, because an all-reduce has no product, keeps no positions, and

@@ -50,8 +50,9 @@ class Native:
     """The base class of the CPU's routes.
 
     `comp` must have at least one term and one output element, and its operands must be numbered 0, 1, ... without gaps.
-    In the methods, `auxiliary` asks for the second output, as in `Route.run`. With `culling`, the buffer of its ranges
-    comes between the operands and the outputs.
+    In the methods, `auxiliary` asks for the second output, as in `Route.run`. With `culling`, one more buffer comes
+    between the operands and the outputs. It holds the *ranges*, which are the least and greatest values that parts of
+    the term take in each tile (see `rewrites/tile_bounds.py`).
     """
 
     def __init__(

@@ -293,7 +293,8 @@ class Tiled:
 
         def write(outputs: list[Array], coords: dict[Index, Integer]) -> list[Array]:
             corner = [self._window(axis, coords[axis]).start for axis in self.comp.axes]
-            corner += [0] * (outputs[0].ndim - len(corner))  # This is for the axis of the lists of a "smallest".
+            # The result of a "smallest" has one more axis, for its k terms. Each block covers the whole of that axis.
+            corner += [0] * (outputs[0].ndim - len(corner))
             blocks = self._block(operands, coords, auxiliary)[: len(outputs)]
             pairs = zip(outputs, blocks, strict=True)
             return [lax.dynamic_update_slice(*pair, corner, allow_negative_indices=False) for pair in pairs]
