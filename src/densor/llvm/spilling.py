@@ -30,7 +30,10 @@ _CLOBBERS_REGISTERS = re.compile(r":$|call [^@]*@(?!llvm\.)")
 
 
 def slot_bytes(value: Value) -> int:
-    """Return the bytes that a spilled value takes. Most processors give each boolean in a vector at least four."""
+    """Return the bytes that a spilled value takes.
+
+    Each lane gets at least four bytes, because most processors use at least that many for each boolean in a vector.
+    """
     return max(value.dtype.itemsize, 4) * value.lanes
 
 

@@ -192,7 +192,7 @@ def _r_hat(run: _Measurements) -> str | None:
     # `by_chance`, clipped to [1.01, 1.05]. R-hat splits each chain in two, and `halves` counts the pieces. If they all
     # agree, R-hat^2 - 1 is distributed about as chi-squared(halves - 1) / ESS. A chi-squared with at most k degrees of
     # freedom exceeds k + 2 sqrt(k t) + 2 t with a probability of at most exp(-t). Here t is `log_odds`, which is chosen
-    # so that any of the quantities exceeds its `by_chance` in at most one run in 1000.
+    # so that at most one run in 1000 has any quantity above its `by_chance`.
     halves, log_odds = 2 * len(run.x), np.log(len(run.r_hat) * 1000)
     by_chance = np.sqrt(1 + (halves + 2 * np.sqrt(halves * log_odds) + 2 * log_odds) / run.ess)
     high = run.r_hat > np.clip(np.nan_to_num(by_chance), _MAX_R_HAT, 1.05 if len(run.r_hat) > 100 else _MAX_R_HAT)

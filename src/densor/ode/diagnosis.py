@@ -233,7 +233,7 @@ class StallMonitor(NamedTuple):
 
     slow: Array  # the number of attempts in a row during which over `_HUGE` steps remained
     first_h: Array  # the mean step size, with a rejected step counted as 0, when those attempts began
-    streak: Array  # the number of those attempts that showed a cause, which decays while none shows
+    streak: Array  # the number of attempts in slow windows that showed a cause; any other window multiplies it by 0.9
     evidence: Evidence
 
 

@@ -2,8 +2,9 @@
 
 Both operators compute `log sum_j exp(h(j) - d(i, j))`, where `d` is a scaled squared distance between points `i` and
 `j`. The kernel compiler fuses `d` into the reduction, so the matrix of distances is never stored. Every kernel here
-subtracts the coordinates before it scales them. Subtracting two nearby floats is exact, whereas scaling rounds them, so
-nearby points lose no accuracy however far they are from the origin.
+subtracts the coordinates before it scales them. The difference of two nearby floats is exact, so nearby points lose no
+accuracy however far they are from the origin. Scaling first would round each coordinate, and the subtraction would then
+magnify those errors relative to its result.
 
 A kernel takes the points in tiles, which are runs of consecutive points. It skips a tile if the tile's
 bounding box is so far away that the tile adds nothing to the sum. That works only if points that are close in memory

@@ -40,7 +40,11 @@ def _hilbert_index(cells: list[Array], bits: int) -> Array:
     """Return the position of each cell along the Hilbert curve through a grid with `2 ** bits` cells a side."""
 
     def descend(level: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        """Append one level's orthant to the code, and turn and reflect the lower bits into that orthant's frame."""
+        """Append bit number `level` of each coordinate to the code, counting from the highest bit.
+
+        Those bits say which orthant (in two dimensions, which quadrant) of the current cube holds the cell. The lower
+        bits are then exchanged between axes and reflected, to match the orientation of the curve inside that orthant.
+        """
         (cells, code), bit = state, np.uint32(1 << bits - 1) >> level.astype(np.uint32)
         for axis in range(len(cells)):
             is_upper = (cells[axis] & bit) != 0

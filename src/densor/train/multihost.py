@@ -63,8 +63,8 @@ class _Status(enum.IntEnum):
 class ProcessGroup:
     """The processes of one run of `fit`.
 
-    `is_closed` becomes true when `all_gather` fails, or finds that another process has left. The others then wait for
-    no further message, so `leave` sends none.
+    `is_closed` becomes true when `all_gather` fails, or finds that another process has left. No process is then waiting
+    for a further message from this one, so `leave` sends no exit notice.
     """
 
     def __init__(self, mesh: Mesh):

@@ -59,7 +59,8 @@ def internal_settings() -> Iterator[None]:
 
     `disable_jit` is lifted because an error could otherwise reach the wrong caller. Compiled code reports a failure to
     the `raising.Collector` that was active when the code was compiled. Without `jit`, `shard_map` would compile each
-    operation separately, and a later call with another collector would reuse that code, and so report to the first.
+    operation separately. A later call with another collector would reuse that code, and so report its failures to the
+    earlier call's collector.
     """
     with without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
         yield

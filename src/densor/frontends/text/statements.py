@@ -95,7 +95,7 @@ class Lowering:
         indices = {name: self._index(name, interval.extent) for name, interval in ranges.items()}
         values = {name: Affine.of(index) + ranges[name].start for name, index in indices.items()}
         box, first_slot = tuple(indices.values()), len(self.program.buffers)
-        # The roots are the target's subscripts and the right side.
+        # An `Elaboration` translates expressions to the IR. `roots` are the target's subscripts and the right side.
         elaboration = Elaboration(self.names, self.names.roots, values)
         spanned = inference.spanned_axes()
         # While `define` checks the program, the sizes are placeholders, and the checks that need them are skipped.

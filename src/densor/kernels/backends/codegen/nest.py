@@ -78,9 +78,11 @@ class LoopNest:
         the list is empty.
         """
         forms, term, allowed = [], self.term, self.term.free
-        # An outer sum from `rewrites/distances.py` keeps the original term, with its guards, in the slow formula. That
-        # formula also tests the index of the features, but the quick formula has extra features that fail the test. So
-        # a condition counts only if its indices all occur in the fallback's own condition.
+        # A `fallback` node is `is_valid ? quick : slow`. When `rewrites/distances.py` makes one the whole term, it puts
+        # the original term, with its guards, in `slow`. It may also append extra features (coordinates) to the points,
+        # and `slow` then tests that the feature is an original one. That test is not a guard, because `quick` is not 0
+        # at the extra features. `is_valid` does not depend on the feature, so the test is excluded by counting only the
+        # conditions whose indices all occur in `is_valid`.
         if term.op == "fallback":
             term, allowed = term.args[2], term.args[1].free
         while self.op not in ARG_OPS and term.op == "select" and term.args[2] is expr.identity(self.op, term.dtype):

@@ -2,8 +2,9 @@
 
 The custom call by which XLA launches PTX is internal to XLA, and may change. So a few small kernels are run once in
 each process and compared with the `xla` back end. Between them they use tiles in shared memory, reductions that are
-split among threads and among blocks, atomics, heaps, skipped tiles, and both kinds of product on tensor
-cores.
+split among threads and among blocks, atomics, the heaps of a "smallest" reduction, skipped tiles, and tensor cores. The
+tensor cores are tried on an inner product and on an outer sum, the two kinds of matrix product that
+`rewrites/products.py` defines.
 """
 
 import functools

@@ -4,7 +4,8 @@
 in three ways:
 
 - An inner product is one `dot_general` for each tile, and not a loop over its terms.
-- A `fallback` computes its slow formula only in the tiles where some pair needs it.
+- A `fallback` node, which means `is_valid ? quick : slow`, computes its slow formula only in the tiles where `is_valid`
+  is false for some pair of a row and a column.
 - The features of an outer sum are not cut into tiles, so each weight is computed once. The tile of weights is then
   multiplied by the columns' features.
 
@@ -91,7 +92,11 @@ class PairTile(Tile):
     """A tile that computes inner products as matrix products, and the slow formula of a `fallback` only if needed."""
 
     def fork(self, windows: Mapping[Index, Window]) -> "PairTile":
-        """Return a tile with other windows for some indices, which keeps the values that do not depend on those."""
+        """Return a copy of this tile in which some indices have new `windows`.
+
+        A window is the part of an index's range that a tile covers. The copy keeps each value that has been computed so
+        far, unless the value depends on an index with a new window.
+        """
         tile = PairTile(self.operands, {**self.windows, **windows}, self.rank, self.exact)
         tile.values = {node: value for node, value in self.values.items() if node.free.isdisjoint(windows)}
         return tile
