@@ -243,8 +243,8 @@ class System:
     def context(self, t: Array, y: Array) -> Context:
         """Return what a solver needs for a step from `(t, y)`."""
         interpolates = self.data.ts is not None or self.problem.dense or self.problem.event is not None
-        # The backward pass of a gradient keeps its stages unrolled, because a loop would add to the parameters'
-        # gradient at every stage.
+        # `loops` tells a Runge-Kutta method to loop over the stages of a step (see `_DEPTH`). The backward pass of a
+        # gradient keeps its stages unrolled, because a loop would add to the parameters' gradient at every stage.
         loops = self.problem.has_constant_steps and not self.problem.is_backward and self.problem.field.is_deep_network
         return Context(self.field_from(t), lambda error, y1: self.norm(error, y, y1), interpolates, self.group, loops)
 

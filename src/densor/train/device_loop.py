@@ -4,6 +4,9 @@ The number of steps is an argument of the compiled `while` loop, and a step's ra
 step's number. So the way in which a run is cut into calls, by timing, callbacks or resuming, changes no bit of the
 result.
 
+The *carry* is what one step hands to the next, such as the model and the optimizer's state. A step is *bad* if it
+produces a NaN or an infinity. The guard (`guard.py`) skips such steps, and *gives up* after too many in a row.
+
 There are two ways to skip a bad step. For a small model, the step keeps the old values beside the new ones, and selects
 between them. For a large model the selection would be a third of all the memory traffic, so the model is updated *in
 place* instead. A bad step then overwrites the good values and ends the call. The host still has the carry with which

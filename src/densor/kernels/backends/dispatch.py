@@ -153,7 +153,7 @@ class ByRows:
 
 
 def _by_rows(comp: Comprehension, backend: str, platform: str, devices: int) -> ByRows | None:
-    """Return the route that takes `comp` by rows, or None if that route would not skip tiles."""
+    """Return a `ByRows` route for `comp`, or None if it would skip no tiles or store too large an array of rows."""
     long = [index for index in comp.reduced if index.extent >= culling.MIN_EXTENT]
     if len(long) != 2 or not comp.is_dense:
         return None

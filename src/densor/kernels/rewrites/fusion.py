@@ -192,7 +192,9 @@ def fuse(program: Program) -> FusedProgram:
         slot = read.slot
         if slot not in steps:
             return None
-        if slot in formulas or steps[slot].is_pointwise:  # A scatter's logsumexp ends in a pointwise step.
+        # A pointwise step can hold a logsumexp too. The text front end splits a scatter that reduces by logsumexp into
+        # a max, a sum, and a pointwise step that combines the two.
+        if slot in formulas or steps[slot].is_pointwise:
             axes, value = formulas.get(slot) or _formula(steps[slot])
             return _Formula(axes, error).at(read) if (error := residual(value)) else None
         is_logsumexp = steps[slot].op == "logsumexp"

@@ -6,8 +6,8 @@ exp(b). That takes one exponential for each element of the two matrices, and not
 A term is *separable* in a row index i and a column index j if it can be taken apart into *pieces*, none of which
 depends on i, j and the reduced index all at once. A piece is an addend of the exponent, a factor outside the
 exponential, or a *guard*, which is a condition that encloses the whole term. The pieces are then sorted into two
-*sides*: the row side, which makes the matrix exp(a), and the column side, which makes exp(b). `factorised_product.py`
-emits the code.
+*sides*: the row side, which makes the matrix exp(a), and the column side, which makes exp(b). A piece that depends on
+both i and j belongs to neither side, and multiplies the finished sum. `factorised_product.py` emits the code.
 """
 
 import functools

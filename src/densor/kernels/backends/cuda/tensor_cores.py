@@ -1,7 +1,11 @@
 """Emitting a CUDA kernel whose matrix products run on tensor cores.
 
-`packing.py` has chosen a row and a column, and says how the operands are laid out. Each warp works alone, on one *tile*
-of pairs at a time. It loads through the cache, so there is no shared memory and no barrier:
+The kernel has a term for each pair of a row and a column, and up to two kinds of matrix product. An *inner product* is
+a sum over the features inside a pair's term. An *outer sum* adds up the columns' features, with a *weight* for each
+pair. `rewrites/products.py` gives an example of both.
+
+`packing.py` has chosen the row and column indices, and says how the operands are laid out. Each warp works alone, on
+one *tile* of pairs at a time. It loads through the cache, so there is no shared memory and no barrier:
 
     for each warp                    in parallel: 16 or 32 rows, the other free indices, and a part of the reduction
       for each run of tiles          a run is added up in float32, and the runs in float64
@@ -271,9 +275,11 @@ class WarpCodegen(KernelCodegen):
                 yield Run(self, tile, run)
 
     def _may_count(self, tile: Value, shift: int) -> list[Value]:
-        """Return the conditions for computing the `2 ** shift` tiles round the one numbered `tile`.
+        """Return the conditions for computing the group of `2 ** shift` tiles that holds the tile numbered `tile`.
 
-        Inner products have no bounds, so only a mask can let a culling skip them, whatever the accumulators hold.
+        Culling cannot bound the value of an inner product, so it can skip tiles only where a condition in the term
+        masks all of their pairs. That does not depend on the terms so far, so the test is given the accumulators'
+        initial values in place of their current ones.
         """
         if not self.culling:
             return []
@@ -343,6 +349,9 @@ class Run(GroupLoops):
 
 class OuterSumCodegen(WarpCodegen):
     """Emits a kernel for an outer sum, in the form that `distances.as_outer_sum` recognises.
+
+    In that form, a pair for which `is_safe` holds adds its weights times its column's features, on tensor cores. Any
+    other pair has weights of 0, and its term is computed separately from the expression `slow`, the *slow formula*.
 
     The kernel writes float64 sums with the axes [part, the other free indices..., row, feature], where the features are
     padded to whole groups. The row has that axis even if it is reduced. Each element belongs to one thread, which adds
