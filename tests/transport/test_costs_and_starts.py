@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 
 import densor as dn
-from densor.transport import Cloud, Grid, divergence, sinkhorn, size_classes
+from densor.transport import Cloud, Grid, costs, divergence, sinkhorn, size_classes
 from transport import dense_transport as dense
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -29,14 +29,30 @@ def test_a_cost_against_pot(cost, x64):
     rng = np.random.default_rng(0)
     x, y = rng.random((30, 2)), rng.random((20, 2 if cost is euclidean else 3))
     a, b = rng.dirichlet(np.ones(30)), rng.dirichlet(np.ones(20))
-    costs = np.minimum(jax.vmap(jax.vmap(cost, (None, 0)), (0, None))(x, y), 1e3)
-    expected = ot.sinkhorn(a, b, costs, 0.05, stopThr=1e-13)
+    matrix = np.minimum(jax.vmap(jax.vmap(cost, (None, 0)), (0, None))(x, y), 1e3)
+    expected = ot.sinkhorn(a, b, matrix, 0.05, stopThr=1e-13)
     padded = Cloud(np.vstack([x, [np.nan, 0]]), np.append(a, 0))
     r = sinkhorn(padded, Cloud(y, b), epsilon=0.05, cost=cost, tol=1e-11)
     assert_allclose(r.plan.dense()[:-1], expected, atol=1e-10)
-    assert_allclose(r.transport_cost, np.sum(expected * costs), rtol=1e-9)
-    assert_allclose(np.outer(a, b) * np.exp((r.f[:-1, None] + r.g - costs) / 0.05), expected, atol=1e-10)
+    assert_allclose(r.transport_cost, np.sum(expected * matrix), rtol=1e-9)
+    assert_allclose(np.outer(a, b) * np.exp((r.f[:-1, None] + r.g - matrix) / 0.05), expected, atol=1e-10)
     assert_allclose(r.plan.T.destinations(y[:3]), (expected.T @ x / b[:, None])[:3], atol=1e-9)
+
+
+def test_points_with_few_or_no_allowed_partners(x64):
+    def truncated(x, y):
+        return jnp.where(jnp.abs(x - y) < 2, (x - y) ** 2, jnp.inf)
+
+    a, b = Cloud([0.0, 5.5, 20], [1, 0, 0.5]), Cloud([0.0, 5], [1, 1e-3])
+    r = sinkhorn(a, b, epsilon=0.1, rho=1.0, cost=truncated, tol=1e-11)
+    assert_allclose(r.plan.marginal(), [1, 0, 0], atol=1e-10)
+    assert_allclose(r.plan.destinations()[:2, 0], [0, 5])
+    assert_allclose(r.cost, 0.5 + 1e-3 + 0.1 * (1.5 * 1.001 - 1))  # the destroyed mass, and epsilon times the KL
+
+
+def test_a_fractional_power_has_a_second_derivative_where_points_coincide():
+    cost = costs.as_cost(lambda x, y: jnp.sum(jnp.abs(x - y) ** 1.5), (2, 2), np.float32)
+    assert_allclose(jax.hessian(cost)(jnp.array([0.0, 4]), jnp.zeros(2)), [[0, 0], [0, 0.75 / 2]])
 
 
 def test_the_gradient_of_a_euclidean_divergence_where_points_coincide(x64):
@@ -99,6 +115,8 @@ def test_warm_starts():
     moved = sinkhorn(Cloud(x[::-1] + 5), Cloud(y), epsilon=0.01, init=first)
     assert moved.iterations == 1 < first.iterations / 10
     assert_allclose(moved.plan.dense()[::-1], first.plan.dense(), atol=1e-3 / 40)
+    far = sinkhorn(Cloud(100 * x), Cloud(100 * y), epsilon=10.0)
+    assert_allclose(sinkhorn(Cloud(x), Cloud(y), epsilon=0.01, init=far).cost, first.cost, rtol=1e-4)
     with pytest.warns(dn.DensorWarning, match="gave NaN"):
         failed = jax.jit(lambda x: sinkhorn(Cloud(x), Cloud(y), epsilon=0.01))(x * np.nan)
     assert jax.tree.structure(failed) == jax.tree.structure(first)

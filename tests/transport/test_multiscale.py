@@ -99,3 +99,10 @@ def test_a_little_mass_crosses_between_far_clusters():
     assert_allclose(r.plan.dense()[:50, 49:].sum(), 0.01, atol=1e-3)
     # One point in 100 crosses between the clusters' near edges. The entropy adds at most `epsilon * log(100)`.
     assert 0.01 * 13.6**2 < r.cost < 0.01 * 14**2 + 4 * 0.05**2 + 0.01 * np.log(100)
+
+
+def test_a_mass_under_tol_is_still_paid_for_if_it_goes_far(x64):
+    points = np.random.default_rng(0).normal(0, 0.05, (100, 2)) + np.outer(np.arange(100) < 50, [100, 0])
+    weights = 0.01 + np.where(np.arange(100) < 50, 2e-4, -2e-4) / 50
+    r = sinkhorn(Cloud(points), Cloud(points, weights), epsilon=0.01)
+    assert 2e-4 * 99**2 < r.cost < 2e-4 * 101**2 + 0.01 * np.log(100)

@@ -28,6 +28,14 @@ def test_sinkhorn_between_sharded_clouds():
 
 
 @on_cpu()
+def test_explicit_axes_under_jit_with_no_mesh_set():
+    x = np.random.default_rng(0).random((64, 2))
+    cost = jax.jit(lambda points: sinkhorn(Cloud(points), Cloud(x**2), epsilon=0.5).cost)
+    expected = dense.solve(x, np.ones(64), x**2, np.ones(64), 0.5).cost
+    assert cost(sharded(x, AxisType.Explicit)[1]) == pytest.approx(expected, rel=1e-4)
+
+
+@on_cpu()
 def test_the_gradient_of_a_divergence_between_sharded_grids():
     a, b = np.random.default_rng(0).random((2, 32, 32), np.float32)
 

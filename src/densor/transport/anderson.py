@@ -53,9 +53,11 @@ class History(NamedTuple):
     @staticmethod
     def empty(x: Array) -> "History":
         shape = min(max(_MAX_ELEMENTS // x.size, 1), _MEMORY), x.size
-        length, failures = (jnp.zeros((), np.int32) for _ in range(2))
-        damping = jnp.full((), _FIRST_DAMPING, x.dtype)
-        return History(jnp.zeros(shape, x.dtype), jnp.zeros(shape, x.dtype), length, damping, failures)
+        # Every field is derived from `x`, so that all of them lie on its device mesh.
+        zero = jnp.zeros_like(x.sum())
+        steps, responses = (jnp.broadcast_to(zero, shape) for _ in range(2))
+        length, failures = (jnp.zeros_like(zero, np.int32) for _ in range(2))
+        return History(steps, responses, length, zero + _FIRST_DAMPING, failures)
 
     @property
     def can_propose(self) -> Array:
@@ -73,9 +75,9 @@ class History(NamedTuple):
 
         Unless `is_recorded`, the oldest step is forgotten and none is added.
         """
-        oldest = self.length % len(self.steps)
+        is_oldest = (np.arange(len(self.steps), dtype=np.int32) == self.length % len(self.steps))[:, None]
         steps, responses = (
-            with_row(rows, oldest, jnp.where(is_recorded, new.ravel(), 0))
+            jnp.where(is_oldest, jnp.where(is_recorded, new.reshape(1, -1), 0), rows)
             for rows, new in ((self.steps, step), (self.responses, response))
         )
         damping = jnp.where(succeeded, self.damping / _DAMPING_FACTOR, self.damping * _DAMPING_FACTOR)

@@ -26,15 +26,21 @@ from densor.frontends.python.api import map_reduce
 
 CostFunction = Callable[[Array, Array], Any]
 
-# For each primitive that can have an infinite slope at a finite value, a test of its operands for that case, and a
-# first operand at which it is smooth.
+
+def _is_unit(x: Array) -> Array:
+    """Return whether `|x|` is 1 up to rounding, as the dot product of a unit vector with itself is."""
+    return jnp.abs(jnp.abs(x) - 1) <= 4 * float(jnp.finfo(x.dtype).eps)
+
+
+# For each primitive that can have an infinite derivative, of some order, at a finite value, a test of its operands for
+# that case, and a first operand at which it is smooth.
 _SINGULARITIES: dict[str, tuple[Callable[..., Array], float]] = {
     "sqrt": (lambda x: x == 0, 1),
     "cbrt": (lambda x: x == 0, 1),
-    "pow": (lambda x, power: (x == 0) & (power < 1), 1),
-    "acos": (lambda x: jnp.abs(x) == 1, 0),
-    "asin": (lambda x: jnp.abs(x) == 1, 0),
-    "acosh": (lambda x: x == 1, 2),
+    "pow": (lambda x, power: (x == 0) & ((power < 1) | (power != jnp.round(power))), 1),
+    "acos": (_is_unit, 0),
+    "asin": (_is_unit, 0),
+    "acosh": (_is_unit, 2),
 }
 
 

@@ -42,8 +42,8 @@ class Failure(enum.StrEnum):
         "Scale both measures by one factor to masses near 1{or_float64}."
     )
     INVALID_COST = (
-        "gave NaN, because `cost` is NaN for some pair of points, is infinite for all the partners of some point, or "
-        "overflows {dtype} when it is divided by `epsilon`."
+        "gave NaN, because `cost` is NaN for some pair of points, is infinite for all the partners of some point whose "
+        "mass must move, or overflows {dtype} when it is divided by `epsilon`."
     )
     OVERFLOW = (
         "overflowed {dtype}, so its result is not finite. The squared distances over `epsilon` are too large, or with "
@@ -115,7 +115,7 @@ def _why_not_converged(name: str, batch: Control, or_float64: str) -> str:
     control = jax.tree.map(lambda leaf: np.asarray(leaf)[failed][0], batch)
     wanted = f"`tol` is {control.limits.tol:.2g}"
     if control.target_error < control.limits.tol:
-        wanted = f"measures as close as these need {control.target_error:.2g} at this `tol`"
+        wanted = f"measures as close as these, for their size, need {control.target_error:.2g} at this `tol`"
     remedy = "Raise `max_iterations`, `tol` or `epsilon`."
     if control.stalled:
         remedy = f"{control.error.dtype} cannot resolve less at this `epsilon`. Raise `tol` or `epsilon`{or_float64}."

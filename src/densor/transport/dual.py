@@ -40,6 +40,7 @@ from densor.transport.measures import Grid, Measure, is_valid, masses_of, normal
 # The CPU back end skips no blocks of points between clouds with fewer points than this, so sorting them would gain
 # nothing.
 MIN_SORTED_POINTS = 512
+_HUGE_EXPONENT = 1000.0  # The exponential of minus this number is 0, even in float64.
 
 # The weight of the penalties on the marginals: one for both, or one for each. None keeps a marginal exact.
 Rho = Array | tuple[Array | None, Array | None] | None
@@ -161,7 +162,15 @@ class Problem(NamedTuple):
         At each point x, it is `damping` times a soft minimum of `|x - y|^2 - g(y)` over the points y of `b`. That soft
         minimum is known as the soft c-transform of `g`, where c stands for the cost `|x - y|^2`.
         """
-        return -self.damping * self.epsilon * self.apply_log_kernel(self.logits(g))
+        f = -self.damping * self.epsilon * self.apply_log_kernel(self.logits(g))
+        if self.cost is None:
+            return f
+        # A user's cost may forbid all the partners of a point, which makes `f` infinite. That is no failure if the
+        # point has no mass, or if its mass may be destroyed. It then gets a value that is large, but safe to multiply
+        # by 0.
+        if self.rho_a is None:
+            return jnp.where((f == np.inf) & (self.a.weights == 0), _HUGE_EXPONENT * self.epsilon, f)
+        return jnp.where(f == np.inf, _HUGE_EXPONENT * self.rho_a, f)
 
     def log_row_sums(self, f: Array, g: Array) -> Array:
         """Return the log of the plan's marginal on `a`, for any potentials. This takes a pass over the pairs."""
@@ -333,11 +342,11 @@ def _with_finite_padding(points: Points, weights: Array, epsilon: Array) -> Poin
 def _with_usable_padding(problem: Problem) -> Problem:
     """Move the unusable points of weight 0 in `a` onto its heaviest point.
 
-    A point is unusable if the user's cost from it to the heaviest point of `b` is not finite.
+    A point is unusable if the user's cost from it to the heaviest point of `b` is NaN or -inf.
     """
     a, b = problem.a, problem.b
     x, partner = a.support.positions(), b.support.positions()[jnp.argmax(b.weights)]
-    is_kept = (a.weights != 0) | jnp.isfinite(problem.costs(x, partner[None])[:, 0])
+    is_kept = (a.weights != 0) | (problem.costs(x, partner[None])[:, 0] > -np.inf)
     rows = jnp.where(is_kept[:, None], x, lax.stop_gradient(x)[jnp.argmax(a.weights)][None])
     return problem._replace(a=a._replace(support=Points(rows)))
 

@@ -75,7 +75,7 @@ class Control(NamedTuple):
     """The scalars that steer the annealing and the stopping of one solve."""
 
     limits: Limits
-    target_error: Array  # The error to stop at. It is `tol`, but `divergence` lowers it for nearly equal measures.
+    target_error: Array  # The error to stop at. It is `tol`, or less for measures that are close for their size.
     resolution: Array  # The smallest error that can be told apart from rounding.
     log_epsilon_ratio: Array  # The log of the ratio of the first epsilon to the final one.
     annealing_iterations: Array  # The number of iterations that run above the final epsilon.

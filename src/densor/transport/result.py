@@ -29,8 +29,8 @@ class Transport:
             two have the same weighted mean.
         plan: The transport plan, which can be applied without forming its matrix.
         converged: Whether `marginal_error` is at most `tol`, and the cost and the potentials are finite. If the two
-            measures are nearly equal, the solves of `divergence` aim at an error below `tol`, and converge only if they
-            reach it or come as near as rounding allows.
+            measures are close for their size, the solve aims at an error below `tol`, and converges only if it reaches
+            that or comes as near as rounding allows.
         iterations: The number of iterations that ran, including the first few, which used a larger epsilon. Those on
             coarser versions of the problem are not counted.
         marginal_error: A bound on the L1 error of the plan's two marginals together, relative to the plan's mass.

@@ -43,6 +43,9 @@ from densor.transport.size_classes import solve_padded
 _LEAST_COARSE_TOL = 5e-4
 # A coarse solve that ends with a greater error than this has failed, and the finer solve starts from 0.
 _MAX_COARSE_ERROR = 0.5
+# A balanced solve goes below `tol` if the typical cost of a pair is over this many times the transport cost. The number
+# was chosen by hand, so that problems with no wide gaps are seldom affected.
+_COST_SLACK = 100
 
 _jitted_safe_log = jax.jit(safe_log)
 
@@ -115,6 +118,7 @@ class State(NamedTuple):
     g: Array | None
     best_f: Array  # The c-transform of `g`. It gives both this step's marginal error and the next step's update.
     history: History | None
+    typical_cost: Array  # `Problem.typical_cost`
     sides_are_equal: Array  # Whether the two measures are equal after centring (see `are_equal`).
     control: Control
 
@@ -167,16 +171,21 @@ def _initial_state(problem: Problem, limits: Limits, start: Extension | None, sy
     of `start`, so there is none unless that was much larger. A solve between equal measures converges quickly at any
     epsilon, so it is not annealed.
     """
-    f, first_epsilon = jnp.zeros_like(problem.a.weights), problem.typical_cost()
+    equal = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(problem)
+    f, typical_cost = jnp.zeros_like(problem.a.weights), problem.typical_cost()
+    first_epsilon = typical_cost
     if start is not None:
         start = lax.stop_gradient(start)
         given = start.for_problem(problem).astype(f.dtype)
+        if (
+            problem.rho is None
+        ):  # The constant in `f` is then free unless `f` is also `g`, and a large one costs digits.
+            given -= jnp.where(equal, 0, jnp.sum(problem.a.weights * given))
         half = start.epsilon.astype(f.dtype) / 2
         f, first_epsilon = select(are_finite(given), (given, half), (f, first_epsilon))
-    equal = jnp.ones_like(problem.epsilon, bool) if symmetric else are_equal(problem)
     control = initial_control(lax.stop_gradient(limits), jnp.where(equal, 0, first_epsilon), problem.epsilon)
     g, history = (None, None) if symmetric else (jnp.zeros_like(problem.b.weights), History.empty(f))
-    return State(f, g, f, history, equal, control)
+    return State(f, g, f, history, typical_cost, equal, control)
 
 
 def step(problem: Problem, state: State) -> State:
@@ -219,7 +228,23 @@ def step(problem: Problem, state: State) -> State:
     later = history.after(change(f - mean, state.f), change(best_f - mean, state.best_f), is_recorded, is_kept)
     new = f, g, best_f, control.updated(error, size_a + size_b)
     f, g, best_f, control = select(is_kept, new, (state.f, state.g, state.best_f, control.repeated()))
-    return State(f, g, best_f, later, equal, control)
+    state = state._replace(f=f, g=g, best_f=best_f, history=later, control=control)
+    return state if problem.rho is not None else _with_target_for_the_cost(problem, state)
+
+
+def _with_target_for_the_cost(problem: Problem, state: State) -> State:
+    """Lower the target error of a balanced solve that has reached `tol`, if its cost may still be far too low.
+
+    Mass that is missing from a marginal has not been paid for, and it may have far to go, as between two clusters. So
+    the cost can be too low by about the error times the typical cost of a pair. The target keeps that amount under
+    `_COST_SLACK * tol` times the cost found so far.
+    """
+    assert state.g is not None
+    control, tol = state.control, state.control.limits.tol
+    found = jnp.abs(problem.marginal_terms(state.best_f, state.g)) + problem.epsilon
+    target = jnp.minimum(control.target_error, _COST_SLACK * tol * found / state.typical_cost)
+    is_lowered = (control.error <= tol) & (tol > 0) & ~state.sides_are_equal
+    return state._replace(control=control._replace(target_error=jnp.where(is_lowered, target, control.target_error)))
 
 
 def _gain(problem: Problem, state: State, f: Array, g: Array) -> Array:
