@@ -174,7 +174,7 @@ def _sample(plan: Plan, key: Array) -> Array:
         takes_second = jax.random.bernoulli(key, jax.nn.sigmoid(second - first))
         return jnp.where(takes_second, starts + length, starts), None
 
-    lengths = 1 << np.arange(steps, dtype=np.int32)[::-1]
+    lengths = jnp.asarray(1 << np.arange(steps, dtype=np.int32)[::-1])
     starts = vary_like(jnp.zeros(len(x), np.int32), plan, key)
     chosen, _ = lax.scan(halve, starts, (lengths, jax.random.split(key, steps)))
     partners = problem.b.from_user_order(jnp.arange(len(y)))[chosen]
