@@ -9,10 +9,11 @@ accepted only if the state's error and the probe's are both within the tolerance
 Hindmarsh et al., "SUNDIALS", 2005) makes the same test on the derivative with respect to each input. A probe is one
 random combination of those derivatives, and is tested in their place.
 
-A random combination has about the norm of the gradient, and the combination's error has about the norm of the
-gradient's error. The direction does not depend on the user's tangents or cotangents, so forward and reverse mode take
-the same steps and stay exactly linear. A solve that is differentiated twice also carries the second derivative along
-the same direction, and so on for higher orders.
+The direction's entries have random signs and magnitudes near 1. So each component of the probe is typically about as
+large as the norm of that component's gradient with respect to the inputs, and the same holds for their errors. The
+direction does not depend on the user's tangents or cotangents, so forward and reverse mode take the same steps and stay
+exactly linear. A solve that is differentiated twice also carries the second derivative along the same direction, and so
+on for higher orders.
 
 A *mode* is an eigenvector of the field's Jacobian. A fast mode has an eigenvalue of large magnitude, and an explicit
 method makes it grow if the steps exceed the method's *stability limit*.
@@ -251,7 +252,9 @@ def for_next_step(system: System, number: Array, y: Array, probes: tuple[StepSta
         return probes
     (first, *others), noise = probes, system.perturbation.noise
     system, y = system.without_gradient(), lax.stop_gradient(y)
-    if system.problem.has_constant_steps:  # Only the probe's growth matters then. Normalising it prevents an overflow.
+    if system.problem.has_constant_steps:
+        # Constant steps are never rejected, so the probe only shows whether they are unstable, by how much it grows in
+        # a step. Normalising it prevents an overflow.
         norm = system.group.rms(first.y)
         first, size = jax.tree.map(lambda x: x / norm.astype(x.dtype), first), jnp.full_like(y, _NOISE)
     else:

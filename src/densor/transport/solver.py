@@ -43,8 +43,9 @@ from densor.transport.size_classes import solve_padded
 _LEAST_COARSE_TOL = 5e-4
 # A coarse solve that ends with a greater error than this has failed, and the finer solve starts from 0.
 _MAX_COARSE_ERROR = 0.5
-# A balanced solve goes below `tol` if the typical cost of a pair is over this many times the transport cost. The number
-# was chosen by hand, so that problems with no wide gaps are seldom affected.
+# A balanced solve goes below `tol` if the typical cost of a pair is over this many times the transport cost, as with
+# clusters that are far apart (see `_with_target_for_the_cost`). The number was chosen by hand, so that other problems
+# are seldom affected.
 _COST_SLACK = 100
 
 _jitted_safe_log = jax.jit(safe_log)

@@ -147,9 +147,10 @@ class SmallestReducer(Reducer):
         return [[]] * count
 
     def write(self, n: int, outputs: Sequence[Value], first: Value, stride: int, active: int) -> None:
-        """Sort the heaps of point `n` of the register block, and store them in the buffers at `outputs`.
+        """Sort the heaps of the register block's vector `n`, one for each of its first `active` lanes.
 
-        The first `active` lanes are stored, as the lists numbered `first`, `first + stride` and so on.
+        Lane `l` writes its k terms and labels, least first, to the two `outputs`, from element `(first + l * stride) *
+        k`.
         """
         builder = self.builder
         with builder.loop(0, active) as lane:

@@ -146,8 +146,9 @@ class _BufferedEmitter(Emitter):
 class PairCodegen:
     """Emits the one stage of a nest that holds matrix products.
 
-    If `parts` is over 1, the caller finishes the reduction. The outputs are then the values of the accumulators, each
-    with a leading axis that runs over those parts. `auxiliary` is as in `route.Route.run`.
+    An output element may have several accumulators, and `parts` is their number. If it is over 1, the kernel writes
+    their unfinished states, with a leading axis of length `parts`, and the caller merges them. `auxiliary` is as in
+    `route.Route.run`.
     """
 
     def __init__(
