@@ -17,6 +17,8 @@ from scipy.stats import multivariate_normal
 import densor as dn
 from densor.flows import CNF, GradientField, MLPField, MLPPotential, flow_matching_loss, likelihood_loss
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 KEY = jax.random.key(0)
 A = np.array([[0.3, -0.8], [0.5, -0.4]], np.float32)
 POINTS = np.random.default_rng(0).standard_normal((8, 2), np.float32)

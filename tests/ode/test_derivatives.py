@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 import densor as dn
 from densor import ode
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
 ADJOINTS = pytest.mark.parametrize(
     "adjoint", [ode.CheckpointAdjoint(), ode.BacksolveAdjoint()], ids=["checkpoint", "backsolve"]

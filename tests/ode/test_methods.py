@@ -8,6 +8,8 @@ import pytest
 from benchmarks.ode.problems import NONSTIFF, STIFF
 from densor import ode
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 HEUN = ode.Tableau(a=[[1]], b=[0.5, 0.5], order=2, b_embedded=[1, 0], c=[0, 1])
 # Each method with a step at which its error is far above rounding, and already follows its order.
 STEPS = {

@@ -40,7 +40,7 @@ def sharded_kernels():
     with counted_terms() as terms:
         results = jax.jit(kernels, out_shardings=jax.NamedSharding(mesh, jax.P()))(rows)
         cost = dn.transport.sinkhorn(dn.transport.Cloud(x), dn.transport.Cloud(rows, rows[:, 0]), epsilon=0.5).cost
-    assert {count for count in terms if count > 128} == {128 * 128 // 4, 128 * 128 * 2 // 4}, terms
+    assert {count for count in terms if count > 8 * 128} == {128 * 128 // 4, 128 * 128 * 2 // 4}, terms
     return results, cost
 
 

@@ -76,5 +76,9 @@ def test_the_slope_at_a_weight_of_zero_is_the_one_sided_one(rho):
 
 def test_a_gradient_runs_no_linear_solve():
     x, a, y, b = dense.clouds()
-    text = jax.jit(jax.grad(lambda x: ours(x, a, y, b, 0.1).cost)).lower(x).as_text()
-    assert text.count("stablehlo.while") == 1
+
+    def cost(x):
+        return ours(x, a, y, b, 0.1).cost
+
+    with_gradient, alone = (jax.jit(f).lower(x).as_text().count("stablehlo.while") for f in (jax.grad(cost), cost))
+    assert with_gradient == alone > 0

@@ -8,6 +8,8 @@ import densor as dn
 from densor.transport import Cloud, Grid, barycenter, divergence, sinkhorn
 from transport import dense_transport as dense
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize("rho", [None, 0.5])
 @pytest.mark.parametrize("sizes", [(7, 5), (530, 40)], ids=["small", "sorted"])

@@ -20,11 +20,11 @@ def sharded(arrays, kind):
 @on_cpu()
 def test_sinkhorn_between_sharded_clouds():
     rng = np.random.default_rng(0)
-    x, y = rng.random((512, 2)), rng.random((64, 2)) ** 2
+    x, y = rng.random((512, 2)), rng.random((256, 2)) ** 2
     with counted_terms() as terms:
         result = sinkhorn(*map(Cloud, sharded((x, y), AxisType.Auto)[1]), epsilon=0.5, tol=1e-5)
-    assert result.cost == pytest.approx(dense.solve(x, np.ones(512), y, np.ones(64), 0.5).cost, rel=1e-4)
-    assert max(terms) == 512 * 64 / 8
+    assert result.cost == pytest.approx(dense.solve(x, np.ones(512), y, np.ones(256), 0.5).cost, rel=1e-4)
+    assert max(terms) == 512 * 256 / 8
 
 
 @on_cpu()

@@ -40,6 +40,7 @@ _ROUNDING_MARGIN = 16
 # A solve has stalled after this many iterations near the resolution without progress. A larger number wastes time on
 # an unreachable `tol`, and a smaller one gives up on slow progress.
 _PATIENCE = 40
+_SHORT_PATIENCE = 3  # A solve that has reached `tol`, though not a lower target, stops after only this many.
 # A chunk of iterations should take this long. A longer one has less overhead, but delays the bar and Ctrl-C.
 _CHUNK_SECONDS = 0.25
 # A solve shows a progress bar by default only after it has run for this long.
@@ -108,7 +109,9 @@ class Control(NamedTuple):
     @property
     def running(self) -> Array:
         """Whether the solve needs another iteration. A NaN error ends it at once."""
-        stops_early = (self.converged | self.stalled) & (self.limits.tol > 0)
+        # An error that may be due to rounding is still worth reducing for as long as it falls.
+        is_done = (self.error <= self.target_error) | (self.converged & (self.stalled_iterations >= _SHORT_PATIENCE))
+        stops_early = (is_done | self.stalled) & (self.limits.tol > 0)
         return ~(stops_early | jnp.isnan(self.error)) & (self.iteration < self.limits.max_iterations)
 
     def annealed(self, epsilon: Array) -> Array:
