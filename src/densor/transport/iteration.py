@@ -40,7 +40,7 @@ _ROUNDING_MARGIN = 16
 # A solve has stalled after this many iterations near the resolution without progress. A larger number wastes time on
 # an unreachable `tol`, and a smaller one gives up on slow progress.
 _PATIENCE = 40
-_SHORT_PATIENCE = 3  # A solve that has reached `tol`, though not a lower target, stops after only this many.
+_SHORT_PATIENCE = 10  # A solve that has reached `tol`, though not a lower target, stops after only this many.
 # A chunk of iterations should take this long. A longer one has less overhead, but delays the bar and Ctrl-C.
 _CHUNK_SECONDS = 0.25
 # A solve shows a progress bar by default only after it has run for this long.
