@@ -178,9 +178,9 @@ def _initial_state(problem: Problem, limits: Limits, start: Extension | None, sy
     if start is not None:
         start = lax.stop_gradient(start)
         given = start.for_problem(problem).astype(f.dtype)
-        if (
-            problem.rho is None
-        ):  # The constant in `f` is then free unless `f` is also `g`, and a large one costs digits.
+        # A balanced problem leaves the constant in `f` free, unless `f` is also `g`. A large constant would cost
+        # digits.
+        if problem.rho is None:
             given -= jnp.where(equal, 0, jnp.sum(problem.a.weights * given))
         half = start.epsilon.astype(f.dtype) / 2
         f, first_epsilon = select(are_finite(given), (given, half), (f, first_epsilon))
