@@ -48,6 +48,22 @@ def counted_terms():
         yield counts
 
 
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gets an item each time that XLA compiles."""
+    seen = []
+
+    def listen(event, *_, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
 def or_one(count):
     """A number of devices, for a test that also makes sense on a lone GPU."""
     return count if len(default_devices()) >= count else 1

@@ -1,6 +1,5 @@
 """`as_torch`: values and derivatives against PyTorch's own, and the safety of the memory that both sides share."""
 
-import contextlib
 import gc
 import runpy
 import sys
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from helpers import on_cpu
+from helpers import compilations, on_cpu
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -37,22 +36,6 @@ def wrap(request):
 
 def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed), requires_grad=True)
-
-
-@contextlib.contextmanager
-def compilations():
-    """Yield a list that gets one item for each program that JAX compiles."""
-    events = []
-
-    def listener(event, duration, **_):
-        if "backend_compile" in event:
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 @pytest.mark.parametrize(("wrap", "dtype"), [("plain", torch.float64), ("jit", torch.complex128)], indirect=["wrap"])

@@ -264,7 +264,10 @@ class _Call:
             return [None] * len(inputs)
 
         def first_order(linear: Any) -> list[Tensor]:
-            """Transpose `linear`. If it is None, first compute it again."""
+            """Return the gradients, by transposing the linear map `linear` of the forward pass.
+
+            If `linear` is None, the forward pass is run again to get it.
+            """
             with jax.enable_x64(self.x64):
                 if linear is None:
                     _, linear = self._run(inputs)

@@ -1,6 +1,5 @@
 """Densities that several test files share, because each takes about a second to compile, and assertions on draws."""
 
-import contextlib
 import warnings
 
 import jax
@@ -46,22 +45,6 @@ def sample(log_prob, init, **options):
 
 def sample_gaussian(**options):
     return sample(gaussian, options.pop("init", np.zeros(3)), **{"args": GAUSSIAN, **options})
-
-
-@contextlib.contextmanager
-def compilations():
-    """Yield a list that gets an item each time that XLA compiles."""
-    seen = []
-
-    def listen(event, *_, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_mean(draws, expected):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import compilations
 from jax import lax
 from numpy.testing import assert_allclose
 
@@ -15,7 +16,7 @@ import densor as dn
 from densor.mcmc import HMC
 from densor.mcmc.density import Density
 from densor.mcmc.space import make_space
-from mcmc.densities import KEY, assert_mean, assert_moments, assert_same, compilations, quietly, sample
+from mcmc.densities import KEY, assert_mean, assert_moments, assert_same, quietly, sample
 
 PLAIN = {"kernel": HMC(0.5, 3), "adaptation": None, "num_warmup": 50}
 X = np.float32([0.5, -1.5])

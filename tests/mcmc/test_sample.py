@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import compilations
 from numpy.testing import assert_allclose, assert_array_equal
 
 import densor as dn
@@ -28,7 +29,6 @@ from mcmc.densities import (
     assert_mean,
     assert_moments,
     assert_same,
-    compilations,
     gaussian,
     normal,
     quietly,

@@ -139,7 +139,7 @@ def _count_constant_steps(options: Mapping[str, Any]) -> int:
 
 
 def _scan_batch(dynamics: Dynamics, state: PyTree, given: PointArgs, grid: Array, options: Mapping[str, Any]) -> Ends:
-    """Take the whole batch from each time of `grid` to the next."""
+    """Integrate every point of the batch, with one solver step from each time in `grid` to the next."""
     bad_start, solver = ~jnp.isfinite(state["x"]).all(1), options.get("solver", ode.Tsit5())
 
     def scan_point(state: PyTree, given: PointArgs) -> tuple[PyTree, Array]:

@@ -81,7 +81,7 @@ def _scaled_erfc(x: Decimal) -> Decimal:
 
 @functools.cache
 def bernoulli(n: int) -> Fraction:
-    """Return the Bernoulli number B_n, by the recurrence of DLMF 24.5.3."""
+    """Return the Bernoulli number B_n, by formula 24.5.3 of the NIST Digital Library of Mathematical Functions."""
     return -sum((comb(n + 1, k) * bernoulli(k) for k in range(n)), Fraction(0)) / (n + 1) if n else Fraction(1)
 
 

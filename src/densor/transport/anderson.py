@@ -22,8 +22,8 @@ from jax import Array, lax
 from densor._common.control_flow import row, with_row
 from densor.frontends.text.kernel import define
 
-# These numbers gave the fewest iterations on a set of transport problems with uniform, clustered and very unequally
-# weighted points. Values up to twice or half as large did about as well.
+# These numbers were chosen by hand, from trials on small transport problems with uniform, clustered and very unequally
+# weighted points. Other memories, damping factors and ridges took about as many iterations.
 _MEMORY = 5  # the number of steps that are remembered
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 0.1, 1e-7, 3.0
 _RIDGE = 1e-5  # The diagonal of the normal equations is raised by this fraction, since the steps are nearly parallel.

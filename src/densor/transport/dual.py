@@ -66,7 +66,10 @@ class Side(NamedTuple):
         return self.order is not None
 
     def sample(self) -> Array:
-        """Return up to 64 points of a cloud, from all through its array. The heaviest replaces any of weight 0."""
+        """Return up to 64 points of a cloud, taken at equal intervals of its array.
+
+        A chosen point whose weight is 0 is replaced by the cloud's heaviest point.
+        """
         points, every = self.support.positions(), slice(None, None, -(-len(self.weights) // 64))
         return jnp.where((self.weights[every] > 0)[:, None], points[every], points[jnp.argmax(self.weights)][None])
 
@@ -136,7 +139,7 @@ class Problem(NamedTuple):
         )
 
     def pair_cost(self, x: Array, y: Array) -> Array:
-        """Return the cost from one centred position of `a` to one of `b`."""
+        """Return the cost from the point `x` of `a` to the point `y` of `b`, each given relative to its `centre`."""
         return jnp.sum((x - y) ** 2) if self.cost is None else self.cost(x, y)
 
     def costs(self, x: Array, y: Array) -> Array:

@@ -75,7 +75,10 @@ def coarsened(problem: Problem) -> Problem:
 
 
 def _in_runs(array: Array, axis: int, length: int, mode: str) -> Array:
-    """Split `axis` into two, the second of this `length`. The last run is filled up as `jnp.pad` does in `mode`."""
+    """Cut `axis` into runs of `length` entries, which lie along a new axis after it.
+
+    If the last run is too short, `jnp.pad` fills it up in this `mode`.
+    """
     padding = [(0, -size % length if n == axis else 0) for n, size in enumerate(array.shape)]
     return jnp.pad(array, padding, mode).reshape(*array.shape[:axis], -1, length, *array.shape[axis + 1 :])
 

@@ -6,7 +6,6 @@ builds JAX's meaning out of other operations.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 from jax import lax
@@ -126,7 +125,7 @@ RULES: dict[str, Rule] = {
     "ge": lambda site, a, b: _same("le")(site, b, a),
     "gt": lambda site, a, b: _same("lt")(site, b, a),
     "integer_pow": lambda site, x: formulas.integer_power(x, site.params["y"]),
-    "is_finite": lambda site, x: apply("abs", x) < math.inf,
+    "is_finite": lambda site, x: formulas.is_finite(x),
     "le_to": _total_order("le"),
     "logistic": _same("sigmoid"),
     "lt_to": _total_order("lt"),

@@ -170,7 +170,7 @@ _FLOATING: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda a: 1 / apply("sqrt", a),
     "isnan": formulas.is_nan,
     "isinf": lambda a: apply("abs", a).eq(math.inf),
-    "isfinite": lambda a: apply("abs", a) < math.inf,
+    "isfinite": formulas.is_finite,
     "fma": lambda a, b, c: a * b + c,
     "fmax": _ignoring_nan("max"),
     "fmin": _ignoring_nan("min"),

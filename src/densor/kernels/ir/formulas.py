@@ -1,4 +1,6 @@
-"""Functions that both front ends offer, and that are short formulas over the operations of the IR."""
+"""Functions that are short formulas over the operations of the IR. Both front ends and the rewrites use them."""
+
+import math
 
 from densor.kernels.ir import expr
 from densor.kernels.ir.expr import Node, apply, select
@@ -10,6 +12,10 @@ _MAX_POWER = 8
 
 def is_nan(a: Node) -> Node:
     return apply("ne", a, a)
+
+
+def is_finite(a: Node) -> Node:
+    return apply("abs", a) < math.inf
 
 
 def integer_power(base: Node, n: int) -> Node:

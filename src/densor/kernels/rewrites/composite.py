@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from densor.kernels.ir import expr
+from densor.kernels.ir import expr, formulas
 from densor.kernels.ir.expr import Node
 
 # This is the result of an argmin or an argmax of no terms. It is also what a max or a min reports as its
@@ -43,7 +43,7 @@ def _shift(top: Node) -> Node:
     The logsumexp does not depend on the shift in exact arithmetic, so `stop` keeps the shift out of the derivatives.
     """
     top = expr.apply("stop", top)
-    return expr.select(expr.apply("abs", top) < math.inf, top, 0)
+    return expr.select(formulas.is_finite(top), top, 0)
 
 
 def residual(value: Node) -> Node | None:
@@ -56,7 +56,7 @@ def residual(value: Node) -> Node | None:
     if out.op != "add" or out.args[0].op != "select" or out.args[0].args[1].op != "stop" or out.args[1].op != "log":
         return None
     shift, log_sum = out.args
-    return expr.select(expr.apply("abs", out) < math.inf, log_sum - (out - shift), 0)
+    return expr.select(formulas.is_finite(out), log_sum - (out - shift), 0)
 
 
 def decompose(op: str, term: Node, position: Node | None, fold: Callable[[str, Node], Folded]) -> Node:

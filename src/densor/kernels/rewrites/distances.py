@@ -31,7 +31,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densor.kernels.ir import expr
+from densor.kernels.ir import expr, formulas
 from densor.kernels.ir.affine import Affine, Index, axes_of, volume
 from densor.kernels.ir.comprehension import Comprehension
 from densor.kernels.ir.expr import Node
@@ -122,10 +122,6 @@ def with_stored_distances(comp: Comprehension, slot: int) -> tuple[Comprehension
     return replace(comp, term=replaced(comp.term, new)), matrices
 
 
-def _is_finite(value: Node) -> Node:
-    return expr.apply("abs", value) < math.inf
-
-
 def _is_moderate(value: Node) -> Node:
     """Return the condition that `value` is under 1/256 of the square root of its type's largest number.
 
@@ -203,7 +199,7 @@ class _Expander:
 
         value = sample(candidate)
         rank = expr.reduce("sum", [other], expr.cast(sample(other) < value, expr.I32))
-        in_lower_half = expr.select(_is_finite(value) & (rank < (_SAMPLES + 1) // 2), value, -math.inf)
+        in_lower_half = expr.select(formulas.is_finite(value) & (rank < (_SAMPLES + 1) // 2), value, -math.inf)
         return self.store("centre", [axis for axis in side.axes if axis not in own], in_lower_half, "max", [candidate])
 
     def expand(self, difference: _Difference) -> _Expansion:
@@ -212,7 +208,7 @@ class _Expander:
         for side in (difference.left, difference.right):
             centred, points = side.value - centre, [axis for axis in side.axes if axis not in features]
             coordinates.append(
-                self.store("centred", [*points, *features], expr.select(_is_finite(centred), centred, 0))
+                self.store("centred", [*points, *features], expr.select(formulas.is_finite(centred), centred, 0))
             )
             norms.append(self.store("norms", points, centred * centred, "sum", features))
         left, right = coordinates

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densor.kernels.ir import expr
+from densor.kernels.ir import expr, formulas
 from densor.kernels.ir.affine import Affine, Index
 from densor.kernels.ir.expr import FALSE, TRUE, Node, apply, select
 from densor.kernels.rewrites.intervals import RULES, Interval
@@ -55,10 +55,6 @@ class TileTest(NamedTuple):
 def _underflow(dtype: np.dtype) -> float:
     """Return a number below which the native `exp` gives 0."""
     return (np.finfo(dtype).minexp - 2) * math.log(2)
-
-
-def _is_finite(value: Node) -> Node:
-    return apply("abs", value) < math.inf
 
 
 def _compared(op: str, a: Interval, b: Interval) -> Interval:
@@ -193,7 +189,7 @@ class _Bounder:
         if others and not self.is_mixed(node):
             node = expr.reduce("sum", others, node - node)  # This is 0 if every value is finite, and otherwise NaN.
         interval = self.interval(node)
-        return _is_finite(interval.high - interval.low) if interval else FALSE
+        return formulas.is_finite(interval.high - interval.low) if interval else FALSE
 
     def _equals(self, node: Node, value: int) -> Node:
         """Return the condition that `node` is `value` in the whole tile, because of a mask or of an underflow."""
